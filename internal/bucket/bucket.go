@@ -1,0 +1,163 @@
+// Package bucket is the small view of Cloud Storage that the rest of Cistern is written against.
+//
+// Every change carries a precondition, so any call can be repeated safely. Package gcs implements
+// the interface with one attempt a call; packages retry, limit and meter wrap it.
+package bucket
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+)
+
+// Limits of the service.
+const (
+	MaxNameBytes      = 1024
+	MaxFolderBytes    = 512 // the folder part of a name in a hierarchical bucket
+	MaxObjectBytes    = 5 << 40
+	MaxMetadataBytes  = 8 << 10
+	MaxComposeSources = 32
+	// ChunkAlignment divides the length of every piece of an Upload but the last.
+	ChunkAlignment = 256 << 10
+)
+
+// Failures are classified once, at the edge, by wrapping one of these.
+var (
+	ErrNotFound     = errors.New("not found")
+	ErrPermission   = errors.New("permission denied")
+	ErrPrecondition = errors.New("changed by another client")
+	ErrChecksum     = errors.New("checksum mismatch")
+	ErrInvalid      = errors.New("refused by the service")
+	ErrExists       = errors.New("already exists")
+	ErrNotEmpty     = errors.New("folder not empty")
+	// ErrUnavailable is a failure that a later attempt may not meet.
+	ErrUnavailable = errors.New("service unavailable")
+)
+
+// Attrs are the properties of an object that a writer chooses.
+type Attrs struct {
+	ContentType        string
+	ContentEncoding    string
+	ContentLanguage    string
+	ContentDisposition string
+	CacheControl       string
+	Metadata           map[string]string
+}
+
+// Object describes one generation of an object. Of Attrs, a listing fills only Metadata.
+type Object struct {
+	Name           string
+	Size           int64
+	Generation     int64 // unique, but not ordered
+	Metageneration int64
+	CRC32C         uint32
+	HasCRC32C      bool // false for an object under a customer-supplied key
+	Updated        time.Time
+	Attrs
+}
+
+// Layout is how a bucket is organised.
+type Layout struct {
+	Hierarchical bool
+	Zonal        bool
+}
+
+// Query asks for one page of a listing.
+type Query struct {
+	Prefix string
+	// Shallow folds deeper names, placeholder objects and empty folders into Page.Prefixes.
+	// A subdirectory's placeholder object also appears in Page.Objects.
+	Shallow   bool
+	Limit     int // 0 is the service's own maximum
+	PageToken string
+}
+
+// Page is part of a listing. Both slices are sorted and hold full names. A page may be empty:
+// only an empty NextToken ends the listing.
+type Page struct {
+	Objects   []Object
+	Prefixes  []string
+	NextToken string
+}
+
+// Range names bytes of one generation, as they are stored. Length is positive.
+type Range struct {
+	Name           string
+	Generation     int64
+	Offset, Length int64
+}
+
+// Target is an object to be written. IfGeneration is the generation to replace; 0 creates.
+type Target struct {
+	Name         string
+	IfGeneration int64
+	Attrs
+}
+
+// Content is the size and checksum that a written object must have.
+type Content struct {
+	Size   int64
+	CRC32C uint32
+}
+
+// Source is one generation of an object.
+type Source struct {
+	Name       string
+	Generation int64
+}
+
+// Patch changes custom metadata and leaves other keys alone.
+type Patch struct {
+	Source
+	Set    map[string]string
+	Remove []string
+}
+
+// Move renames Source to To, replacing generation IfGeneration there; 0 creates.
+// Content is the source's, so that a retry can recognise its own success.
+type Move struct {
+	Source
+	Content
+	To           string
+	IfGeneration int64
+}
+
+// Bucket is safe for concurrent use. Folder names end in a slash.
+type Bucket interface {
+	// Layout needs only the right to list objects under prefix. It comes first: once it has
+	// reported a hierarchical bucket, shallow listings include empty folders.
+	Layout(ctx context.Context, prefix string) (Layout, error)
+	Stat(ctx context.Context, name string) (*Object, error)
+	List(ctx context.Context, q Query) (*Page, error)
+	// Read yields exactly r.Length bytes or an error. A replaced generation is ErrNotFound.
+	Read(ctx context.Context, r Range) (io.ReadCloser, error)
+
+	// Put writes the first c.Size bytes of data in one request.
+	Put(ctx context.Context, t Target, data io.ReaderAt, c Content) (*Object, error)
+	StartUpload(ctx context.Context, t Target) (Upload, error)
+	// Compose joins sources. The service does not check c; the result is compared with it.
+	Compose(ctx context.Context, t Target, sources []Source, c Content) (*Object, error)
+	Patch(ctx context.Context, p Patch) (*Object, error)
+	Move(ctx context.Context, m Move) (*Object, error)
+	// Delete removes that generation only: ErrPrecondition if another one is live.
+	Delete(ctx context.Context, s Source) error
+
+	// The folder calls are for hierarchical buckets.
+	StatFolder(ctx context.Context, name string) error
+	CreateFolder(ctx context.Context, name string) error
+	DeleteFolder(ctx context.Context, name string) error
+	// RenameFolder returns once the rename is complete.
+	RenameFolder(ctx context.Context, from, to string) error
+}
+
+// Upload is a resumable upload, used by one goroutine. Nothing is visible before Finish.
+// Both calls read data at the object's own offsets, from where the last Send ended.
+type Upload interface {
+	// Send returns once the service holds every byte before end, a multiple of ChunkAlignment.
+	Send(ctx context.Context, data io.ReaderAt, end int64) error
+	// Finish sends the rest and commits. After ErrChecksum the upload is spent.
+	Finish(ctx context.Context, data io.ReaderAt, c Content) (*Object, error)
+	// Abort releases the upload, if the service can be reached.
+	Abort(ctx context.Context)
+}
