@@ -1,0 +1,191 @@
+// Package config turns flags, a YAML file and fstab options into a Config.
+//
+// Each option is declared once, in honoured*.go or compat.go. Every source
+// yields text, and the option's one parser reads that text, so a value means
+// the same wherever it is written. A flag beats the file, the file beats the
+// profile, and the profile beats the default.
+package config
+
+import (
+	"log/slog"
+	"math"
+	"regexp"
+	"time"
+)
+
+const (
+	// Forever is the lifetime that a TTL of -1 stands for. Compare ages with
+	// it; adding it to a time overflows.
+	Forever time.Duration = math.MaxInt64
+	// Unlimited is the size or count that -1 stands for.
+	Unlimited = math.MaxInt64
+)
+
+// Config holds the settings of one mount, ready to use: sizes are in bytes
+// and paths are absolute.
+type Config struct {
+	Foreground   bool
+	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
+
+	Auth       Auth
+	Connection Connection
+	Retry      Retry
+	Mount      Mount
+	FileSystem FileSystem
+	Metadata   Metadata
+	FileCache  FileCache
+	Write      Write
+	Log        Log
+	Metrics    Metrics
+}
+
+// Auth says where credentials come from. With nothing set, they are the
+// application default credentials.
+type Auth struct {
+	Anonymous  bool
+	KeyFile    string
+	TokenURL   string
+	ReuseToken bool
+}
+
+// Connection describes how Cloud Storage is reached.
+type Connection struct {
+	Endpoint       string // as given, so possibly without a scheme; "" is Google's
+	BillingProject string
+	AppName        string
+	HTTP2          bool
+	LocalAddress   string
+	Timeout        time.Duration // 0 is none
+	MaxConns       int           // 0 is no limit
+	MaxIdleConns   int
+	BytesPerSec    float64 // 0 is no limit
+	OpsPerSec      float64 // 0 is no limit
+}
+
+// Retry says how failed and stalled requests are repeated.
+type Retry struct {
+	Deadline      time.Duration // for a read or a metadata call
+	MaxAttempts   int           // 0 is no limit
+	MaxSleep      time.Duration
+	Multiplier    float64
+	ReadStall     time.Duration // 0 leaves stalled reads alone
+	WriteDeadline time.Duration // for one upload chunk; 0 is none
+	WriteStall    time.Duration // 0 leaves stalled uploads alone
+}
+
+// Mount holds what the kernel is told.
+type Mount struct {
+	ReadOnly   bool
+	AllowOther bool
+	// Options are the remaining -o words, in order. Some, such as noatime,
+	// are flags of mount(2) rather than part of its data.
+	Options             []string
+	ReadPath            ReadPath
+	ListCacheTTL        time.Duration
+	SerialDirOps        bool
+	MaxBackground       int   // 0 leaves the choice to the mount
+	CongestionThreshold int   // 0 leaves the choice to the mount
+	MaxReadAhead        int64 // 0 leaves the choice to the mount
+}
+
+// FileSystem says how objects appear as files.
+type FileSystem struct {
+	OnlyDir           string // "" or "a/b/"
+	UID, GID          uint32
+	FileMode, DirMode uint32
+	ImplicitDirs      bool
+	HNS               bool
+	StandardSymlinks  bool
+	RenameDirLimit    int
+	StrongConsistency bool
+	PosixMetadata     bool
+	Xattrs            bool
+}
+
+// Metadata configures the stat, type and negative caches.
+type Metadata struct {
+	TTL             time.Duration
+	NegativeTTL     time.Duration
+	StatCacheSize   int64
+	TypeCacheSize   int64
+	Prefetch        bool
+	PrefetchEntries int // may be Unlimited
+	PrefetchWorkers int // may be Unlimited
+	PrefetchOnMount MountPrefetch
+}
+
+// FileCache configures the cache of file contents, and downloads.
+type FileCache struct {
+	Dir               string // "" when the cache is off, as it is with a MaxSize of 0
+	MaxSize           int64
+	CacheForRangeRead bool
+	Include, Exclude  *regexp.Regexp // matched against "bucket/object"; nil when not set
+	Eviction          Eviction
+	Prefetch          Prefetch
+	ParallelDownloads bool
+	DownloadsPerFile  int // 1 without ParallelDownloads
+	MaxDownloads      int // at least 1; may be Unlimited
+	ChunkSize         int64
+}
+
+// Write configures uploads.
+type Write struct {
+	Streaming       bool
+	TempDir         string
+	ParallelUploads int           // 0 is off
+	CommitInterval  time.Duration // 0 is off
+}
+
+// Log configures the log. It converts to logging.Options.
+type Log struct {
+	File, Format       string
+	Level              slog.Level
+	MaxSizeMB, Backups int
+	Compress           bool
+}
+
+// Metrics says where Prometheus metrics are served.
+type Metrics struct {
+	Address string // a host, without brackets; "" is every interface
+	Port    int    // 0 is off
+}
+
+// ReadPath is the way the kernel reads cached files.
+type ReadPath string
+
+// The values of --kernel-read-path.
+const (
+	ReadPathAuto        ReadPath = "auto"
+	ReadPathPassthrough ReadPath = "passthrough"
+	ReadPathNoOpen      ReadPath = "no-open"
+	ReadPathPageCache   ReadPath = "page-cache"
+)
+
+// MountPrefetch says whether the whole tree is listed when it is mounted.
+type MountPrefetch string
+
+// The values of --experimental-metadata-prefetch-on-mount.
+const (
+	MountPrefetchDisabled MountPrefetch = "disabled"
+	MountPrefetchSync     MountPrefetch = "sync"
+	MountPrefetchAsync    MountPrefetch = "async"
+)
+
+// Eviction is the policy of a full file cache.
+type Eviction string
+
+// The values of --file-cache-eviction.
+const (
+	EvictionLRU   Eviction = "lru"
+	EvictionEpoch Eviction = "epoch"
+)
+
+// Prefetch says which files are downloaded before they are opened.
+type Prefetch string
+
+// The values of --file-cache-prefetch.
+const (
+	PrefetchSiblings Prefetch = "siblings"
+	PrefetchDataset  Prefetch = "dataset"
+	PrefetchOff      Prefetch = "off"
+)

@@ -1,0 +1,110 @@
+package config
+
+import "math"
+
+// honouredGroups returns the options that take effect, tied to the fields of d,
+// in the order of the reference page.
+func honouredGroups(d *draft) []group {
+	return []group{
+		{"General", generalOptions(d)},
+		{"File system", fileSystemOptions(d)},
+		{"File cache", fileCacheOptions(d)},
+		{"Metadata cache", metadataOptions(d)},
+		{"Kernel", kernelOptions(d)},
+		{"Writes", writeOptions(d)},
+		{"Credentials", authOptions(d)},
+		{"Connection", connectionOptions(d)},
+		{"Retries", retryOptions(d)},
+		{"Logs and metrics", logOptions(d)},
+	}
+}
+
+func generalOptions(d *draft) []option {
+	return []option{
+		{
+			flag: configFileFlag, everyday: true,
+			value: checked(localPath),
+			help:  "Read options from this YAML file.",
+		},
+		{
+			flag: "profile", key: "profile", everyday: true,
+			value: into(&d.profile, oneOf("", profileTraining, profileServing, profileCheckpointing)),
+			help:  "Defaults for a workload: `aiml-training`, `aiml-serving` or `aiml-checkpointing`.",
+		},
+		{
+			flag: "disable-autoconfig", key: "disable-autoconfig", def: "false",
+			value: into(&d.noProfile, boolean),
+			help:  "Ignore `--profile`. Cistern never probes the machine type.",
+		},
+		{
+			flag: "foreground", key: "foreground", def: "false", everyday: true,
+			value: into(&d.Foreground, boolean),
+			help:  "Stay in the foreground after mounting.",
+		},
+		{
+			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,
+			value: into(&d.BufferMemory, zeroOr(bounded[int64]("MiB", mib, 0, Unlimited/mib), 16*mib, "16")),
+			help:  "Memory for all read and write buffers, at least 16; 0 chooses from the cores and the cgroup's memory.",
+		},
+	}
+}
+
+func logOptions(d *draft) []option {
+	return []option{
+		{
+			flag: "log-severity", key: "logging.severity", def: "info", everyday: true,
+			value: into(&d.Log.Level, severity),
+			help:  "Least severity to log: `trace`, `debug`, `info`, `warning`, `error` or `off`.",
+		},
+		{
+			flag: "log-file", key: "logging.file-path",
+			value: into(&d.Log.File, localPath),
+			help:  "Write the log to this file.",
+		},
+		{
+			flag: "log-format", key: "logging.format", def: "json",
+			value: into(&d.Log.Format, oneOf("json", "text")),
+			help:  "`json` or `text`.",
+		},
+		{
+			flag: "log-rotate-max-file-size-mb", key: "logging.log-rotate.max-file-size-mb", def: "512",
+			value: into(&d.Log.MaxSizeMB, count(1, math.MaxInt32)),
+			help:  "Size in MiB at which the log file is rotated.",
+		},
+		{
+			flag: "log-rotate-backup-file-count", key: "logging.log-rotate.backup-file-count", def: "10",
+			value: into(&d.Log.Backups, atLeast(0)),
+			help:  "Rotated log files to keep; 0 keeps all.",
+		},
+		{
+			flag: "log-rotate-compress", key: "logging.log-rotate.compress", def: "true",
+			value: into(&d.Log.Compress, boolean),
+			help:  "Compress rotated log files with gzip.",
+		},
+		{
+			flag: "debug_fuse", key: "debug.fuse", def: "false",
+			value: into(&d.debugFUSE, boolean),
+			help:  "Same as `--log-severity=trace`.",
+		},
+		{
+			flag: "debug_gcs", key: "debug.gcs", def: "false",
+			value: into(&d.debugGCS, boolean),
+			help:  "Same as `--log-severity=trace`.",
+		},
+		{
+			flag: "debug_mutex", key: "debug.log-mutex", def: "false",
+			value: into(&d.debugMutex, boolean),
+			help:  "Same as `--log-severity=trace`.",
+		},
+		{
+			flag: "prometheus-port", key: "metrics.prometheus-port", def: "0",
+			value: into(&d.Metrics.Port, count(0, math.MaxUint16)),
+			help:  "Serve Prometheus metrics on this port; 0 is off.",
+		},
+		{
+			flag: "prometheus-address", key: "metrics.prometheus-address", own: true,
+			value: into(&d.Metrics.Address, host), shown: "every interface",
+			help: "Host name or address on which metrics are served.",
+		},
+	}
+}

@@ -1,0 +1,325 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"math"
+	"net/netip"
+	"net/url"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+)
+
+const (
+	kib = 1 << 10
+	mib = 1 << 20
+
+	kindBool = "bool"
+	kindList = "list"
+
+	levelTrace = slog.LevelDebug - 4
+	levelOff   = slog.LevelError + 4
+)
+
+// parser reads one kind of value. Its errors finish a sentence that begins
+// `NAME cannot be "TEXT": `.
+type parser[T any] struct {
+	kind  string
+	parse func(text string) (T, error)
+}
+
+// fold prepares text whose letter case and surrounding spaces carry no meaning.
+func fold(s string) string { return strings.ToLower(strings.TrimSpace(s)) }
+
+// either joins words as "a, b or c".
+func either(words []string) string {
+	last := len(words) - 1
+	if last == 0 {
+		return words[0]
+	}
+	return strings.Join(words[:last], ", ") + " or " + words[last]
+}
+
+var text = parser[string]{"string", func(s string) (string, error) { return s, nil }}
+
+var list = parser[[]string]{kindList, func(s string) ([]string, error) {
+	return strings.Split(fold(s), ","), nil
+}}
+
+// label is text that is sent in an HTTP header.
+var label = parser[string]{"string", func(s string) (string, error) {
+	s = strings.TrimSpace(s)
+	if strings.ContainsFunc(s, unicode.IsControl) {
+		return "", errors.New("remove the control characters")
+	}
+	return s, nil
+}}
+
+var boolean = parser[bool]{kindBool, func(s string) (bool, error) {
+	switch fold(s) {
+	case "true", "t", "1", "yes", "y", "on":
+		return true, nil
+	case "false", "f", "0", "no", "n", "off":
+		return false, nil
+	}
+	return false, errors.New("use true or false")
+}}
+
+// whole reads an integer from lo to hi. Prefixes such as 0x mean what they do
+// in gcsfuse, and 1e6 is allowed because templates print large numbers so.
+func whole(s string, lo, hi int64) (int64, error) {
+	n, err := strconv.ParseInt(fold(s), 0, 64)
+	if err != nil {
+		f, ferr := strconv.ParseFloat(fold(s), 64)
+		if ferr == nil && f == math.Trunc(f) && math.Abs(f) < 1<<53 {
+			n, err = int64(f), nil
+		}
+	}
+	switch {
+	case err == nil && lo <= n && n <= hi:
+		return n, nil
+	case lo == math.MinInt64:
+		return 0, errors.New("use a whole number")
+	case hi > math.MaxInt32 && n <= hi && !errors.Is(err, strconv.ErrRange):
+		return 0, fmt.Errorf("use a whole number, %d or more", lo)
+	}
+	return 0, fmt.Errorf("use a whole number from %d to %d", lo, hi)
+}
+
+var anyInt = count(math.MinInt64, math.MaxInt64)
+
+func count(lo, hi int64) parser[int] {
+	return parser[int]{"int", func(s string) (int, error) {
+		n, err := whole(s, lo, hi)
+		return int(n), err
+	}}
+}
+
+func atLeast(lo int64) parser[int] { return count(lo, math.MaxInt64) }
+
+// scaled reads a number of units, lo or more. Both -1, where lo allows it, and
+// a number too large to represent become Unlimited, which equals Forever.
+func scaled[T ~int | ~int64](kind string, unit T, lo int64) parser[T] {
+	return parser[T]{kind, func(s string) (T, error) {
+		n, err := whole(s, lo, math.MaxInt64)
+		if n == -1 || n >= Unlimited/int64(unit) {
+			return Unlimited, err
+		}
+		return T(n) * unit, err
+	}}
+}
+
+var (
+	countLimit = scaled("int", 1, -1)
+	sizeLimit  = scaled[int64]("MiB", mib, -1)
+	ttl        = scaled("seconds", time.Second, -1)
+)
+
+// bounded reads a number of units from lo to hi.
+func bounded[T ~int64](kind string, unit T, lo, hi int64) parser[T] {
+	return parser[T]{kind, func(s string) (T, error) {
+		n, err := whole(s, lo, hi)
+		return T(n) * unit, err
+	}}
+}
+
+var seconds = bounded("seconds", time.Second, 0, math.MaxInt64/int64(time.Second))
+
+// zeroOr reads 0, or a value of p that is at least lo, which users write as word.
+func zeroOr[T ~int64](p parser[T], lo T, word string) parser[T] {
+	return parser[T]{p.kind, func(s string) (T, error) {
+		n, err := p.parse(s)
+		if err == nil && n != 0 && n < lo {
+			err = fmt.Errorf("use 0, or %s or more", word)
+		}
+		return n, err
+	}}
+}
+
+var number = parser[float64]{"number", func(s string) (float64, error) {
+	f, err := strconv.ParseFloat(fold(s), 64)
+	if err != nil || math.IsNaN(f) || math.IsInf(f, 0) {
+		return 0, errors.New("use a number, such as 2 or 1.5")
+	}
+	return f, nil
+}}
+
+// rate reads a limit per second. As in gcsfuse, only a positive one limits.
+var rate = parser[float64]{number.kind, func(s string) (float64, error) {
+	f, err := number.parse(s)
+	return max(f, 0), err
+}}
+
+var multiplier = parser[float64]{number.kind, func(s string) (float64, error) {
+	f, err := number.parse(s)
+	if err == nil && f < 1 {
+		err = errors.New("use a number, 1 or more")
+	}
+	return f, err
+}}
+
+var duration = parser[time.Duration]{"duration", func(s string) (time.Duration, error) {
+	d, err := time.ParseDuration(fold(s))
+	if err != nil || d < 0 {
+		return 0, errors.New("use a length of time with its unit, such as 500ms, 30s or 2m")
+	}
+	return d, nil
+}}
+
+var positiveDuration = parser[time.Duration]{duration.kind, func(s string) (time.Duration, error) {
+	d, err := duration.parse(s)
+	if err == nil && d == 0 {
+		err = errors.New("use a length of time above zero, such as 30s")
+	}
+	return d, err
+}}
+
+var mode = parser[uint32]{"octal", func(s string) (uint32, error) {
+	n, err := strconv.ParseUint(strings.TrimPrefix(fold(s), "0o"), 8, 9)
+	if err != nil {
+		return 0, errors.New("use octal permission bits from 0 to 777, such as 644")
+	}
+	return uint32(n), nil
+}}
+
+// owner reads a user or group ID, where -1 stands for the process's.
+func owner(own func() int) parser[uint32] {
+	return parser[uint32]{"int", func(s string) (uint32, error) {
+		n, err := whole(s, -1, math.MaxUint32-1)
+		if n == -1 {
+			n = int64(own())
+		}
+		return uint32(n), err
+	}}
+}
+
+func oneOf[T ~string](choices ...T) parser[T] {
+	var words []string
+	for _, c := range choices {
+		if c != "" {
+			words = append(words, string(c))
+		}
+	}
+	return parser[T]{"string", func(s string) (T, error) {
+		if v := T(fold(s)); slices.Contains(choices, v) {
+			return v, nil
+		}
+		return "", errors.New("use " + either(words))
+	}}
+}
+
+var severity = parser[slog.Level]{"string", func(s string) (slog.Level, error) {
+	level, ok := map[string]slog.Level{
+		"trace": levelTrace, "debug": slog.LevelDebug, "info": slog.LevelInfo,
+		"warning": slog.LevelWarn, "error": slog.LevelError, "off": levelOff,
+	}[fold(s)]
+	if !ok {
+		return 0, errors.New("use trace, debug, info, warning, error or off")
+	}
+	return level, nil
+}}
+
+// useHTTP2 reads --client-protocol. The loader warns about grpc.
+var useHTTP2 = parser[bool]{"string", func(s string) (bool, error) {
+	switch fold(s) {
+	case "http1", "grpc":
+		return false, nil
+	case "http2":
+		return true, nil
+	case "httpmtls":
+		return false, errors.New("client certificates are not supported, so use http1 or http2 if the bucket needs none")
+	}
+	return false, errors.New("use http1 or http2")
+}}
+
+var pattern = parser[*regexp.Regexp]{"regexp", func(s string) (*regexp.Regexp, error) {
+	if s == "" {
+		return nil, nil
+	}
+	re, err := regexp.Compile(s)
+	if err != nil {
+		return nil, fmt.Errorf("use a regular expression in RE2 syntax (%s)", excerpt(err.Error()))
+	}
+	return re, nil
+}}
+
+// localPath makes a path absolute at once, since a mount in the background
+// does not keep its working directory.
+var localPath = parser[string]{"path", func(s string) (string, error) {
+	switch {
+	case s == "":
+		return "", nil
+	case strings.ContainsAny(s, "\x00\r\n"):
+		return "", errors.New("write the path on one line, without control characters")
+	case s == "~" || strings.HasPrefix(s, "~/"):
+		home, err := os.UserHomeDir()
+		if err != nil {
+			return "", fmt.Errorf("%w, so write the path in full", err)
+		}
+		s = home + s[1:]
+	}
+	abs, err := filepath.Abs(s)
+	if err != nil {
+		return "", fmt.Errorf("the working directory is unusable (%w), so write the path in full", err)
+	}
+	return abs, nil
+}}
+
+// objectPrefix reads a directory of the bucket, as "" or "a/b/".
+var objectPrefix = parser[string]{"string", func(s string) (string, error) {
+	if strings.HasPrefix(s, bucketScheme) {
+		return "", errors.New("give only the directory, without gs:// and the bucket")
+	}
+	if strings.ContainsAny(s, "\x00\r\n") {
+		return "", errors.New("write the directory on one line, without control characters")
+	}
+	var prefix strings.Builder
+	for name := range strings.SplitSeq(s, "/") {
+		switch name {
+		case "", ".":
+		case "..":
+			return "", errors.New(`name the directory from the top of the bucket, without ".."`)
+		default:
+			prefix.WriteString(name + "/")
+		}
+	}
+	return prefix.String(), nil
+}}
+
+func isWebURL(s string) bool {
+	u, err := url.Parse(s)
+	return err == nil && (u.Scheme == "http" || u.Scheme == "https") && u.Hostname() != ""
+}
+
+var endpoint = parser[string]{"URL", func(s string) (string, error) {
+	s = strings.TrimSpace(s)
+	if s == "" || isWebURL(s) || !strings.Contains(s, "://") && isWebURL("https://"+s) {
+		return s, nil
+	}
+	return "", errors.New("use HOST:PORT or an http:// or https:// URL")
+}}
+
+var tokenURL = parser[string]{"URL", func(s string) (string, error) {
+	s = strings.TrimSpace(s)
+	if u, err := url.Parse(s); s == "" || isWebURL(s) || err == nil && u.Scheme == "unix" {
+		return s, nil
+	}
+	return "", errors.New("use an http://, https:// or unix:// URL")
+}}
+
+var hostName = regexp.MustCompile(`^[\w.-]*$`)
+
+var host = parser[string]{"host", func(s string) (string, error) {
+	s = strings.Trim(strings.TrimSpace(s), "[]")
+	if _, err := netip.ParseAddr(s); err != nil && !hostName.MatchString(s) {
+		return "", errors.New("use a host name or an IP address, without a port")
+	}
+	return s, nil
+}}

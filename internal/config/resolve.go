@@ -1,0 +1,101 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"time"
+)
+
+// statEntrySize is what gcsfuse allows for one entry when it turns a capacity
+// into a size: 1,464 bytes for an object and 256 for an absent name.
+const statEntrySize = 1720
+
+// draft is a Config together with the options that only feed into others.
+type draft struct {
+	Config
+
+	profile          string
+	noProfile        bool
+	mount            parsedMountOptions
+	statTTL, typeTTL time.Duration
+	statEntries      int
+	cacheAbsent      bool
+	retryStalls      bool
+	createEmptyFile  bool
+
+	debugFUSE, debugGCS, debugMutex bool
+}
+
+// resolve settles the fields that depend on more than one option.
+func (l *loader) resolve() error {
+	l.Mount.ReadOnly, l.Mount.AllowOther, l.Mount.Options = l.mount.readOnly, l.mount.allowOther, l.mount.rest
+	if l.debugFUSE || l.debugGCS || l.debugMutex {
+		l.Log.Level = levelTrace
+	}
+	if !l.retryStalls {
+		l.Retry.ReadStall = 0
+	}
+	l.resolveMetadata()
+	if err := l.resolveFileCache(); err != nil {
+		return err
+	}
+	return l.resolveWrite()
+}
+
+// resolveMetadata applies the old options. The user gave them, so they beat a
+// profile, though not their newer forms.
+func (l *loader) resolveMetadata() {
+	m := &l.Metadata
+	if !l.has("metadata-cache-ttl-secs") && (l.has("stat-cache-ttl") || l.has("type-cache-ttl")) {
+		m.TTL = roundUp(min(l.statTTL, l.typeTTL), time.Second)
+	}
+	if !l.has("stat-cache-max-size-mb") && l.has("stat-cache-capacity") {
+		m.StatCacheSize = roundUp(min(int64(l.statEntries), Unlimited/statEntrySize)*statEntrySize, mib)
+	}
+	if l.cacheAbsent && !l.has("metadata-cache-negative-ttl-secs") {
+		m.NegativeTTL = m.TTL
+	}
+}
+
+func (l *loader) resolveFileCache() error {
+	c := &l.FileCache
+	if c.MaxSize == 0 {
+		c.Dir = ""
+	}
+	if !c.ParallelDownloads {
+		c.DownloadsPerFile = 1
+	}
+	if c.MaxDownloads == 0 {
+		// gcsfuse allows 0 whenever it makes no parallel downloads.
+		if c.ParallelDownloads && c.Dir != "" {
+			return l.given["file-cache-max-parallel-downloads"].invalid(
+				errors.New("use 1 or more, or -1 for no limit, or turn parallel downloads off"))
+		}
+		c.MaxDownloads = defaultMaxDownloads()
+	}
+	return nil
+}
+
+func (l *loader) resolveWrite() error {
+	if l.createEmptyFile && !l.Write.Streaming {
+		s := l.given["create-empty-file"]
+		return fmt.Errorf("%s%s is not supported; remove it, and sync a new file to make it appear in the bucket", s.place, s.name)
+	}
+	if l.Write.TempDir == "" {
+		dir, err := localPath.parse(os.TempDir())
+		if err != nil {
+			dir = "/tmp"
+		}
+		l.Write.TempDir = dir
+	}
+	return nil
+}
+
+// roundUp rounds n up to a multiple of unit, or to Unlimited if that overflows.
+func roundUp[T ~int64](n, unit T) T {
+	if n > Unlimited-unit {
+		return Unlimited
+	}
+	return (n + unit - 1) / unit * unit
+}

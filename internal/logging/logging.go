@@ -1,0 +1,114 @@
+// Package logging builds the logger of a mount. Its lines have the fields and
+// severities of gcsfuse's, so that existing log pipelines keep working.
+package logging
+
+import (
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"gopkg.in/natefinch/lumberjack.v2"
+)
+
+// The levels that slog lacks.
+const (
+	LevelTrace = slog.LevelDebug - 4
+	LevelOff   = slog.LevelError + 4
+)
+
+// Options configures a logger.
+type Options struct {
+	File, Format       string // Format is "text"; anything else is JSON
+	Level              slog.Level
+	MaxSizeMB, Backups int // 0 backups keeps them all
+	Compress           bool
+}
+
+// New returns a logger that writes to o.File or, if that is "", to fallback,
+// one Write a line. The Closer closes the file, and never the fallback.
+func New(o Options, fallback io.Writer) (*slog.Logger, io.Closer, error) {
+	var out io.WriteCloser = unclosed{fallback}
+	if o.File != "" {
+		var err error
+		if out, err = openFile(o); err != nil {
+			return nil, nil, fmt.Errorf("cannot write the log: %w; give --log-file a writable path in a directory that exists", err)
+		}
+	}
+	if o.Format == "text" {
+		return slog.New(slog.NewTextHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: textField})), out, nil
+	}
+	return slog.New(slog.NewJSONHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: jsonField})), out, nil
+}
+
+type unclosed struct{ io.Writer }
+
+func (unclosed) Close() error { return nil }
+
+// openFile opens the file itself because lumberjack waits for the first line,
+// and slog drops the errors of writes.
+func openFile(o Options) (io.WriteCloser, error) {
+	f, err := os.OpenFile(o.File, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+	if err != nil {
+		return nil, err
+	}
+	path, ok := rotatable(f)
+	if !ok {
+		return f, nil
+	}
+	if err := f.Close(); err != nil {
+		return nil, err
+	}
+	return &lumberjack.Logger{Filename: path, MaxSize: o.MaxSizeMB, MaxBackups: o.Backups, Compress: o.Compress}, nil
+}
+
+// rotatable returns the real path of f if it is a regular file. Rotation
+// renames, which must never happen to a pipe, a device or the link /dev/stdout.
+func rotatable(f *os.File) (path string, ok bool) {
+	info, err := f.Stat()
+	if err != nil || !info.Mode().IsRegular() {
+		return "", false
+	}
+	path, err = filepath.EvalSymlinks(f.Name())
+	return path, err == nil
+}
+
+// textField gives slog's level and message the names that gcsfuse uses.
+func textField(groups []string, a slog.Attr) slog.Attr {
+	if len(groups) > 0 {
+		return a
+	}
+	switch a.Key {
+	case slog.MessageKey:
+		a.Key = "message"
+	case slog.LevelKey:
+		if level, ok := a.Value.Any().(slog.Level); ok {
+			return slog.String("severity", severity(level))
+		}
+	}
+	return a
+}
+
+// jsonField also splits the time in the way that Cloud Logging reads it.
+func jsonField(groups []string, a slog.Attr) slog.Attr {
+	if len(groups) == 0 && a.Key == slog.TimeKey && a.Value.Kind() == slog.KindTime {
+		t := a.Value.Time()
+		return slog.Group("timestamp", "seconds", t.Unix(), "nanos", t.Nanosecond())
+	}
+	return textField(groups, a)
+}
+
+func severity(level slog.Level) string {
+	switch {
+	case level < slog.LevelDebug:
+		return "TRACE"
+	case level < slog.LevelInfo:
+		return "DEBUG"
+	case level < slog.LevelWarn:
+		return "INFO"
+	case level < slog.LevelError:
+		return "WARNING"
+	}
+	return "ERROR"
+}
