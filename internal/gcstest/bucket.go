@@ -1,0 +1,115 @@
+package gcstest
+
+import (
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// Bucket holds the live generation of each object. Set its fields while no request is under way.
+type Bucket struct {
+	Name string
+	// Descending makes generations count down: the service promises only that they are unique.
+	Descending bool
+	// Zonal is reported in the storage layout, and changes nothing else.
+	Zonal bool
+	// RequesterPays refuses requests that name no billing project.
+	RequesterPays bool
+	// PageSize caps a page of a listing; 0 is the service's 1000.
+	PageSize int
+
+	mu           sync.Mutex // guards the rest
+	hierarchical bool
+	objects      table[*Object]
+	folders      table[time.Time] // when each was made
+	operations   map[string]bool
+	lastGen      int64
+}
+
+// Put stores data under name, as another client of the bucket would. It does not copy data.
+func (b *Bucket) Put(name string, data []byte) *Object {
+	return b.PutObject(Object{Name: name}, data)
+}
+
+// PutObject is Put with the name, content headers and metadata of attrs.
+func (b *Bucket) PutObject(attrs Object, data []byte) *Object {
+	attrs.extents, attrs.Size, attrs.CRC32C = nil, 0, 0
+	attrs.grow(data)
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.commit(&attrs)
+}
+
+// PutSynthetic stores an object of pseudo-random bytes that takes almost no memory.
+func (b *Bucket) PutSynthetic(name string, size int64) *Object {
+	o := &Object{Name: name}
+	for at := rand.Int64N(noiseLength); o.Size < size; at = 0 {
+		o.grow(noise()[at:min(at+size-o.Size, noiseLength)])
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.commit(o)
+}
+
+// Get returns the live generation of name, or nil.
+func (b *Bucket) Get(name string) *Object {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.objects.values[name]
+}
+
+// Delete removes name, as another client of the bucket would.
+func (b *Bucket) Delete(name string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.objects.remove(name)
+}
+
+// Names returns every object name in order.
+func (b *Bucket) Names() []string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.objects.ordered())
+}
+
+// Folders returns every folder of a hierarchical bucket in order. Each name ends in a slash.
+func (b *Bucket) Folders() []string {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return slices.Clone(b.folders.ordered())
+}
+
+// PutFolder makes a folder and its parents in a hierarchical bucket, as another client would.
+func (b *Bucket) PutFolder(name string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.makeFolders(folderName(name))
+}
+
+// commit makes o the live generation. It requires b.mu.
+func (b *Bucket) commit(o *Object) *Object {
+	now := time.Now()
+	b.lastGen = max(b.lastGen+1, now.UnixMicro())
+	o.Generation, o.Metageneration, o.Updated = b.lastGen, 1, now.UTC()
+	if b.Descending {
+		o.Generation = 1<<53 - b.lastGen
+	}
+	b.objects.set(o.Name, o)
+	b.makeFolders(o.Name[:strings.LastIndexByte(o.Name, '/')+1])
+	return o
+}
+
+// makeFolders requires b.mu.
+func (b *Bucket) makeFolders(name string) {
+	for ; b.hierarchical && name != "" && !b.folders.has(name); name = parentFolder(name) {
+		b.folders.set(name, time.Now().UTC())
+	}
+}
+
+func folderName(name string) string { return strings.TrimSuffix(name, "/") + "/" }
+
+func parentFolder(folder string) string {
+	return folder[:strings.LastIndexByte(folder[:len(folder)-1], '/')+1]
+}
