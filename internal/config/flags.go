@@ -46,9 +46,6 @@ func (v *flagValue) String() string {
 	return strings.Join(v.texts, ",")
 }
 
-// IsBoolFlag tells pflag's help that the flag takes no argument.
-func (v *flagValue) IsBoolFlag() bool { return v.Type() == kindBool }
-
 // NewFlags defines a flag for every option.
 func NewFlags() *Flags {
 	f := &Flags{set: pflag.NewFlagSet("cistern", pflag.ContinueOnError), values: map[string]*flagValue{}}
@@ -62,7 +59,7 @@ func NewFlags() *Flags {
 		}
 		flag := f.set.VarPF(v, o.flag, short, strings.TrimSuffix(o.plainHelp(), "."))
 		flag.Hidden = !o.everyday
-		if v.IsBoolFlag() {
+		if o.value.kind == kindBool {
 			flag.NoOptDefVal = "true"
 		}
 	}
@@ -113,7 +110,8 @@ func NormalizeArgs(args []string) []string {
 		rest, twoDashes := strings.CutPrefix(rest, "-")
 		name, _, hasValue := strings.Cut(rest, "=")
 		o, ours := known().byFlag[name]
-		if !twoDashes && len(name) > 1 && (ours || !mayBeValue && looksLong(rest)) {
+		long := len(name) > 1 || rest == "o=" // pflag would read "-o=" as the value "="
+		if !twoDashes && long && (ours || !mayBeValue && looksLong(rest)) {
 			out[i], twoDashes = "-"+arg, true
 		}
 		switch {

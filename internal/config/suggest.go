@@ -41,6 +41,9 @@ func nearest(word string, names []string) string {
 	if name := closest(word, names, fold); name != "" {
 		return name
 	}
+	if word == "" {
+		return ""
+	}
 	// People also leave out the start or the end of a long name.
 	best, part := "", "-"+dashed(word)+"-"
 	for _, name := range names {
