@@ -1,0 +1,155 @@
+// Package diskcache keeps immutable content on disk, shared between processes and bounded in size.
+//
+// It uses only files and open-file-description locks, and never waits for a lock without a deadline.
+// Whatever is damaged or missing is a miss. docs/cache-format.md describes the files.
+package diskcache
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Errors of a claim or a seal. Any other error means that the cache cannot take the data now.
+var (
+	ErrBusy    = errors.New("another process is writing this entry")
+	ErrCorrupt = errors.New("the entry does not match its object's checksum")
+	ErrNoRoom  = errors.New("no room in the cache")
+
+	errIncomplete = errors.New("the entry has gaps")
+	errGone       = errors.New("the entry was removed or sealed")
+)
+
+const (
+	tidyInterval = 500 * time.Millisecond
+	// warningGap is how long the cache must work before its next failure is worth a new warning.
+	warningGap = time.Minute
+)
+
+// Options configures a Cache.
+type Options struct {
+	Dir   string
+	Limit int64 // math.MaxInt64 takes what the disk has, less a floor
+	Epoch bool  // keep a stable share of a data set that does not fit, instead of plain LRU
+	Log   *slog.Logger
+	// Fail, if set, is asked before each change to the disk, and its error replaces that call.
+	Fail func(call string) error
+}
+
+// Cache is one process's view of a cache directory.
+type Cache struct {
+	opts    Options
+	home    atomic.Pointer[home]
+	homeMu  sync.Mutex // serialises reopening
+	victims victims
+	recency recency
+	handles handles
+	epoch   *epochPolicy // nil for LRU
+
+	evictions, evictedBytes, refusals, damaged atomic.Int64
+	lastTrouble                                atomic.Int64
+
+	ctx    context.Context
+	stop   context.CancelFunc
+	rescan chan struct{}
+	tasks  sync.WaitGroup
+}
+
+// Open returns at once, however much is cached: the directory is checked in the background.
+func Open(opts Options) (*Cache, error) {
+	c, err := attach(opts)
+	if err != nil {
+		return nil, err
+	}
+	c.requestScan()
+	c.tasks.Go(c.tidy)
+	c.tasks.Go(c.scanOnRequest)
+	return c, nil
+}
+
+func attach(opts Options) (*Cache, error) {
+	h, err := openHome(opts.Dir)
+	if err != nil {
+		return nil, fmt.Errorf("cannot use the cache directory: %w", err)
+	}
+	c := &Cache{opts: opts, rescan: make(chan struct{}, 1)}
+	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.home.Store(h)
+	if opts.Epoch {
+		c.epoch = newEpochPolicy()
+	}
+	return c, nil
+}
+
+// Close saves recency and closes every descriptor.
+func (c *Cache) Close() {
+	c.stop()
+	c.tasks.Wait()
+	c.saveRecency()
+	c.handles.closeIf(func(*handle) bool { return true })
+	c.home.Load().close()
+}
+
+// Local reports whether the cache is on a file system of this machine.
+func (c *Cache) Local() bool { return !c.home.Load().remote }
+
+// Stats is the state of the whole cache, and this process's share of its history.
+type Stats struct {
+	Used, Capacity          int64
+	Evictions, EvictedBytes int64
+	Refusals                int64 // writes that found no room or were not admitted
+	Damaged                 int64
+}
+
+// Stats never waits for another process.
+func (c *Cache) Stats() Stats {
+	used, capacity := c.space()
+	return Stats{
+		Used: used, Capacity: capacity,
+		Evictions: c.evictions.Load(), EvictedBytes: c.evictedBytes.Load(),
+		Refusals: c.refusals.Load(), Damaged: c.damaged.Load(),
+	}
+}
+
+func (c *Cache) tidy() {
+	ticker := time.NewTicker(tidyInterval)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-c.ctx.Done():
+			return
+		case <-ticker.C:
+			c.handles.closeIf((*handle).expendable)
+			c.saveRecencyIfDue()
+		}
+	}
+}
+
+// call runs one change to the disk.
+func (c *Cache) call(label string, change func() error) error {
+	if c.opts.Fail != nil {
+		if err := c.opts.Fail(label); err != nil {
+			return err
+		}
+	}
+	return change()
+}
+
+// report passes err on, with one warning for each spell of failures.
+func (c *Cache) report(err error) error {
+	switch {
+	case err == nil, errors.Is(err, ErrBusy), errors.Is(err, errGone), errors.Is(err, errIncomplete):
+	case errors.Is(err, ErrNoRoom):
+		c.refusals.Add(1)
+	default:
+		now := time.Now().UnixNano()
+		if now-c.lastTrouble.Swap(now) > int64(warningGap) {
+			c.opts.Log.Warn("the file cache cannot be written; reads go on from the bucket", "dir", c.opts.Dir, "error", err)
+		}
+	}
+	return err
+}

@@ -1,0 +1,230 @@
+package diskcache
+
+import (
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/privatedir"
+)
+
+// home is the open directory of this user's entries. It is replaced when someone deletes it.
+type home struct {
+	dir    *os.File
+	ledger *ledger
+	unit   int64 // the file system's unit of allocation
+	remote bool
+}
+
+func openHome(shared string) (*home, error) {
+	dir, err := privatedir.Open(shared, formatDir)
+	if err != nil {
+		return nil, err
+	}
+	h := &home{dir: dir}
+	fs, err := h.statfs()
+	if err == nil {
+		// NFS reports its transfer size as the block size.
+		h.unit, h.remote = min(max(fs.Bsize, 512), 64<<10), fs.Type == unix.NFS_SUPER_MAGIC
+		h.ledger, err = openLedger(dir)
+	}
+	if err != nil {
+		_ = dir.Close()
+		return nil, err
+	}
+	return h, nil
+}
+
+func (h *home) close() {
+	_ = h.dir.Close()
+	_ = h.ledger.file.Close()
+}
+
+func (h *home) statfs() (fs unix.Statfs_t, err error) {
+	err = withFd(h.dir, func(fd int) error { return unix.Fstatfs(fd, &fs) })
+	return fs, err
+}
+
+// liveHome returns the home, made anew if it was deleted or emptied.
+func (c *Cache) liveHome() (*home, error) {
+	if h := c.home.Load(); linked(h.ledger.file) {
+		return h, nil
+	}
+	c.homeMu.Lock()
+	defer c.homeMu.Unlock()
+	old := c.home.Load()
+	if linked(old.ledger.file) {
+		return old, nil
+	}
+	if err := c.ctx.Err(); err != nil {
+		return nil, errGone
+	}
+	h, err := openHome(c.opts.Dir)
+	if err != nil {
+		return nil, err
+	}
+	c.home.Store(h)
+	old.close()
+	c.opts.Log.Warn("the cache directory was emptied; caching starts again", "dir", c.opts.Dir)
+	c.requestScan()
+	return h, nil
+}
+
+// inShard runs f with a descriptor of the named subdirectory. No symlink is followed.
+func (c *Cache) inShard(shard string, f func(dir int) error) error {
+	return withFd(c.home.Load().dir, func(root int) error {
+		dir, err := unix.Openat(root, shard, unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		defer unix.Close(dir)
+		return f(dir)
+	})
+}
+
+func (c *Cache) openFd(n name, flags int) (fd int, err error) {
+	err = c.inShard(n.shard(), func(dir int) (err error) {
+		fd, err = unix.Openat(dir, n.String(), flags|unix.O_NOFOLLOW|unix.O_NOATIME|unix.O_CLOEXEC, 0o600)
+		return err
+	})
+	return fd, err
+}
+
+func (c *Cache) open(n name, flags int) (*os.File, error) {
+	fd, err := c.openFd(n, flags)
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fd), "cache entry"), nil
+}
+
+// create opens n for writing, making it and its shard if need be.
+func (c *Cache) create(n name) (file *os.File, err error) {
+	err = c.call("create", func() error {
+		file, err = c.open(n, unix.O_RDWR|unix.O_CREAT)
+		if errors.Is(err, unix.ELOOP) { // a symlink where the entry belongs
+			c.remove(n)
+		} else if !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE) {
+			return err
+		}
+		if err = c.makeShard(n); err == nil {
+			file, err = c.open(n, unix.O_RDWR|unix.O_CREAT)
+		}
+		return err
+	})
+	return file, err
+}
+
+func (c *Cache) makeShard(n name) error {
+	h, err := c.liveHome()
+	if err != nil {
+		return err
+	}
+	if c.inShard(n.shard(), func(int) error { return nil }) == nil {
+		return nil
+	}
+	if err := c.reserve(h.unit, n); err != nil {
+		return err
+	}
+	err = withFd(h.dir, func(root int) error { return unix.Mkdirat(root, n.shard(), 0o700) })
+	if err != nil {
+		c.release(h.unit)
+	}
+	if errors.Is(err, unix.EEXIST) {
+		return nil
+	}
+	return err
+}
+
+func (c *Cache) stat(n name) (st unix.Stat_t, err error) {
+	err = c.inShard(n.shard(), func(dir int) error { return unix.Fstatat(dir, n.String(), &st, unix.AT_SYMLINK_NOFOLLOW) })
+	return st, err
+}
+
+func (c *Cache) exists(n name) bool {
+	_, err := c.stat(n)
+	return err == nil
+}
+
+// names returns file's state, and reports whether n still leads to it.
+func (c *Cache) names(n name, file *os.File) (unix.Stat_t, bool) {
+	own, ownErr := fstat(file)
+	named, err := c.stat(n)
+	return own, ownErr == nil && err == nil && own.Ino == named.Ino
+}
+
+// remove unlinks n and returns the space that the ledger was credited with. Entries are never
+// truncated: whoever has one open, the kernel included, goes on reading the right bytes.
+func (c *Cache) remove(n name) (freed int64) {
+	st, err := c.stat(n)
+	if err == nil {
+		err = c.call("unlink", func() error {
+			return c.inShard(n.shard(), func(dir int) error { return unix.Unlinkat(dir, n.String(), 0) })
+		})
+	}
+	if err != nil {
+		return 0
+	}
+	c.handles.closeID(n.id)
+	freed = cost(&st)
+	c.release(freed)
+	return freed
+}
+
+// discardDamaged removes n unless it has been replaced since file was opened.
+func (c *Cache) discardDamaged(n name, file *os.File) {
+	if _, same := c.names(n, file); same {
+		c.damaged.Add(1)
+		c.remove(n)
+	}
+}
+
+func (c *Cache) rename(from, to name) error {
+	return c.call("rename", func() error {
+		return c.inShard(from.shard(), func(source int) error {
+			return c.inShard(to.shard(), func(target int) error { return unix.Renameat(source, from.String(), target, to.String()) })
+		})
+	})
+}
+
+// withFd keeps file open while f uses its descriptor.
+func withFd(file *os.File, f func(fd int) error) error {
+	raw, err := file.SyscallConn()
+	if err != nil {
+		return err
+	}
+	if raw.Control(func(fd uintptr) { err = f(int(fd)) }) != nil {
+		return errGone
+	}
+	return err
+}
+
+func fstat(file *os.File) (st unix.Stat_t, err error) {
+	err = withFd(file, func(fd int) error { return unix.Fstat(fd, &st) })
+	return st, err
+}
+
+func linked(file *os.File) bool {
+	st, err := fstat(file)
+	return err == nil && st.Nlink > 0
+}
+
+// setLock takes or drops a lock without waiting. A length of 0 reaches past the end of the file.
+func setLock(file *os.File, kind int16, start, length int64) error {
+	err := withFd(file, func(fd int) error {
+		return unix.FcntlFlock(uintptr(fd), unix.F_OFD_SETLK, &unix.Flock_t{Type: kind, Whence: io.SeekStart, Start: start, Len: length})
+	})
+	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.EACCES) {
+		return ErrBusy
+	}
+	return err
+}
+
+// findLock returns where some lock of another descriptor within the range starts.
+func findLock(file *os.File, start, length int64) (at int64, found bool) {
+	lock := unix.Flock_t{Type: unix.F_WRLCK, Whence: io.SeekStart, Start: start, Len: length}
+	err := withFd(file, func(fd int) error { return unix.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &lock) })
+	return lock.Start, err == nil && lock.Type != unix.F_UNLCK
+}

@@ -1,0 +1,178 @@
+package diskcache
+
+import (
+	"os"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// pinByte lies past the lock of any block. A read lock on it keeps the entry from being evicted.
+const pinByte = 1 << 40
+
+// Object is content that is not Small, stored block by block: in one entry if it can fit in the
+// cache, and otherwise in segments that are evicted one by one.
+type Object struct {
+	cache *Cache
+	key   Key
+	one   *entry // nil when split
+
+	mu       sync.Mutex
+	segments map[int64]*entry
+}
+
+// Object returns k's place in the cache. It creates nothing.
+func (c *Cache) Object(k Key) *Object {
+	o := &Object{cache: c, key: k}
+	if k.hasCRC && (c.exists(k.name(whole)) || c.exists(k.name(partial)) || c.Fits(k.size)) {
+		o.one = &entry{cache: c, name: k.name(partial)}
+	} else {
+		o.segments = map[int64]*entry{}
+	}
+	return o
+}
+
+// Fits reports whether so many bytes can be in the cache at once.
+func (c *Cache) Fits(bytes int64) bool {
+	_, capacity := c.space()
+	return bytes <= capacity-capacity/16
+}
+
+// Fits reports whether the whole object can be in the cache at once.
+func (o *Object) Fits() bool { return o.one != nil || o.cache.Fits(o.key.size) }
+
+// locate returns the entry that holds block, and the object's block at which that entry starts.
+func (o *Object) locate(block int64) (e *entry, base int64) {
+	if o.one != nil {
+		return o.one, 0
+	}
+	index := block / segmentBlocks
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if e = o.segments[index]; e == nil {
+		e = &entry{cache: o.cache, name: o.key.segment(index)}
+		o.segments[index] = e
+	}
+	return e, index * segmentBlocks
+}
+
+// ReadAt fills p, which must end within the object, and reports whether all of it was cached.
+func (o *Object) ReadAt(p []byte, off int64) bool {
+	for len(p) > 0 {
+		e, base := o.locate(off / BlockSize)
+		inner := off - base*BlockSize
+		n := min(int64(len(p)), e.name.size-inner)
+		if !e.readAt(p[:n], inner) {
+			return false
+		}
+		p, off = p[n:], off+n
+	}
+	return true
+}
+
+// Has reports whether the block is cached and undamaged.
+func (o *Object) Has(block int64) bool {
+	e, base := o.locate(block)
+	_, ok := e.has(block-base, 1)
+	return ok
+}
+
+// Claim takes up to count missing blocks from first. It returns ErrBusy while another process holds
+// the first, and no claim and no error if that block is there by now.
+func (o *Object) Claim(first, count int64) (*Claim, error) {
+	e, base := o.locate(first)
+	claim, err := e.claim(first-base, min(count, base+e.name.blocks()-first))
+	if claim != nil {
+		claim.base = base
+	}
+	return claim, o.cache.report(err)
+}
+
+// Sealed reports whether the entry is known to be whole. It does not go to the disk.
+func (o *Object) Sealed() bool {
+	h := o.openHandle()
+	return h != nil && h.sealed.Load()
+}
+
+// Sealable reports whether this process has seen every block of an entry that is not sealed.
+func (o *Object) Sealable() bool {
+	h := o.openHandle()
+	return h != nil && !h.sealed.Load() && h.checkedCount.Load() == h.name.blocks()
+}
+
+func (o *Object) openHandle() *handle {
+	if o.one != nil {
+		if h := o.one.handle.Load(); h != nil && !h.closed.Load() {
+			return h
+		}
+	}
+	return nil
+}
+
+// Seal verifies a Sealable object and makes it durable. After ErrCorrupt it is no longer cached.
+func (o *Object) Seal() error { return o.cache.report(o.one.seal()) }
+
+// Pin returns a file of exactly k's content, or nil. The entry is not evicted while that is open.
+func (c *Cache) Pin(k Key) *os.File {
+	n := k.name(whole)
+	file := c.openWhole(n)
+	if file == nil {
+		return nil
+	}
+	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
+	c.touch(n)
+	return file
+}
+
+// eachName visits every file that may hold part of k, with the matching file of other.
+func (k Key) eachName(other Key, visit func(own, other name)) {
+	visit(k.name(whole), other.name(whole))
+	if k.Small() {
+		return
+	}
+	visit(k.name(partial), other.name(partial))
+	for i := range k.segments() {
+		visit(k.segment(i), other.segment(i))
+	}
+}
+
+// Remove drops all that is cached of k.
+func (c *Cache) Remove(k Key) { k.eachName(k, func(n, _ name) { c.remove(n) }) }
+
+// Move files what is cached of from under to, which is another key of the same content.
+func (c *Cache) Move(from, to Key) {
+	from.eachName(to, func(source, target name) {
+		if st, err := c.stat(source); err == nil && st.Size > 0 && c.makeShard(target) == nil {
+			_ = c.rename(source, target)
+			c.handles.closeID(source.id)
+		}
+	})
+}
+
+// Cached returns how many bytes of k are stored, without verifying them.
+func (c *Cache) Cached(k Key) (bytes int64) {
+	if st, err := c.stat(k.name(whole)); err == nil && st.Size >= k.size {
+		return k.size
+	}
+	k.eachName(k, func(n, _ name) {
+		if n.form != whole {
+			bytes += c.present(n)
+		}
+	})
+	return min(bytes, k.size)
+}
+
+func (c *Cache) present(n name) (bytes int64) {
+	file, err := c.open(n, unix.O_RDONLY)
+	if err != nil {
+		return 0
+	}
+	defer file.Close()
+	h := handle{name: n, file: file}
+	for block := range n.blocks() {
+		if _, present, _ := h.slot(block); present {
+			bytes += n.blockLength(block)
+		}
+	}
+	return bytes
+}

@@ -1,0 +1,77 @@
+package diskcache
+
+import (
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	recencyShards = 16
+	// Recency matters to other processes only when they evict, so a roomy cache saves it rarely.
+	saveWhenRoomy   = 30 * time.Second
+	saveWhenCrowded = time.Second
+	maxUnsaved      = 4096 // for each shard
+)
+
+// recency collects uses in memory, so that a hit costs no write.
+type recency struct {
+	savedAt time.Time // used by tidy alone
+	shards  [recencyShards]struct {
+		sync.Mutex
+		uses map[name]int64
+	}
+}
+
+// Touch records a use of k's content that the cache did not see, such as a hit in the kernel.
+func (c *Cache) Touch(k Key) { c.touch(k.name(whole)) }
+
+func (c *Cache) touch(n name) {
+	now := time.Now().UnixNano()
+	if c.epoch != nil {
+		c.epoch.hit(n.id, now)
+	}
+	shard := &c.recency.shards[n.id[0]%recencyShards]
+	shard.Lock()
+	defer shard.Unlock()
+	if shard.uses == nil {
+		shard.uses = map[name]int64{}
+	}
+	shard.uses[n] = now
+}
+
+func (c *Cache) saveRecencyIfDue() {
+	sample := &c.recency.shards[0]
+	sample.Lock()
+	unsaved := len(sample.uses)
+	sample.Unlock()
+	interval := saveWhenRoomy
+	if used, capacity := c.space(); used > capacity/2 {
+		interval = saveWhenCrowded
+	}
+	if unsaved > maxUnsaved || time.Since(c.recency.savedAt) > interval {
+		c.recency.savedAt = time.Now()
+		c.saveRecency()
+	}
+}
+
+func (c *Cache) saveRecency() {
+	for i := range c.recency.shards {
+		shard := &c.recency.shards[i]
+		shard.Lock()
+		uses := shard.uses
+		shard.uses = nil
+		shard.Unlock()
+		for n, at := range uses {
+			times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(at)}
+			_ = c.inShard(n.shard(), func(dir int) error {
+				err := unix.UtimesNanoAt(dir, n.String(), times, unix.AT_SYMLINK_NOFOLLOW)
+				if err != nil && n.form == whole && n.size > SmallSize {
+					return unix.UtimesNanoAt(dir, n.as(partial).String(), times, unix.AT_SYMLINK_NOFOLLOW)
+				}
+				return err
+			})
+		}
+	}
+}

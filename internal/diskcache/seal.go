@@ -1,0 +1,129 @@
+package diskcache
+
+import (
+	"errors"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/checksum"
+)
+
+// seal turns a complete partial entry into a whole one, which is trusted without being read.
+// Sync, rename and cut come in that order, so that every state in between is a valid entry.
+func (e *entry) seal() error {
+	c := e.cache
+	h, complete := e.has(0, e.name.blocks())
+	if !complete {
+		return errIncomplete
+	}
+	if err := h.startSeal(); err != nil || h.sealed.Load() {
+		return err
+	}
+	defer h.endSeal()
+	before, same := c.names(e.name, h.file)
+	sum, err := h.joinedChecksum()
+	if err == nil && sum != e.name.crc {
+		e.discard(h)
+		return ErrCorrupt
+	}
+	if !same || errors.Is(err, errGone) {
+		c.handles.close(h)
+		return errGone
+	}
+	if err != nil {
+		return err
+	}
+	if err := c.call("sync", func() error { return withFd(h.file, unix.Fdatasync) }); err != nil {
+		e.discard(h) // the kernel has marked the pages clean, so a second sync would prove nothing
+		return err
+	}
+	// An eviction does not wait for the lock, and the name may be a newer, emptier file's by now.
+	if _, same := c.names(e.name, h.file); !same {
+		return errGone
+	}
+	if err := c.rename(e.name, e.name.as(whole)); err != nil {
+		return err
+	}
+	if _, same := c.names(e.name.as(whole), h.file); !same {
+		c.remove(e.name.as(whole))
+		return errGone
+	}
+	h.sealed.Store(true)
+	if err := c.call("cut", func() error { return h.file.Truncate(e.name.size) }); err != nil {
+		return err
+	}
+	if after, err := fstat(h.file); err == nil {
+		c.release(max(cost(&before)-cost(&after), 0))
+	}
+	return nil
+}
+
+func (h *handle) startSeal() error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.sealed.Load() {
+		return nil
+	}
+	if h.claimed > 0 || h.sealing {
+		return ErrBusy
+	}
+	err := setLock(h.file, unix.F_WRLCK, 0, h.name.blocks())
+	h.sealing = err == nil
+	return err
+}
+
+func (h *handle) endSeal() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	_ = setLock(h.file, unix.F_UNLCK, 0, h.name.blocks())
+	h.sealing = false
+}
+
+func (h *handle) joinedChecksum() (sum uint32, err error) {
+	for block := range h.name.blocks() {
+		crc, present, err := h.slot(block)
+		if err != nil {
+			return 0, err
+		}
+		if !present {
+			return 0, errIncomplete
+		}
+		sum = checksum.Join(sum, crc, h.name.blockLength(block))
+	}
+	return sum, nil
+}
+
+// openWhole opens a sealed entry, or returns nil. One that still has its trailer was left in the
+// middle of a seal: it is verified before it is cut, since its rename may have taken the wrong file.
+func (c *Cache) openWhole(n name) *os.File {
+	file, err := c.open(n, unix.O_RDWR)
+	if err != nil {
+		return nil
+	}
+	st, err := fstat(file)
+	if err == nil && st.Size == n.size {
+		return file
+	}
+	if err == nil && st.Size == n.lengthWithTrailer() && matches(file, n) && file.Truncate(n.size) == nil {
+		return file
+	}
+	c.discardDamaged(n, file)
+	_ = file.Close()
+	return nil
+}
+
+// matches reads the whole content and compares it with the checksum in its name.
+func matches(file *os.File, n name) bool {
+	scratch := scratchBlocks.Get().(*[BlockSize]byte)
+	defer scratchBlocks.Put(scratch)
+	var sum uint32
+	for block := range n.blocks() {
+		data := scratch[:n.blockLength(block)]
+		if _, err := file.ReadAt(data, block*BlockSize); err != nil {
+			return false
+		}
+		sum = checksum.Extend(sum, data)
+	}
+	return sum == n.crc
+}

@@ -1,0 +1,105 @@
+package diskcache
+
+import (
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/checksum"
+)
+
+// ReadSmall fills parts, whose lengths add up to k's size, and reports whether they hold k's content.
+func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
+	n := k.name(whole)
+	fd, err := c.openFd(n, unix.O_RDONLY)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	if !readsRight(fd, n, parts) {
+		return false
+	}
+	c.touch(n)
+	return true
+}
+
+func readsRight(fd int, n name, parts [][]byte) bool {
+	if got, err := unix.Preadv(fd, parts, 0); err != nil || int64(got) != n.size {
+		return false
+	}
+	var sum uint32
+	for _, part := range parts {
+		sum = checksum.Extend(sum, part)
+	}
+	return sum == n.crc
+}
+
+// SmallClaim is the right to store one small entry. It ends with Write or Release.
+type SmallClaim struct {
+	cache *Cache
+	name  name
+	file  *os.File
+}
+
+// ClaimSmall returns ErrBusy while another process fetches k. If that process has just finished,
+// it fills parts as ReadSmall does and returns no claim and no error.
+func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
+	n := k.name(whole)
+	if c.epoch != nil && !c.exists(n) && !c.admits(n) {
+		return nil, c.report(ErrNoRoom)
+	}
+	for range 2 {
+		file, err := c.create(n)
+		if err != nil {
+			return nil, c.report(err)
+		}
+		if err := setLock(file, unix.F_WRLCK, 0, 0); err != nil {
+			_ = file.Close()
+			return nil, c.report(err)
+		}
+		st, same := c.names(n, file)
+		if same && st.Size == 0 {
+			return &SmallClaim{c, n, file}, nil
+		}
+		right := readsRight(int(file.Fd()), n, parts)
+		if !right {
+			c.discardDamaged(n, file)
+		}
+		_ = file.Close()
+		if right {
+			return nil, nil
+		}
+	}
+	return nil, errGone
+}
+
+// Write stores the content, which the caller has checked.
+func (s *SmallClaim) Write(parts ...[]byte) error {
+	c := s.cache
+	if err := c.reserve(c.allocation(s.name.size)+entryOverhead, s.name); err != nil {
+		s.Release()
+		return c.report(err)
+	}
+	err := c.call("write", func() error {
+		n, err := unix.Pwritev(int(s.file.Fd()), parts, 0)
+		if err == nil && int64(n) < s.name.size {
+			return io.ErrShortWrite
+		}
+		return err
+	})
+	if err != nil {
+		s.Release()
+		c.requestScan() // part of the charge was not used
+		return c.report(err)
+	}
+	return c.report(s.file.Close())
+}
+
+// Release gives the claim up with nothing stored.
+func (s *SmallClaim) Release() {
+	if _, same := s.cache.names(s.name, s.file); same {
+		s.cache.remove(s.name)
+	}
+	_ = s.file.Close()
+}
