@@ -1,0 +1,112 @@
+package gcs
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+func (h *handle) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
+	call := h.api.Buckets.GetStorageLayout(h.name).Context(ctx)
+	if prefix != "" {
+		call.Prefix(prefix)
+	}
+	r, err := call.Do(h.callOptions...)
+	if err == nil {
+		hierarchical := r.HierarchicalNamespace != nil && r.HierarchicalNamespace.Enabled
+		h.hierarchical.Store(hierarchical)
+		return bucket.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == "zone"}, nil
+	}
+	if err = h.failed(ctx, "open", prefix, err); errors.Is(err, bucket.ErrUnavailable) || ctx.Err() != nil {
+		return bucket.Layout{}, err
+	}
+	// An emulator may not know the call, and say so with any status. A listing settles
+	// whether the bucket exists and may be read.
+	_, err = h.List(ctx, bucket.Query{Prefix: prefix, Limit: 1})
+	if errors.Is(err, bucket.ErrNotFound) {
+		err = failf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", h.name)
+	}
+	return bucket.Layout{}, err
+}
+
+// listedObject is a small part of the library's resource, and parses without temporary strings.
+type listedObject struct {
+	Name           string            `json:"name"`
+	Size           int64             `json:"size,string"`
+	Generation     int64             `json:"generation,string"`
+	Metageneration int64             `json:"metageneration,string"`
+	CRC32C         checksum          `json:"crc32c"`
+	Updated        time.Time         `json:"updated"`
+	Metadata       map[string]string `json:"metadata"`
+}
+
+type listReply struct {
+	Items         []listedObject `json:"items"`
+	Prefixes      []string       `json:"prefixes"`
+	NextPageToken string         `json:"nextPageToken"`
+}
+
+func (h *handle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
+	reply, err := h.fetchPage(ctx, q)
+	if err != nil {
+		return nil, h.failed(ctx, "list", q.Prefix, err)
+	}
+	page := &bucket.Page{
+		Objects:   make([]bucket.Object, len(reply.Items)),
+		Prefixes:  reply.Prefixes,
+		NextToken: reply.NextPageToken,
+	}
+	for i, item := range reply.Items {
+		page.Objects[i] = bucket.Object{
+			Name:           item.Name,
+			Size:           item.Size,
+			Generation:     item.Generation,
+			Metageneration: item.Metageneration,
+			CRC32C:         item.CRC32C.sum,
+			HasCRC32C:      item.CRC32C.known,
+			Updated:        item.Updated,
+			Attrs:          bucket.Attrs{Metadata: item.Metadata},
+		}
+	}
+	// Emulators do not all keep the service's order. Sorting what is sorted takes one pass.
+	slices.SortFunc(page.Objects, func(a, b bucket.Object) int { return strings.Compare(a.Name, b.Name) })
+	slices.Sort(page.Prefixes)
+	return page, nil
+}
+
+func (h *handle) fetchPage(ctx context.Context, q bucket.Query) (*listReply, error) {
+	params := h.query("nextPageToken,prefixes,items(" + listedFields + ")")
+	if q.Prefix != "" {
+		params.Set("prefix", q.Prefix)
+	}
+	if q.PageToken != "" {
+		params.Set("pageToken", q.PageToken)
+	}
+	if q.Limit > 0 {
+		params.Set("maxResults", strconv.Itoa(q.Limit))
+	}
+	if q.Shallow {
+		params.Set("delimiter", "/")
+		params.Set("includeTrailingDelimiter", "true")
+		if h.hierarchical.Load() {
+			params.Set("includeFoldersAsPrefixes", "true")
+		}
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodGet, h.listURL+"?"+params.Encode(), http.NoBody)
+	if err != nil {
+		return nil, err
+	}
+	res, err := h.http.Do(req)
+	if err != nil {
+		return nil, err
+	}
+	defer discard(res)
+	reply := new(listReply)
+	return reply, decodeReply(res, reply)
+}

@@ -1,0 +1,88 @@
+package gcs
+
+import (
+	"context"
+	"unicode/utf8"
+
+	raw "google.golang.org/api/storage/v1"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// checkName refuses the names that would not arrive as they are: in a URL the first three
+// address something else, and JSON would repair the last into another name.
+func checkName(name string) error {
+	if name == "" || name == "." || name == ".." || !utf8.ValidString(name) {
+		return failf(bucket.ErrInvalid, "%q is not a valid object name", name)
+	}
+	return nil
+}
+
+func (h *handle) Stat(ctx context.Context, name string) (*bucket.Object, error) {
+	if checkName(name) != nil {
+		return nil, h.describe("stat", name, bucket.ErrNotFound)
+	}
+	r, err := h.api.Objects.Get(h.name, name).Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	if err != nil {
+		return nil, h.failed(ctx, "stat", name, err)
+	}
+	return fromResource(r), nil
+}
+
+func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
+	if err := checkName(t.Name); err != nil {
+		return nil, h.describe("compose", t.Name, err)
+	}
+	req := &raw.ComposeRequest{Destination: toResource(t)}
+	for _, s := range sources {
+		req.SourceObjects = append(req.SourceObjects, &raw.ComposeRequestSourceObjects{Name: s.Name, Generation: s.Generation})
+	}
+	r, err := h.api.Objects.Compose(h.name, t.Name, req).IfGenerationMatch(t.IfGeneration).
+		Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	if err != nil {
+		return nil, h.failed(ctx, "compose", t.Name, err)
+	}
+	o, err := verified(r, c)
+	return o, h.failed(ctx, "compose", t.Name, err)
+}
+
+func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
+	if err := checkName(p.Name); err != nil {
+		return nil, h.describe("update", p.Name, err)
+	}
+	change := &raw.Object{Metadata: p.Set}
+	for _, key := range p.Remove {
+		change.NullFields = append(change.NullFields, "Metadata."+key)
+		change.ForceSendFields = []string{"Metadata"} // or the library drops the null keys of an empty map
+	}
+	r, err := h.api.Objects.Patch(h.name, p.Name, change).IfGenerationMatch(p.Generation).
+		Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	if err != nil {
+		return nil, h.failed(ctx, "update", p.Name, err)
+	}
+	return fromResource(r), nil
+}
+
+func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error) {
+	for _, name := range []string{m.Name, m.To} {
+		if err := checkName(name); err != nil {
+			return nil, h.describe("move", m.Name, err)
+		}
+	}
+	r, err := h.api.Objects.Move(h.name, m.Name, m.To).IfSourceGenerationMatch(m.Generation).IfGenerationMatch(m.IfGeneration).
+		Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	if err != nil {
+		return nil, h.failed(ctx, "move", m.Name, err)
+	}
+	return fromResource(r), nil
+}
+
+// Delete gives the generation as a precondition: naming it would bypass a bucket's versioning
+// and destroy the data.
+func (h *handle) Delete(ctx context.Context, s bucket.Source) error {
+	if err := checkName(s.Name); err != nil {
+		return h.describe("delete", s.Name, err)
+	}
+	err := h.api.Objects.Delete(h.name, s.Name).IfGenerationMatch(s.Generation).Context(ctx).Do(h.callOptions...)
+	return h.failed(ctx, "delete", s.Name, err)
+}

@@ -1,0 +1,102 @@
+package gcs
+
+import (
+	"bytes"
+	"encoding/base64"
+	"encoding/binary"
+	"encoding/json"
+	"net/http"
+	"sync"
+	"time"
+
+	"google.golang.org/api/googleapi"
+	raw "google.golang.org/api/storage/v1"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	listedFields = "name,size,generation,metageneration,crc32c,updated,metadata"
+	objectFields = listedFields + ",contentType,contentEncoding,contentLanguage,contentDisposition,cacheControl"
+)
+
+// checksum is a CRC32C in the API's form: four big-endian bytes in base64.
+type checksum struct {
+	sum   uint32
+	known bool
+}
+
+// UnmarshalText leaves a malformed checksum unknown.
+func (c *checksum) UnmarshalText(text []byte) error {
+	var buffer [8]byte
+	if b, err := base64.StdEncoding.AppendDecode(buffer[:0], text); err == nil && len(b) == 4 {
+		*c = checksum{binary.BigEndian.Uint32(b), true}
+	}
+	return nil
+}
+
+func encodeCRC(sum uint32) string {
+	return base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, sum))
+}
+
+func toResource(t bucket.Target) *raw.Object {
+	return &raw.Object{
+		Name:               t.Name,
+		ContentType:        t.ContentType,
+		ContentEncoding:    t.ContentEncoding,
+		ContentLanguage:    t.ContentLanguage,
+		ContentDisposition: t.ContentDisposition,
+		CacheControl:       t.CacheControl,
+		Metadata:           t.Metadata,
+	}
+}
+
+func fromResource(r *raw.Object) *bucket.Object {
+	var crc checksum
+	_ = crc.UnmarshalText([]byte(r.Crc32c))
+	updated, _ := time.Parse(time.RFC3339, r.Updated)
+	return &bucket.Object{
+		Name:           r.Name,
+		Size:           int64(r.Size),
+		Generation:     r.Generation,
+		Metageneration: r.Metageneration,
+		CRC32C:         crc.sum,
+		HasCRC32C:      crc.known,
+		Updated:        updated,
+		Attrs: bucket.Attrs{
+			ContentType:        r.ContentType,
+			ContentEncoding:    r.ContentEncoding,
+			ContentLanguage:    r.ContentLanguage,
+			ContentDisposition: r.ContentDisposition,
+			CacheControl:       r.CacheControl,
+			Metadata:           r.Metadata,
+		},
+	}
+}
+
+// verified returns the object that a write made, if it has the content that was meant.
+func verified(r *raw.Object, want bucket.Content) (*bucket.Object, error) {
+	o := fromResource(r)
+	if o.Size != want.Size || o.HasCRC32C && o.CRC32C != want.CRC32C {
+		return nil, failf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
+			bucket.ErrChecksum, o.Generation, o.Size, o.CRC32C, want.Size, want.CRC32C)
+	}
+	return o, nil
+}
+
+// replies spares each page of a listing the growth of a buffer.
+var replies = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+// decodeReply reads a JSON reply into body, or returns the error that the reply holds.
+func decodeReply[T any](res *http.Response, body *T) error {
+	if err := googleapi.CheckResponse(res); err != nil {
+		return err
+	}
+	buffer, _ := replies.Get().(*bytes.Buffer)
+	defer replies.Put(buffer)
+	buffer.Reset()
+	if _, err := buffer.ReadFrom(res.Body); err != nil {
+		return err
+	}
+	return json.Unmarshal(buffer.Bytes(), body)
+}

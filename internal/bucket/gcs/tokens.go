@@ -1,0 +1,117 @@
+package gcs
+
+import (
+	"cmp"
+	"context"
+	"sync/atomic"
+	"time"
+
+	"cloud.google.com/go/auth"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	// tokenTimeout bounds a fetch, which outlives the request that started it.
+	tokenTimeout = 15 * time.Second
+	// expiryMargin allows for a slow request and a skewed clock.
+	expiryMargin = time.Minute
+	// maxRefusals is how many fresh tokens in a row may get a 401 before the fault is
+	// taken to lie with the credentials.
+	maxRefusals = 3
+)
+
+type token struct {
+	header   string
+	renewAt  time.Time // zero if it does not expire
+	refusals int32     // of the tokens just before this one
+}
+
+// tokenCache keeps a token until it expires or is refused. The auth library's own cache cannot
+// be told of a refusal, and makes callers wait for it whatever their contexts say.
+type tokenCache struct {
+	source   tokenSource
+	reuse    bool
+	current  atomic.Pointer[token]
+	refusals atomic.Int32
+	fetching singleflight.Group
+}
+
+func newTokenCache(o Options) (*tokenCache, error) {
+	if o.KeyFile == "" && o.TokenURL != "" {
+		source, err := urlSource(o.TokenURL)
+		return &tokenCache{source: source, reuse: o.ReuseToken}, err
+	}
+	source, err := credentialSource(o.KeyFile)
+	return &tokenCache{source: source, reuse: true}, err
+}
+
+func (c *tokenCache) cached() *token {
+	if t := c.current.Load(); t != nil && (t.renewAt.IsZero() || time.Now().Before(t.renewAt)) {
+		return t
+	}
+	return nil
+}
+
+func (c *tokenCache) get(ctx context.Context) (*token, error) {
+	if t := c.cached(); t != nil {
+		return t, nil
+	}
+	select {
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	case result := <-c.fetching.DoChan("", func() (any, error) { return c.fetch() }):
+		t, _ := result.Val.(*token)
+		return t, result.Err
+	}
+}
+
+func (c *tokenCache) fetch() (*token, error) {
+	if t := c.cached(); t != nil {
+		return t, nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), tokenTimeout)
+	defer cancel()
+	fresh, err := c.source.fetch(ctx)
+	if err != nil {
+		return nil, c.source.explain(err)
+	}
+	t := &token{header: authorization(fresh), refusals: c.refusals.Load()}
+	if !fresh.Expiry.IsZero() {
+		// The wall clock, unlike the monotonic one, runs on while a machine is suspended.
+		t.renewAt = fresh.Expiry.Round(0).Add(-min(expiryMargin, time.Until(fresh.Expiry)/2))
+	}
+	if c.reuse {
+		c.current.Store(t)
+	}
+	return t, nil
+}
+
+func authorization(t *auth.Token) string {
+	kind := cmp.Or(t.Type, "Bearer")
+	if kind == "bearer" {
+		kind = "Bearer"
+	}
+	return kind + " " + t.Value
+}
+
+// refused drops t after a 401, and says whether another token is worth trying.
+// Requests that were under way together count as one refusal.
+func (c *tokenCache) refused(t *token) error {
+	c.refusals.CompareAndSwap(t.refusals, min(t.refusals+1, maxRefusals))
+	c.current.CompareAndSwap(t, nil)
+	if t.refusals+1 >= maxRefusals {
+		return failf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.source.name, c.source.cure)
+	}
+	return failf(bucket.ErrUnavailable, "Cloud Storage refused the access token (HTTP 401)")
+}
+
+func (c *tokenCache) accepted() {
+	if c.refusals.Load() != 0 {
+		c.refusals.Store(0)
+		if t := c.current.Load(); t != nil {
+			c.current.CompareAndSwap(t, &token{header: t.header, renewAt: t.renewAt})
+		}
+	}
+}

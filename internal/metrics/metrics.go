@@ -1,0 +1,128 @@
+// Package metrics exports a mount's counters to Prometheus, under gcsfuse's names and labels so
+// that its dashboards keep working.
+//
+// Labels are resolved ahead of time: recording takes no lock and allocates nothing.
+package metrics
+
+import (
+	"io"
+	"net/http"
+	"slices"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+)
+
+// The histogram bounds are gcsfuse's.
+var (
+	microseconds = []float64{
+		50, 100, 200, 400, 800, 1500, 3000, 5000, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5, 1e6, 2e6, 5e6, 1e7, 2e7, 5e7, 1e8, 2e8, 5e8,
+	}
+	milliseconds = []float64{100, 200, 400, 800, 1500, 3000, 5000, 1e4, 2e4, 5e4, 1e5, 2e5, 5e5}
+)
+
+// Set is the metrics of one mount. It is safe for concurrent use.
+type Set struct {
+	registry *prometheus.Registry
+	fs       fsMetrics
+	cache    cacheMetrics
+	gcs      gcsMetrics
+
+	mu     sync.Mutex // guards the rest
+	names  []string
+	health func() error
+}
+
+// New returns a Set with a registry of its own.
+func New() *Set {
+	s := &Set{registry: prometheus.NewRegistry()}
+	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	s.registerFS()
+	s.registerCache()
+	s.registerGCS()
+	return s
+}
+
+// Gauge exports f, which is called at each scrape. It panics if name is taken or malformed.
+func (s *Set) Gauge(name, help string, f func() float64) {
+	s.register(name, prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, f))
+}
+
+// Counter is Gauge for a value that only grows.
+func (s *Set) Counter(name, help string, f func() float64) {
+	s.register(name, prometheus.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, f))
+}
+
+// Names returns the name of every metric in order, leaving out the Go runtime's and the process's.
+func (s *Set) Names() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Sorted(slices.Values(s.names))
+}
+
+// SetHealth makes /healthz answer 503 whenever check fails. Until then it answers 200.
+func (s *Set) SetHealth(check func() error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.health = check
+}
+
+// Handler serves /metrics and /healthz.
+func (s *Set) Handler() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{}))
+	mux.HandleFunc("GET /healthz", s.serveHealth)
+	return mux
+}
+
+func (s *Set) serveHealth(w http.ResponseWriter, _ *http.Request) {
+	s.mu.Lock()
+	check := s.health
+	s.mu.Unlock()
+	if check != nil {
+		if err := check(); err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+	}
+	_, _ = io.WriteString(w, "ok\n")
+}
+
+func (s *Set) register(name string, c prometheus.Collector) {
+	s.registry.MustRegister(c)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.names = append(s.names, name)
+}
+
+func (s *Set) counters(name, help string, labels ...string) *prometheus.CounterVec {
+	v := prometheus.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
+	s.register(name, v)
+	return v
+}
+
+func (s *Set) histograms(name, help string, bounds []float64, labels ...string) *prometheus.HistogramVec {
+	v := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: bounds}, labels)
+	s.register(name, v)
+	return v
+}
+
+// either holds the two series of a label that a boolean decides.
+type either[T any] struct{ yes, no T }
+
+func (e *either[T]) when(condition bool) T {
+	if condition {
+		return e.yes
+	}
+	return e.no
+}
+
+// byReadType resolves a last label of read_type. The condition is whether the read is sequential.
+func byReadType(v *prometheus.CounterVec, first ...string) either[prometheus.Counter] {
+	return either[prometheus.Counter]{
+		yes: v.WithLabelValues(slices.Concat(first, []string{"Sequential"})...),
+		no:  v.WithLabelValues(slices.Concat(first, []string{"Random"})...),
+	}
+}
