@@ -176,3 +176,10 @@ func (c *Cache) present(n name) (bytes int64) {
 	}
 	return bytes
 }
+
+// Known reports whether this process has already found the block cached. It does not go to the disk.
+func (o *Object) Known(block int64) bool {
+	e, base := o.locate(block)
+	h := e.handle.Load()
+	return h != nil && !h.closed.Load() && h.isChecked(block-base)
+}

@@ -1,0 +1,287 @@
+package retry_test
+
+import (
+	"bytes"
+	"errors"
+	"hash/crc32"
+	"io"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+)
+
+const chunk = bucket.ChunkAlignment
+
+// rig is the real client under the wrapper, and a hierarchical bucket with one object, "d/f".
+type rig struct {
+	*testing.T
+	bucket.Bucket
+	server *gcstest.Server
+	stored *gcstest.Bucket
+	old    *gcstest.Object
+	source bucket.Source
+	data   []byte // differs from the object's
+
+	retries int
+}
+
+func newRig(t *testing.T) *rig {
+	t.Parallel()
+	s, err := gcstest.Start()
+	check(t, err)
+	t.Cleanup(s.Close)
+	c, err := gcs.NewClient(t.Context(), gcs.Options{Endpoint: s.Endpoint, Anonymous: true})
+	check(t, err)
+	t.Cleanup(c.Close)
+	r := &rig{T: t, server: s, stored: s.HierarchicalBucket("data")}
+	r.old = r.stored.PutSynthetic("d/f", 4*chunk+1)
+	r.source, r.data = bucket.Source{Name: "d/f", Generation: r.old.Generation}, r.old.Range(1, 4*chunk)
+	r.Bucket = retry.Wrap(c.Bucket("data"), retry.Policy{
+		Deadline: time.Minute, WriteDeadline: time.Minute, MaxSleep: time.Millisecond,
+		StallTimeout: 100 * time.Millisecond, WriteStallTimeout: 100 * time.Millisecond,
+		OnRetry: func(string, error, bool) { r.retries++ },
+	})
+	return r
+}
+
+// fail gives the next requests these faults.
+func (r *rig) fail(faults ...gcstest.Fault) {
+	r.server.SetFaults(func(gcstest.Request) (f gcstest.Fault) {
+		if len(faults) > 0 {
+			f, faults = faults[0], faults[1:]
+		}
+		return f
+	})
+}
+
+func (r *rig) holds(name string, want []byte) {
+	r.Helper()
+	if o := r.stored.Get(name); o == nil || !bytes.Equal(o.Bytes(), want) {
+		r.Errorf("%s does not hold the %d bytes wanted", name, len(want))
+	}
+}
+
+func (r *rig) isLive(o *bucket.Object, err error) {
+	r.Helper()
+	check(r.T, err)
+	if live := r.stored.Get(o.Name); live == nil || live.Generation != o.Generation {
+		r.Errorf("got %+v, which is not the live generation", o)
+	}
+}
+
+func (r *rig) hasFolders(want ...string) {
+	r.Helper()
+	if got := r.stored.Folders(); !slices.Equal(got, want) {
+		r.Errorf("got folders %q, want %q", got, want)
+	}
+}
+
+func (r *rig) put(t bucket.Target) (*bucket.Object, error) {
+	return r.Put(r.Context(), t, bytes.NewReader(r.data), content(r.data))
+}
+
+func (r *rig) move(to string) (*bucket.Object, error) {
+	return r.Move(r.Context(), bucket.Move{Source: r.source, Content: content(r.old.Bytes()), To: to})
+}
+
+func check(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func wantErr(t *testing.T, err, want error) {
+	t.Helper()
+	if !errors.Is(err, want) {
+		t.Fatalf("got error %v, want %v", err, want)
+	}
+}
+
+func content(data []byte) bucket.Content {
+	return bucket.Content{Size: int64(len(data)), CRC32C: crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli))}
+}
+
+// calls each arm the faults just before the request under test, and check its effect.
+var calls = map[string]func(r *rig, arm func()){
+	"Layout": func(r *rig, arm func()) {
+		arm()
+		if layout, err := r.Layout(r.Context(), ""); err != nil || !layout.Hierarchical {
+			r.Errorf("got %+v, %v", layout, err)
+		}
+	},
+	"Stat": func(r *rig, arm func()) {
+		arm()
+		r.isLive(r.Stat(r.Context(), "d/f"))
+	},
+	"List": func(r *rig, arm func()) {
+		arm()
+		if page, err := r.List(r.Context(), bucket.Query{}); err != nil || len(page.Objects) != 1 {
+			r.Errorf("got %+v, %v", page, err)
+		}
+	},
+	"Read": func(r *rig, arm func()) {
+		arm()
+		body, err := r.Read(r.Context(), bucket.Range{Name: "d/f", Generation: r.old.Generation, Offset: 1, Length: 4 * chunk})
+		check(r.T, err)
+		if got, err := io.ReadAll(body); errors.Join(err, body.Close()) != nil || !bytes.Equal(got, r.data) {
+			r.Errorf("got %d bytes, %v", len(got), err)
+		}
+	},
+	"Put": func(r *rig, arm func()) {
+		arm()
+		r.isLive(r.put(bucket.Target{Name: "d/f", IfGeneration: r.old.Generation}))
+		r.holds("d/f", r.data)
+	},
+	"StartUpload": func(r *rig, arm func()) { r.upload(arm, func() {}, func() {}) },
+	"Send":        func(r *rig, arm func()) { r.upload(func() {}, arm, func() {}) },
+	"Finish":      func(r *rig, arm func()) { r.upload(func() {}, func() {}, arm) },
+	"Compose": func(r *rig, arm func()) {
+		twice := bytes.Repeat(r.old.Bytes(), 2)
+		arm()
+		r.isLive(r.Compose(r.Context(), bucket.Target{Name: "d/f", IfGeneration: r.old.Generation}, []bucket.Source{r.source, r.source}, content(twice)))
+		r.holds("d/f", twice)
+	},
+	"Patch": func(r *rig, arm func()) {
+		arm()
+		if o, err := r.Patch(r.Context(), bucket.Patch{Source: r.source, Set: map[string]string{"k": "v"}}); err != nil || o.Metadata["k"] != "v" {
+			r.Errorf("got %+v, %v", o, err)
+		}
+	},
+	"Move": func(r *rig, arm func()) {
+		arm()
+		r.isLive(r.move("g"))
+		r.holds("g", r.old.Bytes())
+	},
+	"Delete": func(r *rig, arm func()) {
+		arm()
+		if err := r.Delete(r.Context(), r.source); err != nil || r.stored.Get("d/f") != nil {
+			r.Errorf("got %v and objects %q", err, r.stored.Names())
+		}
+	},
+	"StatFolder": func(r *rig, arm func()) {
+		arm()
+		check(r.T, r.StatFolder(r.Context(), "d/"))
+	},
+	"CreateFolder": func(r *rig, arm func()) {
+		arm()
+		check(r.T, r.CreateFolder(r.Context(), "e/"))
+		r.hasFolders("d/", "e/")
+	},
+	"DeleteFolder": func(r *rig, arm func()) {
+		r.stored.PutFolder("e/")
+		arm()
+		check(r.T, r.DeleteFolder(r.Context(), "e/"))
+		r.hasFolders("d/")
+	},
+	"RenameFolder": func(r *rig, arm func()) {
+		arm()
+		check(r.T, r.RenameFolder(r.Context(), "d/", "e/"))
+		r.hasFolders("e/")
+	},
+}
+
+func (r *rig) upload(beforeStart, beforeSend, beforeFinish func()) {
+	beforeStart()
+	u, err := r.StartUpload(r.Context(), bucket.Target{Name: "g"})
+	check(r.T, err)
+	beforeSend()
+	check(r.T, u.Send(r.Context(), bytes.NewReader(r.data), 2*chunk))
+	beforeFinish()
+	r.isLive(u.Finish(r.Context(), bytes.NewReader(r.data), content(r.data)))
+	r.holds("g", r.data)
+}
+
+func TestEveryCallSurvivesEveryFault(t *testing.T) {
+	withBody := []string{"Read", "Put", "Send", "Finish"}
+	for name, c := range map[string]struct {
+		faults []gcstest.Fault
+		only   []string
+	}{
+		"503 then 429": {faults: []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled}},
+		"stall":        {faults: []gcstest.Fault{gcstest.Stall}},
+		"lost reply":   {faults: []gcstest.Fault{gcstest.LoseReply, gcstest.None, gcstest.Unavailable}},
+		"cut body":     {faults: []gcstest.Fault{gcstest.CutBody, gcstest.Unavailable, gcstest.CutBody}, only: withBody},
+		"stalled body": {faults: []gcstest.Fault{gcstest.StallBody}, only: withBody},
+		"wrong byte":   {faults: []gcstest.Fault{gcstest.FlipByte, gcstest.FlipByte}, only: []string{"Put"}},
+	} {
+		for method, call := range calls {
+			if c.only != nil && !slices.Contains(c.only, method) {
+				continue
+			}
+			t.Run(name+"/"+method, func(t *testing.T) {
+				r := newRig(t)
+				call(r, func() { r.fail(c.faults...) })
+				if r.retries == 0 {
+					t.Error("no retry was reported")
+				}
+			})
+		}
+	}
+}
+
+func TestPermanentFailuresAreNotRetried(t *testing.T) {
+	r := newRig(t)
+	r.fail(gcstest.Forbidden)
+	_, err := r.Stat(t.Context(), "d/f")
+	wantErr(t, err, bucket.ErrPermission)
+
+	r.fail(slices.Repeat([]gcstest.Fault{gcstest.FlipByte}, 100)...)
+	_, err = r.put(bucket.Target{Name: "g"})
+	wantErr(t, err, bucket.ErrChecksum)
+	u, err := r.StartUpload(t.Context(), bucket.Target{Name: "g"})
+	check(t, err)
+	_, err = u.Finish(t.Context(), bytes.NewReader(r.data), content(r.data))
+	wantErr(t, err, bucket.ErrChecksum)
+	r.fail()
+	wantErr(t, r.Delete(t.Context(), bucket.Source{Name: "g", Generation: 1}), bucket.ErrNotFound)
+	wantErr(t, r.CreateFolder(t.Context(), "d/"), bucket.ErrExists)
+}
+
+func TestAnotherClientsWorkIsNotTakenForOurs(t *testing.T) {
+	r := newRig(t)
+	same := r.stored.Put("same", r.data)
+	r.stored.Put("same size", r.old.Range(0, 4*chunk))
+	r.stored.Put("copy", r.old.Bytes())
+	for _, target := range []bucket.Target{
+		{Name: "same size"},
+		{Name: "same", Attrs: bucket.Attrs{Metadata: map[string]string{"mtime": "now"}}},
+		{Name: "deleted", IfGeneration: same.Generation},
+	} {
+		r.fail(gcstest.Unavailable)
+		_, err := r.put(target)
+		wantErr(t, err, bucket.ErrPrecondition)
+	}
+	r.fail(gcstest.Unavailable)
+	_, err := r.move("copy")
+	wantErr(t, err, bucket.ErrPrecondition)
+
+	r.fail(gcstest.Unavailable)
+	_, err = r.Compose(t.Context(), bucket.Target{Name: "same", IfGeneration: same.Generation}, []bucket.Source{{Name: "absent"}}, content(r.data))
+	wantErr(t, err, bucket.ErrNotFound)
+
+	r.stored.PutFolder("e/")
+	r.fail(gcstest.Unavailable)
+	wantErr(t, r.RenameFolder(t.Context(), "d/", "e/"), bucket.ErrExists)
+	r.fail(gcstest.Unavailable)
+	wantErr(t, r.RenameFolder(t.Context(), "absent/", "f/"), bucket.ErrNotFound)
+}
+
+func TestResumedReadNeverMixesGenerations(t *testing.T) {
+	r := newRig(t)
+	r.fail(gcstest.CutBody)
+	body, err := r.Read(t.Context(), bucket.Range{Name: "d/f", Generation: r.old.Generation, Length: r.old.Size})
+	check(t, err)
+	r.stored.PutSynthetic("d/f", r.old.Size)
+	got, err := io.ReadAll(body)
+	check(t, body.Close())
+	wantErr(t, err, bucket.ErrNotFound)
+	if !bytes.HasPrefix(r.old.Bytes(), got) {
+		t.Error("got bytes of another generation")
+	}
+}

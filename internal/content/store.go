@@ -1,0 +1,141 @@
+// Package content serves the bytes of object generations from memory, the disk cache or the bucket.
+//
+// There is one read path. A miss starts a request, which publishes each block to its readers as it
+// arrives and hands it to the disk cache behind them. Demand never waits for a download slot,
+// read-ahead takes one only if it is free, and whole-file loads queue for a share of them.
+//
+// Locks: a table shard, then a file, then the pool. None is held across I/O.
+package content
+
+import (
+	"context"
+	"log/slog"
+	"regexp"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/metrics"
+)
+
+const (
+	blockSize = diskcache.BlockSize
+	// closePatience bounds how long an unmount waits for downloaded data to reach the cache.
+	closePatience = 10 * time.Second
+)
+
+// Options configures a Store.
+type Options struct {
+	Disk             *diskcache.Cache // nil without a file cache
+	Include, Exclude *regexp.Regexp   // on bucket/object; Exclude wins
+	LoadOnRangeRead  bool
+	Memory           int64 // bytes of buffers
+	MaxDownloads     int64
+	DownloadsPerFile int
+	MaxRequest       int64 // bytes
+	Metrics          *metrics.Set
+	Log              *slog.Logger
+	// OnDamage is told of an object whose bytes, some perhaps served, did not match its checksum.
+	OnDamage func(*Object)
+}
+
+// Store holds the buffers and downloads of one mount.
+type Store struct {
+	opts  Options
+	files table
+	pool  *pool
+
+	// Waiting readers pin at most half the pool and unwritten blocks a quarter, and whatever else
+	// is in it can be dropped, so a request always gets its next buffer in the end.
+	waiting *semaphore.Weighted
+	behind  *writeBehind
+	kept    budget // blocks held for a reader that has not asked yet
+
+	slots, backgroundSlots, sealSlots *semaphore.Weighted
+	streams                           atomic.Int64 // being read ahead of
+
+	hits, misses, hitBytes, downloaded atomic.Int64
+	prefetched, prefetchUsed           atomic.Int64
+
+	ctx      context.Context
+	stop     context.CancelFunc
+	startMu  sync.RWMutex // orders the start of a task with Close
+	tasks    sync.WaitGroup
+	flushing sync.WaitGroup // tasks that an unmount gives time to finish
+}
+
+// NewStore reserves address space for the buffers; memory is taken as they are used.
+func NewStore(opts Options) (*Store, error) {
+	blocks := opts.Memory / blockSize
+	pool, err := newPool(blocks)
+	if err != nil {
+		return nil, err
+	}
+	s := &Store{
+		opts: opts, pool: pool,
+		waiting:         semaphore.NewWeighted(blocks / 2),
+		behind:          newWriteBehind(blocks / 4),
+		slots:           semaphore.NewWeighted(opts.MaxDownloads),
+		backgroundSlots: semaphore.NewWeighted(opts.MaxDownloads - opts.MaxDownloads/4),
+		sealSlots:       semaphore.NewWeighted(4),
+	}
+	s.kept.limit = blocks * 5 / 8
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	s.tasks.Go(s.tidy)
+	if opts.Disk != nil {
+		s.behind.start(min(max(runtime.GOMAXPROCS(0), 2), 16))
+	}
+	return s, nil
+}
+
+// Close ends all downloads and lets what has arrived reach the disk cache.
+func (s *Store) Close() {
+	s.startMu.Lock()
+	s.stop()
+	s.startMu.Unlock()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		s.tasks.Wait()
+		s.behind.close()
+		s.flushing.Wait()
+		s.files.each(func(f *file) { f.dropKept(func(*block) bool { return true }) })
+		s.pool.close()
+	}()
+	select {
+	case <-done:
+	case <-time.After(closePatience):
+	}
+}
+
+// spawn runs task in the background, and reports false if the store is closed.
+func (s *Store) spawn(task func()) bool {
+	s.startMu.RLock()
+	defer s.startMu.RUnlock()
+	if s.ctx.Err() != nil {
+		return false
+	}
+	s.tasks.Go(task)
+	return true
+}
+
+// Stats counts the reads that reached the store. The kernel serves its own hits unseen.
+type Stats struct {
+	Hits, Misses                  int64
+	HitBytes, DownloadedBytes     int64
+	PrefetchedBytes, PrefetchUsed int64 // fetched into memory before being asked for, and then asked for
+	BufferBytes, BufferLimit      int64
+}
+
+// Stats returns the counts since the mount began.
+func (s *Store) Stats() Stats {
+	return Stats{
+		Hits: s.hits.Load(), Misses: s.misses.Load(), HitBytes: s.hitBytes.Load(), DownloadedBytes: s.downloaded.Load(),
+		PrefetchedBytes: s.prefetched.Load(), PrefetchUsed: s.prefetchUsed.Load(),
+		BufferBytes: s.pool.inUse() * blockSize, BufferLimit: s.opts.Memory,
+	}
+}

@@ -1,0 +1,174 @@
+package index
+
+import (
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/format"
+)
+
+const (
+	// aheadLife is how old a listing that was made ahead of a walk may be when the walk gets to it.
+	aheadLife = 2 * time.Second
+	// walkEvidence is how many directories must have been entered in listing order, and
+	// descentEvidence how many before the directories listed ahead have their own listed too.
+	walkEvidence    = 2
+	descentEvidence = 8
+	maxVisits       = 256
+	// unusedFactor bounds the listings that wait for the walk, as a multiple of Options.ListAhead.
+	unusedFactor = 4
+)
+
+// walk notices that directories are being listed one after another, and lists the next ones.
+// Everything here requires Cache.mu.
+type walk struct {
+	visits map[string]*visit
+	listed map[string]*Listing // made ahead, and not yet asked for
+	streak int
+	last   Stamp
+	gap    time.Duration // between entries, smoothed
+}
+
+// visit is a directory with subdirectories that a user has listed.
+type visit struct {
+	subdirs []string // sorted
+	next    int
+	entered int
+	usedAt  Stamp
+}
+
+func (t *Tree) aheadLife() time.Duration { return min(aheadLife, max(t.opts.TTL, t.opts.ListTTL)) }
+
+func (w *walk) adopt(t *Tree, dir string) *Listing {
+	l := w.listed[dir]
+	if l == nil {
+		return nil
+	}
+	if l.err != nil || t.Left(l.Started, t.aheadLife()) == 0 {
+		w.discard(dir)
+		return nil
+	}
+	delete(w.listed, dir)
+	l.asked = true
+	if d := t.dirs[dir]; d != nil && l.whole && !l.watch.spoilt {
+		d.listed = max(d.listed, l.Started)
+	}
+	return l
+}
+
+func (w *walk) discard(dir string) {
+	if l := w.listed[dir]; l != nil {
+		delete(w.listed, dir)
+		l.close()
+	}
+}
+
+// enter records that a user has opened l.
+func (w *walk) enter(t *Tree, l *Listing) {
+	if t.opts.ListAhead == 0 || t.aheadLife() == 0 {
+		return
+	}
+	now := t.Stamp()
+	w.gap += (min(time.Duration(now-w.last), aheadLife) - w.gap) / time.Duration(min(w.streak+1, 4))
+	w.last = now
+	delete(w.visits, l.dir)
+	w.note(l.dir, l.entries, now)
+
+	parent, name := format.SplitDir(l.dir)
+	v := w.visits[parent]
+	if v == nil || l.dir == "" {
+		w.streak = 0
+		return
+	}
+	i, _ := slices.BinarySearch(v.subdirs, name)
+	if inOrder := i >= v.next-t.opts.ListAhead/4-1 && i <= v.next+1; !inOrder {
+		w.streak = 0
+	}
+	w.streak++
+	v.next, v.entered = i+1, v.entered+1
+	w.listNext(t, l.dir)
+}
+
+// listNext lists what a depth-first walk that has just entered dir will come to next.
+func (w *walk) listNext(t *Tree, dir string) {
+	// A walk that does work in each directory would find listings made far ahead expired.
+	window := min(1<<min(w.streak, 16), t.opts.ListAhead, int(t.aheadLife()/max(2*w.gap, time.Microsecond)))
+	for level := 0; ; level++ {
+		if v := w.visits[dir]; v != nil {
+			// Its siblings are evidence of a walk over a directory only once two have been entered.
+			if v.usedAt = w.last; w.streak >= walkEvidence && (v.entered >= 2 || level <= 1 && w.streak > walkEvidence) {
+				for i := v.next; i < len(v.subdirs) && window > 0; i, window = i+1, window-1 {
+					w.listAhead(t, dir+v.subdirs[i]+"/", 2*unusedFactor)
+				}
+			}
+		}
+		if dir == "" {
+			return
+		}
+		dir, _ = format.SplitDir(dir)
+	}
+}
+
+func (w *walk) listAhead(t *Tree, dir string, factor int) {
+	if d := t.dirs[dir]; w.listed[dir] != nil || len(w.listed)/factor >= t.opts.ListAhead || d != nil && t.Left(d.listed, t.opts.ListTTL) > 0 {
+		return
+	}
+	l := t.newListing(dir, false)
+	l.want(1)
+	w.listed[dir] = l
+	time.AfterFunc(aheadLife, func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if w.listed[dir] == l {
+			w.discard(dir)
+			w.streak /= 2
+		}
+	})
+}
+
+// arrived is told of each page of a listing.
+func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
+	switch {
+	case t.opts.ListAhead == 0:
+	case l.asked:
+		if w.note(l.dir, entries, w.last); w.streak > walkEvidence {
+			w.listNext(t, l.dir)
+		}
+	case w.listed[l.dir] == l && w.streak >= descentEvidence && w.gap < t.aheadLife()/32:
+		for _, e := range entries {
+			if e.Kind == Dir {
+				w.listAhead(t, l.dir+e.Name+"/", unusedFactor)
+			}
+		}
+	}
+}
+
+func (w *walk) note(dir string, entries []Entry, now Stamp) {
+	v := w.visits[dir]
+	for _, e := range entries {
+		if e.Kind != Dir {
+			continue
+		}
+		if v == nil {
+			w.makeRoom()
+			v = &visit{usedAt: now}
+			w.visits[strings.Clone(dir)] = v
+		}
+		i, _ := slices.BinarySearch(v.subdirs, e.Name)
+		v.subdirs = slices.Insert(v.subdirs, i, e.Name)
+	}
+}
+
+func (w *walk) makeRoom() {
+	if len(w.visits) < maxVisits {
+		return
+	}
+	oldest, usedAt := "", w.last+1
+	for dir, v := range w.visits {
+		if v.usedAt < usedAt {
+			oldest, usedAt = dir, v.usedAt
+		}
+	}
+	delete(w.visits, oldest)
+}

@@ -1,0 +1,93 @@
+// Package index is the stat, type, negative and list caches, as one structure so that they agree.
+//
+// A directory is a sorted run of chunks. A chunk counts against the stat cache's limit; when that
+// evicts it, it keeps its names and kinds under the type cache's limit; when that evicts it, it is
+// gone. One lock guards it all and is never held across a request. A request in flight watches its
+// directory, so that its answer cannot undo a change that this mount made meanwhile.
+package index
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// Options configures a Cache. A lifetime or a size of math.MaxInt64 has no limit.
+type Options struct {
+	TTL, NegativeTTL, ListTTL time.Duration
+	StatBytes, TypeBytes      int64
+	ImplicitDirs              bool
+	Owners, Xattrs            bool
+	// ListAhead is how many directories may be listed ahead of a walk at once, and BurstEntries how
+	// much of a directory a burst of lookups may list. Zero turns each off.
+	ListAhead, BurstEntries int
+	Now                     func() time.Time
+}
+
+// Cache holds the metadata of every bucket of a mount, under one pair of limits.
+type Cache struct {
+	opts      Options
+	born      time.Time
+	lastStamp atomic.Int64
+	ctx       context.Context
+	stop      context.CancelFunc
+
+	hits, misses atomic.Int64
+
+	mu           sync.Mutex
+	stats, types tier
+	evictions    int64
+}
+
+// New returns an empty Cache.
+func New(opts Options) *Cache {
+	c := &Cache{opts: opts, born: opts.Now()}
+	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.stats.init(opts.StatBytes)
+	c.types.init(opts.TypeBytes)
+	return c
+}
+
+// Close ends the listings that are under way.
+func (c *Cache) Close() { c.stop() }
+
+// Stats counts the lookups that reached the index. The kernel serves its own hits unseen.
+type Stats struct {
+	Hits, Misses         int64
+	StatBytes, TypeBytes int64
+	Evictions            int64 // entries that lost their attributes
+}
+
+// Stats returns the counts since the mount began.
+func (c *Cache) Stats() Stats {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return Stats{Hits: c.hits.Load(), Misses: c.misses.Load(), StatBytes: c.stats.bytes, TypeBytes: c.types.bytes, Evictions: c.evictions}
+}
+
+// Tree is one bucket's part of a Cache. A directory is named by its prefix: "" or "a/b/".
+type Tree struct {
+	*Cache
+	bucket       bucket.Bucket
+	hierarchical bool
+	hidden       string // a directory that listings leave out
+
+	// Guarded by Cache.mu.
+	dirs    map[string]*dir
+	watches map[string][]*watch
+	changes int64
+	flights map[string]*flight
+	walk    walk
+}
+
+// Tree starts the index of a bucket. Its listings leave the directory hidden out.
+func (c *Cache) Tree(b bucket.Bucket, hierarchical bool, hidden string) *Tree {
+	return &Tree{
+		Cache: c, bucket: b, hierarchical: hierarchical, hidden: hidden,
+		dirs: map[string]*dir{}, watches: map[string][]*watch{}, flights: map[string]*flight{},
+		walk: walk{visits: map[string]*visit{}, listed: map[string]*Listing{}},
+	}
+}

@@ -1,0 +1,246 @@
+package index
+
+import (
+	"iter"
+	"slices"
+	"sort"
+	"strings"
+)
+
+const (
+	chunkEntries = 64
+	recordBytes  = 24
+	statBytes    = 40
+	// chunkOverhead covers the chunk and, since most directories have just one, its directory.
+	chunkOverhead = 320
+)
+
+// record is the type cache's part of an entry.
+type record struct {
+	name   string
+	packed int64 // the stamp, then kindBits of kind
+}
+
+func (r record) kind() Kind     { return Kind(r.packed & (1<<kindBits - 1)) }
+func (r record) fetched() Stamp { return Stamp(r.packed >> kindBits) }
+
+type chunk struct {
+	dir     *dir
+	records []record
+	stats   []Stat // nil, or one for each record; Absent where none is known
+	heap    int64  // bytes that the records and stats point to
+
+	tier         *tier
+	charged      int64
+	newer, older *chunk
+}
+
+func (ch *chunk) bytes() int64 {
+	return chunkOverhead + int64(len(ch.dir.path)+cap(ch.records)*recordBytes+cap(ch.stats)*statBytes) + ch.heap
+}
+
+func nameBytes(name string) int64 { return int64(len(name)+7) &^ 7 }
+
+// dir is what is known of one directory. Everything here requires Cache.mu, and a change is
+// followed by Cache.trim.
+type dir struct {
+	tree   *Tree
+	path   string
+	chunks []*chunk // never empty; only a sole chunk may be
+	// listed is the start of the last whole listing that a user asked for. It is zero once any name
+	// has been evicted or found to differ.
+	listed         Stamp
+	found, created burst
+	burstListed    Stamp
+	tooLarge       bool // to list in place of a lookup
+}
+
+func (t *Tree) dir(path string) *dir {
+	d := t.dirs[path]
+	if d == nil {
+		d = &dir{tree: t, path: strings.Clone(path)}
+		d.chunks = []*chunk{{dir: d}}
+		t.dirs[d.path] = d
+		t.use(d.chunks[0])
+	}
+	return d
+}
+
+// locate returns where name is or would go.
+func (d *dir) locate(name string) (c, i int, found bool) {
+	c = sort.Search(len(d.chunks)-1, func(n int) bool { return d.chunks[n+1].records[0].name > name })
+	i, found = slices.BinarySearchFunc(d.chunks[c].records, name, func(r record, name string) int { return strings.Compare(r.name, name) })
+	return c, i, found
+}
+
+// entry returns a record, and reports whether it is whole: a file's is not without its attributes.
+func (ch *chunk) entry(i int) (e Entry, whole bool) {
+	r := ch.records[i]
+	e = Entry{Name: r.name, Fetched: r.fetched(), Stat: Stat{Kind: r.kind()}}
+	if ch.stats != nil && ch.stats[i].Kind != Absent {
+		e.Stat = ch.stats[i]
+		return e, true
+	}
+	opts := &ch.dir.tree.opts
+	return e, e.Kind == Absent || e.Kind == Dir && !opts.Owners && !opts.Xattrs
+}
+
+func (d *dir) get(name string) (e Entry, whole, found bool) {
+	c, i, found := d.locate(name)
+	if found {
+		d.tree.use(d.chunks[c])
+		e, whole = d.chunks[c].entry(i)
+	}
+	return e, whole, found
+}
+
+// put stores e unless something newer is there, and returns the kind that was there.
+func (d *dir) put(e Entry) (was Kind) {
+	c, i, found := d.locate(e.Name)
+	ch := d.chunks[c]
+	switch {
+	case found && ch.records[i].fetched() > e.Fetched:
+		return e.Kind
+	case found:
+		was = ch.records[i].kind()
+	case e.Kind == Absent && d.tree.opts.NegativeTTL == 0:
+		return Absent
+	default:
+		ch, i = d.insert(c, i, e.Name)
+	}
+	ch.records[i].packed = int64(e.Fetched)<<kindBits | int64(e.Kind)
+	if ch.stats == nil && d.tree.opts.StatBytes > 0 {
+		ch.stats = make([]Stat, len(ch.records), cap(ch.records))
+	}
+	if ch.stats != nil {
+		ch.heap += e.Extra.bytes() - ch.stats[i].Extra.bytes()
+		ch.stats[i] = e.Stat
+	}
+	d.tree.use(ch)
+	return was
+}
+
+// insert makes room for name at position i of chunk c, and returns where that ends up.
+func (d *dir) insert(c, i int, name string) (*chunk, int) {
+	ch := d.chunks[c]
+	if len(ch.records) == chunkEntries {
+		// A listing appends, and so leaves every chunk full.
+		cut := chunkEntries / 2
+		if i == chunkEntries {
+			cut = i
+		}
+		next := ch.split(cut)
+		d.chunks = slices.Insert(d.chunks, c+1, next)
+		if d.tree.use(ch); i >= cut {
+			ch, i = next, i-cut
+		} else {
+			d.tree.use(next)
+		}
+	}
+	ch.records = slices.Insert(roomFor(ch.records), i, record{name: name})
+	if ch.stats != nil {
+		ch.stats = slices.Insert(roomFor(ch.stats), i, Stat{})
+	}
+	ch.heap += nameBytes(name)
+	return ch, i
+}
+
+// roomFor grows s by less than append would.
+func roomFor[T record | Stat](s []T) []T {
+	if len(s) < cap(s) {
+		return s
+	}
+	return append(make([]T, 0, min(max(2*len(s), 2), len(s)+16, chunkEntries)), s...)
+}
+
+func (ch *chunk) split(cut int) *chunk {
+	next := &chunk{dir: ch.dir}
+	if cut == len(ch.records) {
+		return next
+	}
+	next.records, ch.records = slices.Clone(ch.records[cut:]), slices.Clone(ch.records[:cut])
+	if ch.stats != nil {
+		next.stats, ch.stats = slices.Clone(ch.stats[cut:]), slices.Clone(ch.stats[:cut])
+	}
+	for i, r := range next.records {
+		if next.heap += nameBytes(r.name); next.stats != nil {
+			next.heap += next.stats[i].Extra.bytes()
+		}
+	}
+	ch.heap -= next.heap
+	return next
+}
+
+// removeIf removes records from ch, which may then be dropped.
+func (d *dir) removeIf(ch *chunk, unwanted func(record) bool) {
+	kept := 0
+	for i, r := range ch.records {
+		if !unwanted(r) {
+			if ch.records[kept] = r; ch.stats != nil {
+				ch.stats[kept] = ch.stats[i]
+			}
+			kept++
+		} else if ch.heap -= nameBytes(r.name); ch.stats != nil {
+			ch.heap -= ch.stats[i].Extra.bytes()
+		}
+	}
+	if kept == len(ch.records) {
+		return
+	}
+	if ch.records = slices.Delete(ch.records, kept, len(ch.records)); ch.stats != nil {
+		ch.stats = slices.Delete(ch.stats, kept, len(ch.stats))
+	}
+	if kept == 0 && len(d.chunks) > 1 {
+		d.detach(ch)
+	} else {
+		d.tree.use(ch)
+	}
+}
+
+// shedAbsent clears expired negative entries near name, which would otherwise pile up in a cache
+// without a limit. An absence that is newer than the listing stays true without its record.
+func (d *dir) shedAbsent(name string) {
+	c, _, _ := d.locate(name)
+	if ch := d.chunks[c]; len(ch.records) == chunkEntries {
+		d.removeIf(ch, func(r record) bool {
+			return r.kind() == Absent && d.tree.Left(r.fetched(), d.tree.opts.NegativeTTL) == 0
+		})
+	}
+}
+
+func (d *dir) detach(ch *chunk) {
+	ch.unlink()
+	i := slices.Index(d.chunks, ch)
+	d.chunks = slices.Delete(d.chunks, i, i+1)
+}
+
+// drop evicts a chunk.
+func (d *dir) drop(ch *chunk) {
+	d.listed = 0
+	d.tree.spoilListings(d.path)
+	if d.detach(ch); len(d.chunks) == 0 {
+		delete(d.tree.dirs, d.path)
+	}
+}
+
+func (d *dir) dropAll() {
+	for _, ch := range d.chunks {
+		ch.unlink()
+	}
+	d.tree.spoilListings(d.path)
+	delete(d.tree.dirs, d.path)
+}
+
+// from yields the entries from name on, with whether each is whole. It skips absent names.
+func (d *dir) from(name string) iter.Seq2[Entry, bool] {
+	return func(yield func(Entry, bool) bool) {
+		c, i, _ := d.locate(name)
+		for ; c < len(d.chunks); c, i = c+1, 0 {
+			for ch := d.chunks[c]; i < len(ch.records); i++ {
+				if e, whole := ch.entry(i); e.Kind != Absent && !yield(e, whole) {
+					return
+				}
+			}
+		}
+	}
+}

@@ -1,0 +1,134 @@
+package index
+
+import (
+	"math"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
+)
+
+// Kind is what a name stands for.
+type Kind uint8
+
+// The kinds fit in kindBits.
+const (
+	Absent Kind = iota
+	File
+	Symlink
+	Dir
+
+	kindBits = 2
+)
+
+// Stamp orders what the mount has learnt and done. It counts nanoseconds, but no two are equal.
+// A request is stamped before it is sent and a change after it is made. Zero is older than all.
+type Stamp int64
+
+// Stat is what is kept of an object. For a directory that is its placeholder, if it has one.
+type Stat struct {
+	Generation, Size int64
+	Mtime            int64  // nanoseconds since 1970
+	Extra            *Extra // nil for nearly every object
+	CRC32C           uint32
+	HasCRC32C        bool
+	Kind             Kind
+}
+
+// Extra is immutable.
+type Extra struct {
+	Target string // of a symlink; "" if only its body says
+	Owner  format.Owner
+	Xattrs map[string]string
+}
+
+// Entry is one name in a directory, as of Fetched.
+type Entry struct {
+	Name    string
+	Fetched Stamp
+	Stat
+}
+
+// StatOf keeps what the mount's options make use of.
+func (c *Cache) StatOf(o *bucket.Object) Stat {
+	s := Stat{Kind: File, Generation: o.Generation, Size: o.Size, Mtime: format.Mtime(o), CRC32C: o.CRC32C, HasCRC32C: o.HasCRC32C}
+	if len(o.Metadata) == 0 {
+		return s
+	}
+	target, isLink := format.Symlink(o)
+	if isLink {
+		s.Kind = Symlink
+	}
+	if s.Extra = c.ExtraOf(o.Metadata); isLink && s.Extra == nil {
+		s.Extra = &Extra{Owner: format.NoOwner}
+	}
+	if isLink {
+		s.Extra.Target = target
+	}
+	return s
+}
+
+// ExtraOf returns the owner and extended attributes in metadata, or nil if the mount uses none of it.
+func (c *Cache) ExtraOf(metadata map[string]string) *Extra {
+	owner, xattrs := format.NoOwner, map[string]string(nil)
+	if c.opts.Owners {
+		owner = format.ParseOwner(metadata)
+	}
+	if c.opts.Xattrs {
+		xattrs = format.Xattrs(metadata)
+	}
+	if owner == format.NoOwner && xattrs == nil {
+		return nil
+	}
+	return &Extra{Owner: owner, Xattrs: xattrs}
+}
+
+// DirStat is the Stat of a directory. Its placeholder may be nil.
+func (c *Cache) DirStat(placeholder *bucket.Object) Stat {
+	if placeholder == nil {
+		return Stat{Kind: Dir}
+	}
+	return Stat{Kind: Dir, Extra: c.ExtraOf(placeholder.Metadata)}
+}
+
+func (x *Extra) bytes() int64 {
+	if x == nil {
+		return 0
+	}
+	n := 48 + len(x.Target)
+	for key, value := range x.Xattrs {
+		n += 64 + len(key) + len(value)
+	}
+	return int64(n)
+}
+
+// Stamp returns a stamp later than every earlier one.
+func (c *Cache) Stamp() Stamp {
+	for now := c.now(); ; {
+		last := c.lastStamp.Load()
+		if next := max(int64(now), last+1); c.lastStamp.CompareAndSwap(last, next) {
+			return Stamp(next)
+		}
+	}
+}
+
+func (c *Cache) now() Stamp { return Stamp(c.opts.Now().Sub(c.born)) + 1 }
+
+// Left returns how much of ttl is left to something fetched at a stamp. math.MaxInt64 never runs out.
+func (c *Cache) Left(fetched Stamp, ttl time.Duration) time.Duration {
+	switch {
+	case fetched == 0:
+		return 0
+	case ttl == math.MaxInt64:
+		return ttl
+	}
+	return max(ttl-time.Duration(max(c.now()-fetched, 0)), 0)
+}
+
+// Fresh returns for how much longer e may be believed.
+func (c *Cache) Fresh(e *Entry) time.Duration {
+	if e.Kind == Absent {
+		return c.Left(e.Fetched, c.opts.NegativeTTL)
+	}
+	return c.Left(e.Fetched, c.opts.TTL)
+}

@@ -1,0 +1,88 @@
+package index
+
+import (
+	"context"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const scanWorkers = 32
+
+// Visit is given the entries of a directory, a part at a time and from several goroutines.
+type Visit func(dir string, entries []Entry) error
+
+// Scan lists everything under dir, in parallel. If asked is set the listings count as a user's.
+func (t *Tree) Scan(ctx context.Context, dir string, asked bool, visit Visit) error {
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(scanWorkers)
+	var scan func(dir string) error
+	scan = func(dir string) error {
+		subdirs, err := t.scanOne(ctx, dir, asked, visit)
+		for _, sub := range subdirs {
+			if err == nil && !group.TryGo(func() error { return scan(sub) }) {
+				err = scan(sub)
+			}
+		}
+		return err
+	}
+	group.Go(func() error { return scan(dir) })
+	return group.Wait()
+}
+
+func (t *Tree) scanOne(ctx context.Context, dir string, asked bool, visit Visit) (subdirs []string, err error) {
+	t.mu.Lock()
+	l := t.replay(dir)
+	if l == nil {
+		l = t.newListing(dir, asked)
+	}
+	t.mu.Unlock()
+	defer l.Close()
+	for position := 0; ctx.Err() == nil; {
+		entries, err := l.From(ctx, position)
+		if err != nil || len(entries) == 0 {
+			return subdirs, err
+		}
+		for _, e := range entries {
+			if e.Kind == Dir {
+				subdirs = append(subdirs, dir+e.Name+"/")
+			}
+		}
+		if err := visit(dir, entries); err != nil {
+			return nil, err
+		}
+		position += len(entries)
+	}
+	return nil, ctx.Err()
+}
+
+// ScanKnown visits what the index holds under dir, fresh or not, without a request.
+func (t *Tree) ScanKnown(dir string, visit Visit) error {
+	var paths []string
+	t.mu.Lock()
+	for path := range t.dirs {
+		if strings.HasPrefix(path, dir) {
+			paths = append(paths, path)
+		}
+	}
+	t.mu.Unlock()
+	for _, path := range paths {
+		if err := visit(path, t.known(path)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *Tree) known(dir string) (entries []Entry) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if d := t.dirs[dir]; d != nil {
+		for e, whole := range d.from("") {
+			if whole {
+				entries = append(entries, e)
+			}
+		}
+	}
+	return entries
+}

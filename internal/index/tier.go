@@ -1,0 +1,49 @@
+package index
+
+// tier is the chunks under one memory limit, in a ring from most to least recently used.
+type tier struct {
+	ring         chunk
+	bytes, limit int64
+}
+
+func (t *tier) init(limit int64) { t.ring.older, t.ring.newer, t.limit = &t.ring, &t.ring, limit }
+
+// The functions below require Cache.mu.
+
+func (ch *chunk) unlink() {
+	if ch.tier != nil {
+		ch.newer.older, ch.older.newer = ch.older, ch.newer
+		ch.tier.bytes -= ch.charged
+		ch.tier = nil
+	}
+}
+
+// use makes ch the most recently used of its tier, and charges what it holds now.
+func (c *Cache) use(ch *chunk) {
+	ch.unlink()
+	t := &c.types
+	if ch.stats != nil {
+		t = &c.stats
+	}
+	ch.tier, ch.charged = t, ch.bytes()
+	ch.newer, ch.older = &t.ring, t.ring.older
+	ch.older.newer, t.ring.older = ch, ch
+	t.bytes += ch.charged
+}
+
+// trim enforces both limits. It may drop any chunk and any directory.
+func (c *Cache) trim() {
+	for c.stats.bytes > c.stats.limit {
+		ch := c.stats.ring.newer
+		for _, s := range ch.stats {
+			ch.heap -= s.Extra.bytes()
+		}
+		c.evictions += int64(len(ch.stats))
+		ch.stats = nil
+		c.use(ch)
+	}
+	for c.types.bytes > c.types.limit {
+		ch := c.types.ring.newer
+		ch.dir.drop(ch)
+	}
+}
