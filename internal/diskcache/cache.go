@@ -76,11 +76,15 @@ func attach(opts Options) (*Cache, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot use the cache directory: %w", err)
 	}
+	if opts.Log == nil {
+		opts.Log = slog.New(slog.DiscardHandler)
+	}
 	c := &Cache{opts: opts, rescan: make(chan struct{}, 1)}
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.home.Store(h)
 	if opts.Epoch {
-		c.epoch = newEpochPolicy()
+		_, capacity := c.space()
+		c.epoch = newEpochPolicy(capacity)
 	}
 	return c, nil
 }
@@ -142,7 +146,7 @@ func (c *Cache) call(label string, change func() error) error {
 // report passes err on, with one warning for each spell of failures.
 func (c *Cache) report(err error) error {
 	switch {
-	case err == nil, errors.Is(err, ErrBusy), errors.Is(err, errGone), errors.Is(err, errIncomplete):
+	case err == nil, errors.Is(err, ErrBusy), errors.Is(err, ErrCorrupt), errors.Is(err, errGone), errors.Is(err, errIncomplete):
 	case errors.Is(err, ErrNoRoom):
 		c.refusals.Add(1)
 	default:

@@ -2,6 +2,7 @@ package diskcache
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"time"
 
@@ -26,12 +27,13 @@ func (cl *Claim) Write(block int64, data []byte, crc uint32) error {
 	if h.closed.Load() {
 		return errGone
 	}
-	bytes := c.allocation(int64(len(data)))
-	if err := c.reserve(bytes, h.name); err != nil {
-		return c.report(err)
+	if int64(len(data)) != h.name.blockLength(block) {
+		return fmt.Errorf("block %d of a cache entry cannot have %d bytes", block, len(data))
 	}
-	if err := c.call("write", func() error { return h.writeAt(data, block*BlockSize) }); err != nil {
-		c.release(bytes)
+	err := c.spend(c.allocation(int64(len(data))), h.name, func() error {
+		return c.call("write", func() error { return h.writeAt(data, block*BlockSize) })
+	})
+	if err != nil {
 		return c.report(err)
 	}
 	slot := encodeSlot(block, crc)
@@ -40,6 +42,7 @@ func (cl *Claim) Write(block int64, data []byte, crc uint32) error {
 	}
 	h.markChecked(block)
 	h.usedAt.Store(time.Now().UnixNano())
+	c.epoch.record(h.name, int64(len(data)), false)
 	return nil
 }
 
@@ -62,5 +65,7 @@ func (cl *Claim) release(first, count int64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	_ = setLock(h.file, unix.F_UNLCK, first, count)
-	h.claimed -= count
+	for block := range count {
+		delete(h.claimed, first+block)
+	}
 }

@@ -2,6 +2,7 @@ package diskcache
 
 import (
 	"errors"
+	"os"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -9,17 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// verdictLife is how long the epoch policy's refusal stands for the other blocks of an entry.
-const verdictLife = 2 * time.Second
-
 // entry is one file that is stored in blocks. It opens the file when needed, again and again.
 type entry struct {
 	cache  *Cache
 	name   name // partial or segment
 	handle atomic.Pointer[handle]
 
-	mu        sync.Mutex // serialises opening
-	refusedAt time.Time
+	mu sync.Mutex // serialises opening
 }
 
 // current returns the open file, or nil if there is none.
@@ -27,11 +24,12 @@ func (e *entry) current() *handle {
 	if h := e.handle.Load(); h != nil && !h.closed.Load() {
 		return h
 	}
-	h, _ := e.open(false)
+	h, _ := e.open(0)
 	return h
 }
 
-func (e *entry) open(create bool) (*handle, error) {
+// open makes the file, if it is missing, for a caller that has some bytes to store.
+func (e *entry) open(toStore int64) (*handle, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if h := e.handle.Load(); h != nil && !h.closed.Load() {
@@ -39,37 +37,37 @@ func (e *entry) open(create bool) (*handle, error) {
 	}
 	h := e.openSealed()
 	if h == nil {
-		file, err := e.cache.open(e.name, unix.O_RDWR)
-		if err != nil && create {
-			if err = e.admit(); err == nil {
-				file, err = e.cache.create(e.name)
-			}
-		}
-		if err != nil && create {
+		var err error
+		if h, err = e.openUnsealed(toStore); err != nil {
 			return nil, err
-		}
-		// Another process may have sealed the entry between the two looks.
-		if h = e.openSealed(); h == nil && err != nil {
-			return nil, err
-		} else if h == nil {
-			h = newHandle(e.name, file, false)
-		} else if err == nil {
-			_ = file.Close()
-			e.cache.remove(e.name)
 		}
 	}
-	h.usedAt.Store(time.Now().Add(-touchGap).UnixNano())
+	h.usedAt.Store(time.Now().UnixNano())
 	e.cache.handles.add(h)
 	e.handle.Store(h)
 	return h, nil
 }
 
-func (e *entry) admit() error {
-	if time.Since(e.refusedAt) < verdictLife || !e.cache.admits(e.name) {
-		e.refusedAt = time.Now()
-		return ErrNoRoom
+func (e *entry) openUnsealed(toStore int64) (*handle, error) {
+	c := e.cache
+	file, err := c.open(e.name, unix.O_RDWR)
+	if err != nil && toStore > 0 {
+		if err = ErrNoRoom; c.admits(e.name, toStore) {
+			file, err = c.create(e.name)
+		}
 	}
-	return nil
+	// Another process may have sealed the entry since the first look.
+	if sealed := e.openSealed(); sealed != nil {
+		if err == nil {
+			_ = file.Close()
+			c.remove(e.name)
+		}
+		return sealed, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return newHandle(e.name, file, false), nil
 }
 
 func (e *entry) openSealed() *handle {
@@ -106,19 +104,31 @@ func (e *entry) has(first, count int64) (*handle, bool) {
 
 func (e *entry) readAt(p []byte, off int64) bool {
 	first := off / BlockSize
-	h, ok := e.has(first, (off+int64(len(p))-1)/BlockSize-first+1)
-	if !ok {
-		return false
+	for range 2 {
+		h, ok := e.has(first, (off+int64(len(p))-1)/BlockSize-first+1)
+		if !ok {
+			return false
+		}
+		_, err := h.file.ReadAt(p, off)
+		if err == nil {
+			e.noteRead(h, int64(len(p)))
+			return true
+		}
+		if !errors.Is(err, os.ErrClosed) { // a descriptor may be taken away at any time
+			e.discard(h)
+			break
+		}
 	}
-	if _, err := h.file.ReadAt(p, off); err != nil {
-		e.discard(h)
-		return false
-	}
-	if now := time.Now().UnixNano(); now-h.usedAt.Load() >= int64(touchGap) {
+	return false
+}
+
+func (e *entry) noteRead(h *handle, bytes int64) {
+	e.cache.epoch.record(e.name, bytes, true)
+	if now := time.Now().UnixNano(); now-h.touchedAt.Load() >= int64(touchGap) {
+		h.touchedAt.Store(now)
 		h.usedAt.Store(now)
 		e.cache.touch(h.stored())
 	}
-	return true
 }
 
 // stored returns the name that the file has on disk.
@@ -138,7 +148,7 @@ func (e *entry) discard(h *handle) {
 // error if the first block is there by now.
 func (e *entry) claim(first, count int64) (*Claim, error) {
 	for attempt := 0; ; attempt++ {
-		h, err := e.open(true)
+		h, err := e.open(min(count*BlockSize, e.name.size))
 		if err != nil {
 			return nil, err
 		}
@@ -173,17 +183,25 @@ func (e *entry) claimIn(h *handle, first, count int64) (*Claim, error) {
 	return claim, nil
 }
 
-// lock takes as many blocks from first as no other process holds. Byte i stands for block i.
+// lock takes as many blocks from first as nobody else holds. Byte i stands for block i.
 func (h *handle) lock(first, count int64) (int64, error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.sealed.Load() {
 		return 0, nil
 	}
+	// Locks on one descriptor do not exclude each other.
+	for i := int64(0); i < count; i++ {
+		if _, taken := h.claimed[first+i]; taken {
+			count = i
+		}
+	}
 	for !h.sealing && count > 0 {
 		err := setLock(h.file, unix.F_WRLCK, first, count)
 		if err == nil {
-			h.claimed += count
+			for block := range count {
+				h.claimed[first+block] = struct{}{}
+			}
 			return count, nil
 		}
 		if !errors.Is(err, ErrBusy) {
@@ -208,13 +226,27 @@ func (e *entry) prepare(h *handle) error {
 		return errGone
 	case st.Size == length:
 		return nil
-	case st.Size != 0:
+	case st.Size != 0, h.checkedCount.Load() > 0:
 		c.discardDamaged(e.name, h.file)
 		return errGone
 	default:
-		if err := c.reserve(c.allocation(e.name.blocks()*slotSize)+entryOverhead, e.name); err != nil {
+		err := c.spend(c.allocation(e.name.blocks()*slotSize)+entryOverhead, e.name, func() error {
+			return c.call("size", h.addTrailer)
+		})
+		if _, shared := findLock(h.file, 0, 0); err != nil && !shared {
+			c.remove(e.name) // an empty file is not charged for, so it must not stay
+		}
+		return err
+	}
+}
+
+func (h *handle) addTrailer() error {
+	return withFd(h.file, func(fd int) error {
+		start, end := h.name.slotOffset(0), h.name.lengthWithTrailer()
+		if err := unix.Ftruncate(fd, end); err != nil {
 			return err
 		}
-		return c.call("size", func() error { return h.file.Truncate(length) })
-	}
+		_ = unix.Fallocate(fd, 0, start, end-start) // where it works, the disk matches the charge at once
+		return nil
+	})
 }

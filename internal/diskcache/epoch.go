@@ -3,68 +3,90 @@ package diskcache
 import (
 	"encoding/binary"
 	"sync"
+	"time"
 )
 
 const (
 	maxHistories = 1 << 20
-	// sameVisit is the distance, in accesses, within which a repeat is the same file still being read.
-	sameVisit = 16
+	// readsPerVisit allows for a prefetch, an open and a read that each report the same bytes.
+	readsPerVisit = 4
 	// cyclingShare is the recent share of hits that shows the job is still on the cached data set.
-	cyclingShare  = 0.02
-	hitShareDecay = 1.0 / 16
+	cyclingShare = 0.02
+	// The weight of one visit in that share grows with the entry's part of the cache, within these.
+	leastWeight = 1.0 / 16
+	mostWeight  = 1.0 / 4
 )
 
 // epochPolicy decides whether a miss may evict. Shuffled passes over a data set get the most from a
 // cache that keeps any fixed part of it, so a file that was seen before is turned away. It is let in
 // only if the oldest entry has sat out a whole pass, or if the job has moved on to files never seen.
+//
+// A pass makes one visit to each file, however many accesses that takes. A visit ends when a whole
+// cache's worth of other bytes has gone by, or when the file has been read over and over.
 type epochPolicy struct {
 	mu       sync.Mutex
 	seen     map[uint64]history
-	accesses int64
+	capacity int64
+	traffic  int64 // bytes accessed so far
 	hitShare float64
 }
 
 type history struct {
-	access           int64 // the number of the latest access
-	latest, previous int64 // the times of the last two visits
+	traffic int64    // the policy's, at the latest access
+	bytes   int64    // accessed in this visit
+	starts  [3]int64 // when this visit and the two before it began, or 0
 }
 
-func newEpochPolicy() *epochPolicy { return &epochPolicy{seen: map[uint64]history{}} }
-
-func (p *epochPolicy) hit(entry id, now int64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.visit(entry, now, 1)
+func newEpochPolicy(capacity int64) *epochPolicy {
+	return &epochPolicy{seen: map[uint64]history{}, capacity: capacity}
 }
 
-// miss reports whether entry should replace one that was last used at oldestUse.
-func (p *epochPolicy) miss(entry id, now, oldestUse int64) bool {
+func (p *epochPolicy) resize(capacity int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	past, known := p.visit(entry, now, 0)
-	if !known {
+	p.capacity = capacity
+}
+
+// record notes an access to some bytes of n. It does nothing under LRU, where p is nil.
+func (p *epochPolicy) record(n name, bytes int64, hit bool) {
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.access(n, bytes, hit)
+}
+
+// replaces records a miss, and reports whether n should push out an entry last used at oldestUse.
+func (p *epochPolicy) replaces(n name, bytes, oldestUse int64) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	h := p.access(n, bytes, false)
+	if h.starts[1] == 0 {
 		return p.hitShare < cyclingShare
 	}
-	// A whole pass lies between any file's visit before last and now.
-	return oldestUse < past.previous
+	// A whole pass lies between any file's visit before last and this one.
+	return oldestUse < h.starts[2]
 }
 
-func (p *epochPolicy) visit(entry id, now int64, hit float64) (past history, known bool) {
-	key := binary.LittleEndian.Uint64(entry[:])
-	past, known = p.seen[key]
-	if known && p.accesses-past.access < sameVisit {
-		p.accesses++
-		p.seen[key] = history{p.accesses, now, past.previous}
-		return history{}, true
-	}
+func (p *epochPolicy) access(n name, bytes int64, hit bool) history {
+	key := binary.LittleEndian.Uint64(n.id[8:])
+	h, known := p.seen[key]
 	if !known && len(p.seen) >= maxHistories {
 		for arbitrary := range p.seen {
 			delete(p.seen, arbitrary)
 			break
 		}
 	}
-	p.accesses++
-	p.hitShare += (hit - p.hitShare) * hitShareDecay
-	p.seen[key] = history{p.accesses, now, past.latest}
-	return past, known
+	if !known || p.traffic-h.traffic > p.capacity || h.bytes >= readsPerVisit*n.size {
+		h = history{starts: [3]int64{time.Now().UnixNano(), h.starts[0], h.starts[1]}}
+		weight := min(max(2*float64(n.size)/float64(p.capacity+1), leastWeight), mostWeight)
+		if p.hitShare *= 1 - weight; hit {
+			p.hitShare += weight
+		}
+	}
+	p.traffic += bytes
+	h.traffic, h.bytes = p.traffic, h.bytes+bytes
+	p.seen[key] = h
+	return h
 }

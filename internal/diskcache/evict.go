@@ -2,6 +2,7 @@ package diskcache
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -12,6 +13,8 @@ import (
 const (
 	// maxVictims bounds the memory of a scan, at 48 bytes each.
 	maxVictims = 100_000
+	// sampleSize bounds a scan that a read may be waiting for, at some 3 µs an entry.
+	sampleSize = 20_000
 	// fruitlessPause keeps a cache that is all in use from being scanned for every block.
 	fruitlessPause = 200 * time.Millisecond
 	// abandonedAfter is when an empty file is taken for the claim of a process that was killed.
@@ -34,7 +37,7 @@ type victims struct {
 	truncated bool // the scan saw more than list could hold
 }
 
-func (c *Cache) findVictims() {
+func (c *Cache) findVictims(budget int) {
 	c.saveRecency()
 	var list []victim
 	truncated := false
@@ -43,17 +46,18 @@ func (c *Cache) findVictims() {
 		truncated = truncated || len(list) > maxVictims
 		list = list[:min(len(list), maxVictims)]
 	}
-	_, err := c.scan(func(n name, st *unix.Stat_t) {
+	_, err := c.scan(budget, func(n name, st *unix.Stat_t) {
 		if st.Size == 0 && time.Since(time.Unix(st.Mtim.Unix())) > abandonedAfter && !c.inUse(n, st) {
 			c.remove(n)
 		} else if list = append(list, victim{n, st.Mtim.Nano()}); len(list) == 2*maxVictims {
 			keepOldest()
 		}
 	})
-	if err != nil {
-		return
-	}
 	keepOldest()
+	if errors.Is(err, errSampled) {
+		list, truncated = list[:len(list)/8], false
+		c.requestScan()
+	}
 	c.victims.mu.Lock()
 	defer c.victims.mu.Unlock()
 	c.victims.list, c.victims.truncated = slices.Clone(list), truncated
@@ -105,7 +109,7 @@ func (c *Cache) evict(bytes int64, keep name) bool {
 			return false
 		default:
 			before, _ := c.space()
-			c.findVictims()
+			c.findVictims(sampleSize)
 			after, _ := c.space()
 			repaired, sinceScan = repaired+max(before-after, 0), 0
 		}
@@ -128,24 +132,34 @@ func (c *Cache) inUse(n name, st *unix.Stat_t) bool {
 	return locked
 }
 
-// admits reports whether a new entry of that size may push others out.
-func (c *Cache) admits(n name) bool {
+// admits reports whether a new entry, of which some bytes were missed, may be stored.
+func (c *Cache) admits(n name, bytes int64) bool {
 	if c.epoch == nil {
 		return true
 	}
-	oldestUse := int64(0)
 	used, capacity := c.space()
-	full := used+c.allocation(n.size)+entryOverhead > capacity
-	if full {
-		c.victims.evictMu.Lock()
-		c.saveRecency()
-		v, _, ok := c.oldest(false)
-		if !ok {
-			c.findVictims()
-			v, _, _ = c.oldest(false)
-		}
-		c.victims.evictMu.Unlock()
-		oldestUse = v.used
+	c.epoch.resize(capacity)
+	if used+c.allocation(n.size)+entryOverhead <= capacity {
+		c.epoch.record(n, bytes, false)
+		return true
 	}
-	return c.epoch.miss(n.id, time.Now().UnixNano(), oldestUse) || !full
+	return c.epoch.replaces(n, bytes, c.oldestUse())
+}
+
+// oldestUse returns when the next victim was last used, or 0 if there is none.
+func (c *Cache) oldestUse() int64 {
+	c.victims.evictMu.Lock()
+	defer c.victims.evictMu.Unlock()
+	c.saveRecency()
+	v, _, ok := c.oldest(false)
+	if !ok && time.Now().After(c.victims.retryAt) {
+		c.findVictims(sampleSize)
+		if v, _, ok = c.oldest(false); !ok {
+			c.victims.retryAt = time.Now().Add(fruitlessPause)
+		}
+	}
+	if !ok {
+		return 0
+	}
+	return v.used
 }

@@ -29,9 +29,10 @@ type handle struct {
 	checked      []atomic.Uint64
 	checkedCount atomic.Int64
 	usedAt       atomic.Int64
+	touchedAt    atomic.Int64
 
-	mu      sync.Mutex // orders claims with the seal, since their locks share one descriptor
-	claimed int64      // blocks
+	mu      sync.Mutex         // orders claims with the seal, since their locks share one descriptor
+	claimed map[int64]struct{} // blocks
 	sealing bool
 }
 
@@ -39,6 +40,7 @@ func newHandle(n name, file *os.File, sealed bool) *handle {
 	h := &handle{name: n, file: file}
 	if h.sealed.Store(sealed); !sealed {
 		h.checked = make([]atomic.Uint64, (n.blocks()+63)/64)
+		h.claimed = map[int64]struct{}{}
 	}
 	return h
 }
@@ -53,10 +55,13 @@ func (h *handle) markChecked(block int64) {
 	}
 }
 
-// slot returns errGone if the file has no trailer: it is sealed by now, or not yet sized.
+// slot returns errGone if the file has no trailer: it is sealed by now, or truncated.
 func (h *handle) slot(block int64) (crc uint32, present bool, err error) {
 	var slot [slotSize]byte
 	if _, err := h.file.ReadAt(slot[:], h.name.slotOffset(block)); errors.Is(err, io.EOF) {
+		if st, err := fstat(h.file); err == nil && st.Size == 0 && st.Nlink > 0 {
+			return 0, false, nil // a claim is about to give it its length
+		}
 		return 0, false, errGone
 	} else if err != nil {
 		return 0, false, err
@@ -87,7 +92,7 @@ func (h *handle) has(block int64) (bool, error) {
 func (h *handle) busy() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.claimed > 0 || h.sealing
+	return len(h.claimed) > 0 || h.sealing
 }
 
 // expendable is true of an evicted file too: it takes space for as long as it is open.
@@ -107,16 +112,17 @@ func (s *handles) add(h *handle) {
 	if s.open == nil {
 		s.open = map[*handle]struct{}{}
 	}
-	if len(s.open) >= maxHandles {
+	for len(s.open) >= maxHandles {
 		var oldest *handle
 		for other := range s.open {
 			if (oldest == nil || other.usedAt.Load() < oldest.usedAt.Load()) && !other.busy() {
 				oldest = other
 			}
 		}
-		if oldest != nil {
-			s.closeLocked(oldest)
+		if oldest == nil {
+			break
 		}
+		s.closeLocked(oldest)
 	}
 	s.open[h] = struct{}{}
 }

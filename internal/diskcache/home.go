@@ -85,6 +85,9 @@ func (c *Cache) inShard(shard string, f func(dir int) error) error {
 }
 
 func (c *Cache) openFd(n name, flags int) (fd int, err error) {
+	if flags == unix.O_RDONLY {
+		flags |= unix.O_NONBLOCK // a FIFO would wait for a writer
+	}
 	err = c.inShard(n.shard(), func(dir int) (err error) {
 		fd, err = unix.Openat(dir, n.String(), flags|unix.O_NOFOLLOW|unix.O_NOATIME|unix.O_CLOEXEC, 0o600)
 		return err
@@ -104,9 +107,12 @@ func (c *Cache) open(n name, flags int) (*os.File, error) {
 func (c *Cache) create(n name) (file *os.File, err error) {
 	err = c.call("create", func() error {
 		file, err = c.open(n, unix.O_RDWR|unix.O_CREAT)
-		if errors.Is(err, unix.ELOOP) { // a symlink where the entry belongs
+		switch {
+		case errors.Is(err, unix.ELOOP): // a symlink where the entry belongs
 			c.remove(n)
-		} else if !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE) {
+		case errors.Is(err, unix.ENOTDIR): // or where its shard does
+			_ = withFd(c.home.Load().dir, func(root int) error { return unix.Unlinkat(root, n.shard(), 0) })
+		case !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ESTALE):
 			return err
 		}
 		if err = c.makeShard(n); err == nil {
@@ -125,13 +131,11 @@ func (c *Cache) makeShard(n name) error {
 	if c.inShard(n.shard(), func(int) error { return nil }) == nil {
 		return nil
 	}
-	if err := c.reserve(h.unit, n); err != nil {
-		return err
-	}
-	err = withFd(h.dir, func(root int) error { return unix.Mkdirat(root, n.shard(), 0o700) })
-	if err != nil {
-		c.release(h.unit)
-	}
+	err = c.spend(h.unit, n, func() error {
+		return c.call("mkdir", func() error {
+			return withFd(h.dir, func(root int) error { return unix.Mkdirat(root, n.shard(), 0o700) })
+		})
+	})
 	if errors.Is(err, unix.EEXIST) {
 		return nil
 	}
@@ -159,11 +163,15 @@ func (c *Cache) names(n name, file *os.File) (unix.Stat_t, bool) {
 // truncated: whoever has one open, the kernel included, goes on reading the right bytes.
 func (c *Cache) remove(n name) (freed int64) {
 	st, err := c.stat(n)
-	if err == nil {
-		err = c.call("unlink", func() error {
-			return c.inShard(n.shard(), func(dir int) error { return unix.Unlinkat(dir, n.String(), 0) })
-		})
+	if err != nil {
+		return 0
 	}
+	ledger := c.home.Load().ledger
+	ledger.beginChange()
+	defer ledger.endChange()
+	err = c.call("unlink", func() error {
+		return c.inShard(n.shard(), func(dir int) error { return unix.Unlinkat(dir, n.String(), 0) })
+	})
 	if err != nil {
 		return 0
 	}
@@ -181,12 +189,20 @@ func (c *Cache) discardDamaged(n name, file *os.File) {
 	}
 }
 
-func (c *Cache) rename(from, to name) error {
-	return c.call("rename", func() error {
+// rename enters the file in the ledger as freed and charged, since a scan may see it twice or never.
+func (c *Cache) rename(from, to name, bytes int64) error {
+	h := c.home.Load()
+	h.ledger.beginChange()
+	defer h.ledger.endChange()
+	err := c.call("rename", func() error {
 		return c.inShard(from.shard(), func(source int) error {
 			return c.inShard(to.shard(), func(target int) error { return unix.Renameat(source, from.String(), target, to.String()) })
 		})
 	})
+	if err == nil {
+		_ = c.account(h, func(b *balance) { b.charged, b.freed = b.charged+bytes, b.freed+bytes })
+	}
+	return err
 }
 
 // withFd keeps file open while f uses its descriptor.

@@ -16,6 +16,9 @@ import (
 const (
 	ledgerName = "ledger"
 	ledgerSize = 28
+	// The bytes whose locks guard the balance, and announce a change that is under way.
+	balanceByte = 0
+	changeByte  = 1
 	// ledgerPatience outlasts any holder that is running. One that is stopped costs this once.
 	ledgerPatience = 2 * time.Second
 )
@@ -52,6 +55,9 @@ type ledger struct {
 
 	mu   sync.Mutex // the file lock does not exclude this process's own goroutines
 	held bool       // the last wait for the lock ran out, so do not wait again
+
+	changeMu sync.Mutex
+	changes  int // under way in this process
 }
 
 func openLedger(dir *os.File) (*ledger, error) {
@@ -80,13 +86,39 @@ func (l *ledger) update(change func(b *balance)) (lost bool, err error) {
 	b, ok := l.read()
 	change(&b)
 	_, err = l.file.WriteAt(b.encode(), 0)
-	return !ok, errors.Join(err, setLock(l.file, unix.F_UNLCK, 0, 0))
+	return !ok, errors.Join(err, setLock(l.file, unix.F_UNLCK, balanceByte, 1))
+}
+
+// beginChange announces that the balance and the disk may disagree until endChange. The announcement
+// is a lock, so it ends with a process that is killed.
+func (l *ledger) beginChange() {
+	l.changeMu.Lock()
+	defer l.changeMu.Unlock()
+	if l.changes++; l.changes == 1 {
+		_ = setLock(l.file, unix.F_RDLCK, changeByte, 1) // without it a scan may be a block off
+	}
+}
+
+func (l *ledger) endChange() {
+	l.changeMu.Lock()
+	defer l.changeMu.Unlock()
+	if l.changes--; l.changes == 0 {
+		_ = setLock(l.file, unix.F_UNLCK, changeByte, 1)
+	}
+}
+
+// changing reports whether any process is between beginChange and endChange.
+func (l *ledger) changing() bool {
+	l.changeMu.Lock()
+	defer l.changeMu.Unlock()
+	_, others := findLock(l.file, changeByte, 1)
+	return others || l.changes > 0
 }
 
 func (l *ledger) lock() error {
 	start := time.Now()
 	for pause := 20 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
-		if err := setLock(l.file, unix.F_WRLCK, 0, 0); !errors.Is(err, ErrBusy) {
+		if err := setLock(l.file, unix.F_WRLCK, balanceByte, 1); !errors.Is(err, ErrBusy) {
 			l.held = false
 			return err
 		}

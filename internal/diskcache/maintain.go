@@ -1,11 +1,11 @@
 package diskcache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io/fs"
-	"log/slog"
 	"math"
 	"os"
 
@@ -56,13 +56,13 @@ func maintain(ctx context.Context, dir string, act func(*Cache, name, *Report)) 
 	if _, err := os.Lstat(privatedir.Path(dir, formatDir)); errors.Is(err, fs.ErrNotExist) {
 		return r, nil
 	}
-	c, err := attach(Options{Dir: dir, Limit: math.MaxInt64, Log: slog.New(slog.DiscardHandler)})
+	c, err := attach(Options{Dir: dir, Limit: math.MaxInt64})
 	if err != nil {
 		return r, err
 	}
 	defer c.Close()
 	defer context.AfterFunc(ctx, c.stop)()
-	r.Bytes, err = c.scan(func(n name, _ *unix.Stat_t) {
+	r.Bytes, err = c.scan(everything, func(n name, _ *unix.Stat_t) {
 		if r.Entries++; n.form != whole {
 			r.Partial++
 		}
@@ -70,7 +70,7 @@ func maintain(ctx context.Context, dir string, act func(*Cache, name, *Report)) 
 			act(c, n, &r)
 		}
 	})
-	return r, err
+	return r, cmp.Or(ctx.Err(), err)
 }
 
 // intact is true of an entry that is being written or has just been removed, too.

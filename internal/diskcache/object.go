@@ -58,6 +58,9 @@ func (o *Object) locate(block int64) (e *entry, base int64) {
 
 // ReadAt fills p, which must end within the object, and reports whether all of it was cached.
 func (o *Object) ReadAt(p []byte, off int64) bool {
+	if off < 0 || int64(len(p)) > o.key.size-off {
+		return false
+	}
 	for len(p) > 0 {
 		e, base := o.locate(off / BlockSize)
 		inner := off - base*BlockSize
@@ -110,10 +113,19 @@ func (o *Object) openHandle() *handle {
 }
 
 // Seal verifies a Sealable object and makes it durable. After ErrCorrupt it is no longer cached.
-func (o *Object) Seal() error { return o.cache.report(o.one.seal()) }
+func (o *Object) Seal() error {
+	if o.one == nil {
+		return errIncomplete
+	}
+	return o.cache.report(o.one.seal())
+}
 
 // Pin returns a file of exactly k's content, or nil. The entry is not evicted while that is open.
+// A small entry is never synced, so it cannot be handed out unread.
 func (c *Cache) Pin(k Key) *os.File {
+	if k.Small() {
+		return nil
+	}
 	n := k.name(whole)
 	file := c.openWhole(n)
 	if file == nil {
@@ -121,6 +133,7 @@ func (c *Cache) Pin(k Key) *os.File {
 	}
 	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
 	c.touch(n)
+	c.epoch.record(n, n.size, true)
 	return file
 }
 
@@ -141,9 +154,13 @@ func (c *Cache) Remove(k Key) { k.eachName(k, func(n, _ name) { c.remove(n) }) }
 
 // Move files what is cached of from under to, which is another key of the same content.
 func (c *Cache) Move(from, to Key) {
+	if from == to {
+		return
+	}
 	from.eachName(to, func(source, target name) {
 		if st, err := c.stat(source); err == nil && st.Size > 0 && c.makeShard(target) == nil {
-			_ = c.rename(source, target)
+			c.remove(target) // a rename over it would not credit the ledger
+			_ = c.rename(source, target, cost(&st))
 			c.handles.closeID(source.id)
 		}
 	})

@@ -25,13 +25,17 @@ type recency struct {
 }
 
 // Touch records a use of k's content that the cache did not see, such as a hit in the kernel.
-func (c *Cache) Touch(k Key) { c.touch(k.name(whole)) }
+func (c *Cache) Touch(k Key) {
+	n := k.name(whole)
+	c.touch(n)
+	// The caller does not know whether k is cached, and the epoch policy must not take a miss for a hit.
+	if c.epoch != nil && c.exists(n) {
+		c.epoch.record(n, n.size, true)
+	}
+}
 
 func (c *Cache) touch(n name) {
 	now := time.Now().UnixNano()
-	if c.epoch != nil {
-		c.epoch.hit(n.id, now)
-	}
 	shard := &c.recency.shards[n.id[0]%recencyShards]
 	shard.Lock()
 	defer shard.Unlock()

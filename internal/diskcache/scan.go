@@ -3,47 +3,62 @@ package diskcache
 import (
 	"errors"
 	"fmt"
+	"math"
+	"math/rand/v2"
 	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// maxLedgerSlack is how much the ledger may exceed a scan's count. Space is charged just before it
-// is written, so a scan misses a little of it.
-const maxLedgerSlack = 8 << 20
+const (
+	shards     = 256
+	everything = math.MaxInt
+)
 
-// scan visits every entry, repairs the ledger and returns the space in use.
-func (c *Cache) scan(visit func(n name, st *unix.Stat_t)) (used int64, err error) {
+var errSampled = errors.New("the scan saw only a sample")
+
+// scan visits every entry, repairs the ledger and returns the space in use. Once it has seen more
+// than budget entries it ends with errSampled: names are hashes, so any shards are a fair sample.
+func (c *Cache) scan(budget int, visit func(n name, st *unix.Stat_t)) (used int64, failure error) {
 	h := c.home.Load()
 	var before balance
+	var changing bool
 	// Under the lock: a torn read would look like a lost ledger.
-	_, ledgerErr := h.ledger.update(func(b *balance) { before = *b })
+	_, ledgerErr := h.ledger.update(func(b *balance) { before, changing = *b, h.ledger.changing() })
 	used = 3 * h.unit // the two directories above the shards, and the ledger
-	for shard := range 256 {
+	first := rand.IntN(shards)
+	for i := range shards {
 		if err := c.ctx.Err(); err != nil {
 			return 0, err
 		}
-		bytes, err := c.scanShard(fmt.Sprintf("%02x", shard), visit)
+		if budget < 0 {
+			return 0, errSampled
+		}
+		bytes, err := c.scanShard(fmt.Sprintf("%02x", (first+i)%shards), func(n name, st *unix.Stat_t) {
+			budget--
+			visit(n, st)
+		})
 		if err != nil && !errors.Is(err, unix.ENOENT) && !errors.Is(err, unix.ENOTDIR) {
-			return 0, err
+			failure = err // the other shards can still be evicted from
 		}
 		used += bytes
 	}
-	if ledgerErr == nil {
-		_, _ = h.ledger.update(func(b *balance) { b.repair(before, used, min(c.opts.Limit/16, maxLedgerSlack)) })
+	if ledgerErr == nil && failure == nil {
+		_, _ = h.ledger.update(func(b *balance) { b.repair(before, used, changing || h.ledger.changing()) })
 	}
-	return used, nil
+	return used, failure
 }
 
 // repair brings the balance within what a scan allows. The scan counted scanned bytes, and may or
-// may not have seen each change made since the balance was before.
-func (b *balance) repair(before balance, scanned, slack int64) {
+// may not have seen each change made since the balance was before. If one was half done
+// at its start or end, the disk may hold less than the balance for a good reason.
+func (b *balance) repair(before balance, scanned int64, changing bool) {
 	least := scanned - max(b.freed-before.freed, 0)
 	most := scanned + max(b.charged-before.charged, 0)
 	switch used := b.used(); {
 	case used < least:
 		b.charged += least - used
-	case used > most+slack:
+	case used > most && !changing:
 		b.freed += used - most
 	}
 }
@@ -89,10 +104,14 @@ func (c *Cache) scanOnRequest() {
 		case <-c.ctx.Done():
 			return
 		case <-c.rescan:
-			c.findVictims()
-			if used, _ := c.space(); used > c.opts.Limit { // the limit is lower than last time
-				c.evict(used-c.opts.Limit, name{})
-			}
+			c.sweep()
 		}
+	}
+}
+
+func (c *Cache) sweep() {
+	c.findVictims(everything)
+	if used, _ := c.space(); used > c.opts.Limit { // the limit is lower than last time
+		c.evict(used-c.opts.Limit, name{})
 	}
 }

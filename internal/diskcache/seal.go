@@ -21,7 +21,7 @@ func (e *entry) seal() error {
 		return err
 	}
 	defer h.endSeal()
-	before, same := c.names(e.name, h.file)
+	st, same := c.names(e.name, h.file)
 	sum, err := h.joinedChecksum()
 	if err == nil && sum != e.name.crc {
 		e.discard(h)
@@ -42,7 +42,7 @@ func (e *entry) seal() error {
 	if _, same := c.names(e.name, h.file); !same {
 		return errGone
 	}
-	if err := c.rename(e.name, e.name.as(whole)); err != nil {
+	if err := c.rename(e.name, e.name.as(whole), cost(&st)); err != nil {
 		return err
 	}
 	if _, same := c.names(e.name.as(whole), h.file); !same {
@@ -50,11 +50,22 @@ func (e *entry) seal() error {
 		return errGone
 	}
 	h.sealed.Store(true)
-	if err := c.call("cut", func() error { return h.file.Truncate(e.name.size) }); err != nil {
+	return c.cutTrailer(e.name, h.file)
+}
+
+func (c *Cache) cutTrailer(n name, file *os.File) error {
+	ledger := c.home.Load().ledger
+	ledger.beginChange()
+	defer ledger.endChange()
+	before, err := fstat(file)
+	if err != nil {
 		return err
 	}
-	if after, err := fstat(h.file); err == nil {
-		c.release(max(cost(&before)-cost(&after), 0))
+	if err := c.call("cut", func() error { return file.Truncate(n.size) }); err != nil {
+		return err
+	}
+	if after, err := fstat(file); err == nil {
+		c.release(cost(&before) - cost(&after))
 	}
 	return nil
 }
@@ -65,7 +76,7 @@ func (h *handle) startSeal() error {
 	if h.sealed.Load() {
 		return nil
 	}
-	if h.claimed > 0 || h.sealing {
+	if len(h.claimed) > 0 || h.sealing {
 		return ErrBusy
 	}
 	err := setLock(h.file, unix.F_WRLCK, 0, h.name.blocks())
@@ -105,7 +116,7 @@ func (c *Cache) openWhole(n name) *os.File {
 	if err == nil && st.Size == n.size {
 		return file
 	}
-	if err == nil && st.Size == n.lengthWithTrailer() && matches(file, n) && file.Truncate(n.size) == nil {
+	if err == nil && st.Size == n.lengthWithTrailer() && matches(file, n) && c.cutTrailer(n, file) == nil {
 		return file
 	}
 	c.discardDamaged(n, file)

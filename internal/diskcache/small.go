@@ -11,6 +11,9 @@ import (
 
 // ReadSmall fills parts, whose lengths add up to k's size, and reports whether they hold k's content.
 func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
+	if k.size == 0 {
+		return true
+	}
 	n := k.name(whole)
 	fd, err := c.openFd(n, unix.O_RDONLY)
 	if err != nil {
@@ -21,6 +24,7 @@ func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
 		return false
 	}
 	c.touch(n)
+	c.epoch.record(n, n.size, true)
 	return true
 }
 
@@ -45,8 +49,11 @@ type SmallClaim struct {
 // ClaimSmall returns ErrBusy while another process fetches k. If that process has just finished,
 // it fills parts as ReadSmall does and returns no claim and no error.
 func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
+	if k.size == 0 {
+		return nil, nil
+	}
 	n := k.name(whole)
-	if c.epoch != nil && !c.exists(n) && !c.admits(n) {
+	if c.epoch != nil && !c.exists(n) && !c.admits(n, n.size) {
 		return nil, c.report(ErrNoRoom)
 	}
 	for range 2 {
@@ -77,23 +84,27 @@ func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
 // Write stores the content, which the caller has checked.
 func (s *SmallClaim) Write(parts ...[]byte) error {
 	c := s.cache
-	if err := c.reserve(c.allocation(s.name.size)+entryOverhead, s.name); err != nil {
-		s.Release()
-		return c.report(err)
-	}
-	err := c.call("write", func() error {
-		n, err := unix.Pwritev(int(s.file.Fd()), parts, 0)
-		if err == nil && int64(n) < s.name.size {
-			return io.ErrShortWrite
-		}
-		return err
+	err := c.spend(c.allocation(s.name.size)+entryOverhead, s.name, func() error {
+		return c.call("write", func() error { return s.fill(parts) })
 	})
 	if err != nil {
 		s.Release()
-		c.requestScan() // part of the charge was not used
 		return c.report(err)
 	}
 	return c.report(s.file.Close())
+}
+
+func (s *SmallClaim) fill(parts [][]byte) error {
+	return withFd(s.file, func(fd int) error {
+		n, err := unix.Pwritev(fd, parts, 0)
+		if err == nil && int64(n) != s.name.size {
+			err = io.ErrShortWrite
+		}
+		if err != nil {
+			_ = unix.Ftruncate(fd, 0) // the whole charge is given back, so removing it must credit nothing
+		}
+		return err
+	})
 }
 
 // Release gives the claim up with nothing stored.

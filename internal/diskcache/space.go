@@ -49,8 +49,8 @@ func (c *Cache) space() (used, capacity int64) {
 	return b.used(), max(min(c.opts.Limit, b.used()+c.spare(h)), 0)
 }
 
-// reserve charges bytes that are about to be written, evicting anything but keep to make room.
-func (c *Cache) reserve(bytes int64, keep name) error {
+// spend charges bytes and calls write to allocate them, evicting anything but keep to make room.
+func (c *Cache) spend(bytes int64, keep name, write func() error) error {
 	h, err := c.liveHome()
 	if err != nil {
 		return err
@@ -63,12 +63,7 @@ func (c *Cache) reserve(bytes int64, keep name) error {
 		return ErrNoRoom
 	}
 	for range chargeAttempts {
-		var short int64
-		err := c.account(h, func(b *balance) {
-			if short = b.used() - (c.opts.Limit - bytes); short <= 0 {
-				b.charged += bytes
-			}
-		})
+		short, err := c.spendIfRoom(h, bytes, write)
 		if err != nil || short <= 0 {
 			return err
 		}
@@ -79,8 +74,28 @@ func (c *Cache) reserve(bytes int64, keep name) error {
 	return ErrNoRoom
 }
 
+func (c *Cache) spendIfRoom(h *home, bytes int64, write func() error) (short int64, err error) {
+	h.ledger.beginChange()
+	defer h.ledger.endChange()
+	err = c.account(h, func(b *balance) {
+		if short = b.used() - (c.opts.Limit - bytes); short <= 0 {
+			b.charged += bytes
+		}
+	})
+	if err != nil || short > 0 {
+		return short, err
+	}
+	if err = write(); err != nil {
+		c.release(bytes)
+	}
+	return 0, err
+}
+
 // release credits the ledger. If that fails the ledger stays too high until the next scan.
 func (c *Cache) release(bytes int64) {
+	if bytes <= 0 {
+		return
+	}
 	_ = c.account(c.home.Load(), func(b *balance) { b.freed = min(b.freed+bytes, b.charged) })
 }
 
