@@ -71,6 +71,9 @@ func (h *handle) RenameFolder(ctx context.Context, from, to string) error {
 // await polls op until it is done. It rides out failed polls itself, since the operation goes
 // on regardless and a caller could only ask for a second one.
 func (h *handle) await(ctx context.Context, op *raw.GoogleLongrunningOperation) error {
+	if op == nil || op.Name == "" && !op.Done {
+		return errEmptyReply
+	}
 	pause := gax.Backoff{Initial: firstPoll, Max: slowestPoll}
 	for id, failures := path.Base(op.Name), 0; !op.Done; {
 		if err := gax.Sleep(ctx, pause.Pause()); err != nil {
@@ -94,6 +97,9 @@ func (h *handle) poll(ctx context.Context, id string) (*raw.GoogleLongrunningOpe
 	limited, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
 	op, err := h.api.Operations.Get(h.name, id).Context(limited).Do(h.callOptions...)
+	if err == nil && op == nil {
+		err = errEmptyReply
+	}
 	return op, classify(ctx, err)
 }
 

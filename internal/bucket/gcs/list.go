@@ -18,6 +18,9 @@ func (h *handle) Layout(ctx context.Context, prefix string) (bucket.Layout, erro
 		call.Prefix(prefix)
 	}
 	r, err := call.Do(h.callOptions...)
+	if err == nil && r == nil {
+		err = errEmptyReply
+	}
 	if err == nil {
 		hierarchical := r.HierarchicalNamespace != nil && r.HierarchicalNamespace.Enabled
 		h.hierarchical.Store(hierarchical)

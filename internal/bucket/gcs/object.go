@@ -26,7 +26,8 @@ func (h *handle) Stat(ctx context.Context, name string) (*bucket.Object, error) 
 	if err != nil {
 		return nil, h.failed(ctx, "stat", name, err)
 	}
-	return fromResource(r), nil
+	o, err := fromResource(r)
+	return o, h.failed(ctx, "stat", name, err)
 }
 
 func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
@@ -60,7 +61,8 @@ func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 	if err != nil {
 		return nil, h.failed(ctx, "update", p.Name, err)
 	}
-	return fromResource(r), nil
+	o, err := fromResource(r)
+	return o, h.failed(ctx, "update", p.Name, err)
 }
 
 func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error) {
@@ -74,7 +76,8 @@ func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 	if err != nil {
 		return nil, h.failed(ctx, "move", m.Name, err)
 	}
-	return fromResource(r), nil
+	o, err := fromResource(r)
+	return o, h.failed(ctx, "move", m.Name, err)
 }
 
 // Delete gives the generation as a precondition: naming it would bypass a bucket's versioning

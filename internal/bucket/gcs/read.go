@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"strings"
 	"sync/atomic"
 
 	"cloud.google.com/go/storage"
@@ -22,6 +23,13 @@ type downloadKey struct{}
 func reopensDownload(req *http.Request) bool {
 	sent, ok := req.Context().Value(downloadKey{}).(*atomic.Bool)
 	return ok && sent.Swap(true)
+}
+
+// ignoresRange reports whether res answers a download from an offset with the whole object.
+// The library's error for that has no type, and would pass for a failure of the network.
+func ignoresRange(req *http.Request, res *http.Response) bool {
+	span := req.Header.Get("Range")
+	return res.StatusCode == http.StatusOK && span != "" && !strings.HasPrefix(span, "bytes=0-")
 }
 
 func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {

@@ -51,7 +51,13 @@ func toResource(t bucket.Target) *raw.Object {
 	}
 }
 
-func fromResource(r *raw.Object) *bucket.Object {
+// errEmptyReply is for a success with no resource, which the library passes on as nil or as zeros.
+var errEmptyReply = failf(bucket.ErrUnavailable, "%v: the reply is empty", bucket.ErrUnavailable)
+
+func fromResource(r *raw.Object) (*bucket.Object, error) {
+	if r == nil || r.Name == "" {
+		return nil, errEmptyReply
+	}
 	var crc checksum
 	_ = crc.UnmarshalText([]byte(r.Crc32c))
 	updated, _ := time.Parse(time.RFC3339, r.Updated)
@@ -71,12 +77,15 @@ func fromResource(r *raw.Object) *bucket.Object {
 			CacheControl:       r.CacheControl,
 			Metadata:           r.Metadata,
 		},
-	}
+	}, nil
 }
 
 // verified returns the object that a write made, if it has the content that was meant.
 func verified(r *raw.Object, want bucket.Content) (*bucket.Object, error) {
-	o := fromResource(r)
+	o, err := fromResource(r)
+	if err != nil {
+		return nil, err
+	}
 	if o.Size != want.Size || o.HasCRC32C && o.CRC32C != want.CRC32C {
 		return nil, failf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
 			bucket.ErrChecksum, o.Generation, o.Size, o.CRC32C, want.Size, want.CRC32C)

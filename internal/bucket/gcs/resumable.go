@@ -130,6 +130,9 @@ func (u *upload) sendSpan(ctx context.Context, data io.ReaderAt, end int64, whol
 	if err := decodeReply(res, result); err != nil {
 		return withoutSession(req, err)
 	}
+	if result.Name == "" {
+		return errEmptyReply
+	}
 	u.result = result
 	return nil
 }

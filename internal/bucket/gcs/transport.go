@@ -6,6 +6,8 @@ import (
 	"net/http"
 	"net/netip"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 const (
@@ -63,6 +65,15 @@ func (t *transport) RoundTrip(original *http.Request) (*http.Response, error) {
 	if reopensDownload(original) {
 		return nil, errCutBody
 	}
+	res, err := t.send(original)
+	if err == nil && ignoresRange(original, res) {
+		_ = res.Body.Close()
+		return nil, failf(bucket.ErrInvalid, "the reply holds the whole object instead of the range asked for")
+	}
+	return res, err
+}
+
+func (t *transport) send(original *http.Request) (*http.Response, error) {
 	req := new(*original)
 	req.Header = original.Header.Clone()
 	if t.userAgent != "" {
