@@ -71,6 +71,9 @@ func (o *Object) Small() bool { return o.key.Small() }
 // Cacheable reports whether the disk cache is on and takes this object.
 func (o *Object) Cacheable() bool { return o.cacheable }
 
+// Footprint estimates the space that the object takes in the disk cache.
+func (o *Object) Footprint() int64 { return (o.Size+4095)/4096*4096 + 128 }
+
 func (o *Object) blockCount() int64 { return (o.Size + blockSize - 1) / blockSize }
 
 func (o *Object) blockLength(index int64) int64 { return min(blockSize, o.Size-index*blockSize) }

@@ -59,15 +59,13 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	return e
 }
 
-// PutEmptyDir records a directory that this mount has made, and so knows all of.
-func (t *Tree) PutEmptyDir(dir, name string, s Stat) Entry {
-	e := t.Put(dir, name, s)
+// KnowEmpty records that this mount made dir at a stamp, and so knows all of it.
+func (t *Tree) KnowEmpty(dir string, made Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.forgetDir(dir + name + "/")
-	t.dir(dir + name + "/").listed = e.Fetched
+	t.forgetDir(dir)
+	t.dir(dir).listed = made
 	t.trim()
-	return e
 }
 
 // RemoveDir records that this mount has removed or renamed a directory. A file that it shadowed

@@ -250,25 +250,3 @@ func unlessNotFound(err error) error {
 	}
 	return err
 }
-
-// Following returns up to limit known files after name in dir, in order.
-func (t *Tree) Following(dir, name string, limit int) (files []Entry) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	d := t.dirs[dir]
-	if d == nil {
-		return nil
-	}
-	skipped := 0
-	for e, whole := range d.from(name + "\x00") {
-		if e.Kind == File && whole {
-			files = append(files, e)
-		} else {
-			skipped++
-		}
-		if len(files) == limit || skipped == chunkEntries {
-			break
-		}
-	}
-	return files
-}

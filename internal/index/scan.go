@@ -86,3 +86,43 @@ func (t *Tree) known(dir string) (entries []Entry) {
 	}
 	return entries
 }
+
+// Following returns up to limit known files after name in dir, in order.
+func (t *Tree) Following(dir, name string, limit int) (files []Entry) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	d := t.dirs[dir]
+	if d == nil {
+		return nil
+	}
+	skipped := 0
+	for e, whole := range d.from(name + "\x00") {
+		if e.Kind == File && whole {
+			files = append(files, e)
+		} else {
+			skipped++
+		}
+		if len(files) == limit || skipped == chunkEntries {
+			break
+		}
+	}
+	return files
+}
+
+// Subdirs counts the subdirectories of dir, up to one past limit. It knows only if all of dir has been listed.
+func (t *Tree) Subdirs(dir string, limit int) (count int, known bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	d := t.dirs[dir]
+	if d == nil || d.listed == 0 {
+		return 0, false
+	}
+	for e := range d.from("") {
+		if e.Kind == Dir {
+			if count++; count > limit {
+				break
+			}
+		}
+	}
+	return count, true
+}

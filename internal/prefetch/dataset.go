@@ -1,0 +1,119 @@
+package prefetch
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/format"
+)
+
+const (
+	// datasetReads files must have been read in a tree before the rest of it is fetched.
+	datasetReads = 16
+	minSubdirs   = 3
+)
+
+var errCacheFull = errors.New("the data set does not fit in the cache")
+
+// tally counts the reads under a directory.
+type tally struct {
+	reads, own int
+	subdirs    int // that have been read from
+	busiest    int // the most reads under one of those
+}
+
+// count records a read in dir, and loads the highest tree that is being consumed. It requires w.mu.
+func (w *Watcher) count(dir string) {
+	if len(w.tallies) > maxDirs {
+		clear(w.tallies)
+	}
+	var child *tally
+	consumed, found := "", false
+	for ; ; dir, _ = format.SplitDir(dir) {
+		if w.loads[dir] != nil {
+			return
+		}
+		t := w.tallies[dir]
+		if t == nil {
+			t = &tally{}
+			w.tallies[strings.Clone(dir)] = t
+		}
+		if t.add(child); w.consumed(dir, t) {
+			consumed, found = dir, true
+		}
+		if child = t; len(dir) <= len(w.root.Dir) {
+			break
+		}
+	}
+	if found {
+		w.load(consumed)
+	}
+}
+
+func (t *tally) add(child *tally) {
+	t.reads++
+	if child == nil {
+		t.own++
+		return
+	}
+	if t.busiest = max(t.busiest, child.reads); child.reads == 1 {
+		t.subdirs++
+	}
+}
+
+// consumed wants reads to be spread over a tree, so that one busy directory does not bring its neighbours in.
+func (w *Watcher) consumed(dir string, t *tally) bool {
+	if t.own >= datasetReads {
+		return true
+	}
+	if t.reads < datasetReads || t.subdirs < minSubdirs || 2*t.busiest > t.reads {
+		return false
+	}
+	if t.subdirs >= datasetReads {
+		return true
+	}
+	all, known := w.root.Tree.Subdirs(dir, 2*datasetReads)
+	return known && 2*t.subdirs >= all
+}
+
+// load requires w.mu.
+func (w *Watcher) load(dir string) {
+	for inner, cancel := range w.loads {
+		if strings.HasPrefix(inner, dir) || len(w.loads) > maxDirs {
+			cancel()
+			delete(w.loads, inner)
+		}
+	}
+	ctx, cancel := context.WithCancel(w.ctx)
+	w.loads[dir] = cancel
+	scope := w.root
+	scope.Dir = dir
+	go func() {
+		defer cancel()
+		var loads errgroup.Group
+		loads.SetLimit(w.opts.Loads)
+		var total atomic.Int64
+		_ = scope.Each(ctx, false, func(o *content.Object) error {
+			if !o.Cacheable() {
+				return nil
+			}
+			if !w.opts.Fits(total.Add(o.Footprint())) {
+				return errCacheFull
+			}
+			loads.Go(func() error {
+				if err := o.Load(ctx, func(int64) {}); err != nil && !errors.Is(err, bucket.ErrNotFound) {
+					cancel() // demand reads will meet the cause, and report it
+				}
+				return nil
+			})
+			return ctx.Err()
+		})
+		_ = loads.Wait()
+	}()
+}

@@ -1,0 +1,46 @@
+package prefetch
+
+import (
+	"context"
+
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/index"
+)
+
+// Scope is the tree under Dir in one bucket or, if File is set, that one file in Dir.
+type Scope struct {
+	Tree   *index.Tree
+	Source *content.Source
+	Dir    string
+	File   *index.Entry
+}
+
+// Each lists the scope and visits its files, from several goroutines. If asked is set, the listings count as a user's.
+func (s Scope) Each(ctx context.Context, asked bool, visit func(*content.Object) error) error {
+	if s.File != nil {
+		return s.EachKnown(visit)
+	}
+	return s.Tree.Scan(ctx, s.Dir, asked, s.files(visit))
+}
+
+// EachKnown visits the files that the index holds, without a request.
+func (s Scope) EachKnown(visit func(*content.Object) error) error {
+	if s.File != nil {
+		return s.files(visit)(s.Dir, []index.Entry{*s.File})
+	}
+	return s.Tree.ScanKnown(s.Dir, s.files(visit))
+}
+
+func (s Scope) files(visit func(*content.Object) error) index.Visit {
+	return func(dir string, entries []index.Entry) error {
+		for i := range entries {
+			if entries[i].Kind != index.File {
+				continue
+			}
+			if err := visit(Object(s.Source, dir, &entries[i])); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}

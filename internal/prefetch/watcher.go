@@ -1,0 +1,75 @@
+// Package prefetch fetches files before they are opened, when reads show that they will be.
+// It changes only what is cached, never what a user sees.
+package prefetch
+
+import (
+	"context"
+	"sync"
+
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/index"
+)
+
+// maxDirs bounds the directories that a Watcher remembers. Past it, it starts again.
+const maxDirs = 1 << 16
+
+// Options configures a Watcher.
+type Options struct {
+	Siblings bool
+	// Fits, if set, turns the loading of data sets on. It reports whether the cache can hold so many bytes.
+	Fits func(bytes int64) bool
+	// Loads is how many files of a data set are fetched at once.
+	Loads int
+}
+
+// Watcher follows the reads in one mounted tree.
+type Watcher struct {
+	ctx  context.Context
+	opts Options
+	root Scope
+
+	mu      sync.Mutex
+	runs    map[string]*run
+	lastRun *run
+	tallies map[string]*tally
+	loads   map[string]context.CancelFunc // by the tree that is, or was, being loaded
+}
+
+// NewWatcher returns a Watcher whose downloads end with ctx.
+func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
+	return &Watcher{ctx: ctx, opts: opts, root: root, runs: map[string]*run{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{}}
+}
+
+// Began is told that a read of the start of a file is about to be served.
+func (w *Watcher) Began(dir, name string) {
+	w.mu.Lock()
+	var next []index.Entry
+	if w.opts.Fits != nil {
+		w.count(dir)
+	}
+	if w.opts.Siblings {
+		next = w.follow(dir, name)
+	}
+	w.mu.Unlock()
+	for i, e := range next {
+		if !Object(w.root.Source, dir, &e).Prefetch(siblingHead) {
+			w.retreat(dir, next[i].Name)
+			return
+		}
+	}
+}
+
+// Finished is told that the end of a file has been read, and whether the disk cache had it.
+func (w *Watcher) Finished(dir string, fromDisk bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if r := w.runs[dir]; r != nil {
+		r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
+	}
+}
+
+// Object returns the content behind a file's entry.
+func Object(source *content.Source, dir string, e *index.Entry) *content.Object {
+	return source.Object(format.ObjectName(dir, e.Name), content.Version{Generation: e.Generation, Size: e.Size, CRC32C: e.CRC32C, HasCRC32C: e.HasCRC32C})
+}

@@ -1,0 +1,169 @@
+package upload
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/checksum"
+)
+
+const (
+	// parallelFrom is the size from which several streams repay the requests that join them.
+	parallelFrom = 32 << 20
+	maxPart      = 64 << 20
+)
+
+// sender carries spooled bytes to an object, which changes only in finish.
+type sender interface {
+	// send returns once the service holds every byte before end.
+	send(ctx context.Context, end int64) error
+	finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error)
+	// discard removes what is left in the service, after a success too.
+	discard(ctx context.Context)
+}
+
+// newSender chooses how to send a file of at least size bytes. It requires the writer's lock.
+func (w *Writer) newSender(to Stored, size int64) sender {
+	streams := max(w.spooler.opts.Parallel, 1)
+	if w.base == 0 && (streams == 1 || size < parallelFrom) {
+		return &direct{remote: w.remote, data: w.spool, target: w.target(to)}
+	}
+	c := &composite{remote: w.remote, data: w.spool, streams: streams, end: w.base}
+	if w.base > 0 {
+		c.pieces = []piece{{bucket.Source{Name: to.Name, Generation: to.Generation}, bucket.Content{Size: to.Size, CRC32C: to.CRC32C}}}
+	}
+	return c
+}
+
+// direct writes the object itself, in one request or as a resumable upload.
+type direct struct {
+	remote   *Remote
+	data     io.ReaderAt
+	target   bucket.Target // a resumable upload fixes it at its start
+	upload   bucket.Upload
+	finished bool
+}
+
+func (d *direct) start(ctx context.Context) (err error) {
+	if d.upload == nil {
+		d.upload, err = d.remote.StartUpload(ctx, d.target)
+	}
+	return err
+}
+
+func (d *direct) send(ctx context.Context, end int64) error {
+	if err := d.start(ctx); err != nil {
+		return err
+	}
+	return d.upload.Send(ctx, d.data, end)
+}
+
+func (d *direct) finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
+	if d.target = t; d.upload == nil && c.Size <= streamFrom {
+		return d.remote.Put(ctx, t, d.data, c)
+	}
+	if err := d.start(ctx); err != nil {
+		return nil, err
+	}
+	o, err := d.upload.Finish(ctx, d.data, c)
+	d.finished = err == nil
+	return o, err
+}
+
+func (d *direct) discard(ctx context.Context) {
+	if d.upload != nil && !d.finished {
+		d.upload.Abort(ctx)
+	}
+}
+
+// composite writes temporary objects and joins them, after the stored object if this is an append.
+type composite struct {
+	remote  *Remote
+	data    io.ReaderAt
+	streams int
+	pieces  []piece
+	end     int64
+	temps   []string // every name that was tried, since a failed request may have taken effect
+}
+
+type piece struct {
+	bucket.Source
+	bucket.Content
+}
+
+// makeTemps makes n temporary objects in parallel.
+func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i int, t bucket.Target) (*bucket.Object, error)) ([]piece, error) {
+	made := make([]piece, n)
+	group, failed := errgroup.WithContext(ctx)
+	group.SetLimit(streams)
+	for i := 0; i < n && failed.Err() == nil; i++ {
+		name := c.remote.tempName()
+		c.temps = append(c.temps, name)
+		group.Go(func() error {
+			o, err := write(i, bucket.Target{Name: name})
+			if err == nil {
+				made[i] = piece{bucket.Source{Name: name, Generation: o.Generation}, bucket.Content{Size: o.Size, CRC32C: o.CRC32C}}
+				c.remote.noteTemp(made[i].Source)
+			}
+			return err
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return nil, err
+	}
+	return made, ctx.Err()
+}
+
+func (c *composite) send(ctx context.Context, end int64) error {
+	start, streams := c.end, int64(c.streams)
+	size := min(max((end-start+streams-1)/streams, streamFrom), maxPart)
+	parts, err := c.makeTemps(ctx, int((end-start+size-1)/size), c.streams, func(i int, t bucket.Target) (*bucket.Object, error) {
+		off := start + int64(i)*size
+		part := io.NewSectionReader(c.data, off, min(size, end-off))
+		var r run
+		if err := r.catchUp(part, part.Size()); err != nil {
+			return nil, fmt.Errorf("%w: %w", ErrSpool, err)
+		}
+		return c.remote.Put(ctx, t, part, bucket.Content{Size: r.end, CRC32C: r.sum})
+	})
+	c.pieces, c.end = append(c.pieces, parts...), end
+	return err
+}
+
+func (c *composite) finish(ctx context.Context, t bucket.Target, want bucket.Content) (*bucket.Object, error) {
+	if err := c.send(ctx, want.Size); err != nil {
+		return nil, err
+	}
+	// The service checks no checksum before it publishes a composite.
+	if _, got := join(c.pieces); got != want {
+		return nil, fmt.Errorf("the parts of %q: %w", t.Name, bucket.ErrChecksum)
+	}
+	for len(c.pieces) > bucket.MaxComposeSources {
+		groups := slices.Collect(slices.Chunk(c.pieces, bucket.MaxComposeSources))
+		joined, err := c.makeTemps(ctx, len(groups), tempRequests, func(i int, t bucket.Target) (*bucket.Object, error) {
+			sources, content := join(groups[i])
+			return c.remote.Compose(ctx, t, sources, content)
+		})
+		if err != nil {
+			return nil, err
+		}
+		c.pieces = joined
+	}
+	sources, _ := join(c.pieces)
+	return c.remote.Compose(ctx, t, sources, want)
+}
+
+func join(pieces []piece) (sources []bucket.Source, whole bucket.Content) {
+	for _, p := range pieces {
+		sources = append(sources, p.Source)
+		whole = bucket.Content{Size: whole.Size + p.Size, CRC32C: checksum.Join(whole.CRC32C, p.CRC32C, p.Size)}
+	}
+	return sources, whole
+}
+
+func (c *composite) discard(ctx context.Context) { c.remote.RemoveTemps(ctx, c.temps...) }
