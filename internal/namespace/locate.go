@@ -54,3 +54,13 @@ func (ns *Namespace) Locate(ctx context.Context, path string, offline bool) (sco
 func (v *Volume) Scope() prefetch.Scope {
 	return prefetch.Scope{Tree: v.Tree, Source: v.Source, Dir: v.Root}
 }
+
+// Path names a node for a log.
+func (ns *Namespace) Path(n *Node) string {
+	ns.mu.RLock()
+	defer ns.mu.RUnlock()
+	if v := n.volume(); v != nil {
+		return "gs://" + v.Remote.Name + "/" + n.path()
+	}
+	return "gs://"
+}

@@ -58,6 +58,9 @@ func (ns *Namespace) Open(ctx context.Context, n *Node, access Access) error {
 		defer release()
 	}
 	doubted, err := ns.register(ctx, n, access)
+	if err == nil && !access.Write {
+		ns.view(n).object.Touch()
+	}
 	if err != nil || !doubted {
 		return err
 	}

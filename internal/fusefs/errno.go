@@ -1,0 +1,74 @@
+package fusefs
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"syscall"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/logging"
+	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+// refusal is an errno that this package chose. One from a socket or a disk is not passed on.
+type refusal syscall.Errno
+
+func (r refusal) Error() string { return syscall.Errno(r).Error() }
+
+// errnos is searched in order. Whatever it lacks is EIO.
+var errnos = []struct {
+	err   error
+	errno syscall.Errno
+}{
+	{namespace.ErrStale, syscall.ESTALE},
+	{bucket.ErrPrecondition, syscall.ESTALE},
+	{upload.ErrNoSpace, syscall.ENOSPC},
+	{upload.ErrTooLarge, syscall.EFBIG},
+	{bucket.ErrNotFound, syscall.ENOENT},
+	{bucket.ErrPermission, syscall.EACCES},
+	{bucket.ErrExists, syscall.EEXIST},
+	{bucket.ErrNotEmpty, syscall.ENOTEMPTY},
+	{bucket.ErrInvalid, syscall.EINVAL},
+	{format.ErrNameTooLong, syscall.ENAMETOOLONG},
+	{format.ErrBadName, syscall.EINVAL},
+	{namespace.ErrCannotMove, syscall.EXDEV},
+	{namespace.ErrBusy, syscall.EBUSY},
+	{namespace.ErrBucketRoot, syscall.EPERM},
+	{namespace.ErrNoAttribute, syscall.ENODATA},
+	{namespace.ErrTooMuch, syscall.ENOSPC},
+	{upload.ErrSpool, syscall.EIO},
+	{errors.ErrUnsupported, syscall.ENOTSUP},
+	{context.Canceled, syscall.EINTR},
+}
+
+func errnoOf(err error) syscall.Errno {
+	if err == nil {
+		return 0
+	}
+	if r, ok := errors.AsType[refusal](err); ok {
+		return syscall.Errno(r)
+	}
+	for _, e := range errnos {
+		if errors.Is(err, e.err) {
+			return e.errno
+		}
+	}
+	return syscall.EIO
+}
+
+// levelOf logs the failures whose errno does not tell the user their cause.
+func levelOf(errno syscall.Errno) slog.Level {
+	switch errno {
+	case syscall.EIO, syscall.ENOSPC:
+		return slog.LevelError
+	case syscall.EACCES, syscall.EBUSY:
+		return slog.LevelWarn
+	case syscall.ESTALE, syscall.EXDEV, syscall.EINVAL:
+		return slog.LevelInfo
+	default:
+		return logging.LevelTrace
+	}
+}

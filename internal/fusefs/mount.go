@@ -1,0 +1,149 @@
+package fusefs
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/namespace"
+)
+
+const (
+	// maxTransfer is the most that the kernel puts in one request, unless its limit is raised.
+	maxTransfer      = 1 << 20
+	defaultReadAhead = 1 << 20
+)
+
+// Options configures a mount.
+type Options struct {
+	config.Mount
+	Source        string // shown in the mount table
+	Xattrs        bool
+	CheckAtOpen   bool
+	NoPassthrough string // why the file cache rules it out; "" if it does not
+	RequestMemory int64  // bounds the buffers of writes that are being served
+	// NoKernelEntries makes the kernel look every name up, so that TTLs follow the namespace's clock alone.
+	NoKernelEntries bool
+	Metrics         *metrics.Set
+	Log             *slog.Logger
+}
+
+// Server is a mounted file system.
+type Server struct {
+	Device string // MAJOR:MINOR, or "" if unknown
+	fs     *fileSystem
+	point  MountPoint
+}
+
+// Mount attaches ns to the kernel. Calls wait until Serve.
+func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, error) {
+	fs := newFileSystem(ns, opts)
+	fs.foreignPIDs = point.byParent
+	direct, viaHelper := mountOptions(opts)
+	err := error(unix.EPERM)
+	if !point.byParent {
+		_, err = fuse.NewServer(fs, point.path, &direct)
+	}
+	if errors.Is(err, unix.EPERM) || errors.Is(err, unix.EACCES) {
+		if _, err = mounttable.Helper(); err == nil || point.byParent {
+			_, err = fuse.NewServer(fs, point.path, &viaHelper)
+		}
+		if err != nil && os.Geteuid() == 0 && !point.byParent {
+			err = errors.New("this process may not mount; start the container with --cap-add SYS_ADMIN")
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot mount on %s: %s", point, strings.TrimSpace(err.Error()))
+	}
+	s := &Server{Device: point.deviceNumber(), fs: fs, point: point}
+	// INIT can only lower the window from the kernel's 128 KiB.
+	kib := strconv.FormatInt(cmp.Or(opts.MaxReadAhead, defaultReadAhead)>>10, 10)
+	if err := os.WriteFile("/sys/class/bdi/"+s.Device+"/read_ahead_kb", []byte(kib), 0); err != nil && opts.MaxReadAhead > 128<<10 {
+		opts.Log.Warn("--max-read-ahead-kb needs root and a writable /sys; the kernel's default stays", "error", err)
+	}
+	return s, nil
+}
+
+// mountFlags are the options that mount(2) takes as flags and not as text. A zero is the default.
+var mountFlags = map[string]uintptr{
+	"noatime": unix.MS_NOATIME, "nodiratime": unix.MS_NODIRATIME, "relatime": unix.MS_RELATIME,
+	"strictatime": unix.MS_STRICTATIME, "lazytime": unix.MS_LAZYTIME, "nosymfollow": unix.MS_NOSYMFOLLOW, "ro": unix.MS_RDONLY,
+	"atime": 0, "diratime": 0, "norelatime": 0, "nostrictatime": 0, "nolazytime": 0, "symfollow": 0,
+}
+
+func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
+	o := fuse.MountOptions{
+		FsName: opts.Source, Name: "cistern", AllowOther: opts.AllowOther,
+		MaxWrite: maxTransfer, MaxReadAhead: int(opts.MaxReadAhead), MaxInflightRequestBytes: int(opts.RequestMemory),
+		MaxBackground: cmp.Or(opts.MaxBackground, max(128, 8*runtime.GOMAXPROCS(0))), CongestionThreshold: opts.CongestionThreshold,
+		// With ENODATA in place of ENOSYS, ls -l would send a request for each file.
+		DisableXAttrs: !opts.Xattrs, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
+		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
+		PanicHandler: func(cause any) fuse.Status {
+			panic(cause) // a lock may be held, and a dead mount is better than one that hangs
+		},
+	}
+	if opts.SerialDirOps {
+		o.DisabledCapabilities = fuse.CAP_PARALLEL_DIROPS
+	}
+	words := append([]string{"default_permissions"}, opts.Options...)
+	if opts.ReadOnly {
+		words = append(words, "ro")
+	} else {
+		o.ExtraCapabilities = fuse.CAP_ATOMIC_O_TRUNC
+	}
+	// A mount that offers passthrough counts as stacked, which limits what can be mounted over it.
+	if !opts.ReadOnly || opts.NoPassthrough != "" {
+		o.DisabledCapabilities |= fuse.CAP_PASSTHROUGH
+	}
+	var flagWords []string
+	flags := uintptr(unix.MS_NOSUID | unix.MS_NODEV)
+	for _, word := range words {
+		name, value, _ := strings.Cut(word, "=")
+		switch flag, isFlag := mountFlags[word]; {
+		case flag != 0:
+			flags, flagWords = flags|flag, append(flagWords, word)
+		case isFlag:
+		case name == "fsname":
+			o.FsName = value
+		case name == "subtype":
+			o.Name = value
+		case name == "max_read":
+			size, _ := strconv.Atoi(value)
+			o.MaxWrite = min(max(size, os.Getpagesize()), maxTransfer)
+		case name == "auto_unmount":
+			opts.Log.Warn("-o auto_unmount has no effect; the next mount clears a dead one")
+		default:
+			o.Options = append(o.Options, word)
+		}
+	}
+	direct, viaHelper = o, o
+	direct.DirectMountStrict, direct.DirectMountFlags = true, flags
+	viaHelper.Options = append(flagWords, o.Options...)
+	return direct, viaHelper
+}
+
+// Serve returns when the file system has been unmounted and its last call has ended.
+func (s *Server) Serve() { s.fs.server.Serve() }
+
+// Detach hides the mount. Serve returns once its last file is closed.
+func (s *Server) Detach() error {
+	if s.point.byParent || s.point.deviceNumber() != s.Device {
+		return nil // its parent's to remove, or already gone
+	}
+	return mounttable.Unmount(s.point.path, true)
+}
+
+// ReadPath returns how the kernel reads cached files, and why.
+func (s *Server) ReadPath() (config.ReadPath, string) { return s.fs.paths.current() }

@@ -1,0 +1,106 @@
+package fusefs
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/mounttable"
+)
+
+const (
+	device = "/dev/fuse"
+	// answerPatience is how long a mount may take to show whether it lives.
+	answerPatience = 2 * time.Second
+)
+
+// MountPoint is a directory that is ready to be mounted on, or a descriptor that another process has mounted.
+type MountPoint struct {
+	path     string
+	byParent bool
+}
+
+func (p MountPoint) String() string { return p.path }
+
+// Prepare checks that name can be mounted on, and clears a dead mount from it.
+func Prepare(name string, log *slog.Logger) (MountPoint, error) {
+	if number, ok := strings.CutPrefix(name, "/dev/fd/"); ok {
+		var st unix.Stat_t
+		if fd, err := strconv.Atoi(number); err != nil || unix.Fstat(fd, &st) != nil || st.Rdev != unix.Mkdev(10, 229) {
+			return MountPoint{}, fmt.Errorf("%s is not an open descriptor of %s; pass one that has been mounted, or name a directory", name, device)
+		}
+		return MountPoint{path: name, byParent: true}, nil
+	}
+	if err := unix.Access(device, unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
+		return MountPoint{}, fmt.Errorf("%[1]s is missing; run modprobe fuse, or start the container with --device %[1]s", device)
+	} else if errors.Is(err, unix.EACCES) {
+		return MountPoint{}, fmt.Errorf("this user may not open %s; give it mode 0666, as the fuse3 package does, or mount as root", device)
+	}
+	dir, err := vacate(name, log)
+	if err != nil {
+		return MountPoint{}, err
+	}
+	if info, err := os.Stat(dir); err != nil {
+		return MountPoint{}, fmt.Errorf("cannot mount on %s (%w); name a directory that exists", name, errors.Unwrap(err))
+	} else if !info.IsDir() {
+		return MountPoint{}, fmt.Errorf("the mount point %s is not a directory; name one that is", name)
+	}
+	return MountPoint{path: dir}, nil
+}
+
+// vacate returns name without its symlinks, once no FUSE mount is there.
+func vacate(name string, log *slog.Logger) (string, error) {
+	for {
+		table, err := mounttable.Read()
+		if err != nil {
+			return "", err
+		}
+		place, err := table.Locate(name)
+		if errors.Is(err, unix.ENOENT) {
+			return "", fmt.Errorf("the mount point %s does not exist; create it with mkdir", name)
+		} else if err != nil {
+			return "", fmt.Errorf("cannot mount on %w", err)
+		}
+		if place.Mount.Dir != place.Path || !place.Mount.IsFUSE() {
+			return place.Path, nil
+		}
+		if !isDead(place.Path) {
+			return "", fmt.Errorf("the mount point %s is busy with a %s mount; unmount that first, or choose another directory", name, place.Mount.Type)
+		}
+		if err := mounttable.Unmount(place.Path, true); err != nil {
+			return "", fmt.Errorf("cannot clear the dead mount on %s; run umount on it as root: %w", name, err)
+		}
+		log.Warn("cleared a mount whose process had died", "dir", place.Path)
+	}
+}
+
+// isDead uses statfs, which the kernel never answers from a cache.
+func isDead(dir string) bool {
+	answer := make(chan error, 1)
+	go func() { answer <- unix.Statfs(dir, new(unix.Statfs_t)) }()
+	select {
+	case err := <-answer:
+		return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
+	case <-time.After(answerPatience):
+		return false
+	}
+}
+
+// deviceNumber returns MAJOR:MINOR of the mount, or "" if the kernel does not tell.
+func (p MountPoint) deviceNumber() string {
+	if !p.byParent {
+		table, _ := mounttable.Read()
+		return table[p.path].Device
+	}
+	info, _ := os.ReadFile("/proc/self/fdinfo/" + strings.TrimPrefix(p.path, "/dev/fd/"))
+	if _, rest, ok := strings.Cut(string(info), "fuse_connection:"); ok {
+		return "0:" + strings.Fields(rest)[0]
+	}
+	return ""
+}
