@@ -52,6 +52,16 @@ func Read() (Table, error) {
 	return t, nil
 }
 
+// Count returns at how many mount points a device shows.
+func (t Table) Count(device string) (n int) {
+	for _, e := range t {
+		if e.Device == device {
+			n++
+		}
+	}
+	return n
+}
+
 // Place is a path, and the mount that it lies in.
 type Place struct {
 	Mount Entry

@@ -1,0 +1,25 @@
+package cli
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/demo"
+)
+
+func demoCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "demo [DIR]",
+		Short: "Try Cistern on a simulated bucket, with no account and no network",
+		Long: "Mount a sample data set from a server inside this program, and time some passes over it.\n" +
+			"With DIR, then stay mounted there until Ctrl-C.",
+		Args:                  operands(0, 1),
+		DisableFlagsInUseLine: true,
+		RunE: func(c *cobra.Command, args []string) error {
+			opts := demo.Options{Out: c.OutOrStdout(), Version: Version()}
+			if len(args) > 0 {
+				opts.Dir = args[0]
+			}
+			return demo.Run(c.Context(), opts)
+		},
+	}
+}

@@ -1,0 +1,96 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/syslog"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/logging"
+	"github.com/cistern-fs/cistern/internal/mount"
+)
+
+func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
+	flags := config.NewFlags()
+	c := &cobra.Command{
+		Use:   "mount [flags] [BUCKET] MOUNTPOINT",
+		Short: "Mount a bucket; the word is needed only for a bucket named like a command",
+		Long: "Mount a Cloud Storage bucket or, without BUCKET, every bucket under its own name.\n" +
+			"gcsfuse's flags and config files work too. All options: man cistern, or docs/configuration.md.",
+		Args: operands(1, 2),
+	}
+	c.Flags().AddFlagSet(flags.Set())
+	c.RunE = func(c *cobra.Command, args []string) (err error) {
+		opts := mount.Options{MountPoint: args[len(args)-1], Version: Version(), Hooks: hooks}
+		if len(args) == 2 {
+			if opts.Bucket, err = config.ParseBucket(args[0]); err != nil {
+				return err
+			}
+		}
+		var warnings []string
+		if opts.Config, warnings, err = flags.Load(); err != nil {
+			return err
+		}
+		if opts.Config.Foreground || inBackground() {
+			return serve(c.Context(), opts, warnings)
+		}
+		if info, err := os.Stat(c.Flag("config-file").Value.String()); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+			return fmt.Errorf("a pipe can be the config file only with --foreground; save %s to a file", info.Name())
+		}
+		for _, text := range warnings {
+			warn(c, text)
+		}
+		return startInBackground(c.Context(), argv)
+	}
+	return c
+}
+
+// serve runs a mount until it is unmounted or ctx ends.
+func serve(ctx context.Context, opts mount.Options, warnings []string) error {
+	signal.Ignore(syscall.SIGPIPE) // a log reader that leaves must not take the mount with it
+	tuneCollector()
+	log, logFile, err := logging.New(logging.Options(opts.Config.Log), logDestination())
+	if err != nil {
+		return err
+	}
+	defer logFile.Close()
+	for _, text := range warnings {
+		log.Warn(text)
+	}
+	opts.Log = log
+	m, err := mount.Start(ctx, opts)
+	if err != nil {
+		return err
+	}
+	_ = os.Chdir("/") // so as to keep no other file system busy
+	if inBackground() {
+		leaveParent(opts.Config.Log.File)
+	}
+	_, _ = daemon.SdNotify(false, fmt.Sprintf("%s\nMAINPID=%d", daemon.SdNotifyReady, os.Getpid()))
+
+	select {
+	case <-m.Unmounted():
+	case <-ctx.Done():
+	}
+	_, _ = daemon.SdNotify(false, daemon.SdNotifyStopping)
+	impatient, stop := signal.NotifyContext(context.WithoutCancel(ctx), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	return m.Close(impatient)
+}
+
+func logDestination() io.Writer {
+	if !inBackground() {
+		return os.Stdout
+	}
+	if system, err := syslog.New(syslog.LOG_DAEMON|syslog.LOG_INFO, "cistern"); err == nil {
+		return system
+	}
+	return io.Discard
+}

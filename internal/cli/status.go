@@ -1,0 +1,117 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/logging"
+	"github.com/cistern-fs/cistern/internal/mounttable"
+)
+
+const clearScreen = "\x1b[H\x1b[2J"
+
+func statusCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "status [flags] [PATH]",
+		Short: "Show how much is cached, and how well the caches work",
+		Long: "List the tree at PATH and show how much of it is cached.\n" +
+			"Without PATH, show every mount and count only the files that it has met.",
+		Args: operands(0, 1),
+	}
+	asJSON := c.Flags().Bool("json", false, "print JSON, one line for each report")
+	watch := c.Flags().BoolP("watch", "w", false, "report every second until Ctrl-C")
+	c.RunE = func(c *cobra.Command, args []string) error {
+		targets, err := locateAll(args)
+		if len(args) == 0 && err == nil {
+			targets, err = everyMount()
+		}
+		if err != nil {
+			return err
+		}
+		if *watch && len(targets) > 1 {
+			return errors.New("there are several mounts; name the one to watch")
+		}
+		out, before := c.OutOrStdout(), ""
+		show := func(s control.Status) {
+			if *asJSON {
+				_ = json.NewEncoder(out).Encode(s)
+				return
+			}
+			if *watch && onTerminal() {
+				before = clearScreen
+			}
+			_, _ = io.WriteString(out, before+describeStatus(&s))
+			before = "\n"
+		}
+		for _, t := range targets {
+			request := control.StatusRequest{Path: t.paths[0], List: len(args) > 0, Watch: *watch}
+			err = cmp.Or(err, control.NewClient(t.mount).Status(c.Context(), request, show))
+		}
+		if *watch && errors.Is(err, context.Canceled) {
+			return nil
+		}
+		return err
+	}
+	return c
+}
+
+func everyMount() (targets []target, err error) {
+	table, err := mounttable.Read()
+	if err != nil {
+		return nil, err
+	}
+	for _, dir := range slices.Sorted(maps.Keys(table)) {
+		e := table[dir]
+		if e.Type == mountType && !slices.ContainsFunc(targets, func(t target) bool { return t.mount.Device == e.Device }) {
+			targets = append(targets, target{mount: e, paths: []string{""}})
+		}
+	}
+	if len(targets) == 0 {
+		return nil, errors.New("no bucket is mounted")
+	}
+	return targets, nil
+}
+
+func describeStatus(s *control.Status) string {
+	var b strings.Builder
+	row := func(label, text string) { fmt.Fprintf(&b, "%-12s %s\n", label, logging.Printable(text)) }
+	hitRate := func(hits, misses int64, what string) string {
+		return fmt.Sprintf("%s of %s %s hit", percent(hits, hits+misses), number(hits+misses), what)
+	}
+	source, mode, unlisted := "gs://"+cmp.Or(s.Bucket, "*"), "writable", ""
+	if s.ReadOnly {
+		mode = "read-only"
+	}
+	if !s.Complete {
+		unlisted = "; not listed, so there may be more"
+	}
+	row("Mount", fmt.Sprintf("%s on %s, %s, process %d", source, s.MountPoint, mode, s.PID))
+	row("Tree", fmt.Sprintf("%s has %s, %s%s", s.Path, files(s.Files), size(s.Bytes), unlisted))
+	row("Cached", fmt.Sprintf("%s (%s)", size(s.CachedBytes), percent(s.CachedBytes, s.Bytes)))
+	if f := &s.FileCache; f.Dir != "" {
+		row("File cache", fmt.Sprintf("%s of %s in %s", size(f.UsedBytes), size(f.LimitBytes), f.Dir))
+		row("", fmt.Sprintf("%s; %s evicted (%s)", hitRate(f.Hits, f.Misses, "reads"), counted(f.Evictions, "entry", "entries"), size(f.EvictedBytes)))
+	}
+	m := &s.Metadata
+	row("Metadata", fmt.Sprintf("%s; %s; %s evicted", size(m.UsedBytes), hitRate(m.Hits, m.Misses, "lookups"), number(m.Evictions)))
+	row("Requests", fmt.Sprintf("%s sent, %s saved, not counting the kernel's own hits", number(s.Requests), number(s.RequestsSaved)))
+	row("Downloaded", fmt.Sprintf("%s; %s read ahead, %s of that used", size(s.DownloadedBytes), size(s.PrefetchedBytes), percent(s.PrefetchUsedBytes, s.PrefetchedBytes)))
+	if s.UncommittedFiles > 0 {
+		row("Uncommitted", files(int64(s.UncommittedFiles)))
+	}
+	row("Kernel path", s.ReadPath+": "+s.ReadPathReason)
+	for _, advice := range s.Advice {
+		row("Advice", advice)
+	}
+	return b.String()
+}

@@ -1,0 +1,138 @@
+package control
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/mounttable"
+)
+
+// dialPatience covers a mount that has only just been made.
+const dialPatience = 2 * time.Second
+
+var (
+	errEnded    = errors.New("the mount ended before the command did")
+	errTooLarge = fmt.Errorf("the request is larger than %d MiB; name directories, or split the list", MaxRequestBytes>>20)
+)
+
+// Client speaks to one mount.
+type Client struct {
+	mount mounttable.Entry
+	http  *http.Client
+}
+
+// NewClient connects at each call.
+func NewClient(mount mounttable.Entry) *Client {
+	c := &Client{mount: mount}
+	c.http = &http.Client{Transport: &http.Transport{DialContext: c.dial, DisableKeepAlives: true}}
+	return c
+}
+
+func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
+	for since := time.Now(); ; time.Sleep(bindPause) {
+		conn, err := new(net.Dialer).DialContext(ctx, "unix", Address(c.mount.Device))
+		if err != nil && ctx.Err() == nil && time.Since(since) < dialPatience {
+			continue
+		} else if err != nil {
+			return nil, fmt.Errorf("no Cistern process answers for %s; it has died, or runs in another network namespace, or this is another program's mount", c.mount.Dir)
+		}
+		if err := c.checkPeer(conn); err != nil {
+			_ = conn.Close()
+			return nil, err
+		}
+		return conn, nil
+	}
+}
+
+// checkPeer distrusts the name, since any user may take an abstract one.
+func (c *Client) checkPeer(conn net.Conn) error {
+	server, err := peerUID(conn)
+	switch own := os.Geteuid(); {
+	case err != nil:
+		return err
+	case server != 0 && server != own && server != c.mount.Owner:
+		return fmt.Errorf("the socket of %s is held by user %d, who did not mount it; run the command as that user if that is as it should be", c.mount.Dir, server)
+	case own != 0 && own != server:
+		return fmt.Errorf("%s: %s", c.mount.Dir, notOwner)
+	}
+	return nil
+}
+
+// Status passes each report on.
+func (c *Client) Status(ctx context.Context, r StatusRequest, report func(Status)) error {
+	return post(ctx, c, "/status", r, report)
+}
+
+// Warm returns when the mount has loaded everything.
+func (c *Client) Warm(ctx context.Context, r WarmRequest, report func(Progress)) error {
+	return post(ctx, c, "/warm", r, report)
+}
+
+// Invalidate returns when the kernel's caches have been dropped too.
+func (c *Client) Invalidate(ctx context.Context, r InvalidateRequest) error {
+	return post(ctx, c, "/invalidate", r, func(Progress) {})
+}
+
+// Done returns a reader that ends once the mount's process has finished its work.
+func (c *Client) Done(ctx context.Context) (io.ReadCloser, error) {
+	return c.send(ctx, http.MethodGet, "/done", nil)
+}
+
+// Profile returns one of the profiles of runtime/pprof, such as "heap" or "profile?seconds=10".
+func (c *Client) Profile(ctx context.Context, name string) (io.ReadCloser, error) {
+	return c.send(ctx, http.MethodGet, "/debug/pprof/"+name, nil)
+}
+
+func (c *Client) send(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
+	req, err := http.NewRequestWithContext(ctx, method, "http://cistern"+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	reply, err := c.http.Do(req)
+	if err != nil {
+		return nil, errors.Unwrap(err)
+	}
+	if reply.StatusCode != http.StatusOK {
+		_ = reply.Body.Close()
+		return nil, fmt.Errorf("the mount at %s does not know this command (%s); it may be of another version", c.mount.Dir, reply.Status)
+	}
+	return reply.Body, nil
+}
+
+func post[R request, T Status | Progress](ctx context.Context, c *Client, path string, r R, report func(T)) error {
+	body, err := json.Marshal(r)
+	if err != nil {
+		return err
+	}
+	if len(body) > MaxRequestBytes {
+		return errTooLarge
+	}
+	reply, err := c.send(ctx, http.MethodPost, path, body)
+	if err != nil {
+		return err
+	}
+	defer reply.Close()
+	for lines := json.NewDecoder(reply); ; {
+		var l line[T]
+		switch err := lines.Decode(&l); {
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case err != nil:
+			return errEnded
+		case l.Error != "":
+			return errors.New(l.Error)
+		case l.Done:
+			return nil
+		case l.Report != nil:
+			report(*l.Report)
+		}
+	}
+}

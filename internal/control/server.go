@@ -1,0 +1,149 @@
+package control
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/http/pprof"
+	"os"
+	"time"
+)
+
+const (
+	// A device number is reused as soon as its mount is gone, and that mount's process may still hold the name.
+	bindPause    = 20 * time.Millisecond
+	bindPatience = 5 * time.Second
+
+	notOwner = "only root and the user who mounted may control this mount"
+)
+
+// Server serves one mount's socket.
+type Server struct {
+	http     *http.Server
+	accept   context.Context
+	stop     context.CancelFunc
+	finished chan struct{}
+}
+
+// Serve listens in the background until Close.
+func Serve(device string, service Service, log *slog.Logger) *Server {
+	s := &Server{finished: make(chan struct{})}
+	s.accept, s.stop = context.WithCancel(context.Background())
+	s.http = &http.Server{
+		Handler: handler(service, s.finished), ReadHeaderTimeout: time.Minute,
+		BaseContext: func(net.Listener) context.Context { return s.accept },
+		ErrorLog:    slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+	}
+	go func() {
+		if l := s.listen(Address(device), log); l != nil {
+			context.AfterFunc(s.accept, func() { _ = l.Close() })
+			_ = s.http.Serve(ownerOnly{l})
+		}
+	}()
+	return s
+}
+
+func (s *Server) listen(address string, log *slog.Logger) net.Listener {
+	for pause, since := bindPause, time.Now(); ; {
+		l, err := new(net.ListenConfig).Listen(s.accept, "unix", address)
+		if err == nil {
+			return l
+		}
+		if pause == bindPause && time.Since(since) > bindPatience {
+			log.Warn("commands cannot reach this mount until its socket is free", "error", err)
+			pause = bindPatience
+		}
+		select {
+		case <-s.accept.Done():
+			return nil
+		case <-time.After(pause):
+		}
+	}
+}
+
+// Refuse frees the socket's name and ends the commands under way.
+func (s *Server) Refuse() { s.stop() }
+
+// Close tells those who wait for the mount that it has ended.
+func (s *Server) Close() {
+	s.stop()
+	close(s.finished)
+	_ = s.http.Close()
+}
+
+// ownerOnly turns other users away before it reads from them, so they can hold nothing.
+type ownerOnly struct{ net.Listener }
+
+func (l ownerOnly) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		if uid, err := peerUID(conn); err == nil && (uid == 0 || uid == os.Geteuid()) {
+			return conn, nil
+		}
+		_ = conn.Close()
+	}
+}
+
+func handler(service Service, finished <-chan struct{}) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("POST /status", streamed(service.Status))
+	mux.Handle("POST /warm", streamed(service.Warm))
+	mux.Handle("POST /invalidate", streamed(func(_ context.Context, r InvalidateRequest, _ func(Progress)) error {
+		service.Invalidate(r)
+		return nil
+	}))
+	mux.HandleFunc("GET /done", func(w http.ResponseWriter, _ *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		<-finished
+	})
+	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
+	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+	return mux
+}
+
+type request interface {
+	StatusRequest | WarmRequest | InvalidateRequest
+}
+
+func streamed[R request, T Status | Progress](serve func(context.Context, R, func(T)) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		out, last := json.NewEncoder(w), line[T]{Done: true}
+		asked, err := decode[R](w, r)
+		if err == nil {
+			err = serve(r.Context(), asked, func(report T) {
+				_ = out.Encode(line[T]{Report: &report})
+				_ = http.NewResponseController(w).Flush()
+			})
+		}
+		if errors.Is(err, context.Canceled) {
+			err = errEnded
+		}
+		if err != nil {
+			last.Error = err.Error()
+		}
+		_ = out.Encode(last)
+	}
+}
+
+// decode reads the body to its end, since only then does the server notice a client that leaves.
+func decode[R request](w http.ResponseWriter, r *http.Request) (asked R, err error) {
+	if r.ContentLength > MaxRequestBytes {
+		return asked, errTooLarge
+	}
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, MaxRequestBytes))
+	if err == nil {
+		err = json.Unmarshal(body, &asked)
+	}
+	if err != nil {
+		return asked, fmt.Errorf("the request cannot be read: %w", err)
+	}
+	return asked, nil
+}

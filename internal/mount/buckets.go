@@ -1,0 +1,116 @@
+package mount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/limit"
+	"github.com/cistern-fs/cistern/internal/bucket/meter"
+	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/prefetch"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+const (
+	// attachPatience keeps a wrong endpoint from being waited out as an outage.
+	attachPatience = 10 * time.Second
+	firstSweep     = time.Minute
+	sweepInterval  = time.Hour
+)
+
+// buckets is the connection, limits and retry policy that all buckets of a mount share.
+type buckets struct {
+	*Mount
+	client  *gcs.Client
+	limiter *limit.Limiter
+	policy  retry.Policy
+}
+
+func (m *Mount) connect(ctx context.Context) (*buckets, error) {
+	auth, conn, r := &m.cfg.Auth, &m.cfg.Connection, &m.cfg.Retry
+	client, err := gcs.NewClient(context.WithoutCancel(ctx), gcs.Options{
+		Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: strings.TrimSpace("cistern/" + m.opts.Version + " " + conn.AppName),
+		Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
+		LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: conn.MaxConns, MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
+	})
+	if err != nil {
+		return nil, err
+	}
+	m.onClose(client.Close)
+	return &buckets{Mount: m, client: client, limiter: limit.New(conn.OpsPerSec, conn.BytesPerSec), policy: retry.Policy{
+		Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
+		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall,
+		OnRetry: func(method string, err error, stalled bool) {
+			m.metrics.Retry(stalled)
+			m.opts.Log.Debug("trying a request again", "method", method, "error", err)
+		},
+	}}, nil
+}
+
+// attach builds the layers between the namespace and one bucket.
+func (b *buckets) attach(ctx context.Context, name string) (*namespace.Volume, error) {
+	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
+		return nil, bucket.ErrNotFound
+	}
+	metered := meter.Wrap(b.client.Bucket(name), b.metrics, b.opts.Log)
+	hierarchical, err := b.isHierarchical(ctx, name, metered)
+	if err != nil {
+		return nil, err
+	}
+	root, files := b.cfg.FileSystem.OnlyDir, &b.cfg.FileCache
+	source := b.store.Source(b.cfg.Connection.Endpoint, name, b.limiter.Wrap(retry.Wrap(metered, b.policy)))
+	v := &namespace.Volume{
+		Root: root, Source: source, Tree: b.index.Tree(source, hierarchical, root+format.TempDir),
+		Remote: &upload.Remote{Bucket: source, Name: name, TempDir: root + format.TempDir, Hierarchical: hierarchical, Log: b.opts.Log},
+	}
+	opts := prefetch.Options{Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
+	if files.Prefetch == config.PrefetchDataset && b.disk != nil {
+		opts.Fits = b.disk.Fits
+	}
+	v.Watcher = prefetch.NewWatcher(b.ctx, v.Scope(), opts)
+	if !b.cfg.Mount.ReadOnly {
+		go b.sweep(v.Remote)
+	}
+	return v, nil
+}
+
+// loads is how many files are loaded at once when nobody is waiting to read them.
+func (m *Mount) loads() int { return min(m.cfg.FileCache.MaxDownloads, unlimitedWorkers) }
+
+func (b *buckets) isHierarchical(ctx context.Context, name string, remote bucket.Bucket) (bool, error) {
+	policy := b.policy
+	policy.Deadline = min(policy.Deadline, attachPatience)
+	layout, err := retry.Wrap(remote, policy).Layout(ctx, b.cfg.FileSystem.OnlyDir)
+	switch {
+	case errors.Is(err, bucket.ErrUnavailable):
+		return false, fmt.Errorf("%w; check the network and --custom-endpoint", err)
+	case errors.Is(err, bucket.ErrPermission):
+		return false, fmt.Errorf("%w; give these credentials the role storage.objectViewer, or choose others with --key-file", err)
+	case err != nil:
+		return false, err
+	case layout.Zonal:
+		return false, fmt.Errorf("%q is a zonal bucket, which needs gRPC; Cistern mounts regional and multi-region buckets", name)
+	}
+	return layout.Hierarchical && b.cfg.FileSystem.HNS, nil
+}
+
+func (m *Mount) sweep(remote *upload.Remote) {
+	for pause := firstSweep; ; pause = sweepInterval {
+		select {
+		case <-m.ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		if err := remote.Sweep(m.ctx, m.opts.Hooks.Now()); err != nil {
+			m.opts.Log.Debug("temporary objects were not swept", "bucket", remote.Name, "error", err)
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package mount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/diskcache"
+)
+
+func (m *Mount) serveMetrics(ctx context.Context) error {
+	if m.cfg.Metrics.Port == 0 {
+		return nil
+	}
+	m.registerMetrics()
+	l, err := new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(m.cfg.Metrics.Address, strconv.Itoa(m.cfg.Metrics.Port)))
+	if err != nil {
+		return fmt.Errorf("cannot serve metrics (%w); choose another --prometheus-port", err)
+	}
+	m.metrics.SetHealth(m.health)
+	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
+	go func() { _ = server.Serve(l) }()
+	m.onClose(func() { _ = server.Close() })
+	return nil
+}
+
+// health stays good in an outage: a restart would cure nothing, and break every open file.
+func (m *Mount) health() error {
+	switch phase(m.phase.Load()) {
+	case starting:
+		return errors.New("not mounted yet")
+	case stopping:
+		return errors.New("stopping")
+	default:
+		return nil
+	}
+}
+
+func (m *Mount) diskStats() diskcache.Stats {
+	if m.disk == nil {
+		return diskcache.Stats{}
+	}
+	return m.disk.Stats()
+}
+
+func (m *Mount) registerMetrics() {
+	gauge := func(name, help string, value func() int64) {
+		m.metrics.Gauge("cistern_"+name, help, func() float64 { return float64(value()) })
+	}
+	counter := func(name, help string, value func() int64) {
+		m.metrics.Counter("cistern_"+name+"_total", help, func() float64 { return float64(value()) })
+	}
+	gauge("file_cache_bytes", "Disk space that the file cache takes, for all mounts that share it.", func() int64 { return m.diskStats().Used })
+	gauge("file_cache_limit_bytes", "Disk space that the file cache may take.", func() int64 { return m.diskStats().Capacity })
+	counter("file_cache_evictions", "Entries that this mount has evicted.", func() int64 { return m.diskStats().Evictions })
+	counter("file_cache_evicted_bytes", "Bytes that this mount has evicted.", func() int64 { return m.diskStats().EvictedBytes })
+	counter("file_cache_damaged", "Entries that failed their checksum.", func() int64 { return m.diskStats().Damaged })
+	counter("prefetched_bytes", "Bytes fetched into memory before they were asked for.", func() int64 { return m.store.Stats().PrefetchedBytes })
+	counter("prefetch_used_bytes", "Bytes read from those fetched ahead.", func() int64 { return m.store.Stats().PrefetchUsed })
+	gauge("buffer_bytes", "Memory that holds downloads.", func() int64 { return m.store.Stats().BufferBytes })
+	gauge("stat_cache_bytes", "Memory of the stat cache.", func() int64 { return m.index.Stats().StatBytes })
+	gauge("type_cache_bytes", "Memory of the type cache.", func() int64 { return m.index.Stats().TypeBytes })
+	counter("metadata_cache_hits", "Lookups that the metadata caches answered.", func() int64 { return m.index.Stats().Hits })
+	counter("metadata_cache_misses", "Lookups that went to the bucket.", func() int64 { return m.index.Stats().Misses })
+	counter("metadata_cache_evictions", "Entries that the stat cache has evicted.", func() int64 { return m.index.Stats().Evictions })
+	gauge("inodes", "Files and directories that the kernel holds.", func() int64 { return int64(m.ns.Nodes()) })
+	gauge("uncommitted_files", "Open files with changes that the bucket does not hold yet.", func() int64 {
+		dirty, _ := m.ns.Activity()
+		return int64(dirty)
+	})
+}

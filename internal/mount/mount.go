@@ -1,0 +1,264 @@
+// Package mount puts one mount together, runs it, and answers the commands that are sent to it.
+package mount
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/fusefs"
+	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+const (
+	mib = 1 << 20
+	// unlimitedWorkers stands for a count of -1, where something has to be allocated for each.
+	unlimitedWorkers = 1024
+)
+
+// Options describes a mount.
+type Options struct {
+	Bucket     string // "" shows every bucket
+	MountPoint string
+	Config     *config.Config
+	Version    string
+	Log        *slog.Logger
+	Hooks      Hooks
+}
+
+// Hooks lets a test set the clock and fail calls to the disk.
+type Hooks struct {
+	Now  func() time.Time
+	Fail func(call string) error
+	// NoKernelEntries keeps the kernel, which has its own clock, from caching names.
+	NoKernelEntries bool
+}
+
+type phase int32
+
+const (
+	starting phase = iota
+	serving
+	stopping
+)
+
+// Mount is a running file system.
+type Mount struct {
+	opts    Options
+	cfg     *config.Config
+	point   fusefs.MountPoint
+	metrics *metrics.Set
+	disk    *diskcache.Cache // nil without a file cache
+	store   *content.Store
+	index   *index.Cache
+	ns      *namespace.Namespace
+	server  *fusefs.Server
+	control *control.Server // nil if the mount's device is unknown
+
+	ctx       context.Context // of the work that the mount starts by itself
+	cancel    context.CancelFunc
+	closers   []func() // run last to first
+	closeOnce sync.Once
+	served    chan struct{} // closed when the kernel has let go
+	phase     atomic.Int32
+}
+
+// Start returns once the mount works. ctx bounds only the start.
+func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
+	if opts.Hooks.Now == nil {
+		opts.Hooks.Now = time.Now
+	}
+	m := &Mount{opts: opts, cfg: opts.Config, metrics: metrics.New(), served: make(chan struct{})}
+	m.ctx, m.cancel = context.WithCancel(context.WithoutCancel(ctx))
+	defer func() {
+		if err != nil {
+			m.close()
+		}
+	}()
+	if m.point, err = fusefs.Prepare(opts.MountPoint, opts.Log); err != nil {
+		return nil, err
+	}
+	for _, step := range []func(context.Context) error{m.checkDirs, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount} {
+		if err := step(ctx); err != nil {
+			return nil, err
+		}
+	}
+	m.phase.Store(int32(serving))
+	opts.Log.Info("mounted", "bucket", opts.Bucket, "dir", m.point.String(), "version", opts.Version)
+	return m, nil
+}
+
+func (m *Mount) onClose(closer func()) { m.closers = append(m.closers, closer) }
+
+// checkDirs refuses a directory that the mount would hide, since the mount would then wait for itself.
+func (m *Mount) checkDirs(context.Context) error {
+	dirs := map[string]string{"--cache-dir": m.cfg.FileCache.Dir, "--log-file": m.cfg.Log.File}
+	if !m.cfg.Mount.ReadOnly {
+		dirs["--temp-dir"] = m.cfg.Write.TempDir
+	}
+	table, err := mounttable.Read()
+	if err != nil {
+		return err
+	}
+	table[m.point.String()] = mounttable.Entry{Dir: m.point.String(), Type: "fuse"}
+	for flag, dir := range dirs {
+		if place, err := table.Locate(dir); dir != "" && err == nil && place.Mount.Dir == m.point.String() {
+			return fmt.Errorf("%s %s lies inside the mount point; choose a place outside it", flag, dir)
+		}
+	}
+	return nil
+}
+
+func (m *Mount) openCaches(context.Context) (err error) {
+	files, meta := &m.cfg.FileCache, &m.cfg.Metadata
+	if files.Dir != "" {
+		m.disk, err = diskcache.Open(diskcache.Options{
+			Dir: files.Dir, Limit: files.MaxSize, Epoch: files.Eviction == config.EvictionEpoch, Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
+		})
+		if err != nil {
+			return fmt.Errorf("%w; give --cache-dir a directory that this user may write to", err)
+		}
+		m.onClose(m.disk.Close)
+	}
+	m.store, err = content.NewStore(content.Options{
+		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
+		Memory: m.bufferMemory() - m.requestMemory(), MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
+		Metrics: m.metrics, Log: m.opts.Log, OnDamage: func(o *content.Object) { m.ns.Damaged(o) },
+	})
+	if err != nil {
+		return err
+	}
+	m.onClose(m.store.Close)
+
+	fs := &m.cfg.FileSystem
+	opts := index.Options{
+		TTL: meta.TTL, NegativeTTL: meta.NegativeTTL, ListTTL: m.cfg.Mount.ListCacheTTL, StatBytes: meta.StatCacheSize, TypeBytes: meta.TypeCacheSize,
+		ImplicitDirs: fs.ImplicitDirs, Owners: fs.PosixMetadata, Xattrs: fs.Xattrs, Now: m.opts.Hooks.Now,
+	}
+	if meta.Prefetch {
+		opts.ListAhead, opts.BurstEntries = min(meta.PrefetchWorkers, unlimitedWorkers), meta.PrefetchEntries
+	}
+	m.index = index.New(opts)
+	m.onClose(m.index.Close)
+	return nil
+}
+
+// bufferMemory gives each core enough for a few streams, and leaves most of a container's memory to the job.
+func (m *Mount) bufferMemory() int64 {
+	if m.cfg.BufferMemory > 0 {
+		return m.cfg.BufferMemory
+	}
+	bytes := max(64*mib*int64(runtime.GOMAXPROCS(0)), 160*mib)
+	if limit, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)(); err == nil {
+		bytes = min(bytes, max(int64(limit/8), 16*mib))
+	}
+	return bytes
+}
+
+// requestMemory is the share of the buffers that holds the kernel's requests, writes above all.
+func (m *Mount) requestMemory() int64 { return m.bufferMemory() / 5 }
+
+func (m *Mount) openNamespace(ctx context.Context) error {
+	cfg, fs := m.cfg, &m.cfg.FileSystem
+	spooler := upload.New(upload.Options{
+		TempDir: cfg.Write.TempDir, Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads,
+		Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
+	})
+	if !cfg.Mount.ReadOnly {
+		// A container that only reads may have no /tmp that it can write to.
+		if err := spooler.Prepare(); err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) {
+			return fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
+		} else if err != nil {
+			m.opts.Log.Warn("files cannot be written until --temp-dir can", "error", err)
+		}
+	}
+	buckets, err := m.connect(ctx)
+	if err != nil {
+		return err
+	}
+	m.ns, err = namespace.New(ctx, namespace.Options{
+		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: spooler,
+		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, Owners: fs.PosixMetadata,
+		TTL: cfg.Metadata.TTL, ListTTL: cfg.Mount.ListCacheTTL, NoStatCache: cfg.Metadata.StatCacheSize == 0,
+		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks,
+		RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Now: m.opts.Hooks.Now, Log: m.opts.Log,
+	})
+	if err == nil {
+		m.onClose(m.ns.Close)
+	}
+	return err
+}
+
+func (m *Mount) listOnMount(ctx context.Context) error {
+	list := func(ctx context.Context) error {
+		return m.Warm(ctx, control.WarmRequest{Paths: []string{""}, MetadataOnly: true}, func(control.Progress) {})
+	}
+	switch m.cfg.Metadata.PrefetchOnMount {
+	case config.MountPrefetchSync:
+		return list(ctx)
+	case config.MountPrefetchAsync:
+		go func() {
+			if err := list(m.ctx); err != nil && m.ctx.Err() == nil {
+				m.opts.Log.Warn("the bucket was not listed in full", "error", err)
+			}
+		}()
+	case config.MountPrefetchDisabled:
+	}
+	return nil
+}
+
+func (m *Mount) mount(context.Context) (err error) {
+	opts := fusefs.Options{
+		Mount: m.cfg.Mount, Source: cmp.Or(m.opts.Bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
+		RequestMemory: m.requestMemory(), NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Log: m.opts.Log,
+	}
+	if m.disk == nil {
+		opts.NoPassthrough = "passthrough needs a file cache"
+	} else if !m.disk.Local() {
+		opts.NoPassthrough = "passthrough needs a cache on a local disk"
+	}
+	if m.server, err = fusefs.Mount(m.point, m.ns, opts); err != nil {
+		return err
+	}
+	if m.server.Device != "" {
+		m.control = control.Serve(m.server.Device, m, m.opts.Log)
+	} else {
+		m.opts.Log.Warn("commands cannot reach this mount, since this kernel does not say which one its descriptor is")
+	}
+	go func() {
+		defer close(m.served)
+		m.server.Serve()
+	}()
+	return nil
+}
+
+func (m *Mount) close() {
+	m.closeOnce.Do(func() {
+		if m.control != nil {
+			m.control.Refuse()
+			defer m.control.Close()
+		}
+		m.cancel()
+		for _, closer := range slices.Backward(m.closers) {
+			closer()
+		}
+	})
+}

@@ -1,0 +1,144 @@
+package mount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/control"
+)
+
+const (
+	// listPatience is how long a listing may go without an answer before status reports what it knows.
+	listPatience  = 2 * time.Second
+	watchInterval = time.Second
+	relistAfter   = time.Minute
+)
+
+// census counts the files of a tree.
+type census struct {
+	mu                   sync.Mutex
+	files, bytes, cached int64
+	complete             bool
+	keep                 bool
+	kept                 []*content.Object // so that a watch can count them again without a request
+	taken                time.Time
+}
+
+func (c *census) add(o *content.Object) error {
+	cached := o.Cached()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.files, c.bytes, c.cached = c.files+1, c.bytes+o.Size, c.cached+cached
+	if c.keep {
+		c.kept = append(c.kept, o)
+	}
+	return nil
+}
+
+func (c *census) recount() {
+	c.cached = 0
+	for _, o := range c.kept {
+		c.cached += o.Cached()
+	}
+}
+
+// Status implements control.Service.
+func (m *Mount) Status(ctx context.Context, r control.StatusRequest, report func(control.Status)) (err error) {
+	for c := new(census); ; {
+		if c.complete && time.Since(c.taken) < relistAfter {
+			c.recount()
+		} else if c, err = m.count(ctx, r); err != nil {
+			return err
+		}
+		if report(m.status(r.Path, c)); !r.Watch {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(watchInterval):
+		}
+	}
+}
+
+func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, error) {
+	if r.List {
+		c, err := m.countListed(ctx, r)
+		if errors.Is(err, bucket.ErrNotFound) {
+			return nil, fmt.Errorf("%q does not exist in the mount", r.Path)
+		} else if err == nil || ctx.Err() != nil {
+			return c, err
+		}
+	}
+	c := new(census)
+	scopes, err := m.ns.Locate(ctx, r.Path, true)
+	for _, s := range scopes {
+		_ = s.EachKnown(c.add)
+	}
+	return c, err
+}
+
+func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*census, error) {
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	stalled := time.AfterFunc(listPatience, giveUp)
+	defer stalled.Stop()
+	c := &census{complete: true, keep: r.Watch, taken: time.Now()}
+	scopes, err := m.ns.Locate(ctx, r.Path, false)
+	for i := 0; i < len(scopes) && err == nil; i++ {
+		err = scopes[i].Each(ctx, false, func(o *content.Object) error {
+			stalled.Reset(listPatience)
+			return c.add(o)
+		})
+	}
+	return c, err
+}
+
+func (m *Mount) status(inside string, c *census) control.Status {
+	disk, store, index := m.diskStats(), m.store.Stats(), m.index.Stats()
+	readPath, reason := m.server.ReadPath()
+	dirty, _ := m.ns.Activity()
+	s := control.Status{
+		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.opts.Bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
+		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
+		ReadPath: string(readPath), ReadPathReason: reason,
+		FileCache: control.FileCacheStatus{
+			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
+			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged,
+		},
+		Metadata: control.MetadataStatus{UsedBytes: index.StatBytes + index.TypeBytes, Hits: index.Hits, Misses: index.Misses, Evictions: index.Evictions},
+		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + index.Hits, DownloadedBytes: store.DownloadedBytes,
+		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, UncommittedFiles: dirty,
+	}
+	s.Advice = advise(m.cfg, &s)
+	return s
+}
+
+func advise(cfg *config.Config, s *control.Status) []string {
+	advice, files := []string{}, &s.FileCache
+	switch thrashing := files.EvictedBytes > files.LimitBytes; {
+	case files.Dir == "":
+		advice = append(advice, "There is no file cache. Mount with --cache-dir to keep what is read.")
+	case thrashing && cfg.FileCache.Eviction == config.EvictionLRU:
+		advice = append(advice, "The cache has evicted more than it can hold. Give it more room or, for repeated passes over one data set, use --file-cache-eviction=epoch.")
+	case thrashing:
+		advice = append(advice, "The cache has evicted more than it can hold. Give it more room.")
+	case s.Bytes > files.LimitBytes:
+		advice = append(advice, fmt.Sprintf("This tree (%s) is larger than the cache (%s). Raise --file-cache-max-size-mb or free space.", size(s.Bytes), size(files.LimitBytes)))
+	}
+	if s.Metadata.Evictions > 0 && cfg.Metadata.StatCacheSize > 0 {
+		advice = append(advice, "The stat cache is full. Raise --stat-cache-max-size-mb; 1 MiB holds about 10,000 files.")
+	}
+	if files.DamagedEntries > 0 {
+		advice = append(advice, "Cache entries have failed their checksums and were fetched again. Check the cache's disk.")
+	}
+	return advice
+}

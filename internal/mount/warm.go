@@ -1,0 +1,182 @@
+package mount
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/control"
+)
+
+const (
+	progressInterval = 100 * time.Millisecond
+	pathsAtOnce      = 32
+)
+
+type objectName struct {
+	source *content.Source
+	name   string
+}
+
+// warming is one run of the warm command.
+type warming struct {
+	*Mount
+	asked control.WarmRequest
+
+	mu        sync.Mutex // guards the rest
+	progress  control.Progress
+	wanted    map[objectName]*content.Object
+	footprint int64
+	tooMuch   int64 // bytes that were left out for want of room
+	missing   []string
+}
+
+// Warm implements control.Service. It lists first, so that it can tell whether the data will fit.
+func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(control.Progress)) error {
+	if r.Shards > 0 && r.Shard >= r.Shards {
+		return fmt.Errorf("there is no shard %d of %d; they count from 0", r.Shard, r.Shards)
+	}
+	if m.disk == nil && !r.MetadataOnly {
+		return errors.New("this mount has no file cache; mount with --cache-dir, or warm with --metadata-only")
+	}
+	w := &warming{Mount: m, asked: r, wanted: map[objectName]*content.Object{}}
+	if err := w.reporting(report, func() error { return w.list(ctx) }); err != nil {
+		return err
+	}
+	w.progress.Listed, w.progress.Warning = true, w.warning()
+	report(w.progress)
+	w.progress.Warning = ""
+	if err := w.reporting(report, func() error { return w.load(ctx) }); err != nil {
+		return err
+	}
+	report(w.progress)
+	switch len(w.missing) {
+	case 0:
+		return nil
+	case 1:
+		return fmt.Errorf("%q does not exist in the mount", w.missing[0])
+	}
+	return fmt.Errorf("%q and %d more do not exist in the mount", slices.Min(w.missing), len(w.missing)-1)
+}
+
+func (w *warming) locked(f func()) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	f()
+}
+
+func (w *warming) reporting(report func(control.Progress), work func() error) error {
+	done := make(chan error)
+	go func() { done <- work() }()
+	for {
+		select {
+		case err := <-done:
+			return err
+		case <-time.After(progressInterval):
+			var p control.Progress
+			w.locked(func() { p = w.progress })
+			report(p)
+		}
+	}
+}
+
+func (w *warming) list(ctx context.Context) error {
+	return forEach(ctx, w.asked.Paths, pathsAtOnce, func(ctx context.Context, path string) error {
+		scopes, err := w.ns.Locate(ctx, path, false)
+		if errors.Is(err, bucket.ErrNotFound) {
+			w.locked(func() { w.missing = append(w.missing, path) })
+			return nil
+		}
+		for _, s := range scopes {
+			err = cmp.Or(err, s.Each(ctx, true, w.add))
+		}
+		return err
+	})
+}
+
+// add keeps only what fits: loading more would evict what was loaded first.
+func (w *warming) add(o *content.Object) error {
+	if shards := w.asked.Shards; shards > 0 {
+		hash := fnv.New32a()
+		if _, _ = hash.Write([]byte(o.Name)); uint32(uint64(hash.Sum32()*goldenRatio)*uint64(shards)>>32) != w.asked.Shard {
+			return nil
+		}
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch name := (objectName{o.Source, o.Name}); {
+	case w.asked.MetadataOnly:
+	case w.wanted[name] != nil || !o.Cacheable() && o.Size > 0:
+		return nil
+	case !w.disk.Fits(w.footprint + o.Footprint()):
+		w.tooMuch += o.Size
+		return nil
+	default:
+		w.wanted[name], w.footprint = o, w.footprint+o.Footprint()
+	}
+	w.progress.Files++
+	w.progress.Bytes += o.Size
+	return nil
+}
+
+// goldenRatio spreads the hashes of names that differ only in their last digits. Every machine of a
+// fleet must deal names out alike, so neither this nor the hash may change.
+const goldenRatio = 0x9e3779b1
+
+func (w *warming) warning() string {
+	switch {
+	case w.tooMuch > 0:
+		return fmt.Sprintf("%s cannot fit in the cache of %s, so only %s is loaded; raise --file-cache-max-size-mb or free space",
+			size(w.progress.Bytes+w.tooMuch), size(w.diskStats().Capacity), size(w.progress.Bytes))
+	case w.asked.MetadataOnly && w.index.Stats().Evictions > 0:
+		return "the stat cache cannot hold everything that was listed; raise --stat-cache-max-size-mb"
+	}
+	return ""
+}
+
+func (w *warming) load(ctx context.Context) error {
+	objects := slices.SortedFunc(maps.Values(w.wanted), func(a, b *content.Object) int { return cmp.Compare(a.Name, b.Name) })
+	w.wanted = nil
+	return forEach(ctx, objects, w.loads(), func(ctx context.Context, o *content.Object) error {
+		err := o.Load(ctx, func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) })
+		switch {
+		case errors.Is(err, bucket.ErrNotFound):
+			w.locked(func() { w.missing = append(w.missing, o.Name) })
+		case err != nil:
+			return fmt.Errorf("loading %q: %w", o.Name, err)
+		default:
+			w.locked(func() { w.progress.LoadedFiles++ })
+		}
+		return nil
+	})
+}
+
+// forEach stops at the first error.
+func forEach[T string | *content.Object](ctx context.Context, items []T, atOnce int, do func(context.Context, T) error) error {
+	group, running := errgroup.WithContext(ctx)
+	group.SetLimit(atOnce)
+	for i := 0; i < len(items) && running.Err() == nil; i++ {
+		group.Go(func() error { return do(running, items[i]) })
+	}
+	return cmp.Or(group.Wait(), ctx.Err())
+}
+
+func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
+
+// Invalidate implements control.Service.
+func (m *Mount) Invalidate(r control.InvalidateRequest) {
+	for _, path := range r.Paths {
+		m.ns.Invalidate(path)
+	}
+}
