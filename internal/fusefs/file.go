@@ -100,11 +100,13 @@ var endOfFile = fuse.ReadResultData(nil)
 func (fs *fileSystem) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	c, r := fs.begin(opRead, interrupt, &in.InHeader), replies.Get().(*reply)
 	err := fs.ns.Read(c.caller, c.node, buf, int64(in.Offset), &r.result)
-	if err != nil || r.Size() == 0 {
-		r.Done()
-		return endOfFile, c.end(err)
+	if err == nil && r.Size() > 0 {
+		return r, c.end(nil)
 	}
-	return r, c.end(nil)
+	if r.Done(); err != nil {
+		return nil, c.end(err) // go-fuse lets the status of a result replace the call's
+	}
+	return endOfFile, c.end(nil)
 }
 
 func (fs *fileSystem) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
