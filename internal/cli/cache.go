@@ -12,11 +12,12 @@ import (
 
 func cacheCommand() *cobra.Command {
 	c := &cobra.Command{
-		Use:   "cache",
+		Use:   "cache usage|verify|clear DIR",
 		Short: "Measure, verify or clear a cache directory",
 		Long:  "Act on this user's entries in a --cache-dir. Mounts may be using it.",
-		Args:  cobra.NoArgs,
-		RunE:  func(c *cobra.Command, _ []string) error { return c.Help() },
+		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
+
+		DisableFlagsInUseLine: true,
 	}
 	asJSON := c.PersistentFlags().Bool("json", false, "print JSON")
 	add := func(name, short string, act func(context.Context, string) (diskcache.Report, error), describe func(diskcache.Report) string) {

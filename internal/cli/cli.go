@@ -108,10 +108,14 @@ func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 func operands(least, most int) cobra.PositionalArgs {
 	return func(c *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
-			return fmt.Errorf("usage: %s; see %s --help", c.UseLine(), c.CommandPath())
+			return usageError(c)
 		}
 		return nil
 	}
+}
+
+func usageError(c *cobra.Command) error {
+	return fmt.Errorf("usage: %s; see %s --help", c.UseLine(), c.CommandPath())
 }
 
 func warn(c *cobra.Command, text string) { c.PrintErrln("cistern: warning:", logging.Printable(text)) }

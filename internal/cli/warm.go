@@ -1,10 +1,10 @@
 package cli
 
 import (
+	"bufio"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"os"
 	"strconv"
@@ -42,7 +42,7 @@ func warmCommand() *cobra.Command {
 			}
 			paths = append(paths, listed...)
 		} else if len(paths) == 0 {
-			return operands(1, 1)(c, paths)
+			return usageError(c)
 		}
 		targets, err := locateAll(paths)
 		for i := 0; i < len(targets) && err == nil; i++ {
@@ -73,16 +73,20 @@ func readList(name string) (paths []string, err error) {
 		}
 		defer file.Close()
 	}
-	text, err := io.ReadAll(io.LimitReader(transform.NewReader(file, unicode.BOMOverride(transform.Nop)), control.MaxRequestBytes+1))
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the list of paths: %w", err)
-	} else if len(text) > control.MaxRequestBytes {
-		return nil, fmt.Errorf("the list %s is larger than %d MiB; name directories, or split it", name, control.MaxRequestBytes>>20)
-	}
-	for line := range strings.FieldsFuncSeq(string(text), func(r rune) bool { return r == '\n' || r == '\r' }) {
-		if strings.TrimSpace(line) != "" {
-			paths = append(paths, line)
+	lines := bufio.NewScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
+	count, total := 0, 0
+	for ; lines.Scan(); count++ {
+		if total += len(lines.Bytes()) + 1; total > control.MaxRequestBytes {
+			return nil, fmt.Errorf("the list %s is larger than %d MiB; name directories, or split it", name, control.MaxRequestBytes>>20)
 		}
+		if path := lines.Text(); strings.TrimSpace(path) != "" {
+			paths = append(paths, path)
+		}
+	}
+	if err := lines.Err(); errors.Is(err, bufio.ErrTooLong) {
+		return nil, fmt.Errorf("%s: line %d is longer than any path; put one path on each line", name, count+1)
+	} else if err != nil {
+		return nil, fmt.Errorf("cannot read the list of paths: %w", err)
 	}
 	if len(paths) == 0 {
 		return nil, fmt.Errorf("the list %s names no path", name)

@@ -12,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Errors of a claim or a seal. Any other error means that the cache cannot take the data now.
@@ -99,7 +101,10 @@ func (c *Cache) Close() {
 }
 
 // Local reports whether the cache is on a file system of this machine.
-func (c *Cache) Local() bool { return !c.home.Load().remote }
+func (c *Cache) Local() bool { return c.home.Load().fsType != unix.NFS_SUPER_MAGIC }
+
+// Stacked reports whether the cache's file system lies on another, as a container's root does.
+func (c *Cache) Stacked() bool { return c.home.Load().fsType == unix.OVERLAYFS_SUPER_MAGIC }
 
 // Stats is the state of the whole cache, and this process's share of its history.
 type Stats struct {

@@ -15,7 +15,7 @@ type home struct {
 	dir    *os.File
 	ledger *ledger
 	unit   int64 // the file system's unit of allocation
-	remote bool
+	fsType int64
 }
 
 func openHome(shared string) (*home, error) {
@@ -27,7 +27,7 @@ func openHome(shared string) (*home, error) {
 	fs, err := h.statfs()
 	if err == nil {
 		// NFS reports its transfer size as the block size.
-		h.unit, h.remote = min(max(fs.Bsize, 512), 64<<10), fs.Type == unix.NFS_SUPER_MAGIC
+		h.unit, h.fsType = min(max(fs.Bsize, 512), 64<<10), fs.Type
 		h.ledger, err = openLedger(dir)
 	}
 	if err != nil {

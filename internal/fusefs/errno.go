@@ -39,6 +39,7 @@ var errnos = []struct {
 	{namespace.ErrBucketRoot, syscall.EPERM},
 	{namespace.ErrNoAttribute, syscall.ENODATA},
 	{namespace.ErrTooMuch, syscall.ENOSPC},
+	{upload.ErrTooMany, syscall.EMFILE},
 	{upload.ErrSpool, syscall.EIO},
 	{errors.ErrUnsupported, syscall.ENOTSUP},
 	{context.Canceled, syscall.EINTR},
@@ -62,7 +63,7 @@ func errnoOf(err error) syscall.Errno {
 // levelOf logs the failures whose errno does not tell the user their cause.
 func levelOf(errno syscall.Errno) slog.Level {
 	switch errno {
-	case syscall.EIO, syscall.ENOSPC:
+	case syscall.EIO, syscall.ENOSPC, syscall.EMFILE:
 		return slog.LevelError
 	case syscall.EACCES, syscall.EBUSY:
 		return slog.LevelWarn

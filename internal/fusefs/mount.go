@@ -32,6 +32,7 @@ type Options struct {
 	Xattrs        bool
 	CheckAtOpen   bool
 	NoPassthrough string // why the file cache rules it out; "" if it does not
+	StackedCache  bool   // the file cache is on an overlay
 	RequestMemory int64  // bounds the buffers of writes that are being served
 	// NoKernelEntries makes the kernel look every name up, so that TTLs follow the namespace's clock alone.
 	NoKernelEntries bool
@@ -106,6 +107,8 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	// A mount that offers passthrough counts as stacked, which limits what can be mounted over it.
 	if !opts.ReadOnly || opts.NoPassthrough != "" {
 		o.DisabledCapabilities |= fuse.CAP_PASSTHROUGH
+	} else if opts.StackedCache {
+		o.MaxStackDepth = 2
 	}
 	var flagWords []string
 	flags := uintptr(unix.MS_NOSUID | unix.MS_NODEV)

@@ -234,6 +234,8 @@ func (m *Mount) mount(context.Context) (err error) {
 		opts.NoPassthrough = "passthrough needs a file cache"
 	} else if !m.disk.Local() {
 		opts.NoPassthrough = "passthrough needs a cache on a local disk"
+	} else {
+		opts.StackedCache = m.disk.Stacked()
 	}
 	if m.server, err = fusefs.Mount(m.point, m.ns, opts); err != nil {
 		return err

@@ -2,11 +2,13 @@ package namespace
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/index"
 )
@@ -75,21 +77,33 @@ func (ns *Namespace) Invalidate(path string) {
 		}
 		ns.expireTree(top, d)
 	} else if v := top.dir.volume; v != nil {
-		ns.expirePath(v, top, names, d)
+		ns.expirePath(v, v.Root, top, names, d)
 	} else if v, top = ns.volumes[names[0]], top.dir.children[names[0]]; v != nil {
-		ns.expirePath(v, top, names[1:], d)
+		ns.expirePath(v, v.Root, top, names[1:], d)
 	}
 	ns.mu.Unlock()
 	ns.tell(d)
+}
+
+// unsettle invalidates a name if the call that was to change it has failed in a way that leaves its
+// outcome open. The kernel hears of it only after the call's reply, which it waits for.
+func (ns *Namespace) unsettle(err error, parent *Node, name string) {
+	if !errors.Is(err, bucket.ErrUnavailable) && !errors.Is(err, bucket.ErrPermission) && !errors.Is(err, ErrMovedInPart) {
+		return
+	}
+	d := &drops{entries: map[ID][]string{}}
+	ns.mu.Lock()
+	defer ns.mu.Unlock()
+	ns.expirePath(parent.dir.volume, parent.dir.path, parent, []string{name}, d)
+	go ns.tell(d)
 }
 
 func split(path string) []string {
 	return strings.FieldsFunc(path, func(r rune) bool { return r == '/' })
 }
 
-// expirePath and expireTree require Namespace.mu. The node n is nil where the kernel knows none.
-func (ns *Namespace) expirePath(v *Volume, n *Node, names []string, d *drops) {
-	dir := v.Root
+// expirePath and expireTree require Namespace.mu. The node n of dir is nil if the kernel knows none.
+func (ns *Namespace) expirePath(v *Volume, dir string, n *Node, names []string, d *drops) {
 	for i, name := range names {
 		// A directory on the way may be remembered as absent, or as a file.
 		e, known := v.Tree.Peek(dir, name)

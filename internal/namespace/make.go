@@ -77,10 +77,11 @@ func (ns *Namespace) make(ctx context.Context, parent *Node, name string, create
 	}
 	defer release()
 	s, err := create(v, path)
+	name = strings.TrimSuffix(name, "/")
+	ns.unsettle(err, parent, name)
 
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
-	name = strings.TrimSuffix(name, "/")
 	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrExists) {
 		ns.doubt(parent, name)
 		go ns.kernel.DropEntry(parent.id, name)

@@ -34,6 +34,7 @@ func (ns *Namespace) Unlink(ctx context.Context, parent *Node, name string) erro
 	}
 	if err != nil && !errors.Is(err, bucket.ErrNotFound) {
 		ns.cancelRemoval(gone)
+		ns.unsettle(err, parent, name)
 		return ns.conflict(err, n)
 	}
 	ns.mu.Lock()
@@ -152,6 +153,7 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *Node, name string) error
 	}
 	defer release()
 	if err := ns.removeEmpty(ctx, n); err != nil {
+		ns.unsettle(err, parent, name)
 		return err
 	}
 	ns.mu.Lock()

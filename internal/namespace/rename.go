@@ -67,9 +67,13 @@ func (ns *Namespace) Rename(ctx context.Context, from *Node, oldName string, to 
 		return ErrBusy
 	}
 	if r.node.dir != nil {
-		return ns.renameDir(ctx, r)
+		err = ns.renameDir(ctx, r)
+	} else {
+		err = ns.renameFile(r)
 	}
-	return ns.renameFile(r)
+	ns.unsettle(err, from, oldName)
+	ns.unsettle(err, to, newName)
+	return err
 }
 
 func (ns *Namespace) movable(top *Node) bool {

@@ -48,11 +48,6 @@ func (ns *Namespace) renameDir(ctx context.Context, r *renaming) (err error) {
 	if err != nil {
 		ns.opts.Log.Error("a directory was moved only in part; each object is under one of its two names",
 			"bucket", r.volume.Remote.Name, "from", r.oldPath, "to", r.newPath, "error", err)
-		d := &drops{entries: map[ID][]string{r.to.id: {r.newName}}}
-		ns.doubt(r.from, r.oldName)
-		ns.doubt(r.to, r.newName)
-		ns.expireTree(r.node, d)
-		go ns.tell(d)
 		// Not as a conflict, which the kernel would try again.
 		return fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
 	}

@@ -64,8 +64,11 @@ type spool struct {
 }
 
 func (s *Spooler) newSpool() (*spool, error) {
+	if !s.descriptors.TryAcquire(1) {
+		return nil, ErrTooMany
+	}
 	sp := &spool{spooler: s}
-	return sp, s.call("spool-create", func() error {
+	err := s.call("spool-create", func() error {
 		dir, err := privatedir.Open(s.opts.TempDir, spoolDir)
 		if err != nil {
 			return err
@@ -80,6 +83,10 @@ func (s *Spooler) newSpool() (*spool, error) {
 		sp.File = os.NewFile(uintptr(fd), filepath.Join(dir.Name(), name))
 		return nil
 	})
+	if err != nil {
+		s.descriptors.Release(1)
+	}
+	return sp, err
 }
 
 func (s *spool) write(p []byte, off int64) error {
@@ -141,11 +148,11 @@ func (s *spool) saved() {
 	}
 }
 
-func (s *spool) unlink() { _ = os.Remove(s.Name()) }
-
-func (s *spool) remove() {
-	s.unlink()
-	_ = s.Close()
+// surrender returns the file, which no longer has a name, for the caller to close.
+func (s *spool) surrender() *os.File {
+	_ = os.Remove(s.Name())
+	s.spooler.descriptors.Release(1)
+	return s.File
 }
 
 func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }

@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
@@ -28,6 +29,7 @@ var (
 	ErrTooLarge = errors.New("larger than an object can be")
 	ErrNoSpace  = errors.New("no room in --temp-dir")
 	ErrSpool    = errors.New("cannot use --temp-dir")
+	ErrTooMany  = fmt.Errorf("%w for more files at once; raise the limit on open files", ErrSpool)
 	// ErrClosed comes from a call that lost a race with Close.
 	ErrClosed = errors.New("the writer is closed")
 
@@ -46,10 +48,18 @@ type Options struct {
 }
 
 // Spooler makes the writers of one mount.
-type Spooler struct{ opts Options }
+type Spooler struct {
+	opts Options
+	// descriptors leaves half of the process's to the sockets that commits need.
+	descriptors *semaphore.Weighted
+}
 
 // New touches nothing on disk.
-func New(opts Options) *Spooler { return &Spooler{opts} }
+func New(opts Options) *Spooler {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	return &Spooler{opts: opts, descriptors: semaphore.NewWeighted(int64(limit.Cur / 2))}
+}
 
 // Stored is the object that a file's next commit replaces. A new file has generation 0, and an
 // unlinked one no name.
@@ -265,7 +275,7 @@ func (w *Writer) spoolBytes(ctx context.Context, p []byte, off int64) error {
 // fail gives the changes up, since some are missing, and frees their space.
 func (w *Writer) fail(err error) error {
 	switch {
-	case errors.Is(err, ErrNoSpace):
+	case errors.Is(err, ErrNoSpace), errors.Is(err, ErrSpool):
 	case isFull(err):
 		err = fmt.Errorf("%w: %w", ErrNoSpace, err)
 	default:
@@ -279,7 +289,7 @@ func (w *Writer) fail(err error) error {
 func (w *Writer) end(reason error) {
 	w.abortStream()
 	if w.spool != nil {
-		w.spool.remove()
+		_ = w.spool.surrender().Close()
 	}
 	w.spool, w.broken = nil, reason
 }
@@ -316,8 +326,7 @@ func (w *Writer) Close(cache func(*os.File)) {
 	}
 	defer w.leave()
 	if w.spool != nil && !w.Dirty() && w.unspooled == 0 {
-		w.spool.unlink()
-		cache(w.spool.File)
+		cache(w.spool.surrender())
 		w.spool = nil
 	}
 	w.end(ErrClosed)

@@ -1,0 +1,238 @@
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/cistern-fs/cistern/internal/checksum"
+	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+var (
+	names = rapid.SampledFrom([]string{"a", "b", "a.b", "c é?#%"})
+	// Sizes lie around the edges of a page, a block, a small file, an append and a streamed file.
+	sizes = rapid.OneOf(rapid.IntRange(0, 9000), rapid.IntRange(0, 9000), rapid.IntRange(0, 300*kib),
+		rapid.SampledFrom([]int{0, 1, 4096, 256 * kib, mib, mib + 1, 2*mib + 5, 3 * mib, 9 * mib}))
+	payload = noise(0, 10*mib)
+)
+
+// machine runs the same operations on a mount and on a tree.
+type machine struct {
+	*mounted
+	tree         *tree
+	flags        []string
+	hierarchical bool
+	stepClock    func(time.Duration) // nil if the TTLs are endless
+	handles      []*handle
+	verified     map[*gcstest.Object]*byte
+}
+
+func TestModel(t *testing.T) {
+	t.Parallel()
+	needFUSE(t)
+	rapid.Check(t, func(t *rapid.T) {
+		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical"), verified: map[*gcstest.Object]*byte{}}
+		w := makeWorld(t, m.hierarchical)
+		w.bucket.PageSize, w.bucket.Descending = rapid.SampledFrom([]int{0, 2}).Draw(t, "page"), rapid.Bool().Draw(t, "descending")
+		choose := func(label string, flags ...string) string {
+			m.flags = append(m.flags, rapid.SampledFrom(flags).Draw(t, label))
+			return m.flags[len(m.flags)-1]
+		}
+		if choose("ttl", everyCache, forever, "", "--kernel-list-cache-ttl-secs=60"); !strings.Contains(m.flags[0], forever) {
+			m.stepClock = w.useClock()
+		} else if m.flags[0] == forever {
+			m.flags[0] += " --metadata-cache-negative-ttl-secs=0"
+		}
+		if size := choose("cache", "--file-cache-max-size-mb=64", "--file-cache-max-size-mb=5", ""); size != "" {
+			m.flags = append(m.flags, w.cached)
+		}
+		choose("more", "", "", "--stat-cache-max-size-mb=0", "--stat-cache-max-size-mb=0 --type-cache-max-size-mb=0", "--file-cache-prefetch=dataset")
+		mode := choose("mode", "", "", "", "--enable-streaming-writes=false", "--write-parallel-uploads=4",
+			"-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache")
+		m.mounted = w.mount(m.flags...)
+
+		actions := map[string]func(*rapid.T){
+			"": m.checkBucket, "look": m.look, "walk": m.walk, "open to read": m.openToRead, "pread": m.pread, "close": m.close,
+			"put outside": m.putOutside, "delete outside": m.deleteOutside,
+			"refresh": m.refresh, "remount": m.remount, "faults": m.setFaults, "evict": m.evict,
+		}
+		if !strings.HasPrefix(mode, readOnly) {
+			maps.Copy(actions, m.writingActions())
+		}
+		t.Repeat(actions)
+		m.remount(t)
+		m.checkBucket(t)
+		m.walk(t)
+		m.want(!slices.ContainsFunc(w.bucket.Names(), isTemporary), "the bucket holds %q", w.bucket.Names())
+	})
+}
+
+func isTemporary(name string) bool { return strings.HasPrefix(name, format.TempDir) }
+
+func drawData(t *rapid.T) []byte {
+	start := rapid.IntRange(0, mib).Draw(t, "seed")
+	return payload[start:][:sizes.Draw(t, "size")]
+}
+
+func pick[T string | *handle](t *rapid.T, label string, from []T) T {
+	if len(from) == 0 {
+		t.Skip("there is no", label)
+	}
+	return from[rapid.IntRange(0, len(from)-1).Draw(t, label)]
+}
+
+// drawPath returns a name, free or not, in a directory that the mount is sure of.
+func (m *machine) drawPath(t *rapid.T) string {
+	dirs := m.tree.paths(func(name string, n *inode) bool {
+		return n.kind == isDir && strings.Count(name, "/") < 2 && m.tree.reachable(name)
+	})
+	name := path.Join(pick(t, "directory", dirs), names.Draw(t, "name"))
+	t.Logf("path: %s", name)
+	return name
+}
+
+func (m *machine) drawFile(t *rapid.T, wanted func(string, *inode) bool) string {
+	name := pick(t, "file", m.tree.paths(func(name string, n *inode) bool { return n.kind == isFile && wanted(name, n) }))
+	t.Logf("file: %s", name)
+	return name
+}
+
+// checkBucket runs after every step.
+func (m *machine) checkBucket(*rapid.T) {
+	want := slices.Collect(maps.Keys(m.tree.objects))
+	for _, dir := range m.tree.paths(func(name string, n *inode) bool { return n.kind == isDir && !n.implicit && name != "." }) {
+		want = append(want, dir+"/")
+	}
+	got := slices.DeleteFunc(append(m.bucket.Names(), m.bucket.Folders()...), isTemporary)
+	slices.Sort(want)
+	slices.Sort(got)
+	m.want(slices.Equal(got, want), "the bucket holds %q, want %q", got, want)
+	for name, data := range m.tree.objects {
+		o := m.bucket.Get(name)
+		if m.want(o.Size == int64(len(data)), "%q has %d bytes in the bucket, want %d", name, o.Size, len(data)); o.Size > 0 && m.verified[o] != &data[0] {
+			m.want(o.CRC32C == checksum.Of(data), "%q is wrong in the bucket", name)
+			m.verified[o] = &data[0]
+		}
+	}
+}
+
+func (m *machine) look(t *rapid.T) { m.compare(m.drawPath(t)) }
+
+func (m *machine) walk(*rapid.T) {
+	for _, name := range m.tree.paths(func(string, *inode) bool { return true }) {
+		m.compare(name)
+	}
+}
+
+func (m *machine) compare(name string) {
+	n := m.tree.nodes[name]
+	switch earlier := m.tree.earlier[name]; {
+	case earlier != nil || !m.tree.reachable(name):
+		// Out of date is allowed, and so is failing for that reason. A mixture is not.
+		got, err := os.ReadFile(m.Path(name))
+		if err == nil {
+			current := n != nil && bytes.Equal(got, n.data)
+			m.want(current || slices.ContainsFunc(earlier, func(old []byte) bool { return old != nil && bytes.Equal(got, old) }), "%q never had these %d bytes", name, len(got))
+		} else if earlier != nil && !errors.Is(err, syscall.ESTALE) && (m.tree.reachable(name) || !errors.Is(err, syscall.ENOENT) && !errors.Is(err, syscall.EISDIR)) {
+			m.ok(err)
+		}
+	case n == nil:
+		m.lacks(name)
+	case n.kind == isFile:
+		info := m.stat(name)
+		m.want(info.Mode().IsRegular() && info.Size() == int64(len(n.data)), "%q is %v with %d bytes, want %d", name, info.Mode(), info.Size(), len(n.data))
+		m.holds(name, n.data)
+	case n.kind == isLink:
+		target, err := os.Readlink(m.Path(name))
+		m.ok(err)
+		m.same(name, []byte(target), n.data)
+	default:
+		var got []string
+		for _, child := range m.list(name) {
+			got = append(got, path.Join(name, child))
+		}
+		unsure := func(child string) bool { return m.tree.unsure[child] }
+		got, want := slices.DeleteFunc(got, unsure), slices.DeleteFunc(m.tree.children(name), unsure)
+		m.want(slices.Equal(got, want), "%q lists %q, want %q", name, got, want)
+	}
+}
+
+func (m *machine) putOutside(t *rapid.T) {
+	name := path.Join(rapid.SliceOfN(names, 1, 3).Draw(t, "path")...)
+	for dir := path.Dir(name); dir != "."; dir = path.Dir(dir) {
+		if n := m.tree.nodes[dir]; n != nil && n.kind != isDir || m.tree.earlier[dir] != nil {
+			t.Skip("a file is in the way")
+		}
+	}
+	if n := m.tree.nodes[name]; n != nil && (n.kind != isFile || n.writers > 0) {
+		t.Skip("the name is taken")
+	}
+	data := drawData(t)
+	m.bucket.Put(name, data)
+	m.tree.changeOutside(name, data, !m.hierarchical)
+}
+
+func (m *machine) deleteOutside(t *rapid.T) {
+	name := m.drawFile(t, func(_ string, n *inode) bool { return n.writers == 0 })
+	m.bucket.Delete(name)
+	m.tree.changeOutside(name, nil, false)
+}
+
+func (m *machine) refresh(t *rapid.T) {
+	switch how := rapid.IntRange(0, 2).Draw(t, "how"); {
+	case how == 0 && m.stepClock != nil:
+		m.stepClock(61 * time.Second)
+	case how == 1 && len(m.tree.hollow()) == 0:
+		m.invalidate(slices.Sorted(maps.Keys(m.tree.earlier))...)
+	default:
+		m.invalidate("")
+	}
+	m.tree.refresh()
+}
+
+func (m *machine) remount(*rapid.T) {
+	for len(m.handles) > 0 {
+		m.closeHandle(m.handles[0])
+	}
+	m.unmount()
+	m.mounted = m.mount(m.flags...)
+	m.tree.refresh()
+}
+
+// setFaults starts or ends failures that no call may show.
+func (m *machine) setFaults(t *rapid.T) {
+	seed := rapid.Uint64Range(0, 8).Draw(t, "seed")
+	random := rand.New(rand.NewPCG(seed, 0))
+	faults := []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled, gcstest.CutBody, gcstest.LoseReply, gcstest.EmptyPage, gcstest.FlipByte}
+	m.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+		fault := faults[random.IntN(len(faults))]
+		if seed == 0 || random.IntN(5) > 0 || fault == gcstest.FlipByte && (r.Kind == gcstest.Read || random.IntN(4) > 0) {
+			return gcstest.None
+		}
+		return fault
+	})
+}
+
+func (m *machine) evict(t *rapid.T) {
+	if rapid.Bool().Draw(t, "from disk") {
+		_, _ = diskcache.Clear(context.Background(), m.path("cache"))
+	}
+	for _, name := range m.tree.paths(func(_ string, n *inode) bool { return n.kind == isFile }) {
+		mounttest.DropPages(m.Path(name))
+	}
+}

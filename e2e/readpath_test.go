@@ -1,0 +1,157 @@
+package e2e
+
+import (
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+var waysToRead = map[string]func(m *mounted, name string) []byte{
+	"read": func(m *mounted, name string) []byte { return m.run(exec.Command("cat", m.Path(name))) },
+	"mmap": func(m *mounted, name string) []byte { return m.run(exec.Command("mmap-read", m.Path(name))) },
+	"O_DIRECT": func(m *mounted, name string) []byte {
+		return m.run(exec.Command("dd", "if="+m.Path(name), "iflag=direct", "bs=1M", "status=none"))
+	},
+}
+
+func (m *mounted) awaitSealed() {
+	m.eventually("every entry is sealed", func() bool {
+		r, err := diskcache.Usage(context.Background(), m.path("cache"))
+		return err == nil && r.Entries > 0 && r.Partial == 0
+	})
+}
+
+// servesUnseen reports whether the kernel reads an object that is not in its page cache without asking.
+func (m *mounted) servesUnseen(o *gcstest.Object) bool {
+	before := m.status().FileCache
+	m.rereads(o)
+	after := m.status().FileCache
+	return after.Hits+after.Misses == before.Hits+before.Misses
+}
+
+// needPassthrough returns a mount that has it.
+func (w *world) needPassthrough(flags ...string) *mounted {
+	needRoot(w.t)
+	m := w.mount(append(flags, w.cached, readOnly, forever)...)
+	if s := m.status(); strings.Contains(s.ReadPathReason, "needs Linux") {
+		w.t.Skipf("%s", s.ReadPathReason)
+	}
+	return m
+}
+
+func TestEveryWayToReadOnEveryKernelPath(t *testing.T) {
+	for _, flags := range []string{"", "-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache"} {
+		t.Run(flags, func(t *testing.T) {
+			w := newWorld(t)
+			m := w.mount(w.cached, flags)
+			for way, read := range waysToRead {
+				for _, size := range []int64{1, mib, 3*mib + 17} {
+					o := w.bucket.PutSynthetic(way+string(rune('a'+size%26)), size)
+					w.same(way+", cold", read(m, o.Name), o.Bytes())
+					m.awaitSealed()
+					mounttest.DropPages(m.Path(o.Name))
+					w.same(way+", cached", read(m, o.Name), o.Bytes())
+				}
+			}
+		})
+	}
+}
+
+func TestPassthroughServesSealedFilesAndOutlivesTheirEviction(t *testing.T) {
+	w := newWorld(t)
+	o := w.bucket.PutSynthetic("f", 4*mib)
+	m := w.needPassthrough()
+	early := m.open("f", os.O_RDONLY)
+	m.reads(o)
+	m.awaitSealed()
+	w.want(!m.servesUnseen(o), "a file with a cached handle cannot be passed through")
+	w.ok(early.Close())
+	w.eventually("the file is passed through", func() bool { return m.servesUnseen(o) })
+
+	file := m.open("f", os.O_RDONLY)
+	value(diskcache.Clear(context.Background(), w.path("cache")))
+	m.reads(o, w.bucket.PutSynthetic("other", 2*mib))
+	w.same("an evicted file", value(io.ReadAll(file)), o.Bytes())
+}
+
+func TestPassthroughToACacheOnAnOverlay(t *testing.T) {
+	needRoot(t)
+	w := newWorld(t)
+	w.mountTmpfs("layers", "32m")
+	w.shell(`cd "$1"; mkdir cache layers/lower layers/upper layers/work
+		mount -t overlay overlay -o lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work cache`, w.dir)
+	t.Cleanup(func() { w.ok(unix.Unmount(w.path("cache"), unix.MNT_DETACH)) })
+	o, m := w.bucket.PutSynthetic("f", 4*mib), w.needPassthrough()
+	w.eventually("the file is passed through", func() bool { return m.servesUnseen(o) })
+}
+
+func TestSmallFilesSwitchToNoOpenOnceNothingIsPassedThrough(t *testing.T) {
+	w := newWorld(t)
+	small, large := w.fill("s%03d", 300, 100), w.bucket.PutSynthetic("large", 2*mib)
+	m := w.needPassthrough()
+	w.eventually("the file is passed through", func() bool { return m.servesUnseen(large) })
+	held := m.open("large", os.O_RDONLY)
+	m.reads(small...)
+	m.reads(large)
+	w.want(m.status().ReadPath == "passthrough", "switched under a passthrough handle")
+	w.ok(held.Close())
+
+	var readers sync.WaitGroup
+	readers.Go(func() { m.rereads(large, large, large, large) })
+	w.eventually("opens end", func() bool {
+		m.reads(small...)
+		return m.status().ReadPath == "no-open"
+	})
+	readers.Wait()
+	m.rereads(large)
+}
+
+func TestWithoutPrivilegeTheNextBestPathIsTakenAndLogged(t *testing.T) {
+	w := newWorld(t)
+	objects := []*gcstest.Object{w.bucket.PutSynthetic("small", 100), w.bucket.PutSynthetic("large", 3*mib)}
+	w.dropPrivilege()
+	m := w.mount(w.cached, readOnly)
+	for _, o := range objects {
+		for way, read := range waysToRead {
+			w.same(way, read(m, o.Name), o.Bytes())
+		}
+	}
+	s := m.status()
+	w.want(s.ReadPath == "no-open" && strings.Contains(m.Log(), s.ReadPathReason), "the path is %s, since %s", s.ReadPath, s.ReadPathReason)
+}
+
+func TestReadNeverMixesGenerations(t *testing.T) {
+	for _, flags := range []string{"", "-o ro --kernel-read-path=no-open"} {
+		t.Run(flags, func(t *testing.T) {
+			w := newWorld(t)
+			old := w.bucket.PutSynthetic("f", 40*mib)
+			m := w.mount(flags, "--metadata-cache-ttl-secs=0")
+			file := m.open("f", os.O_RDONLY)
+			w.readsAt(file, 20*mib, old.Range(20*mib, 10))
+			m.reads(w.bucket.PutSynthetic("f", 40*mib))
+			w.readsAt(file, 20*mib, old.Range(20*mib, 10))
+			_, err := file.ReadAt(make([]byte, 10), 30*mib)
+			w.fails(err, unix.ESTALE)
+		})
+	}
+}
+
+func TestReadOnlyMountRefusesChanges(t *testing.T) {
+	w := newWorld(t)
+	o := w.bucket.PutSynthetic("f", 10)
+	m := w.mount(readOnly)
+	m.reads(o)
+	for _, err := range []error{os.WriteFile(m.Path("f"), nil, 0), os.Remove(m.Path("f")), os.Mkdir(m.Path("d"), 0), os.Truncate(m.Path("f"), 0)} {
+		w.fails(err, unix.EROFS)
+	}
+}

@@ -1,0 +1,171 @@
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+// scene is an action whose every request, and every call to the spool's disk, is made to go wrong in
+// turn. Package diskcache does the same for the calls of a download, a seal and an eviction.
+type scene struct {
+	hierarchical  bool
+	before, after map[string][]byte
+	act           func(m *mounted) error
+}
+
+func writing(flags int, data []byte) func(*mounted) error {
+	return func(m *mounted) error {
+		file, err := os.OpenFile(m.Path("f"), os.O_WRONLY|flags, 0)
+		if err != nil {
+			return err
+		}
+		_, err = file.Write(data)
+		return errors.Join(err, file.Close())
+	}
+}
+
+func scenes() map[string]scene {
+	type files = map[string][]byte
+	old, small, streamed := noise(1, 2*mib), noise(2, 100), noise(3, 9*mib)
+	rename := func(m *mounted) error { return os.Rename(m.Path("d"), m.Path("e")) }
+	tree, moved := files{"d/a": small, "d/s/b": old}, files{"e/a": small, "e/s/b": old}
+	return map[string]scene{
+		"download": {before: files{"f": old}, after: files{"f": old}, act: func(m *mounted) error {
+			got, err := os.ReadFile(m.Path("f"))
+			m.same("what was read before the failure", got, old[:len(got)])
+			m.want(err != nil || len(got) == len(old), "the read ended after %d bytes", len(got))
+			return err
+		}},
+		"commit":          {before: files{"f": old}, after: files{"f": small}, act: writing(os.O_TRUNC, small)},
+		"streamed commit": {before: files{"f": old}, after: files{"f": streamed}, act: writing(os.O_TRUNC, streamed)},
+		"edit":            {before: files{"f": old}, after: files{"f": slices.Concat(small, old[100:])}, act: writing(0, small)},
+		"append":          {before: files{"f": old}, after: files{"f": slices.Concat(old, small)}, act: writing(os.O_APPEND, small)},
+		"rename":          {before: tree, after: moved, act: rename},
+		"folder rename":   {before: tree, after: moved, act: rename, hierarchical: true},
+	}
+}
+
+var requestFaults = map[string]gcstest.Fault{"refused": gcstest.Forbidden, "reply lost": gcstest.LoseReply, "killed": gcstest.None}
+
+func TestFailureAtEveryRequest(t *testing.T) {
+	for title, s := range scenes() {
+		for manner, fault := range requestFaults {
+			t.Run(title+"/"+manner, func(t *testing.T) {
+				t.Parallel()
+				for step, reached := 1, true; reached; step++ {
+					t.Run(fmt.Sprint(step), func(t *testing.T) {
+						reached = false
+						w := s.stage(t)
+						m, seen := w.mount(w.cached), atomic.Int64{}
+						w.server.SetFaults(func(gcstest.Request) gcstest.Fault {
+							if seen.Add(1) != int64(step) {
+								return gcstest.None
+							}
+							if manner == "killed" {
+								m.Signal(syscall.SIGKILL)
+							}
+							return fault
+						})
+						err := s.act(m)
+						w.server.SetFaults(nil)
+						reached = seen.Load() >= int64(step)
+						w.want(err == nil || reached && fault != gcstest.LoseReply, "the action failed: %v", err)
+						s.judge(m, err, reached && manner == "killed")
+					})
+				}
+			})
+		}
+	}
+}
+
+func TestFailureAtEverySpoolCall(t *testing.T) {
+	for _, title := range []string{"commit", "streamed commit", "edit", "append"} {
+		for _, manner := range []string{"ENOSPC", "EIO", "kill"} {
+			t.Run(title+"/"+manner, func(t *testing.T) {
+				t.Parallel()
+				s := scenes()[title]
+				for step, reached := 1, true; reached; step++ {
+					t.Run(fmt.Sprint(step), func(t *testing.T) {
+						reached = false
+						w := s.stage(t)
+						w.env = []string{fmt.Sprint(failVariable, "=", step, " ", manner)}
+						m := w.mount(w.cached)
+						w.env = nil
+						err := s.act(m)
+						reached = strings.Contains(m.Log(), failMark)
+						w.want(reached || err == nil && step > 2, "the action had %d steps and gave %v", step-1, err)
+						s.judge(m, err, reached && manner == "kill")
+					})
+				}
+			})
+		}
+	}
+}
+
+func (s scene) stage(t *testing.T) *world {
+	t.Helper()
+	w := makeWorld(t, s.hierarchical)
+	for name, data := range s.before {
+		w.bucket.Put(name, data)
+	}
+	return w
+}
+
+// judge wants each file whole, old or new, and new if the action succeeded. Nothing else may stay.
+func (s scene) judge(m *mounted, err error, killed bool) {
+	m.t.Helper()
+	if killed {
+		m.kill()
+		m.server.Settle()
+		for _, path := range m.spooled("spool") {
+			m.ok(os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour)))
+		}
+		m = m.mount(m.cached)
+	}
+	before, after := slices.Sorted(maps.Keys(s.before)), slices.Sorted(maps.Keys(s.after))
+	for i, name := range after {
+		holds := func(name string, want []byte) bool {
+			o := m.bucket.Get(name)
+			return o != nil && bytes.Equal(o.Bytes(), want)
+		}
+		if holds(name, s.after[name]) {
+			if err != nil { // the kernel can be told only once the call has failed
+				m.eventually("the mount sees what a failed call did", func() bool { return unix.Access(m.Path(name), 0) == nil })
+			}
+			m.holds(name, s.after[name])
+			continue
+		}
+		m.want(err != nil && holds(before[i], s.before[before[i]]), "%q is lost or torn, and the action gave %v", name, err)
+		m.holds(before[i], s.before[before[i]])
+	}
+	m.unmount()
+	m.want(len(m.spooled("spool")) == 0, "spool files stay: %q", m.spooled("spool"))
+	m.sweep(time.Now().Add(25 * time.Hour))
+	for _, name := range m.bucket.Names() {
+		m.want(strings.HasSuffix(name, "/") || slices.Contains(before, name) || slices.Contains(after, name), "%q stays", name)
+	}
+}
+
+// sweep does what a mount does each hour.
+func (w *world) sweep(now time.Time) {
+	client := value(gcs.NewClient(context.Background(), gcs.Options{Endpoint: w.server.Endpoint, Anonymous: true}))
+	defer client.Close()
+	w.ok((&upload.Remote{Bucket: client.Bucket("data"), TempDir: format.TempDir}).Sweep(context.Background(), now))
+}

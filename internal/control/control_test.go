@@ -1,0 +1,97 @@
+package control
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/cistern-fs/cistern/internal/mounttable"
+)
+
+// echo reports how many paths it was given, and fails for a path that says so.
+type echo struct{}
+
+func (echo) Status(_ context.Context, r StatusRequest, report func(Status)) error {
+	report(Status{Path: r.Path})
+	return nil
+}
+
+func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) error {
+	report(Progress{Files: int64(len(r.Paths))})
+	if slices.Contains(r.Paths, "wait") {
+		<-ctx.Done()
+		return ctx.Err()
+	} else if slices.Contains(r.Paths, "fail") {
+		return errors.New("it failed")
+	}
+	return nil
+}
+
+func (echo) Invalidate(InvalidateRequest) {}
+
+func start(t *testing.T) (*Server, *Client) {
+	t.Helper()
+	device := t.Name() + strconv.Itoa(os.Getpid())
+	s := Serve(device, echo{}, slog.New(slog.DiscardHandler))
+	t.Cleanup(s.Refuse)
+	return s, NewClient(mounttable.Entry{Dir: "/mnt", Device: device})
+}
+
+func TestReportsComeBeforeTheError(t *testing.T) {
+	_, c := start(t)
+	var files int64
+	err := c.Warm(t.Context(), WarmRequest{Paths: []string{"a", "fail"}}, func(p Progress) { files = p.Files })
+	if files != 2 || err == nil || err.Error() != "it failed" {
+		t.Errorf("got %d files and %v", files, err)
+	}
+}
+
+func TestMountThatEndsIsNoSuccess(t *testing.T) {
+	s, c := start(t)
+	err := c.Warm(t.Context(), WarmRequest{Paths: []string{"wait"}}, func(Progress) { s.Close() })
+	if err == nil || err.Error() != errEnded.Error() {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestOversizedRequestIsRefusedUnread(t *testing.T) {
+	body := strings.NewReader("{}")
+	request, reply := httptest.NewRequest(http.MethodPost, "/warm", body), httptest.NewRecorder()
+	request.ContentLength = MaxRequestBytes + 1
+	handler(echo{}, nil).ServeHTTP(reply, request)
+	if !strings.Contains(reply.Body.String(), "larger than 256 MiB") || body.Len() != 2 {
+		t.Errorf("got %s", reply.Body)
+	}
+}
+
+func FuzzRequest(f *testing.F) {
+	for _, body := range []string{`{}`, `{"paths":["a",null],"shard":1}`, `{"shards":-1}`, `{"path":"\ud800"}`, `[`, ``} {
+		f.Add([]byte(body), uint8(len(body)))
+	}
+	serve := handler(echo{}, nil)
+	f.Fuzz(func(t *testing.T, body []byte, route uint8) {
+		ended, end := context.WithCancel(t.Context())
+		end()
+		reply := httptest.NewRecorder()
+		serve.ServeHTTP(reply, httptest.NewRequestWithContext(ended, http.MethodPost, []string{"/status", "/warm", "/invalidate"}[route%3], bytes.NewReader(body)))
+		var last line[Progress]
+		for lines := json.NewDecoder(reply.Body); !last.Done; {
+			if err := lines.Decode(&last); err != nil {
+				t.Fatalf("the reply breaks off: %v", err)
+			}
+		}
+		if rest, _ := io.ReadAll(reply.Body); len(rest) > 0 || !json.Valid(body) && last.Error == "" {
+			t.Errorf("%q was answered with %+v, then %q", body, last, rest)
+		}
+	})
+}
