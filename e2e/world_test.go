@@ -151,7 +151,7 @@ func (m *mounted) unmount() {
 	if !m.ended {
 		m.ended = true
 		if err := m.Unmount(); err != nil {
-			m.t.Errorf("unmounting: %v", err)
+			m.t.Errorf("unmounting: %v\n%s", err, m.Log())
 		}
 	}
 }

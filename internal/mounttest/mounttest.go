@@ -41,6 +41,7 @@ func Start(cmd *exec.Cmd, dir, metadataHost string) (*Process, error) {
 	}
 	for deadline := time.After(patience); ; {
 		if e := p.entry(); e.IsFUSE() && e.Device != before[dir].Device {
+			_ = unix.Statfs(dir, new(unix.Statfs_t)) // it returns once the program serves
 			return p, nil
 		} else if !e.IsFUSE() {
 			before = nil // a dead mount has been cleared, and its number may be used again

@@ -157,15 +157,16 @@ func (ns *Namespace) lookupBucket(ctx context.Context, name string) (Info, error
 }
 
 // child returns the node that an operation on a name acts on. The kernel has just looked the name
-// up, so a node that is known is believed. The caller forgets it once.
+// up, so a node that is known is believed, unless it is an invalidated directory. The caller forgets it once.
 func (ns *Namespace) child(ctx context.Context, parent *Node, name string) (*Node, error) {
 	ns.mu.Lock()
 	n := parent.dir.children[name]
-	if n != nil {
+	believed := n != nil && (n.dir == nil || n.entry.Fetched != 0)
+	if believed {
 		n.lookups++
 	}
 	ns.mu.Unlock()
-	if n != nil {
+	if believed {
 		return n, nil
 	}
 	info, err := ns.Lookup(ctx, parent, name)
@@ -175,7 +176,12 @@ func (ns *Namespace) child(ctx context.Context, parent *Node, name string) (*Nod
 	if info.ID == 0 {
 		return nil, bucket.ErrNotFound
 	}
-	return ns.Node(info.ID), nil
+	found := ns.Node(info.ID)
+	if n != nil && found != n {
+		ns.Forget(found, 1)
+		return nil, ErrStale
+	}
+	return found, nil
 }
 
 // GetAttr asks the bucket only about a directory that has been invalidated.
