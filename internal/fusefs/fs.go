@@ -5,6 +5,7 @@ package fusefs
 import (
 	"context"
 	"log/slog"
+	"os"
 	"sync"
 	"time"
 
@@ -60,6 +61,7 @@ type fileSystem struct {
 	ns     *namespace.Namespace
 	opts   Options
 	server *fuse.Server
+	device *os.File // a copy of the server's, or nil
 	ops    [len(opNames)]*metrics.Op
 	trace  bool
 	// foreignPIDs means that another process mounted, perhaps in another PID namespace.
@@ -88,14 +90,6 @@ func (fs *fileSystem) Init(server *fuse.Server) {
 	fs.paths.init(server, fs.opts)
 	fs.ns.Start(fs)
 }
-
-// DropEntry implements namespace.Kernel. It fails only for what the kernel has dropped already.
-func (fs *fileSystem) DropEntry(parent namespace.ID, name string) {
-	fs.server.EntryNotify(uint64(parent), name)
-}
-
-// DropContent implements namespace.Kernel.
-func (fs *fileSystem) DropContent(id namespace.ID) { fs.server.InodeNotify(uint64(id), 0, 0) }
 
 func (fs *fileSystem) node(id uint64) *namespace.Node { return fs.ns.Node(namespace.ID(id)) }
 

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -52,6 +53,7 @@ func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, er
 	fs := newFileSystem(ns, opts)
 	fs.foreignPIDs = point.byParent
 	direct, viaHelper := mountOptions(opts)
+	others := slices.DeleteFunc(openDevices(), func(fd int) bool { return point.byParent && fd == point.fd })
 	err := error(unix.EPERM)
 	if !point.byParent {
 		_, err = fuse.NewServer(fs, point.path, &direct)
@@ -67,6 +69,7 @@ func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, er
 	if err != nil {
 		return nil, fmt.Errorf("cannot mount on %s: %s", point, strings.TrimSpace(err.Error()))
 	}
+	fs.device = copyDevice(others)
 	s := &Server{Device: point.deviceNumber(), fs: fs, point: point}
 	// INIT can only lower the window from the kernel's 128 KiB.
 	kib := strconv.FormatInt(cmp.Or(opts.MaxReadAhead, defaultReadAhead)>>10, 10)
@@ -138,7 +141,10 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 }
 
 // Serve returns when the file system has been unmounted and its last call has ended.
-func (s *Server) Serve() { s.fs.server.Serve() }
+func (s *Server) Serve() {
+	s.fs.server.Serve()
+	_ = s.fs.device.Close()
+}
 
 // Detach hides the mount. Serve returns once its last file is closed.
 func (s *Server) Detach() error {

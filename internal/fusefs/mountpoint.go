@@ -24,6 +24,7 @@ const (
 type MountPoint struct {
 	path     string
 	byParent bool
+	fd       int // if byParent
 }
 
 func (p MountPoint) String() string { return p.path }
@@ -31,11 +32,11 @@ func (p MountPoint) String() string { return p.path }
 // Prepare checks that name can be mounted on, and clears a dead mount from it.
 func Prepare(name string, log *slog.Logger) (MountPoint, error) {
 	if number, ok := strings.CutPrefix(name, "/dev/fd/"); ok {
-		var st unix.Stat_t
-		if fd, err := strconv.Atoi(number); err != nil || unix.Fstat(fd, &st) != nil || st.Rdev != unix.Mkdev(10, 229) {
+		fd, err := strconv.Atoi(number)
+		if err != nil || !isDevice(fd) {
 			return MountPoint{}, fmt.Errorf("%s is not an open descriptor of %s; pass one that has been mounted, or name a directory", name, device)
 		}
-		return MountPoint{path: name, byParent: true}, nil
+		return MountPoint{path: name, byParent: true, fd: fd}, nil
 	}
 	if err := unix.Access(device, unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
 		return MountPoint{}, fmt.Errorf("%[1]s is missing; run modprobe fuse, or start the container with --device %[1]s", device)
@@ -98,7 +99,7 @@ func (p MountPoint) deviceNumber() string {
 		table, _ := mounttable.Read()
 		return table[p.path].Device
 	}
-	info, _ := os.ReadFile("/proc/self/fdinfo/" + strings.TrimPrefix(p.path, "/dev/fd/"))
+	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(p.fd))
 	if _, rest, ok := strings.Cut(string(info), "fuse_connection:"); ok {
 		return "0:" + strings.Fields(rest)[0]
 	}

@@ -51,10 +51,19 @@ func (ns *Namespace) doubt(parent *Node, name string) {
 // drops is what the kernel is to be told, once no lock is held.
 type drops struct {
 	entries  map[ID][]string
+	dirs     []entryName
 	contents []ID
 }
 
+type entryName struct {
+	parent ID
+	name   string
+}
+
 func (ns *Namespace) tell(d *drops) {
+	for _, e := range d.dirs {
+		ns.kernel.ExpireEntry(e.parent, e.name)
+	}
 	for parent, names := range d.entries {
 		for _, name := range names {
 			ns.kernel.DropEntry(parent, name)
@@ -135,9 +144,11 @@ func (ns *Namespace) expireTree(top *Node, d *drops) {
 		n.entry.Fetched = 0
 		switch {
 		case n.dir != nil:
-			// Dropping a directory's entry would cut off those who work in it. Without its
-			// attributes the kernel asks GetAttr before it goes through.
-			d.contents = append(d.contents, n.id)
+			// Dropping a directory's entry would cut off those who work in it. A kernel that cannot
+			// just expire it asks GetAttr, for want of attributes, before it goes through.
+			if d.contents = append(d.contents, n.id); !n.isTop() {
+				d.dirs = append(d.dirs, entryName{n.parent.id, n.entry.Name})
+			}
 			d.entries[n.id] = slices.AppendSeq(d.entries[n.id], maps.Keys(n.dir.absent))
 			n.dir.absent, n.dir.changedAt, n.dir.emptiedAt = nil, now, 0
 		case !ns.open[n].dirty():

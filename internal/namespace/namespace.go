@@ -36,6 +36,8 @@ var (
 // Kernel drops what the kernel has cached. A call may wait for any operation that is under way.
 type Kernel interface {
 	DropEntry(parent ID, name string)
+	// ExpireEntry makes the kernel look a name up before it uses it again, if this kernel can.
+	ExpireEntry(parent ID, name string)
 	// DropContent drops attributes, and pages or a listing.
 	DropContent(id ID)
 }
