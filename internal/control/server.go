@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/pprof"
 	"os"
+	"runtime"
 	"time"
 )
 
@@ -106,6 +107,10 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 	})
 	mux.HandleFunc("GET /debug/pprof/", pprof.Index)
 	mux.HandleFunc("GET /debug/pprof/profile", pprof.Profile)
+	mux.HandleFunc("GET /debug/pprof/mutex", func(w http.ResponseWriter, r *http.Request) {
+		defer runtime.SetMutexProfileFraction(runtime.SetMutexProfileFraction(1)) // it has a cost, so only while asked for
+		pprof.Index(w, r)
+	})
 	return mux
 }
 

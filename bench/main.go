@@ -1,0 +1,116 @@
+// Command bench times Cistern, its installed peers and the local disk side by side, on a simulated
+// bucket. docs/performance.md gives the method.
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/cli"
+	"github.com/cistern-fs/cistern/internal/mount"
+)
+
+// The command starts itself again in these roles, named by its first argument.
+const (
+	roleCistern  = "cistern"
+	roleLoad     = "load"
+	roleIsolated = "isolated"
+)
+
+type options struct {
+	steps           *regexp.Regexp
+	rounds          int
+	scale           float64
+	gcsfuse, rclone string
+	chart, profiles string
+}
+
+func main() {
+	var err error
+	switch args := append(os.Args[1:], ""); args[0] {
+	case roleCistern:
+		os.Exit(cli.Main(os.Args[1:], mount.Hooks{}))
+	case roleLoad:
+		runLoad(load(args[1]), args[2])
+	case roleIsolated:
+		err = run(parse(os.Args[2:]))
+	default:
+		parse(os.Args[1:])
+		err = isolate()
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "bench:", err)
+		os.Exit(1)
+	}
+}
+
+func parse(args []string) options {
+	o := options{steps: regexp.MustCompile("")}
+	flag.Func("run", "time only the scenarios that have a step matching this `regexp`", func(text string) (err error) {
+		o.steps, err = regexp.Compile(text)
+		return err
+	})
+	flag.IntVar(&o.rounds, "rounds", 3, "how often to repeat everything")
+	flag.Float64Var(&o.scale, "scale", 1, "multiply the number of files, or a single file's size")
+	flag.StringVar(&o.gcsfuse, "gcsfuse", "gcsfuse", "the `program`, which is left out if it is not installed")
+	flag.StringVar(&o.rclone, "rclone", "rclone", "the `program`, which is left out if it is not installed")
+	flag.StringVar(&o.chart, "chart", "", "write a chart to this SVG `file`")
+	flag.StringVar(&o.profiles, "profiles", "", "save Cistern's CPU, mutex and allocation profiles of each step in this `directory`")
+	_ = flag.CommandLine.Parse(args) // it exits on an error
+	return o
+}
+
+// isolate runs the benchmark with loopback as its only network, so that no peer can reach a real service.
+func isolate() error {
+	if os.Geteuid() != 0 {
+		return errors.New("run it as root, which passthrough and a network namespace need")
+	}
+	cmd := again(roleIsolated, os.Args[1:]...)
+	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: syscall.SIGTERM}
+	return cmd.Run()
+}
+
+func again(role string, args ...string) *exec.Cmd {
+	return exec.Command("/proc/self/exe", append([]string{role}, args...)...)
+}
+
+func raiseLoopback() error {
+	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(socket)
+	request, _ := unix.NewIfreq("lo")
+	request.SetUint16(unix.IFF_UP)
+	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
+}
+
+func run(o options) error {
+	if err := raiseLoopback(); err != nil {
+		return fmt.Errorf("raising the loopback interface: %w", err)
+	}
+	contenders := installed(o)
+	var rows []*row
+	for _, s := range scenarios {
+		if s.matches(o.steps) {
+			measured, err := s.scaled(o.scale).run(contenders, o)
+			if err != nil {
+				return err
+			}
+			rows = append(rows, measured...)
+		}
+	}
+	printTable(os.Stdout, rows)
+	if o.chart == "" {
+		return nil
+	}
+	return os.WriteFile(o.chart, chart(rows), 0o644)
+}

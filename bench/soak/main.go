@@ -1,0 +1,132 @@
+// Command soak runs 64 readers and writers on three mounts that share one small cache, while the
+// bucket fails one request in twenty. It verifies every byte, and fails if a mount keeps growing.
+package main
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/cli"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+const (
+	readers, writers = 48, 16
+	cacheMiB         = 96
+	faultShare       = 0.05
+	samples          = 30
+)
+
+// mountFlags gives each mount a different way to read.
+var mountFlags = [][]string{
+	{"-o", "ro", "--kernel-read-path=passthrough"},
+	{"--file-cache-eviction=epoch", "--kernel-list-cache-ttl-secs=5"},
+	{"--write-parallel-uploads=4", "--metadata-cache-ttl-secs=2"},
+}
+
+func main() {
+	if len(os.Args) > 1 && os.Args[1] == "cistern" {
+		os.Exit(cli.Main(os.Args[1:], mount.Hooks{}))
+	}
+	duration := flag.Duration("duration", 20*time.Minute, "how long to run")
+	seed := flag.Uint64("seed", 1, "of the operations and the faults")
+	flag.Parse()
+	if err := run(*duration, *seed); err != nil {
+		fmt.Fprintln(os.Stderr, "soak:", err)
+		os.Exit(1)
+	}
+}
+
+func run(duration time.Duration, seed uint64) error {
+	server, err := gcstest.Start()
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	server.SetShape(gcstest.Regional)
+	dir, err := os.MkdirTemp("", "cistern-soak")
+	if err != nil {
+		return err
+	}
+	w := newWorld(server.Bucket("data"), filepath.Join(dir, "cache"))
+	for i, flags := range mountFlags {
+		point := filepath.Join(dir, fmt.Sprint("mnt", i))
+		args := append([]string{"cistern", "--foreground", "--anonymous-access", "--custom-endpoint=" + server.Endpoint, "--temp-dir=" + dir,
+			"--cache-dir=" + w.cache, fmt.Sprint("--file-cache-max-size-mb=", cacheMiB), w.bucket.Name, point}, flags...)
+		m, err := mounttest.Start(exec.Command("/proc/self/exe", args...), point, server.Host)
+		if err != nil {
+			return err
+		}
+		defer m.Kill()
+		w.mounts = append(w.mounts, m)
+	}
+	server.SetFaults(faults(seed))
+	if err := w.soak(duration, seed); err != nil {
+		return fmt.Errorf("%w; the logs are in %s", err, dir)
+	}
+	for _, m := range w.mounts {
+		err = errors.Join(err, m.Unmount())
+	}
+	if err == nil {
+		fmt.Printf("passed: %d operations, %.1f GiB verified, %d requests\n", w.operations.Load(), float64(w.verified.Load())/(1<<30), server.Take().Requests())
+	}
+	return errors.Join(err, os.RemoveAll(dir))
+}
+
+func (w *world) soak(duration time.Duration, seed uint64) error {
+	timed, cancel := context.WithTimeout(context.Background(), duration)
+	defer cancel()
+	group, ctx := errgroup.WithContext(timed)
+	for id := range readers + writers {
+		random := rand.New(rand.NewPCG(seed, uint64(id)))
+		operation := (&reader{world: w, random: random}).step
+		if id < writers {
+			operation = w.newWriter(id, random).step
+		}
+		group.Go(func() error { return w.repeat(ctx, operation) })
+	}
+	var history []usage
+	for tick := time.Tick(duration / samples); ctx.Err() == nil; {
+		select {
+		case <-ctx.Done():
+		case <-tick:
+			history = append(history, w.usage())
+			fmt.Printf("%9d operations  %v\n", w.operations.Load(), history[len(history)-1])
+		}
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return flat(history)
+}
+
+func faults(seed uint64) func(gcstest.Request) gcstest.Fault {
+	random := rand.New(rand.NewPCG(seed, readers+writers))
+	quick := []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled, gcstest.CutBody, gcstest.LoseReply, gcstest.EmptyPage, gcstest.FlipByte}
+	return func(r gcstest.Request) gcstest.Fault {
+		fault := quick[random.IntN(len(quick))]
+		switch draw := random.Float64() / faultShare; {
+		case draw >= 1:
+			return gcstest.None
+		case draw < 0.01:
+			return gcstest.Stall
+		case draw < 0.02:
+			return gcstest.StallBody
+		case fault == gcstest.FlipByte && r.Kind == gcstest.Read && !strings.HasPrefix(r.Object, smallDir):
+			return gcstest.CutBody // a range has no checksum, so no client could tell before the file's end
+		}
+		return fault
+	}
+}

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+// growthAllowed is how much a figure's median may rise from the middle third of a run to the last.
+const growthAllowed = 1.25
+
+var figures = [...]string{"MiB", "goroutines", "descriptors", "MiB of cache"}
+
+// usage holds the figures of all mounts together.
+type usage [len(figures)]float64
+
+func (u usage) String() (text string) {
+	for i, name := range figures {
+		text += fmt.Sprintf("%6.0f %s", u[i], name)
+	}
+	return text
+}
+
+func (w *world) usage() usage {
+	var memory, goroutines, descriptors float64
+	for _, m := range w.mounts {
+		u := m.Usage()
+		memory, goroutines, descriptors = memory+u.MiB, goroutines+countGoroutines(m), descriptors+float64(u.Descriptors)
+	}
+	return usage{memory, goroutines, descriptors, float64(mounttest.DiskUse(w.cache)) / (1 << 20)}
+}
+
+func countGoroutines(m *mounttest.Process) (count float64) {
+	if profile, err := m.Control().Profile(context.Background(), "goroutine?debug=1"); err == nil {
+		_, _ = fmt.Fscanf(profile, "goroutine profile: total %f", &count)
+		_ = profile.Close()
+	}
+	return count
+}
+
+func flat(history []usage) error {
+	third := len(history) / 3
+	for i, name := range figures {
+		median := func(span []usage) float64 {
+			var values []float64
+			for _, u := range span {
+				values = append(values, u[i])
+			}
+			slices.Sort(values)
+			return values[len(values)/2]
+		}
+		middle, last := median(history[third:2*third]), median(history[2*third:])
+		fmt.Printf("%s: %.0f in the middle third, %.0f in the last\n", name, middle, last)
+		if last > middle*growthAllowed {
+			return fmt.Errorf("%s grew from %.0f to %.0f", name, middle, last)
+		}
+	}
+	return nil
+}
