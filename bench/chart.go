@@ -18,7 +18,9 @@ var chartPeers = []struct {
 	colour string
 }{{gcsfuse, "#1f6fb2"}, {rclone, "#d9822b"}}
 
-func position(ratio float64) float64 { return parity + perDecade*math.Log10(min(max(ratio, 0.35), 200)) }
+func position(ratio float64) float64 {
+	return parity + perDecade*math.Log10(min(max(ratio, 0.35), 200))
+}
 
 // chart draws each peer's median ratio as a bar, and the spread as a line across its end.
 func chart(rows []*row) []byte {

@@ -27,7 +27,7 @@ var (
 	names = rapid.SampledFrom([]string{"a", "b", "a.b", "c é?#%"})
 	// Sizes lie around the edges of a page, a block, a small file, an append and a streamed file.
 	sizes = rapid.OneOf(rapid.IntRange(0, 9000), rapid.IntRange(0, 9000), rapid.IntRange(0, 300*kib),
-		rapid.SampledFrom([]int{0, 1, 4096, 256 * kib, mib, mib + 1, 2*mib + 5, 3 * mib, 9 * mib}))
+		rapid.SampledFrom([]int{0, 1, 4096, 128 * kib, mib, mib + 1, 2*mib + 5, 3 * mib, 9 * mib}))
 	payload = noise(0, 10*mib)
 )
 

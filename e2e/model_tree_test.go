@@ -113,6 +113,9 @@ func (t *tree) renameError(from, to string) error {
 // rename leaves the target's object in the bucket until a file that has never been stored is.
 func (t *tree) rename(from, to string) {
 	source := t.nodes[from]
+	if source.stored && from != to {
+		t.commit(source)
+	}
 	for _, old := range t.paths(func(name string, _ *inode) bool { return within(name, from) && from != to }) {
 		name, n := to+strings.TrimPrefix(old, from), t.nodes[old]
 		if data, ok := t.objects[old]; ok && (n.stored || source.kind == isDir) {

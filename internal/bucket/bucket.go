@@ -105,6 +105,7 @@ type Content struct {
 type Source struct {
 	Name       string
 	Generation int64
+	Disposable bool // when it is deleted, a versioned bucket is to keep no copy
 }
 
 // Patch changes custom metadata and leaves other keys alone.

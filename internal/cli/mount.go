@@ -7,6 +7,7 @@ import (
 	"log/syslog"
 	"os"
 	"os/signal"
+	"strings"
 	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -41,8 +42,8 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		if opts.Config.Foreground || inBackground() {
 			return serve(c.Context(), opts, warnings)
 		}
-		if info, err := os.Stat(c.Flag("config-file").Value.String()); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
-			return fmt.Errorf("a pipe can be the config file only with --foreground; save %s to a file", info.Name())
+		if file := c.Flag("config-file").Value.String(); readableOnlyHere(file) {
+			return fmt.Errorf("a pipe or a descriptor can be the config file only with --foreground; save %s to a file", file)
 		}
 		for _, text := range warnings {
 			warn(c, text)
@@ -50,6 +51,12 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		return startInBackground(c.Context(), argv)
 	}
 	return c
+}
+
+// readableOnlyHere reports whether a background process would find something else at path.
+func readableOnlyHere(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && (info.Mode()&os.ModeNamedPipe != 0 || path == "/dev/stdin" || strings.HasPrefix(path, "/dev/fd/") || strings.HasPrefix(path, "/proc/self/"))
 }
 
 // serve runs a mount until it is unmounted or ctx ends.

@@ -41,9 +41,13 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 	// A mount that is dead has nobody to wait for, and one that is also bound elsewhere goes on.
 	var done io.ReadCloser
 	if !lazy && table.Count(place.Mount.Device) == 1 {
-		if done, err = control.NewClient(place.Mount).Done(ctx); err == nil {
+		asking, giveUp := context.WithCancel(ctx)
+		defer giveUp()
+		unanswered := time.AfterFunc(answerPatience, giveUp)
+		if done, err = control.NewClient(place.Mount).Done(asking); err == nil {
 			defer done.Close()
 		}
+		unanswered.Stop()
 	}
 	if err := mounttable.Unmount(place.Path, lazy); errors.Is(err, unix.EBUSY) {
 		return fmt.Errorf("%[1]s is in use; end the programs that fuser -m %[1]s shows, or unmount with --lazy", place.Path)
@@ -56,8 +60,12 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 	return ctx.Err()
 }
 
-// endPatience outlasts a mount's closing. One that takes longer lives on in another mount namespace.
-const endPatience = 15 * time.Second
+const (
+	// A process that does not answer within answerPatience is stopped.
+	answerPatience = 3 * time.Second
+	// endPatience outlasts a mount's closing. One that takes longer lives on in another mount namespace.
+	endPatience = 15 * time.Second
+)
 
 func awaitEnd(done io.ReadCloser) {
 	defer time.AfterFunc(endPatience, func() { _ = done.Close() }).Stop()

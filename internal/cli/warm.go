@@ -36,7 +36,10 @@ func warmCommand() *cobra.Command {
 			}
 		}
 		if *list != "" {
+			// A read of a terminal cannot be cancelled, and there is nothing to clean up yet.
+			keepGoing := context.AfterFunc(c.Context(), func() { os.Exit(interruptedStatus) })
 			listed, err := readList(*list)
+			keepGoing()
 			if err != nil {
 				return err
 			}

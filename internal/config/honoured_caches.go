@@ -51,12 +51,12 @@ func fileCacheOptions(d *draft) []option {
 		{
 			flag: "file-cache-parallel-downloads-per-file", key: "file-cache.parallel-downloads-per-file", def: "16",
 			value: into(&d.FileCache.DownloadsPerFile, count(1, math.MaxInt32)),
-			help:  "Most requests at once for one file.",
+			help:  "Most requests at once that fetch ahead in one file. A read that is waiting never queues.",
 		},
 		{
 			flag: "file-cache-max-parallel-downloads", key: "file-cache.max-parallel-downloads", def: strconv.Itoa(defaultMaxDownloads()),
 			value: into(&d.FileCache.MaxDownloads, countLimit), shown: "8 a core, at least 64",
-			help: "Most download requests at once for the mount; -1 is no limit.",
+			help: "The same for the whole mount; -1 is no limit.",
 		},
 		{
 			flag: "file-cache-download-chunk-size-mb", key: "file-cache.download-chunk-size-mb", def: "32",
@@ -91,7 +91,7 @@ func metadataOptions(d *draft) []option {
 		{
 			flag: "enable-metadata-prefetch", key: "metadata-cache.enable-metadata-prefetch", def: "true",
 			value: into(&d.Metadata.Prefetch, boolean),
-			help:  "List a directory when it gets a burst of lookups.",
+			help:  "List a directory when it gets a burst of lookups, and list ahead of a walk.",
 		},
 		{
 			flag: "metadata-prefetch-entries-limit", key: "metadata-cache.metadata-prefetch-entries-limit", def: "5000",

@@ -77,7 +77,7 @@ func connectionOptions(d *draft) []option {
 		{
 			flag: "limit-ops-per-sec", key: "gcs-connection.limit-ops-per-sec", def: "-1",
 			value: into(&d.Connection.OpsPerSec, rate),
-			help:  "Most requests a second; -1 is no limit.",
+			help:  "Most requests a second, not counting retries; -1 is no limit.",
 		},
 	}
 }

@@ -12,7 +12,7 @@ const (
 	believeFromStart  = 256 << 10
 	believeFromInside = 2 << 20
 	longRun           = 32 << 20
-	minRequestBlocks  = 4
+	minRequestBlocks  = (1 << 20) / blockSize
 )
 
 // stream is a run of reads that moves forward through a file. It belongs to the file and not to a
@@ -34,7 +34,7 @@ func (f *file) follow(off, length int64) *stream {
 		return nil
 	}
 	// The kernel and threads deliver neighbouring reads out of order.
-	slack := 8*length + blockSize
+	slack := 8*length + 2*blockSize
 	var st *stream
 	for _, s := range f.streams {
 		if off+length >= s.next-slack && off <= s.next+slack && (st == nil || s.run > st.run) {

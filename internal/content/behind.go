@@ -2,20 +2,21 @@ package content
 
 import (
 	"context"
-	"errors"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
-
-	"github.com/cistern-fs/cistern/internal/diskcache"
+	"golang.org/x/sys/unix"
 )
 
 const (
 	// stallLimit is how long the disk may hold downloads back before they go past it.
-	stallLimit   = time.Second
-	sealAttempts = 10
+	stallLimit = time.Second
+	// Writers that each use this much CPU time within stallLimit are short of cores, and not waiting
+	// for the disk. Going past them would only add a second download to that load.
+	busyWriting = stallLimit / 8
 )
 
 // writeBehind writes blocks to the disk cache while their readers go on.
@@ -24,6 +25,8 @@ type writeBehind struct {
 	room      *semaphore.Weighted
 	queued    atomic.Int64
 	fullSince atomic.Int64 // 0 once the queue is half empty again
+	busy      atomic.Int64 // the writers' CPU time since then
+	busyLimit int64
 	jobs      chan func()
 	workers   sync.WaitGroup
 }
@@ -33,13 +36,35 @@ func newWriteBehind(blocks int64) *writeBehind {
 }
 
 func (w *writeBehind) start(workers int) {
+	w.busyLimit = int64(workers) * int64(busyWriting)
 	for range workers {
 		w.workers.Go(func() {
 			for job := range w.jobs {
-				job()
+				w.run(job)
 			}
 		})
 	}
+}
+
+func (w *writeBehind) run(job func()) {
+	if w.fullSince.Load() == 0 {
+		job()
+		return
+	}
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	start := threadTime()
+	job()
+	if w.busy.Add(threadTime()-start) > w.busyLimit {
+		w.busy.Store(0)
+		w.fullSince.Store(0)
+	}
+}
+
+func threadTime() int64 {
+	var used unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used)
+	return used.Nano()
 }
 
 func (w *writeBehind) close() {
@@ -49,13 +74,17 @@ func (w *writeBehind) close() {
 
 // enter reports whether there is room for n blocks. It waits for it, unless the disk is stalled.
 func (w *writeBehind) enter(ctx context.Context, n int64) bool {
-	if !w.room.TryAcquire(n) {
-		w.fullSince.CompareAndSwap(0, time.Now().UnixNano())
-		ctx, cancel := context.WithTimeout(ctx, stallLimit-w.fullFor())
-		defer cancel()
-		if w.room.Acquire(ctx, n) != nil {
+	for got := w.room.TryAcquire(n); !got; {
+		if w.fullSince.CompareAndSwap(0, time.Now().UnixNano()) {
+			w.busy.Store(0)
+		}
+		left := stallLimit - w.fullFor()
+		if left <= 0 || ctx.Err() != nil {
 			return false
 		}
+		wait, cancel := context.WithTimeout(ctx, left)
+		got = w.room.Acquire(wait, n) == nil
+		cancel()
 	}
 	w.queued.Add(n)
 	return true
@@ -73,68 +102,4 @@ func (w *writeBehind) fullFor() time.Duration {
 		return time.Duration(time.Now().UnixNano() - since)
 	}
 	return 0
-}
-
-// writeBehind calls write in the background, or else abandon, and then unpins the blocks.
-func (f *file) writeBehind(blocks []*block, write func() error, abandon func()) {
-	w, n := f.store.behind, int64(len(blocks))
-	queued := w.enter(f.ctx, n)
-	if !queued {
-		abandon()
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if !queued {
-		f.gaps = true
-		for _, b := range blocks {
-			b.stored = false
-			f.unpin(b)
-		}
-		return
-	}
-	f.unwritten++
-	w.jobs <- func() {
-		err := write()
-		if err != nil {
-			f.refuseLoad(err)
-		}
-		f.sealIfComplete()
-		f.mu.Lock()
-		for _, b := range blocks {
-			b.stored = b.stored && err == nil
-			f.unpin(b)
-		}
-		f.unwritten--
-		f.signal()
-		f.mu.Unlock()
-		w.leave(n)
-	}
-}
-
-func (f *file) sealIfComplete() {
-	if f.onDisk == nil || !f.onDisk.Sealable() || !f.sealing.CompareAndSwap(false, true) {
-		return
-	}
-	f.store.flushing.Go(func() {
-		err := f.seal()
-		if errors.Is(err, diskcache.ErrCorrupt) {
-			_ = f.damaged()
-		}
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		f.sealing.Store(false)
-		f.signal()
-	})
-}
-
-func (f *file) seal() (err error) {
-	_ = f.store.sealSlots.Acquire(context.Background(), 1)
-	defer f.store.sealSlots.Release(1)
-	for attempt := range sealAttempts {
-		if err = f.onDisk.Seal(); !errors.Is(err, diskcache.ErrBusy) {
-			break
-		}
-		time.Sleep(time.Millisecond << attempt)
-	}
-	return err
 }

@@ -11,7 +11,7 @@ import (
 )
 
 // maxLeftovers bounds the partly read blocks that one file's random readers may keep in memory.
-const maxLeftovers = 64
+const maxLeftovers = (16 << 20) / blockSize
 
 // file is the state of an object while it is being read.
 type file struct {
@@ -27,6 +27,7 @@ type file struct {
 	fits       bool
 	sealing    atomic.Bool
 	served     atomic.Bool
+	damages    atomic.Int64
 
 	mu        sync.Mutex
 	blocks    map[int64]*block

@@ -8,19 +8,22 @@ import (
 	"sync"
 	"time"
 
+	"github.com/googleapis/gax-go/v2"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
 const (
-	// loadPasses bounds how often a load goes back for blocks that a stalled disk made it skip.
+	// loadPasses bounds how often a load goes back for blocks that a stalled disk, or another process
+	// that held them, made it skip.
 	loadPasses = 4
 	// reloadAfter keeps a file that the cache will not hold from being loaded at every read.
 	reloadAfter = time.Second
 	// A load's requests are long enough to hide latency, and short enough that a reader behind them
 	// finds its blocks arriving in order.
-	minLoadBlocks     = 8
-	usualLoadBlocks   = 32
+	minLoadBlocks     = (2 << 20) / blockSize
+	usualLoadBlocks   = (8 << 20) / blockSize
 	longLoadsOverFile = 256
 )
 
@@ -33,12 +36,15 @@ type loadState struct {
 	loadedAt time.Time
 	loadErr  error // of any request or write since the last load began
 	gaps     bool
+	held     bool // another process kept blocks for too long
 }
 
 func (f *file) refuseLoad(err error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if err != nil {
+	if errors.Is(err, diskcache.ErrBusy) {
+		f.held = true
+	} else if err != nil {
 		f.loadErr = fmt.Errorf("%w: %w", ErrNotCached, err)
 	}
 }
@@ -102,13 +108,19 @@ func (f *file) load(ctx context.Context, progress func(int64)) (err error) {
 		if err = f.await(ctx, func() bool { return f.settled() && !f.sealing.Load() }); err == nil {
 			err = f.loadErr
 		}
-		gaps := f.gaps
-		f.gaps = false
+		gaps, held := f.gaps, f.held
+		f.gaps, f.held = false, false
 		f.mu.Unlock()
-		if err != nil || !gaps {
+		if err != nil || !gaps && !held {
 			break
 		}
 		progress, err = func(int64) {}, fmt.Errorf("%w: the cache disk is too slow", ErrNotCached)
+		if held { // the pause is here, and not in a request, so that no reader shares it
+			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
+			if gax.Sleep(ctx, claimPatience) != nil {
+				break
+			}
+		}
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()

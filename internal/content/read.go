@@ -55,14 +55,15 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 	s, start := o.Source.store, time.Now()
 	f := s.open(o)
 	defer f.close()
+	damages := f.damages.Load()
 	hit, sequential, err := f.read(ctx, buf, off, r)
+	if err == nil {
+		err = f.serve(damages)
+	}
 	if err != nil {
 		r.Slices = r.Slices[:0]
 		r.Release()
 		return err
-	}
-	if !f.served.Load() {
-		f.served.Store(true)
 	}
 	if hit {
 		s.hits.Add(1)
@@ -80,7 +81,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 func (o *Object) ReadAt(ctx context.Context, p []byte, off int64) error {
 	var r Result
 	for len(p) > 0 {
-		if err := o.Read(ctx, p[:min(len(p), 4*blockSize)], off, &r); err != nil {
+		if err := o.Read(ctx, p[:min(len(p), 8*blockSize)], off, &r); err != nil {
 			return err
 		}
 		for _, s := range r.Slices {
@@ -102,17 +103,17 @@ func (f *file) read(ctx context.Context, buf []byte, off int64, r *Result) (hit,
 	st := f.follow(off, length)
 	sequential = off == 0 || st != nil && st.active
 	present, ready := f.inMemory(first, last)
-	if err := f.failure.report(ready); err != nil {
-		f.mu.Unlock()
-		return false, false, err
-	}
-	if !present && f.cacheable {
+	if f.cacheable && f.failure.mayUseDisk(present, ready) {
 		f.mu.Unlock()
 		if f.readDisk(buf, off, r) {
 			f.afterDiskHit(st, off)
 			return true, sequential, nil
 		}
 		f.mu.Lock()
+	}
+	if err := f.failure.report(ready); err != nil {
+		f.mu.Unlock()
+		return false, false, err
 	}
 	if !ready {
 		f.mu.Unlock()

@@ -33,6 +33,7 @@ type request struct {
 	priority priority
 	pending  []*block // not yet resolved, and pinned by the request
 	done     func()   // optional
+	batch    *batch   // the last that it queued for the disk cache
 }
 
 // add, plan and start require f.mu.
@@ -297,7 +298,7 @@ func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
 	}
 	r.mu.Unlock()
 	if claim != nil {
-		r.writeBehind([]*block{b}, func() error { return claim.Write(index, data, crc) }, func() { claim.Release(index, 1) })
+		r.storeBlock(claim, b, crc)
 	}
 	return nil
 }

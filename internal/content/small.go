@@ -2,7 +2,6 @@ package content
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"time"
 
@@ -64,7 +63,7 @@ func (r *request) fetchSmall() error {
 	}
 	r.mu.Unlock()
 	if claim != nil {
-		r.writeBehind(blocks, func() error { return claim.Write(parts...) }, claim.Release)
+		r.storeSmall(claim, blocks)
 	}
 	return nil
 }
@@ -115,7 +114,7 @@ func (r *request) downloadSmall(parts [][]byte) (err error) {
 				sum = checksum.Extend(sum, part)
 			}
 			if sum != r.CRC32C {
-				return fmt.Errorf("downloading %q: %w", r.Name, bucket.ErrChecksum)
+				return r.checksumError()
 			}
 			return nil
 		})

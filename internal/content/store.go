@@ -23,7 +23,8 @@ import (
 )
 
 const (
-	blockSize = diskcache.BlockSize
+	blockSize  = diskcache.BlockSize
+	maxWriters = 16
 	// closePatience bounds how long an unmount waits for downloaded data to reach the cache.
 	closePatience = 10 * time.Second
 )
@@ -87,7 +88,7 @@ func NewStore(opts Options) (*Store, error) {
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.tasks.Go(s.tidy)
 	if opts.Disk != nil {
-		s.behind.start(min(max(runtime.GOMAXPROCS(0), 2), 16))
+		s.behind.start(min(max(runtime.GOMAXPROCS(0), 2), maxWriters))
 	}
 	return s, nil
 }

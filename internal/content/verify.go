@@ -31,6 +31,14 @@ func (x *failure) noteOutage(err error) {
 	}
 }
 
+// mayUseDisk reports whether a read is to try the disk cache, if some or all of its blocks are in memory.
+func (x *failure) mayUseDisk(some, all bool) bool {
+	if x.current() {
+		return !x.damage && !all
+	}
+	return !some
+}
+
 // report returns the error for a read. Only damage fails one whose blocks are in memory.
 func (x *failure) report(inMemory bool) error {
 	if !x.current() || inMemory && !x.damage {
@@ -72,11 +80,26 @@ func (f *file) addToSum(index int64, crc uint32) error {
 	return nil
 }
 
+// serve ends a read, and fails it if damage has been found since it began.
+func (f *file) serve(damagesBefore int64) error {
+	if !f.served.Load() {
+		f.served.Store(true)
+	}
+	if f.damages.Load() != damagesBefore {
+		return f.checksumError()
+	}
+	return nil
+}
+
+func (f *file) checksumError() error {
+	return fmt.Errorf("downloading %q: %w", f.Name, bucket.ErrChecksum)
+}
+
 // damaged drops every copy of the object, and fails its readers: they may have seen a wrong byte.
 func (f *file) damaged() error {
-	err := fmt.Errorf("downloading %q: %w", f.Name, bucket.ErrChecksum)
+	err := f.checksumError()
 	f.mu.Lock()
-	if f.served.Swap(false) {
+	if f.damages.Add(1); f.served.Swap(false) {
 		f.failure = failure{err: err, until: time.Now().Add(damageAwaitsRead), damage: true}
 	}
 	for _, b := range f.blocks {

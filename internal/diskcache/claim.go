@@ -1,8 +1,8 @@
 package diskcache
 
 import (
-	"errors"
 	"fmt"
+	"io"
 	"os"
 	"time"
 
@@ -19,39 +19,53 @@ type Claim struct {
 	base   int64 // the object's block at which the entry starts
 }
 
-// Write stores one block, whose checksum is crc, and lets other processes at it.
-func (cl *Claim) Write(block int64, data []byte, crc uint32) error {
-	block -= cl.base
-	defer cl.release(block, 1)
+// Write stores adjacent blocks from first, whose checksums are sums, and lets other processes at them.
+func (cl *Claim) Write(first int64, blocks [][]byte, sums []uint32) error {
+	first -= cl.base
+	defer cl.release(first, int64(len(blocks)))
 	c, h := cl.entry.cache, cl.handle
 	if h.closed.Load() {
 		return errGone
 	}
-	if int64(len(data)) != h.name.blockLength(block) {
-		return fmt.Errorf("block %d of a cache entry cannot have %d bytes", block, len(data))
+	var bytes int64
+	slots := make([]byte, 0, len(blocks)*slotSize)
+	for i, data := range blocks {
+		block := first + int64(i)
+		if int64(len(data)) != h.name.blockLength(block) {
+			return fmt.Errorf("block %d of a cache entry cannot have %d bytes", block, len(data))
+		}
+		slot := encodeSlot(block, sums[i])
+		bytes, slots = bytes+int64(len(data)), append(slots, slot[:]...)
 	}
-	err := c.spend(c.allocation(int64(len(data))), h.name, func() error {
-		return c.call("write", func() error { return h.writeAt(data, block*BlockSize) })
+	err := c.spend(c.allocation(bytes), h.name, func() error {
+		return c.call("write", func() error { return writeAll(h.file, first*BlockSize, blocks...) })
 	})
+	if err == nil {
+		err = c.call("slot", func() error { return writeAll(h.file, h.name.slotOffset(first), slots) })
+	}
 	if err != nil {
 		return c.report(err)
 	}
-	slot := encodeSlot(block, crc)
-	if err := c.call("slot", func() error { return h.writeAt(slot[:], h.name.slotOffset(block)) }); err != nil {
-		return c.report(err)
+	for i := range blocks {
+		h.markChecked(first + int64(i))
 	}
-	h.markChecked(block)
 	h.usedAt.Store(time.Now().UnixNano())
-	c.epoch.record(h.name, int64(len(data)), false)
+	c.epoch.record(h.name, bytes, false)
 	return nil
 }
 
-func (h *handle) writeAt(data []byte, off int64) error {
-	_, err := h.file.WriteAt(data, off)
-	if errors.Is(err, os.ErrClosed) {
-		return errGone
-	}
-	return err
+// writeAll writes parts one after another from off, in one call.
+func writeAll(file *os.File, off int64, parts ...[]byte) error {
+	return withFd(file, func(fd int) error {
+		n, err := unix.Pwritev(fd, parts, off)
+		for _, part := range parts {
+			n -= len(part)
+		}
+		if err == nil && n != 0 {
+			err = io.ErrShortWrite
+		}
+		return err
+	})
 }
 
 // Release gives up count blocks from first.

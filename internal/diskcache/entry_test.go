@@ -101,7 +101,7 @@ func TestBlockOfTheWrongLengthIsRefused(t *testing.T) {
 	c, it := startRoomy(t), newItem("a", largeSize)
 	claim, err := c.Object(it.Key).Claim(largeBlocks-1, 1)
 	check(t, err)
-	if claim.Write(largeBlocks-1, it.block(0), checksum.Of(it.block(0))) == nil {
+	if claim.Write(largeBlocks-1, [][]byte{it.block(0)}, []uint32{checksum.Of(it.block(0))}) == nil {
 		t.Error("a block was written over the trailer")
 	}
 }

@@ -89,7 +89,7 @@ func storeBlocks(o *Object, it item, first, end int64) error {
 			continue
 		}
 		for last := first + claim.Count; first < last; first++ {
-			err = errors.Join(err, claim.Write(first, it.block(first), checksum.Of(it.block(first))))
+			err = errors.Join(err, claim.Write(first, [][]byte{it.block(first)}, []uint32{checksum.Of(it.block(first))}))
 		}
 		if err != nil {
 			return err

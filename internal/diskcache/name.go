@@ -10,11 +10,11 @@ import (
 
 // Sizes that are part of the format.
 const (
-	BlockSize = 256 << 10
+	BlockSize = 128 << 10
 	// SmallSize is the most that is checked whole at every read, and so needs no trailer and no sync.
 	SmallSize = 1 << 20
 
-	segmentBlocks = 32
+	segmentBlocks = 64
 	segmentSize   = segmentBlocks * BlockSize
 	formatDir     = "v1"
 	maxSize       = 1 << 50

@@ -50,7 +50,7 @@ func TestBlockClaimsExcludeOthers(t *testing.T) {
 			wantEqual(t, "blocks claimed before the held ones", before.Count, 2)
 			before.Release(0, 2)
 
-			check(t, held.Write(2, it.block(2), checksum.Of(it.block(2))))
+			check(t, held.Write(2, [][]byte{it.block(2)}, []uint32{checksum.Of(it.block(2))}))
 			if claim, err := b.Claim(2, 2); claim != nil || err != nil {
 				t.Fatalf("got %v, %v for a block that is there", claim, err)
 			}

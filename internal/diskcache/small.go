@@ -1,7 +1,6 @@
 package diskcache
 
 import (
-	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -95,16 +94,11 @@ func (s *SmallClaim) Write(parts ...[]byte) error {
 }
 
 func (s *SmallClaim) fill(parts [][]byte) error {
-	return withFd(s.file, func(fd int) error {
-		n, err := unix.Pwritev(fd, parts, 0)
-		if err == nil && int64(n) != s.name.size {
-			err = io.ErrShortWrite
-		}
-		if err != nil {
-			_ = unix.Ftruncate(fd, 0) // the whole charge is given back, so removing it must credit nothing
-		}
-		return err
-	})
+	err := writeAll(s.file, 0, parts...)
+	if err != nil {
+		_ = s.file.Truncate(0) // the whole charge is given back, so removing it must credit nothing
+	}
+	return err
 }
 
 // Release gives the claim up with nothing stored.

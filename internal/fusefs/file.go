@@ -111,10 +111,10 @@ func (fs *fileSystem) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byt
 
 func (fs *fileSystem) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
 	c, by := fs.begin(opWrite, interrupt, &in.InHeader), handle(in.Fh).opener()
-	if in.WriteFlags&fuse.WRITE_CACHE == 0 { // otherwise the kernel is writing mapped pages back
-		by = c.process(by)
+	if in.WriteFlags&fuse.WRITE_CACHE != 0 {
+		return uint32(len(data)), c.end(fs.ns.WriteBack(c.caller, c.node, data, int64(in.Offset), by))
 	}
-	return uint32(len(data)), c.end(fs.ns.Write(c.caller, c.node, data, int64(in.Offset), by))
+	return uint32(len(data)), c.end(fs.ns.Write(c.caller, c.node, data, int64(in.Offset), c.process(by)))
 }
 
 func (fs *fileSystem) Fallocate(interrupt <-chan struct{}, in *fuse.FallocateIn) fuse.Status {

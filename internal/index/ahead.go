@@ -155,8 +155,9 @@ func (w *walk) note(dir string, entries []Entry, now Stamp) {
 			v = &visit{usedAt: now}
 			w.visits[strings.Clone(dir)] = v
 		}
-		i, _ := slices.BinarySearch(v.subdirs, e.Name)
-		v.subdirs = slices.Insert(v.subdirs, i, e.Name)
+		if i, noted := slices.BinarySearch(v.subdirs, e.Name); !noted {
+			v.subdirs = slices.Insert(v.subdirs, i, e.Name)
+		}
 	}
 }
 

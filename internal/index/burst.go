@@ -62,7 +62,8 @@ func (t *Tree) listInPlaceOfLookups(ctx context.Context, dir string) {
 	_, err := l.upTo(ctx, fillEntries)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if d := t.dirs[dir]; d != nil && (err != nil || d.listed < l.Started) {
+	slow := t.Left(l.Started, t.opts.NegativeTTL) < t.opts.NegativeTTL/2
+	if d := t.dirs[dir]; d != nil && (err != nil || d.listed < l.Started || slow) {
 		d.tooLarge = true
 	}
 }

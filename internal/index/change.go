@@ -10,9 +10,11 @@ import (
 // watch is what happened to a directory since a request about it was sent.
 type watch struct {
 	changed map[string]Entry // by this mount
-	void    bool             // what was known was thrown away, so the answer may not be kept
+	voidAt  Stamp            // what was known was thrown away then, so no earlier answer may be kept
 	spoilt  bool             // a name was evicted, so a listing leaves the directory incomplete
 }
+
+func (w *watch) void() bool { return w.voidAt != 0 }
 
 // watch, unwatch and spoilListings require Cache.mu.
 
@@ -59,13 +61,15 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	return e
 }
 
-// KnowEmpty records that this mount made dir at a stamp, and so knows all of it.
+// KnowEmpty records that this mount made dir at a stamp, and so knows all of it, unless objects
+// without a placeholder may have been hidden there.
 func (t *Tree) KnowEmpty(dir string, made Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.forgetDir(dir)
-	t.dir(dir).listed = made
-	t.trim()
+	if t.forgetDir(dir); t.opts.ImplicitDirs || t.hierarchical {
+		t.dir(dir).listed = made
+		t.trim()
+	}
 }
 
 // RemoveDir records that this mount has removed or renamed a directory. A file that it shadowed
@@ -131,6 +135,6 @@ func (t *Tree) void(dir string) {
 	t.changes++
 	t.walk.discard(dir)
 	for _, w := range t.watches[dir] {
-		w.void = true
+		w.voidAt = t.Stamp()
 	}
 }

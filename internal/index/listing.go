@@ -2,6 +2,7 @@ package index
 
 import (
 	"context"
+	"math"
 	"slices"
 	"strings"
 
@@ -121,6 +122,13 @@ func (l *Listing) upTo(ctx context.Context, limit int) ([]Entry, error) {
 	return l.from(ctx, limit-1, 1)
 }
 
+// Done reports whether the last page has arrived.
+func (l *Listing) Done() bool {
+	l.tree.mu.Lock()
+	defer l.tree.mu.Unlock()
+	return l.done
+}
+
 // Close ends the listing.
 func (l *Listing) Close() {
 	l.tree.mu.Lock()
@@ -131,7 +139,7 @@ func (l *Listing) Close() {
 func (l *Listing) close() {
 	l.cancel()
 	if l.watch != nil {
-		l.watch.void = true
+		l.watch.voidAt = math.MaxInt64
 		l.tree.unwatch(l.dir, l.watch)
 	}
 }
@@ -228,7 +236,7 @@ func (l *Listing) merge(files, dirs []Entry, last string) {
 func (l *Listing) emit(e Entry) {
 	if own, changed := l.watch.changed[e.Name]; changed {
 		e = own
-	} else if l.watch.void {
+	} else if e.Fetched < l.watch.voidAt {
 		e.Fetched = 0
 	} else if d := l.tree.dir(l.dir); d.put(e) != e.Kind && !l.asked {
 		d.listed = 0
@@ -244,7 +252,7 @@ func (l *Listing) complete() {
 	if l.asked { // one made ahead goes on watching, since it may be asked for later
 		t.unwatch(l.dir, l.watch)
 	}
-	if l.watch.void {
+	if l.watch.void() {
 		return
 	}
 	d := t.dir(l.dir)

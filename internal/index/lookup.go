@@ -79,7 +79,7 @@ func (t *Tree) Lookup(ctx context.Context, dir, name string) (Found, error) {
 		case <-ctx.Done():
 			return Found{}, ctx.Err()
 		}
-		if again := f.err == nil && f.watch.void || !leader && errors.Is(f.err, context.Canceled); !again {
+		if again := f.err == nil && f.watch.void() || !leader && errors.Is(f.err, context.Canceled); !again {
 			return f.found, f.err
 		}
 	}
@@ -110,7 +110,7 @@ func (t *Tree) fly(ctx context.Context, f *flight, dir, name string, hint Kind) 
 	if t.flights[dir+name] == f {
 		delete(t.flights, dir+name)
 	}
-	if f.err = err; err != nil || f.watch.void {
+	if f.err = err; err != nil || f.watch.void() {
 		return
 	}
 	if own, changed := f.watch.changed[name]; changed {

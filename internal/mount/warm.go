@@ -17,6 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
 const (
@@ -39,6 +40,8 @@ type warming struct {
 	wanted    map[objectName]*content.Object
 	footprint int64
 	tooMuch   int64 // bytes that were left out for want of room
+	others    int64 // the footprint of the other shards
+	uncached  error // of the first file that another process kept to itself
 	missing   []string
 }
 
@@ -63,7 +66,7 @@ func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(con
 	report(w.progress)
 	switch len(w.missing) {
 	case 0:
-		return nil
+		return w.uncached
 	case 1:
 		return fmt.Errorf("%q does not exist in the mount", w.missing[0])
 	}
@@ -107,15 +110,14 @@ func (w *warming) list(ctx context.Context) error {
 
 // add keeps only what fits: loading more would evict what was loaded first.
 func (w *warming) add(o *content.Object) error {
-	if shards := w.asked.Shards; shards > 0 {
-		hash := fnv.New32a()
-		if _, _ = hash.Write([]byte(o.Name)); uint32(uint64(hash.Sum32()*goldenRatio)*uint64(shards)>>32) != w.asked.Shard {
-			return nil
-		}
-	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	switch name := (objectName{o.Source, o.Name}); {
+	case w.asked.Shards > 0 && shardOf(o.Name, w.asked.Shards) != w.asked.Shard:
+		if o.Cacheable() {
+			w.others += o.Footprint()
+		}
+		return nil
 	case w.asked.MetadataOnly:
 	case w.wanted[name] != nil || !o.Cacheable() && o.Size > 0:
 		return nil
@@ -134,11 +136,20 @@ func (w *warming) add(o *content.Object) error {
 // fleet must deal names out alike, so neither this nor the hash may change.
 const goldenRatio = 0x9e3779b1
 
+func shardOf(name string, shards uint32) uint32 {
+	hash := fnv.New32a()
+	_, _ = hash.Write([]byte(name))
+	return uint32(uint64(hash.Sum32()*goldenRatio) * uint64(shards) >> 32)
+}
+
 func (w *warming) warning() string {
 	switch {
 	case w.tooMuch > 0:
 		return fmt.Sprintf("%s cannot fit in the cache of %s, so only %s is loaded; raise --file-cache-max-size-mb or free space",
 			size(w.progress.Bytes+w.tooMuch), size(w.diskStats().Capacity), size(w.progress.Bytes))
+	case !w.asked.MetadataOnly && w.others > 0 && !w.disk.Fits(w.footprint+w.others):
+		return fmt.Sprintf("all shards together (%s) cannot fit in the cache of %s; if they share it, raise --file-cache-max-size-mb or free space",
+			size(w.footprint+w.others), size(w.diskStats().Capacity))
 	case w.asked.MetadataOnly && w.index.Stats().Evictions > 0:
 		return "the stat cache cannot hold everything that was listed; raise --stat-cache-max-size-mb"
 	}
@@ -153,6 +164,8 @@ func (w *warming) load(ctx context.Context) error {
 		switch {
 		case errors.Is(err, bucket.ErrNotFound):
 			w.locked(func() { w.missing = append(w.missing, o.Name) })
+		case errors.Is(err, diskcache.ErrBusy):
+			w.locked(func() { w.uncached = cmp.Or(w.uncached, fmt.Errorf("loading %q: %w", o.Name, err)) })
 		case err != nil:
 			return fmt.Errorf("loading %q: %w", o.Name, err)
 		default:

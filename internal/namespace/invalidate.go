@@ -60,6 +60,12 @@ type entryName struct {
 	name   string
 }
 
+// addAbsent takes the names that the kernel believes missing from a directory. It requires Namespace.mu.
+func (d *drops) addAbsent(n *Node) {
+	d.entries[n.id] = slices.AppendSeq(d.entries[n.id], maps.Keys(n.dir.absent))
+	n.dir.absent = nil
+}
+
 func (ns *Namespace) tell(d *drops) {
 	for _, e := range d.dirs {
 		ns.kernel.ExpireEntry(e.parent, e.name)
@@ -149,8 +155,8 @@ func (ns *Namespace) expireTree(top *Node, d *drops) {
 			if d.contents = append(d.contents, n.id); !n.isTop() {
 				d.dirs = append(d.dirs, entryName{n.parent.id, n.entry.Name})
 			}
-			d.entries[n.id] = slices.AppendSeq(d.entries[n.id], maps.Keys(n.dir.absent))
-			n.dir.absent, n.dir.changedAt, n.dir.emptiedAt = nil, now, 0
+			d.addAbsent(n)
+			n.dir.changedAt, n.dir.emptiedAt = now, 0
 		case !ns.open[n].dirty():
 			d.entries[n.parent.id] = append(d.entries[n.parent.id], n.entry.Name)
 		}

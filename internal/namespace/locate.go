@@ -3,16 +3,26 @@ package namespace
 import (
 	"context"
 	"fmt"
+	"path"
+	"path/filepath"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/prefetch"
 )
 
-// Locate returns what lies at path, which is relative to the root. The root of a dynamic mount
+// maxLinks is the kernel's limit on the symlinks in a path.
+const maxLinks = 40
+
+// Locate returns what lies at where, which is relative to the root. The root of a dynamic mount
 // stands for the buckets that have been visited. If offline is set, no request is sent.
-func (ns *Namespace) Locate(ctx context.Context, path string, offline bool) (scopes []prefetch.Scope, err error) {
-	names := split(path)
+func (ns *Namespace) Locate(ctx context.Context, where string, offline bool) ([]prefetch.Scope, error) {
+	return ns.locate(ctx, where, offline, maxLinks)
+}
+
+func (ns *Namespace) locate(ctx context.Context, where string, offline bool, links int) (scopes []prefetch.Scope, err error) {
+	all := split(where)
+	names := all
 	ns.mu.RLock()
 	v := ns.root.dir.volume
 	for name, other := range ns.volumes {
@@ -31,7 +41,7 @@ func (ns *Namespace) Locate(ctx context.Context, path string, offline bool) (sco
 		names = names[1:]
 	}
 	s := v.Scope()
-	for _, name := range names {
+	for i, name := range names {
 		found := index.Found{}
 		if offline {
 			found.Entry, _ = v.Tree.Peek(s.Dir, name)
@@ -40,7 +50,15 @@ func (ns *Namespace) Locate(ctx context.Context, path string, offline bool) (sco
 		}
 		switch {
 		case s.File != nil, found.Kind == index.Absent && !offline:
-			return nil, fmt.Errorf("%q: %w", path, bucket.ErrNotFound)
+			return nil, fmt.Errorf("%q: %w", where, bucket.ErrNotFound)
+		case found.Kind == index.Symlink && found.Extra != nil:
+			rest, target := names[i+1:], found.Extra.Target
+			link := path.Join(all[:len(all)-len(rest)]...)
+			next := path.Join(path.Dir(link), target, path.Join(rest...))
+			if links == 0 || target == "" || path.IsAbs(target) || !filepath.IsLocal(next) {
+				return nil, fmt.Errorf("%q is a symlink that cannot be followed inside the mount; name its target", link)
+			}
+			return ns.locate(ctx, path.Clean("/"+next), offline, links-1)
 		case found.Kind == index.File || found.Kind == index.Symlink:
 			s.File = &found.Entry
 		default:

@@ -59,7 +59,7 @@ func (ns *Namespace) answer(parent *Node, path string, found index.Found) (Info,
 	if found.Contradicts {
 		d.listing.expire()
 	}
-	e, sure := d.recheck(found.Entry)
+	e, sure := d.recheck(found.Entry, found.Fetched)
 	if n := ns.adopt(parent, e); n != nil {
 		if !sure && n.entry.Fetched == e.Fetched {
 			n.entry.Fetched = 0
@@ -75,12 +75,12 @@ func (ns *Namespace) answer(parent *Node, path string, found index.Found) (Info,
 
 // The methods below require Namespace.mu, unless they take a context.
 
-// recheck replaces an entry that a change by this mount may have overtaken.
-func (d *directory) recheck(e index.Entry) (_ index.Entry, sure bool) {
+// recheck replaces an entry that a change by this mount may have overtaken since it was asked for.
+func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, sure bool) {
 	if e.Fetched > d.changedAt {
 		return e, true
 	}
-	if known, ok := d.volume.Tree.Peek(d.path, e.Name); ok && known.Fetched >= e.Fetched && known.Fetched != 0 {
+	if known, ok := d.volume.Tree.Peek(d.path, e.Name); ok && known.Fetched >= max(e.Fetched, asked, 1) {
 		return known, true
 	}
 	return e, false
@@ -108,21 +108,27 @@ func (ns *Namespace) adopt(parent *Node, e index.Entry) *Node {
 
 // lingers reports whether n is a directory that stays although the bucket may hold nothing under it.
 func (ns *Namespace) lingers(n *Node) bool {
-	return n.dir != nil && (ns.opts.Index.Left(n.dir.emptiedAt, emptiedStays) > 0 || ns.holdsDrafts(n))
+	return ns.justEmptied(n) || n.dir != nil && len(ns.draftsIn(n)) > 0
 }
 
-func (ns *Namespace) holdsDrafts(dir *Node) bool {
-	if dir.dir.changedAt == 0 && len(dir.dir.children) == 0 {
-		return false
+func (ns *Namespace) justEmptied(n *Node) bool {
+	return n.dir != nil && ns.opts.Index.Left(n.dir.emptiedAt, emptiedStays) > 0
+}
+
+// draftsIn returns the children of dir that have uncommitted changes, or hold a file that has.
+func (ns *Namespace) draftsIn(dir *Node) (children map[*Node]bool) {
+	if len(dir.dir.children) == 0 {
+		return nil
 	}
+	children = map[*Node]bool{}
 	for n, f := range ns.open {
 		for above := n; f.dirty() && above != nil && above.attached(); above = above.parent {
-			if above == dir {
-				return true
+			if above.parent == dir {
+				children[above] = true
 			}
 		}
 	}
-	return false
+	return children
 }
 
 func (ns *Namespace) noteAbsent(d *directory, e index.Entry) bool {

@@ -179,6 +179,10 @@ func (ns *Namespace) changed(n *Node, removal bool) {
 			tree.Put(above.path, n.entry.Name, tree.DirStat(nil))
 			above.changedAt = ns.opts.Index.Stamp()
 		}
+		if above.children[n.entry.Name] == nil {
+			n.attach(n.parent, n.entry.Name)
+			go ns.kernel.DropEntry(n.parent.id, n.entry.Name)
+		}
 	}
 }
 

@@ -2,29 +2,17 @@ package namespace
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/index"
 )
 
-// kernelListing is the listing that the kernel caches for a directory. The kernel takes a position
-// in one listing for the same position in another, so only one at a time may be in use.
-type kernelListing struct {
-	// names lets a reader go on here when the kernel drops the listing half way.
-	names     []string
-	complete  bool
-	started   index.Stamp
-	changedAt index.Stamp // the directory's, then
-	users     int
-}
-
-func (k *kernelListing) expire() {
-	if k != nil {
-		k.complete, k.changedAt = false, -1
-	}
-}
+var errListingMoved = fmt.Errorf("%w: the directory was renamed while it was being listed", ErrStale)
 
 // Dir is an open directory.
 type Dir struct {
@@ -34,9 +22,12 @@ type Dir struct {
 	ns     *Namespace
 	node   *Node
 	kernel *kernelListing
+	names  []string // what the kernel held when this was opened
 
 	mu        sync.Mutex // guards the rest
 	begun     bool
+	whole     bool // the listing has all arrived
+	expiry    *time.Timer
 	path      string
 	changedAt index.Stamp
 	// own are the names that only this mount knows of. They come first, in order.
@@ -55,26 +46,8 @@ type DirEntry struct {
 // OpenDir sends no request.
 func (ns *Namespace) OpenDir(n *Node) *Dir {
 	h := &Dir{ns: ns, node: n}
-	if ns.opts.ListTTL == 0 {
-		return h
-	}
-	ns.mu.Lock()
-	d := n.dir
-	k, expired := d.listing, false
-	switch {
-	case d.volume == nil:
-	case k != nil && k.complete && k.changedAt == d.changedAt && ns.opts.Index.Left(k.started, ns.opts.ListTTL) > 0:
-		h.kernel = k
-	case k == nil || k.users == 0:
-		d.listing, expired = &kernelListing{}, k != nil
-		h.kernel = d.listing
-	}
-	if h.Cached = h.kernel != nil; h.Cached {
-		h.kernel.users++
-	}
-	ns.mu.Unlock()
-	if expired {
-		ns.kernel.DropContent(n.id) // it waits for no operation: a listing's pages are never locked across one
+	if ns.opts.ListTTL > 0 {
+		h.joinKernelListing()
 	}
 	return h
 }
@@ -87,9 +60,7 @@ func (h *Dir) Close() {
 		h.listing.Close()
 	}
 	if h.kernel != nil {
-		h.ns.mu.Lock()
-		defer h.ns.mu.Unlock()
-		h.kernel.users--
+		h.leaveKernelListing()
 	}
 }
 
@@ -115,24 +86,51 @@ type Sink interface {
 func (h *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if position > 0 && !h.begun && h.resume(position, sink) {
+	if position > 0 && !h.begun && h.names != nil {
+		h.resume(position, sink)
 		return nil
 	}
-	if position == 0 || !h.begun {
-		h.begin()
+	for {
+		if position == 0 || !h.begun {
+			h.begin()
+		}
+		if err := h.read(ctx, position, lookups, sink); position > 0 || !errors.Is(err, errListingMoved) {
+			return err
+		}
 	}
+}
+
+func (h *Dir) read(ctx context.Context, position int, lookups bool, sink Sink) error {
 	for added := h.addOwn(position, lookups, sink); !added && h.listing != nil; {
 		position = max(position, len(h.own))
 		entries, err := h.listing.From(ctx, position-len(h.own))
+		if err == nil && !h.whole {
+			err = h.checkUnmoved(ctx)
+		}
 		if err != nil {
 			return err
 		}
 		if len(entries) == 0 {
-			h.end(ctx)
+			h.endKernelListing(ctx)
 			return nil
 		}
 		added, position = h.addListed(entries, position, lookups, sink), position+len(entries)
 	}
+	return nil
+}
+
+// checkUnmoved keeps a rename from passing for the end of a listing whose pages are still arriving.
+func (h *Dir) checkUnmoved(ctx context.Context) error {
+	done := h.listing.Done()
+	h.ns.mu.Lock()
+	defer h.ns.mu.Unlock()
+	if err := h.ns.awaitMoves(ctx, h.node); err != nil {
+		return err
+	}
+	if h.node.dir.path != h.path {
+		return errListingMoved
+	}
+	h.whole = done
 	return nil
 }
 
@@ -144,61 +142,23 @@ func (h *Dir) begin() {
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
 	d := h.node.dir
-	h.begun, h.path, h.changedAt, h.own = true, d.path, d.changedAt, nil
+	h.begun, h.whole, h.path, h.changedAt, h.own = true, false, d.path, d.changedAt, nil
 	if d.volume == nil {
 		h.own = slices.Sorted(maps.Keys(ns.volumes))
 		return
 	}
 	if !ns.opts.ReadOnly {
+		drafts := ns.draftsIn(h.node)
 		for name, n := range d.children {
-			if ns.open[n].dirty() || ns.lingers(n) {
+			if drafts[n] || ns.justEmptied(n) {
 				h.own = append(h.own, name)
 			}
 		}
 		slices.Sort(h.own)
 	}
 	if h.listing = d.volume.Tree.List(d.path); h.kernel != nil {
-		h.kernel.complete, h.kernel.changedAt = false, d.changedAt
+		h.kernel.restart(d.changedAt)
 	}
-}
-
-// end notes that the kernel now has the whole listing.
-func (h *Dir) end(ctx context.Context) {
-	if h.kernel == nil {
-		return
-	}
-	entries, _ := h.listing.From(ctx, 0)
-	names := append(make([]string, 0, len(h.own)+len(entries)), h.own...)
-	for i := range entries {
-		if _, twice := slices.BinarySearch(h.own, entries[i].Name); twice {
-			names = append(names, "")
-		} else {
-			names = append(names, entries[i].Name)
-		}
-	}
-	h.ns.mu.Lock()
-	defer h.ns.mu.Unlock()
-	h.kernel.names, h.kernel.started, h.kernel.complete = names, h.listing.Started, h.kernel.changedAt == h.changedAt
-}
-
-// resume goes on with a listing that the kernel has served so far.
-func (h *Dir) resume(position int, sink Sink) bool {
-	h.ns.mu.RLock()
-	defer h.ns.mu.RUnlock()
-	if h.kernel == nil || h.kernel.names == nil {
-		return false
-	}
-	d := h.node.dir
-	for ; position < len(h.kernel.names) && sink.Fits(h.kernel.names[position]); position++ {
-		e := DirEntry{Name: h.kernel.names[position], Next: position + 1}
-		if n := d.children[e.Name]; n != nil {
-			e.Kind, e.Ino = n.entry.Kind, n.ino
-		}
-		if e.Name != "" {
-			sink.Add(e, Info{})
-		}
-	}
-	return true
 }
 
 func (h *Dir) addOwn(position int, lookups bool, sink Sink) (added bool) {
@@ -232,7 +192,7 @@ func (h *Dir) addListed(entries []index.Entry, position int, lookups bool, sink 
 		if _, twice := slices.BinarySearch(h.own, entries[i].Name); twice {
 			continue
 		}
-		e, sure := d.recheck(entries[i])
+		e, sure := d.recheck(entries[i], h.listing.Started)
 		n := d.children[e.Name]
 		if sure && lookups && d.path == h.path && e.Kind != index.Absent {
 			n = ns.adopt(h.node, e)

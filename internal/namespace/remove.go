@@ -166,9 +166,9 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *Node, name string) error
 // removeEmpty removes a directory from the bucket. It requires the node's claim.
 func (ns *Namespace) removeEmpty(ctx context.Context, n *Node) error {
 	ns.mu.RLock()
-	v, path, full := n.dir.volume, n.dir.path, ns.holdsDrafts(n)
+	v, path, full := n.dir.volume, n.dir.path, len(ns.draftsIn(n)) > 0
 	for _, child := range n.dir.children {
-		full = full || ns.lingers(child)
+		full = full || ns.justEmptied(child)
 	}
 	ns.mu.RUnlock()
 	if full {

@@ -6,6 +6,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/upload"
 )
 
 // renaming is a rename whose paths are claimed.
@@ -54,6 +55,9 @@ func (ns *Namespace) Rename(ctx context.Context, from *Node, oldName string, to 
 	default:
 		ns.awaitClose(r.target)
 	}
+	if err := ns.commitOverOld(r.node); err != nil {
+		return err
+	}
 
 	release, err := ns.claim(ctx, r.volume, true, func() []string {
 		r.oldPath, r.newPath = r.node.path(), to.dir.path+newName+suffix
@@ -63,9 +67,11 @@ func (ns *Namespace) Rename(ctx context.Context, from *Node, oldName string, to 
 		return err
 	}
 	defer release()
-	if !ns.movable(r.node) {
-		return ErrBusy
+	letGo, err := ns.keepMovable(r.node)
+	if err != nil {
+		return err
 	}
+	defer letGo()
 	if r.node.dir != nil {
 		err = ns.renameDir(ctx, r)
 	} else {
@@ -76,15 +82,48 @@ func (ns *Namespace) Rename(ctx context.Context, from *Node, oldName string, to 
 	return err
 }
 
-func (ns *Namespace) movable(top *Node) bool {
+// commitOverOld commits a changed file whose object is older, since the rename would otherwise
+// publish that under the new name.
+func (ns *Namespace) commitOverOld(n *Node) error {
 	ns.mu.RLock()
-	defer ns.mu.RUnlock()
+	f := ns.open[n]
+	due := f.dirty() && n.entry.Generation != 0 && !f.borrowed
+	ns.mu.RUnlock()
+	if !due {
+		return nil
+	}
+	return ns.Sync(n)
+}
+
+// keepMovable holds the drafts under a node that still has its name, until release is called.
+func (ns *Namespace) keepMovable(top *Node) (release func(), err error) {
+	var drafts []*upload.Writer
+	ns.mu.RLock()
 	for n, f := range ns.open {
-		if f.draft != nil && !f.draft.Movable() && n.volume() == top.volume() && covers(top.path(), n.path()) {
-			return false
+		if f.draft != nil && n.volume() == top.volume() && covers(top.path(), n.path()) {
+			drafts = append(drafts, f.draft)
 		}
 	}
-	return true
+	attached := top.attached()
+	ns.mu.RUnlock()
+	if !attached {
+		return nil, ErrStale
+	}
+	var held []func()
+	release = func() {
+		for _, releaseOne := range held {
+			releaseOne()
+		}
+	}
+	for _, draft := range drafts {
+		releaseOne, movable := draft.KeepMovable()
+		if !movable {
+			release()
+			return nil, ErrBusy
+		}
+		held = append(held, releaseOne)
+	}
+	return release, nil
 }
 
 func (ns *Namespace) renameFile(r *renaming) error {

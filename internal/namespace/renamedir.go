@@ -61,12 +61,14 @@ func (ns *Namespace) renameDir(ctx context.Context, r *renaming) (err error) {
 	ns.recordDirGone(r.from, r.oldName)
 	ns.move(r)
 	r.node.entry = ns.record(r.to, r.newName, r.node.entry.Stat)
-	now := ns.opts.Index.Stamp()
+	now, d := ns.opts.Index.Stamp(), &drops{entries: map[ID][]string{}}
 	r.node.walk(func(n *Node) {
 		if n.object.Store(nil); n.dir != nil {
 			n.dir.path, n.dir.changedAt = r.renamed(n.dir.path), now
+			d.addAbsent(n) // a name may have been missed while it moved
 		}
 	})
+	go ns.tell(d)
 	if len(moved) == 0 && !r.volume.Remote.Hierarchical {
 		ns.changed(r.node, true)
 	}

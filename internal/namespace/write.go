@@ -78,6 +78,18 @@ func (ns *Namespace) Write(ctx context.Context, n *Node, data []byte, off int64,
 	return ns.edit(n, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
 }
 
+// WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
+func (ns *Namespace) WriteBack(ctx context.Context, n *Node, data []byte, off int64, by Process) error {
+	return ns.edit(n, by, func(w *upload.Writer) error {
+		err := w.WriteAt(ctx, data, off)
+		if err != nil {
+			w.Lose(err)
+			ns.disown(n)
+		}
+		return err
+	})
+}
+
 // Truncate sets the size of a file that is open for writing.
 func (ns *Namespace) Truncate(ctx context.Context, n *Node, size int64, by Process) error {
 	return ns.edit(n, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
@@ -133,7 +145,7 @@ func (ns *Namespace) commitClaimed(n *Node) error {
 		return nil
 	}
 	var replaced *content.Object
-	err := draft.Commit(ns.ctx, func(o *bucket.Object) {
+	err := draft.Commit(ns.ctx, func(o *bucket.Object, current bool) {
 		ns.mu.Lock()
 		defer ns.mu.Unlock()
 		if n.entry.Generation != 0 && !f.borrowed {
@@ -141,7 +153,9 @@ func (ns *Namespace) commitClaimed(n *Node) error {
 		}
 		n.entry = ns.record(n.parent, n.entry.Name, ns.opts.Index.StatOf(o))
 		n.attach(n.parent, n.entry.Name)
-		f.attrs, f.borrowed, f.changers = o.Attrs, false, nil
+		if f.attrs, f.borrowed = o.Attrs, false; current {
+			f.changers = nil
+		}
 	})
 	if replaced != nil {
 		replaced.Deleted()

@@ -1,15 +1,19 @@
 package prefetch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"strings"
 	"sync/atomic"
+	"time"
 
+	"github.com/googleapis/gax-go/v2"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/format"
 )
 
@@ -17,6 +21,8 @@ const (
 	// datasetReads files must have been read in a tree before the rest of it is fetched.
 	datasetReads = 16
 	minSubdirs   = 3
+	// retryAfter is how long after a load has failed a read may start it again.
+	retryAfter = 10 * time.Second
 )
 
 var errCacheFull = errors.New("the data set does not fit in the cache")
@@ -96,24 +102,39 @@ func (w *Watcher) load(dir string) {
 	scope.Dir = dir
 	go func() {
 		defer cancel()
-		var loads errgroup.Group
-		loads.SetLimit(w.opts.Loads)
-		var total atomic.Int64
-		_ = scope.Each(ctx, false, func(o *content.Object) error {
-			if !o.Cacheable() {
-				return nil
+		// Demand reads meet the cause of a failure, and report it.
+		if err := w.loadTree(ctx, scope); err != nil && !errors.Is(err, errCacheFull) && gax.Sleep(ctx, retryAfter) == nil {
+			w.mu.Lock()
+			defer w.mu.Unlock()
+			if ctx.Err() == nil { // no larger tree has taken its place
+				delete(w.loads, dir)
 			}
-			if !w.opts.Fits(total.Add(o.Footprint())) {
-				return errCacheFull
-			}
-			loads.Go(func() error {
-				if err := o.Load(ctx, func(int64) {}); err != nil && !errors.Is(err, bucket.ErrNotFound) {
-					cancel() // demand reads will meet the cause, and report it
-				}
-				return nil
-			})
-			return ctx.Err()
-		})
-		_ = loads.Wait()
+		}
 	}()
+}
+
+func (w *Watcher) loadTree(ctx context.Context, scope Scope) error {
+	loads, running := errgroup.WithContext(ctx)
+	loads.SetLimit(w.opts.Loads)
+	var total atomic.Int64
+	err := scope.Each(running, false, func(o *content.Object) error {
+		if !o.Cacheable() {
+			return nil
+		}
+		if !w.opts.Fits(total.Add(o.Footprint())) {
+			return errCacheFull
+		}
+		loads.Go(func() error {
+			switch err := o.Load(running, func(int64) {}); {
+			case errors.Is(err, bucket.ErrNotFound), errors.Is(err, diskcache.ErrBusy):
+				return nil
+			case errors.Is(err, diskcache.ErrNoRoom):
+				return errCacheFull
+			default:
+				return err
+			}
+		})
+		return running.Err()
+	})
+	return cmp.Or(loads.Wait(), err)
 }

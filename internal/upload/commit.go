@@ -17,29 +17,36 @@ import (
 // sendAttempts covers an upload that was damaged on its way, and one whose session or parts were lost.
 const sendAttempts = 3
 
-// Commit makes the file's content its object's, and calls publish before any other call goes on.
-// The file must not be renamed meanwhile. After bucket.ErrPrecondition no commit can succeed.
-func (w *Writer) Commit(ctx context.Context, publish func(*bucket.Object)) error {
+// attempt is what a commit tried to store.
+type attempt struct {
+	bucket.Target
+	bucket.Content
+}
+
+// Commit makes the file's content its object's. It passes publish each generation that it finds to be
+// its own, and whether that holds all the changes, before any other call goes on. The file must not
+// be renamed meanwhile. After bucket.ErrPrecondition no commit can succeed.
+func (w *Writer) Commit(ctx context.Context, publish func(o *bucket.Object, current bool)) error {
 	if err := w.enter(ctx); err != nil {
 		return err
 	}
 	defer w.leave()
-	to := w.file.Stored()
-	if !w.Dirty() || to.Name == "" {
+	name := w.file.Stored().Name
+	if !w.Dirty() || name == "" {
 		return nil
 	}
-	o, err := w.send(ctx, to)
+	o, err := w.store(ctx, publish)
 	if errors.Is(err, bucket.ErrNotFound) {
 		err = fmt.Errorf("%w: %w", bucket.ErrPrecondition, err)
 	}
 	if err != nil {
-		w.rescue(to.Name, err)
+		w.rescue(name, err)
 		if !w.Movable() {
 			w.end(err)
 		}
 		return err
 	}
-	publish(o)
+	publish(o, true)
 	if w.spool != nil {
 		w.spool.saved()
 	}
@@ -52,9 +59,59 @@ func (w *Writer) Commit(ctx context.Context, publish func(*bucket.Object)) error
 	return nil
 }
 
-func (w *Writer) send(ctx context.Context, to Stored) (o *bucket.Object, err error) {
+func (w *Writer) store(ctx context.Context, publish func(*bucket.Object, bool)) (*bucket.Object, error) {
+	if err := w.settle(ctx, publish); err != nil {
+		return nil, err
+	}
+	o, err := w.send(ctx)
+	// The parts may not be of the object's storage class, or this role may not make them.
+	if refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission); !refused || !errors.Is(err, errComposing) || !w.Movable() {
+		return o, err
+	}
+	if w.sendWhole(ctx) != nil {
+		return nil, err
+	}
+	w.noCompose = true
+	return w.send(ctx)
+}
+
+// settle finds out whether an earlier commit has landed, so that this one does not take it for another client's.
+func (w *Writer) settle(ctx context.Context, publish func(*bucket.Object, bool)) error {
+	tried, to := w.unsure, w.file.Stored()
+	if tried == nil || tried.Name != to.Name || !w.Movable() {
+		return nil
+	}
+	o, err := w.remote.Stat(ctx, to.Name)
+	if err != nil && !errors.Is(err, bucket.ErrNotFound) {
+		return err
+	}
+	if err != nil || o.Generation == tried.IfGeneration || o.Size != tried.Size || o.CRC32C != tried.CRC32C {
+		return nil
+	}
+	if o.Generation != to.Generation {
+		publish(o, false)
+	}
+	return w.sendWhole(ctx)
+}
+
+// sendWhole makes the next commit independent of the stored object.
+func (w *Writer) sendWhole(ctx context.Context) error {
+	if w.spool == nil {
+		return nil
+	}
+	if err := w.fetch(ctx, w.unspooled, w.spool.write); err != nil {
+		_ = w.spool.punch(0, w.unspooled)
+		return err
+	}
+	w.abortStream()
+	w.unspooled = 0
+	w.rebase(0, false)
+	return nil
+}
+
+func (w *Writer) send(ctx context.Context) (o *bucket.Object, err error) {
 	// A copy, since after a failure the program may go on writing where its run ended.
-	whole := w.run
+	to, whole := w.file.Stored(), w.run
 	if err := whole.catchUp(w.spool, w.Size()); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrSpool, err)
 	}
@@ -74,11 +131,15 @@ func (w *Writer) send(ctx context.Context, to Stored) (o *bucket.Object, err err
 		o, err = s.finish(ctx, target, content)
 		s.discard(ctx)
 		if s = nil; err == nil {
+			w.unsure = nil
 			return w.correct(ctx, o, target.Metadata), nil
 		}
 		if !errors.Is(err, bucket.ErrChecksum) && !errors.Is(err, bucket.ErrNotFound) {
 			break
 		}
+	}
+	if errors.Is(err, bucket.ErrUnavailable) {
+		w.unsure = &attempt{target, content}
 	}
 	return nil, err
 }
@@ -165,37 +226,5 @@ func (w *Writer) Patched(attrs bucket.Attrs) {
 	if w.enter(context.Background()) == nil {
 		w.attrs = attrs
 		w.leave()
-	}
-}
-
-// Rescue keeps uncommitted content on disk, and logs where.
-func (w *Writer) Rescue(reason error) {
-	if w.enter(context.Background()) != nil {
-		return
-	}
-	defer w.leave()
-	if name := w.file.Stored().Name; name != "" && w.Dirty() {
-		w.rescue(name, reason)
-	}
-}
-
-func (w *Writer) rescue(object string, reason error) {
-	log := w.spooler.opts.Log.With("bucket", w.remote.Name, "object", object, "error", reason)
-	if w.spool == nil {
-		log.Error("an empty file was not stored")
-		return
-	}
-	kept, err := w.spool.rescue(object)
-	missing := w.unspooled
-	if w.dropped > w.base {
-		missing = w.dropped
-	}
-	switch {
-	case kept == "":
-		log.Error("the file was not stored, and no copy could be kept", "cause", err)
-	case missing > 0:
-		log.Error("the file was not stored; its end is kept on disk, at its own offset", "kept", kept, "offset", missing)
-	default:
-		log.Error("the file was not stored; its content is kept on disk", "kept", kept)
 	}
 }

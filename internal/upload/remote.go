@@ -36,7 +36,6 @@ type Remote struct {
 	temps map[string]int64 // their generations
 }
 
-// tempName has gcsfuse's form, so that either program collects what the other has left.
 func (r *Remote) tempName() string {
 	var random [8]byte
 	_, _ = rand.Read(random[:])
@@ -94,7 +93,7 @@ func (r *Remote) removeTemp(ctx context.Context, s bucket.Source) (err error) {
 			s.Generation = o.Generation
 		}
 	}
-	if err == nil {
+	if s.Disposable = true; err == nil {
 		err = r.Delete(ctx, s)
 	}
 	if errors.Is(err, bucket.ErrNotFound) {

@@ -2,6 +2,7 @@ package upload
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -12,11 +13,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/checksum"
 )
 
-const (
-	// parallelFrom is the size from which several streams repay the requests that join them.
-	parallelFrom = 32 << 20
-	maxPart      = 64 << 20
-)
+// parallelFrom is the size from which several streams repay the requests that join them.
+const parallelFrom = 32 << 20
+
+var errComposing = errors.New("making the object from parts")
 
 // sender carries spooled bytes to an object, which changes only in finish.
 type sender interface {
@@ -30,7 +30,7 @@ type sender interface {
 // newSender chooses how to send a file of at least size bytes. It requires the writer's lock.
 func (w *Writer) newSender(to Stored, size int64) sender {
 	streams := max(w.spooler.opts.Parallel, 1)
-	if w.base == 0 && (streams == 1 || size < parallelFrom) {
+	if w.base == 0 && (streams == 1 || size < parallelFrom || w.noCompose) {
 		return &direct{remote: w.remote, data: w.spool, target: w.target(to)}
 	}
 	c := &composite{remote: w.remote, data: w.spool, streams: streams, end: w.base}
@@ -46,6 +46,7 @@ type direct struct {
 	data     io.ReaderAt
 	target   bucket.Target // a resumable upload fixes it at its start
 	upload   bucket.Upload
+	sent     int64
 	finished bool
 }
 
@@ -60,14 +61,19 @@ func (d *direct) send(ctx context.Context, end int64) error {
 	if err := d.start(ctx); err != nil {
 		return err
 	}
-	return d.upload.Send(ctx, d.data, end)
+	for ; d.sent < end; d.sent = min(d.sent+maxSend, end) {
+		if err := d.upload.Send(ctx, d.data, min(d.sent+maxSend, end)); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (d *direct) finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
 	if d.target = t; d.upload == nil && c.Size <= streamFrom {
 		return d.remote.Put(ctx, t, d.data, c)
 	}
-	if err := d.start(ctx); err != nil {
+	if err := d.send(ctx, (c.Size-1)/maxSend*maxSend); err != nil {
 		return nil, err
 	}
 	o, err := d.upload.Finish(ctx, d.data, c)
@@ -121,7 +127,7 @@ func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i 
 
 func (c *composite) send(ctx context.Context, end int64) error {
 	start, streams := c.end, int64(c.streams)
-	size := min(max((end-start+streams-1)/streams, streamFrom), maxPart)
+	size := min(max((end-start+streams-1)/streams, streamFrom), maxSend)
 	parts, err := c.makeTemps(ctx, int((end-start+size-1)/size), c.streams, func(i int, t bucket.Target) (*bucket.Object, error) {
 		off := start + int64(i)*size
 		part := io.NewSectionReader(c.data, off, min(size, end-off))
@@ -131,11 +137,21 @@ func (c *composite) send(ctx context.Context, end int64) error {
 		}
 		return c.remote.Put(ctx, t, part, bucket.Content{Size: r.end, CRC32C: r.sum})
 	})
-	c.pieces, c.end = append(c.pieces, parts...), end
+	if err == nil {
+		c.pieces, c.end = append(c.pieces, parts...), end
+	}
 	return err
 }
 
 func (c *composite) finish(ctx context.Context, t bucket.Target, want bucket.Content) (*bucket.Object, error) {
+	o, err := c.compose(ctx, t, want)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", errComposing, err)
+	}
+	return o, nil
+}
+
+func (c *composite) compose(ctx context.Context, t bucket.Target, want bucket.Content) (*bucket.Object, error) {
 	if err := c.send(ctx, want.Size); err != nil {
 		return nil, err
 	}

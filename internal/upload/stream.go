@@ -2,6 +2,7 @@ package upload
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -10,19 +11,22 @@ import (
 const (
 	// streamFrom is the most that goes in a single request, and the least that a stream sends at once.
 	streamFrom = 8 << 20
-	// Each request costs a round trip in which nothing is sent, so one takes all that is ready.
-	maxSend = 1 << 30
+	// Each request costs a round trip in which nothing is sent, so one takes all that is ready. But
+	// the spool frees nothing until a request is acknowledged, so each connection gets at most this.
+	maxSend = 64 << 20
 )
 
 // stream sends a run from the spool while it grows.
 type stream struct {
 	to     Stored
 	sender sender
+	width  int64 // connections
 	cancel context.CancelFunc
 
 	ready, held atomic.Int64 // the ends of what may be sent, and of what the service holds
 	urgent      atomic.Bool
 	wake, sent  chan struct{}
+	outages     atomic.Int64 // sends that gave up, but may be repeated
 	stop, done  chan struct{}
 	err         error // set before done is closed
 }
@@ -36,22 +40,32 @@ func signal(c chan struct{}) {
 
 func (s *stream) run(ctx context.Context) {
 	defer close(s.done)
-	for s.err == nil {
+	for s.err == nil && ctx.Err() == nil {
 		select {
 		case <-s.stop:
 			return
 		case <-s.wake:
 		}
+		select {
+		case <-s.stop:
+			return
+		default:
+		}
 		held := s.held.Load()
-		end := min(s.ready.Load(), held+maxSend) / bucket.ChunkAlignment * bucket.ChunkAlignment
+		end := min(s.ready.Load(), held+maxSend*s.width) / bucket.ChunkAlignment * bucket.ChunkAlignment
 		if end <= held || end-held < streamFrom && !s.urgent.Load() {
 			continue
 		}
-		if s.err = s.sender.send(ctx, end); s.err == nil {
+		switch err := s.sender.send(ctx, end); {
+		case err == nil:
 			s.held.Store(end)
-			signal(s.sent)
 			signal(s.wake)
+		case errors.Is(err, bucket.ErrUnavailable): // the service may hold the only copy of the start
+			s.outages.Add(1)
+		default:
+			s.err = err
 		}
+		signal(s.sent)
 	}
 }
 
@@ -96,7 +110,7 @@ func (w *Writer) startStream() {
 		return
 	}
 	s := &stream{
-		to: to, sender: w.newSender(to, w.streamThreshold()),
+		to: to, sender: w.newSender(to, w.streamThreshold()), width: int64(max(w.spooler.opts.Parallel, 1)),
 		wake: make(chan struct{}, 1), sent: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
 	}
 	s.held.Store(w.base)
@@ -132,8 +146,8 @@ func (w *Writer) makeRoom(ctx context.Context) bool {
 	s.urgent.Store(true)
 	defer s.urgent.Store(false)
 	signal(s.wake)
-	for s.held.Load() <= w.dropped {
-		if w.run.end/bucket.ChunkAlignment*bucket.ChunkAlignment <= w.dropped {
+	for outages := s.outages.Load(); s.held.Load() <= w.dropped; {
+		if w.run.end/bucket.ChunkAlignment*bucket.ChunkAlignment <= w.dropped || s.outages.Load() > outages {
 			return false
 		}
 		select {
@@ -144,6 +158,12 @@ func (w *Writer) makeRoom(ctx context.Context) bool {
 			return false
 		}
 	}
+	w.moving.Lock()
+	if s.to != w.file.Stored() && w.Movable() { // it was renamed meanwhile
+		w.moving.Unlock()
+		return w.makeRoom(ctx)
+	}
+	defer w.moving.Unlock()
 	held := s.held.Load()
 	if w.spool.punch(w.dropped, held) != nil {
 		return false

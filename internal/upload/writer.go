@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/checksum"
 	"github.com/cistern-fs/cistern/internal/format"
 )
 
@@ -84,7 +86,8 @@ type Writer struct {
 
 	size, mtime    atomic.Int64
 	dirty, leaning atomic.Bool
-	partial        atomic.Bool // some of the content is only in the stored object
+	partial        atomic.Bool  // some of the content is only in the stored object
+	moving         sync.RWMutex // read-locked by renames, and locked to start leaning on the stream
 
 	lock  *semaphore.Weighted // guards the rest, and is held across requests
 	attrs bucket.Attrs
@@ -96,6 +99,8 @@ type Writer struct {
 	stream          *stream
 	dropped         int64 // bytes from base up to here are only in the stream
 	broken          error
+	noCompose       bool     // the service has refused to
+	unsure          *attempt // the last commit, if it may have landed although it failed
 }
 
 // NewWriter starts from the stored object, which has attrs and mtime. One for a new file is dirty at once.
@@ -110,7 +115,7 @@ func (s *Spooler) NewWriter(remote *Remote, file File, from Stored, attrs bucket
 }
 
 func (w *Writer) rebase(size int64, hasCRC bool) {
-	if w.base = 0; size >= minAppend && hasCRC {
+	if w.base = 0; size >= minAppend && hasCRC && !w.noCompose {
 		w.base = size
 	}
 	w.run, w.dropped = run{end: w.base}, w.base
@@ -128,6 +133,15 @@ func (w *Writer) Dirty() bool { return w.dirty.Load() }
 
 // Movable reports, without waiting, whether the file can still be committed under another name.
 func (w *Writer) Movable() bool { return !w.leaning.Load() }
+
+// KeepMovable reports whether the file is movable, and if so keeps it so until release is called.
+func (w *Writer) KeepMovable() (release func(), movable bool) {
+	if w.moving.RLock(); !w.Movable() {
+		w.moving.RUnlock()
+		return nil, false
+	}
+	return w.moving.RUnlock, true
+}
 
 // SelfContained reports, without waiting, whether the file can be read without its stored object.
 func (w *Writer) SelfContained() bool { return !w.partial.Load() }
@@ -215,7 +229,8 @@ func (w *Writer) change(ctx context.Context, off, keep int64) error {
 		base = 0
 	}
 	if w.unspooled > base {
-		if err := w.fetch(ctx, min(w.unspooled, keep)); err != nil {
+		toSpool := func(p []byte, off int64) error { return w.spoolBytes(ctx, p, off) }
+		if err := w.fetch(ctx, min(w.unspooled, keep), toSpool); err != nil {
 			return err
 		}
 		w.unspooled = 0
@@ -230,17 +245,22 @@ func (w *Writer) change(ctx context.Context, off, keep int64) error {
 	return nil
 }
 
-// fetch copies the stored object's first n bytes to the spool.
-func (w *Writer) fetch(ctx context.Context, n int64) error {
-	buf := make([]byte, min(n, copyBytes))
+// fetch passes the stored object's first n bytes to write.
+func (w *Writer) fetch(ctx context.Context, n int64, write func(p []byte, off int64) error) error {
+	buf, sum := make([]byte, min(n, copyBytes)), uint32(0)
 	for off := int64(0); off < n; off += copyBytes {
 		p := buf[:min(n-off, copyBytes)]
 		if err := w.file.ReadStored(ctx, p, off); err != nil {
 			return err
 		}
-		if err := w.spoolBytes(ctx, p, off); err != nil {
+		if err := write(p, off); err != nil {
 			return err
 		}
+		sum = checksum.Extend(sum, p)
+	}
+	// The commit would give damaged bytes a checksum that fits them.
+	if stored := w.file.Stored(); n == stored.Size && stored.HasCRC32C && sum != stored.CRC32C {
+		return fmt.Errorf("downloading %q to change it: %w", stored.Name, bucket.ErrChecksum)
 	}
 	return nil
 }

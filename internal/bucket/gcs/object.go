@@ -80,12 +80,14 @@ func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 	return o, h.failed(ctx, "move", m.Name, err)
 }
 
-// Delete gives the generation as a precondition: naming it would bypass a bucket's versioning
-// and destroy the data.
+// Delete gives the generation as a precondition. Naming it as well bypasses a bucket's versioning.
 func (h *handle) Delete(ctx context.Context, s bucket.Source) error {
 	if err := checkName(s.Name); err != nil {
 		return h.describe("delete", s.Name, err)
 	}
-	err := h.api.Objects.Delete(h.name, s.Name).IfGenerationMatch(s.Generation).Context(ctx).Do(h.callOptions...)
-	return h.failed(ctx, "delete", s.Name, err)
+	call := h.api.Objects.Delete(h.name, s.Name).IfGenerationMatch(s.Generation)
+	if s.Disposable {
+		call.Generation(s.Generation)
+	}
+	return h.failed(ctx, "delete", s.Name, call.Context(ctx).Do(h.callOptions...))
 }
