@@ -6,6 +6,7 @@ import (
 	"log"
 	"math/rand/v2"
 	"path/filepath"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -113,15 +114,14 @@ func readAll(files []string, readers int) int64 {
 	return total.Load()
 }
 
-// touched keeps the compiler from dropping the reads of mapFile.
-var touched byte
-
 func mapFile(path string) int64 {
 	fd, size := open(path)
 	data := must(syscall.Mmap(fd, 0, int(size), syscall.PROT_READ, syscall.MAP_PRIVATE))
+	var touched byte
 	for i := 0; i < len(data); i += 4096 {
 		touched += data[i]
 	}
+	runtime.KeepAlive(touched) // or the compiler would drop the reads
 	return size
 }
 

@@ -116,7 +116,8 @@ func (w *world) serveMetrics(flags ...string) (*mounted, func(path string) strin
 	m := w.mount(append(flags, fmt.Sprint("--prometheus-address=127.0.0.1 --prometheus-port=", free.Addr().(*net.TCPAddr).Port))...)
 	m.status()
 	return m, func(path string) string {
-		reply := value(http.Get("http://" + free.Addr().String() + path))
+		reply, err := http.Get("http://" + free.Addr().String() + path)
+		w.ok(err)
 		defer reply.Body.Close()
 		return string(value(io.ReadAll(reply.Body)))
 	}

@@ -73,7 +73,7 @@ func logOptions(d *draft) []option {
 		},
 		{
 			flag: "log-rotate-backup-file-count", key: "logging.log-rotate.backup-file-count", def: "10",
-			value: into(&d.Log.Backups, atLeast(0)),
+			value: into(&d.Log.Backups, anyCount()),
 			help:  "Rotated log files to keep; 0 keeps all.",
 		},
 		{

@@ -125,7 +125,7 @@ func metadataOptions(d *draft) []option {
 		},
 		{
 			flag: "stat-cache-capacity", key: "metadata-cache.deprecated-stat-cache-capacity", def: "20460",
-			value: into(&d.statEntries, atLeast(0)),
+			value: into(&d.statEntries, anyCount()),
 			help:  "Old form of `--stat-cache-max-size-mb`, at 1,720 bytes an entry; used only if given without it.",
 		},
 	}

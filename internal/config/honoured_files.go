@@ -55,7 +55,7 @@ func fileSystemOptions(d *draft) []option {
 		},
 		{
 			flag: "rename-dir-limit", key: "file-system.rename-dir-limit", def: "200000",
-			value: into(&d.FileSystem.RenameDirLimit, atLeast(0)),
+			value: into(&d.FileSystem.RenameDirLimit, anyCount()),
 			help:  "Most objects that a directory rename may move in a flat bucket; with 0, every such rename fails with `EXDEV`.",
 		},
 		{

@@ -1,7 +1,5 @@
 package config
 
-import ()
-
 func authOptions(d *draft) []option {
 	return []option{
 		{
@@ -61,12 +59,12 @@ func connectionOptions(d *draft) []option {
 		},
 		{
 			flag: "max-conns-per-host", key: "gcs-connection.max-conns-per-host", def: "0",
-			value: into(&d.Connection.MaxConns, atLeast(0)),
+			value: into(&d.Connection.MaxConns, anyCount()),
 			help:  "Most connections to the server; 0 is no limit.",
 		},
 		{
 			flag: "max-idle-conns-per-host", key: "gcs-connection.max-idle-conns-per-host", def: "256",
-			value: into(&d.Connection.MaxIdleConns, atLeast(0)),
+			value: into(&d.Connection.MaxIdleConns, anyCount()),
 			help:  "Most idle connections kept for reuse.",
 		},
 		{
@@ -91,7 +89,7 @@ func retryOptions(d *draft) []option {
 		},
 		{
 			flag: "max-retry-attempts", key: "gcs-retries.max-retry-attempts", def: "0",
-			value: into(&d.Retry.MaxAttempts, atLeast(0)),
+			value: into(&d.Retry.MaxAttempts, anyCount()),
 			help:  "Most attempts at one request, the first included; 0 leaves it to the deadline.",
 		},
 		{

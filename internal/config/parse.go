@@ -102,7 +102,7 @@ func count(lo, hi int64) parser[int] {
 	}}
 }
 
-func atLeast(lo int64) parser[int] { return count(lo, math.MaxInt64) }
+func anyCount() parser[int] { return count(0, math.MaxInt64) }
 
 // scaled reads a number of units, lo or more. Both -1, where lo allows it, and
 // a number too large to represent become Unlimited, which equals Forever.

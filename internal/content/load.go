@@ -27,8 +27,12 @@ const (
 	longLoadsOverFile = 256
 )
 
-// ErrNotCached means that the disk cache could not take an object.
-var ErrNotCached = errors.New("not cached")
+// ErrNotCached means that the disk cache could not take an object. The others are among its causes.
+var (
+	ErrNotCached = errors.New("not cached")
+	ErrNoRoom    = diskcache.ErrNoRoom
+	ErrBusy      = diskcache.ErrBusy
+)
 
 // loadState is guarded by the file's lock.
 type loadState struct {

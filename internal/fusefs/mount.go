@@ -136,7 +136,7 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	}
 	direct, viaHelper = o, o
 	direct.DirectMountStrict, direct.DirectMountFlags = true, flags
-	viaHelper.Options = append(flagWords, o.Options...)
+	viaHelper.Options = slices.Concat(flagWords, o.Options)
 	return direct, viaHelper
 }
 

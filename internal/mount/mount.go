@@ -230,11 +230,12 @@ func (m *Mount) mount(context.Context) (err error) {
 		Mount: m.cfg.Mount, Source: cmp.Or(m.opts.Bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
 		RequestMemory: m.requestMemory(), NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Log: m.opts.Log,
 	}
-	if m.disk == nil {
+	switch {
+	case m.disk == nil:
 		opts.NoPassthrough = "passthrough needs a file cache"
-	} else if !m.disk.Local() {
+	case !m.disk.Local():
 		opts.NoPassthrough = "passthrough needs a cache on a local disk"
-	} else {
+	default:
 		opts.StackedCache = m.disk.Stacked()
 	}
 	if m.server, err = fusefs.Mount(m.point, m.ns, opts); err != nil {

@@ -17,7 +17,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
 const (
@@ -164,7 +163,7 @@ func (w *warming) load(ctx context.Context) error {
 		switch {
 		case errors.Is(err, bucket.ErrNotFound):
 			w.locked(func() { w.missing = append(w.missing, o.Name) })
-		case errors.Is(err, diskcache.ErrBusy):
+		case errors.Is(err, content.ErrBusy):
 			w.locked(func() { w.uncached = cmp.Or(w.uncached, fmt.Errorf("loading %q: %w", o.Name, err)) })
 		case err != nil:
 			return fmt.Errorf("loading %q: %w", o.Name, err)

@@ -37,8 +37,7 @@ func (t *table) add(n *Node) {
 		pages = *p
 	}
 	if int(n.id/pageNodes) == len(pages) {
-		grown := append(pages, new(page))
-		t.pages.Store(&grown)
+		t.pages.Store(new(append(pages, new(page))))
 	}
 	t.slot(n.id).Store(n)
 }

@@ -13,7 +13,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
-	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/format"
 )
 
@@ -126,9 +125,9 @@ func (w *Watcher) loadTree(ctx context.Context, scope Scope) error {
 		}
 		loads.Go(func() error {
 			switch err := o.Load(running, func(int64) {}); {
-			case errors.Is(err, bucket.ErrNotFound), errors.Is(err, diskcache.ErrBusy):
+			case errors.Is(err, bucket.ErrNotFound), errors.Is(err, content.ErrBusy):
 				return nil
-			case errors.Is(err, diskcache.ErrNoRoom):
+			case errors.Is(err, content.ErrNoRoom):
 				return errCacheFull
 			default:
 				return err
