@@ -118,3 +118,21 @@ func TestDatasetPrefetchLoadsTheTreeThatIsBeingRead(t *testing.T) {
 	s := w.server.Settle()
 	w.want(s.Reads == len(train), "150 files cost %v", s)
 }
+
+func TestRestOfADirectoryIsFetchedOnlyOnceMostOfItHasBeenRead(t *testing.T) {
+	w := newWorld(t)
+	objects := w.fill("d/%03d", 200, 1000)
+	m := w.mount(w.cached)
+	m.list("d")
+	read := func(from, to int) {
+		for i := from; i < to; i++ {
+			m.reads(objects[i*37%len(objects)])
+		}
+	}
+	read(0, 140)
+	w.want(w.server.Settle().Reads == 140, "files were fetched on too little evidence")
+	read(140, 150)
+	m.awaitCached(objects...)
+	read(150, 200)
+	w.want(w.server.Settle().Reads == 60, "files were fetched twice")
+}

@@ -49,6 +49,12 @@ func (c *Cache) space() (used, capacity int64) {
 	return b.used(), max(min(c.opts.Limit, b.used()+c.spare(h)), 0)
 }
 
+// Room returns how much more the cache can take without evicting.
+func (c *Cache) Room() int64 {
+	used, capacity := c.space()
+	return capacity - used
+}
+
 // spend charges bytes and calls write to allocate them, evicting anything but keep to make room.
 func (c *Cache) spend(bytes int64, keep name, write func() error) error {
 	h, err := c.liveHome()

@@ -87,6 +87,24 @@ func (t *Tree) known(dir string) (entries []Entry) {
 	return entries
 }
 
+// Files returns the files of dir, if all of them are known.
+func (t *Tree) Files(dir string) (files []Entry, all bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	d := t.dirs[dir]
+	if d == nil || d.listed == 0 {
+		return nil, false
+	}
+	for e, whole := range d.from("") {
+		if !whole {
+			return nil, false
+		} else if e.Kind == File {
+			files = append(files, e)
+		}
+	}
+	return files, true
+}
+
 // Following returns up to limit known files after name in dir, in order.
 func (t *Tree) Following(dir, name string, limit int) (files []Entry) {
 	t.mu.Lock()

@@ -74,6 +74,8 @@ func (b *buckets) attach(ctx context.Context, name string) (*namespace.Volume, e
 	opts := prefetch.Options{Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
 	if files.Prefetch == config.PrefetchDataset && b.disk != nil {
 		opts.Fits = b.disk.Fits
+	} else if opts.Siblings && b.disk != nil {
+		opts.Room = b.disk.Room
 	}
 	v.Watcher = prefetch.NewWatcher(b.ctx, v.Scope(), opts)
 	if !b.cfg.Mount.ReadOnly {

@@ -77,7 +77,7 @@ func (ns *Namespace) Read(ctx context.Context, n *Node, buf []byte, off int64, r
 		}
 		err := v.object.Read(ctx, buf, off, r)
 		if err == nil && end >= v.object.Size {
-			v.volume.Watcher.Finished(v.dir, r.FromDisk)
+			v.volume.Watcher.Finished(v.dir, v.object, r.FromDisk)
 		}
 		if !errors.Is(err, bucket.ErrNotFound) {
 			return err

@@ -6,6 +6,8 @@ import (
 	"context"
 	"sync"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
@@ -19,7 +21,9 @@ type Options struct {
 	Siblings bool
 	// Fits, if set, turns the loading of data sets on. It reports whether the cache can hold so many bytes.
 	Fits func(bytes int64) bool
-	// Loads is how many files of a data set are fetched at once.
+	// Room, if set, turns on loading the rest of a directory. It returns what the cache can take without evicting.
+	Room func() int64
+	// Loads is how many files of a data set, or of the rests of directories, are fetched at once.
 	Loads int
 }
 
@@ -29,16 +33,22 @@ type Watcher struct {
 	opts Options
 	root Scope
 
-	mu      sync.Mutex
-	runs    map[string]*run
-	lastRun *run
-	tallies map[string]*tally
-	loads   map[string]context.CancelFunc // by the tree that is, or was, being loaded
+	restSlots *semaphore.Weighted
+
+	mu           sync.Mutex
+	runs         map[string]*run
+	lastRun      *run
+	consumptions map[string]*consumption
+	tallies      map[string]*tally
+	loads        map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
 
 // NewWatcher returns a Watcher whose downloads end with ctx.
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
-	return &Watcher{ctx: ctx, opts: opts, root: root, runs: map[string]*run{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{}}
+	return &Watcher{
+		ctx: ctx, opts: opts, root: root, restSlots: semaphore.NewWeighted(int64(opts.Loads)),
+		runs: map[string]*run{}, consumptions: map[string]*consumption{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
+	}
 }
 
 // Began is told that a read of the start of a file is about to be served.
@@ -61,11 +71,19 @@ func (w *Watcher) Began(dir, name string) {
 }
 
 // Finished is told that the end of a file has been read, and whether the disk cache had it.
-func (w *Watcher) Finished(dir string, fromDisk bool) {
+func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if r := w.runs[dir]; r != nil {
-		r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
+	r := w.runs[dir]
+	if r == nil {
+		return
+	}
+	r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
+	// Of a large file, only the end may have been read.
+	if w.opts.Room != nil && !fromDisk && r.streak <= siblingEvidence && o.Cacheable() && o.Small() {
+		if read, due := w.consume(dir, o.Size); due {
+			go w.loadRestIfRead(dir, read)
+		}
 	}
 }
 
