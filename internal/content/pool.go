@@ -32,7 +32,6 @@ func newPool(blocks int64) (*pool, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot reserve %d MiB of buffers; lower --buffer-memory-mb: %w", blocks*blockSize>>20, err)
 	}
-	_ = unix.Madvise(memory, unix.MADV_HUGEPAGE) // fewer faults, and the kernel pins a reply's pages faster
 	return &pool{memory: memory, room: semaphore.NewWeighted(blocks)}, nil
 }
 
