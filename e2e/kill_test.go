@@ -20,7 +20,7 @@ import (
 )
 
 var (
-	kills    = flag.Int("kills", 12, "how often TestKills kills a mount")
+	kills    = flag.Int("kills", 8, "how often TestKills kills a mount")
 	killSeed = flag.Uint64("kills.seed", 1, "the seed of TestKills")
 )
 

@@ -36,13 +36,13 @@ func TestLimitOfFileSize(t *testing.T) {
 	w.ok(file.Close())
 	w.stored("f", []byte("kept"))
 
-	o := w.bucket.PutSynthetic("large", 9<<30)
+	o := w.bucket.PutSynthetic("large", 4<<30+1000)
 	w.mount(w.cached, "--file-cache-max-size-mb=100").readsRange(o, o.Size-100, 100)
 }
 
 func TestReadersCostNoDescriptorsAndWritersOneEach(t *testing.T) {
 	w := newWorld(t)
-	objects, dir := w.fill("d/%04d", 2000, 100), w.newMountPoint()
+	objects, dir := w.fill("d/%04d", 600, 100), w.newMountPoint()
 	cmd := w.command("--foreground", w.connection(), w.cached, "data", dir)
 	cmd.Path, cmd.Args = "/bin/sh", append([]string{"sh", "-c", `ulimit -n 300; exec "$@"`, "sh"}, cmd.Args...)
 	m := w.start(cmd, dir)

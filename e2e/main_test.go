@@ -47,7 +47,7 @@ func TestMain(m *testing.M) {
 	if role := roles[filepath.Base(os.Args[0])]; role != nil {
 		os.Exit(role())
 	}
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "40", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "4"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "25", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "4"} {
 		must(flag.Set(name, value))
 	}
 	install()

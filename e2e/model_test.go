@@ -10,6 +10,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -28,7 +29,7 @@ var (
 	// Sizes lie around the edges of a page, a block, a small file, an append and a streamed file.
 	sizes = rapid.OneOf(rapid.IntRange(0, 9000), rapid.IntRange(0, 9000), rapid.IntRange(0, 300*kib),
 		rapid.SampledFrom([]int{0, 1, 4096, 128 * kib, mib, mib + 1, 2*mib + 5, 3 * mib, 9 * mib}))
-	payload = noise(0, 10*mib)
+	payload = sync.OnceValue(func() []byte { return noise(0, 10*mib) })
 )
 
 // machine runs the same operations on a mount and on a tree.
@@ -86,7 +87,7 @@ func isTemporary(name string) bool { return strings.HasPrefix(name, format.TempD
 
 func drawData(t *rapid.T) []byte {
 	start := rapid.IntRange(0, mib).Draw(t, "seed")
-	return payload[start:][:sizes.Draw(t, "size")]
+	return payload()[start:][:sizes.Draw(t, "size")]
 }
 
 func pick[T string | *handle](t *rapid.T, label string, from []T) T {

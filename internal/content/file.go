@@ -37,6 +37,7 @@ type file struct {
 	leftovers int
 	streams   []*stream
 	consumed  bitmap // read in full, so not worth reading ahead again
+	reread    int64  // bytes of those that were asked for again
 	sum       runningSum
 	failure   failure
 	local     *os.File // the same bytes, while they are being copied to the cache

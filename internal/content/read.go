@@ -186,8 +186,11 @@ func (f *file) demand(st *stream, first, last int64) {
 		f.start(f.planSmall(true), onDemand)
 		return
 	}
-	if f.consumed.has(first) { // a second pass
-		clear(f.consumed)
+	// A second pass has begun, unless this is a stray read of pages that the kernel has dropped.
+	if f.consumed.has(first) {
+		if f.reread += (last - first + 1) * blockSize; first == 0 || f.reread > believeFromInside {
+			f.consumed, f.reread = nil, 0
+		}
 	}
 	end := first + 1
 	for end <= last && f.blocks[end] == nil {
@@ -202,7 +205,7 @@ func (f *file) demand(st *stream, first, last int64) {
 		}
 	}
 	blocks := f.plan(first, end)
-	for ; end < min(limit, f.blockCount()) && f.missing(end); end++ {
+	for ; end < min(limit, f.blockCount()) && f.missing(end) && !f.consumed.has(end); end++ {
 		b := f.add(end)
 		if !f.keep(b) && f.loading == 0 {
 			f.forget(b)

@@ -123,3 +123,15 @@ func TestCachedBlocksAreServedRightAfterOthersFail(t *testing.T) {
 		t.Error("wrong bytes")
 	}
 }
+
+func TestStrayRereadDoesNotFetchANeighboursPartAgain(t *testing.T) {
+	server, _, o := serve(t, 8<<20, nil)
+	o.cacheable = false
+	half := make([]byte, o.Size/2)
+	check(t, o.ReadAt(t.Context(), half, o.Size/2))
+	check(t, o.ReadAt(t.Context(), half, 0))
+	check(t, o.ReadAt(t.Context(), half[:blockSize], o.Size/2))
+	if s := server.Settle(); s.Downloaded != o.Size+blockSize {
+		t.Errorf("one block more than the file cost %v", s)
+	}
+}
