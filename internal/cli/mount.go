@@ -85,6 +85,7 @@ func serve(ctx context.Context, opts mount.Options, warnings []string) error {
 	select {
 	case <-m.Unmounted():
 	case <-ctx.Done():
+		log.Info("stopping", "cause", context.Cause(ctx))
 	}
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyStopping)
 	impatient, stop := signal.NotifyContext(context.WithoutCancel(ctx), syscall.SIGINT, syscall.SIGTERM)
