@@ -2,31 +2,24 @@ package content
 
 import (
 	"context"
-	"runtime"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
-	"golang.org/x/sys/unix"
 )
 
-const (
-	// stallLimit is how long the disk may hold downloads back before they go past it.
-	stallLimit = time.Second
-	// Writers that each use this much CPU time within stallLimit are short of cores, and not waiting
-	// for the disk. Going past them would only add a second download to that load.
-	busyWriting = stallLimit / 8
-)
+// stallLimit is how long the disk may take over one queue's worth of blocks before downloads go past it.
+// What they skip is downloaded again, so a disk that is merely behind holds them back instead.
+const stallLimit = time.Second
 
 // writeBehind writes blocks to the disk cache while their readers go on.
 type writeBehind struct {
 	limit     int64
 	room      *semaphore.Weighted
 	queued    atomic.Int64
-	fullSince atomic.Int64 // 0 once the queue is half empty again
-	busy      atomic.Int64 // the writers' CPU time since then
-	busyLimit int64
+	fullSince atomic.Int64 // 0 once the queue is half empty again, or has turned over
+	written   atomic.Int64 // blocks, since then
 	jobs      chan func()
 	workers   sync.WaitGroup
 }
@@ -36,35 +29,13 @@ func newWriteBehind(blocks int64) *writeBehind {
 }
 
 func (w *writeBehind) start(workers int) {
-	w.busyLimit = int64(workers) * int64(busyWriting)
 	for range workers {
 		w.workers.Go(func() {
 			for job := range w.jobs {
-				w.run(job)
+				job()
 			}
 		})
 	}
-}
-
-func (w *writeBehind) run(job func()) {
-	if w.fullSince.Load() == 0 {
-		job()
-		return
-	}
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	start := threadTime()
-	job()
-	if w.busy.Add(threadTime()-start) > w.busyLimit {
-		w.busy.Store(0)
-		w.fullSince.Store(0)
-	}
-}
-
-func threadTime() int64 {
-	var used unix.Timespec
-	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used)
-	return used.Nano()
 }
 
 func (w *writeBehind) close() {
@@ -76,7 +47,7 @@ func (w *writeBehind) close() {
 func (w *writeBehind) enter(ctx context.Context, n int64) bool {
 	for got := w.room.TryAcquire(n); !got; {
 		if w.fullSince.CompareAndSwap(0, time.Now().UnixNano()) {
-			w.busy.Store(0)
+			w.written.Store(0)
 		}
 		left := stallLimit - w.fullFor()
 		if left <= 0 || ctx.Err() != nil {
@@ -91,7 +62,7 @@ func (w *writeBehind) enter(ctx context.Context, n int64) bool {
 }
 
 func (w *writeBehind) leave(n int64) {
-	if w.queued.Add(-n) <= w.limit/2 {
+	if w.queued.Add(-n) <= w.limit/2 || w.written.Add(n) >= w.limit {
 		w.fullSince.Store(0)
 	}
 	w.room.Release(n)
