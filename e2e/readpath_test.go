@@ -50,7 +50,9 @@ func (w *world) needPassthrough(flags ...string) *mounted {
 }
 
 func TestEveryWayToReadOnEveryKernelPath(t *testing.T) {
-	for _, flags := range []string{"", "-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache"} {
+	for _, flags := range []string{
+		"", "-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache", "-o ro --experimental-o-direct",
+	} {
 		t.Run(flags, func(t *testing.T) {
 			w := newWorld(t)
 			m := w.mount(w.cached, flags)
@@ -128,6 +130,23 @@ func TestWithoutPrivilegeTheNextBestPathIsTakenAndLogged(t *testing.T) {
 	}
 	s := m.status()
 	w.want(s.ReadPath == "no-open" && strings.Contains(m.Log(), s.ReadPathReason), "the path is %s, since %s", s.ReadPath, s.ReadPathReason)
+}
+
+func TestDirectReadsAlwaysReachTheMountAndSeeItsWrites(t *testing.T) {
+	w := newWorld(t)
+	o := w.bucket.PutSynthetic("f", 2*mib)
+	m := w.mount(w.cached, "--experimental-o-direct")
+	if strings.Contains(m.Log(), "Linux 6.6") {
+		t.Skip("the kernel is too old")
+	}
+	reader := m.open("f", os.O_RDONLY)
+	for want := range int64(3) {
+		s := m.status().FileCache
+		w.want(s.Hits+s.Misses == want, "%d of %d reads arrived", s.Hits+s.Misses, want)
+		w.readsAt(reader, mib, o.Range(mib, 10))
+	}
+	value(m.open("f", os.O_WRONLY).WriteAt([]byte("changed"), mib))
+	w.readsAt(reader, mib, []byte("changed"))
 }
 
 func TestReadNeverMixesGenerations(t *testing.T) {

@@ -83,6 +83,7 @@ type Mount struct {
 	ReadPath            ReadPath
 	ListCacheTTL        time.Duration
 	SerialDirOps        bool
+	DirectReads         bool
 	MaxBackground       int   // 0 leaves the choice to the mount
 	CongestionThreshold int   // 0 leaves the choice to the mount
 	MaxReadAhead        int64 // 0 leaves the choice to the mount

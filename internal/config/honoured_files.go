@@ -94,6 +94,11 @@ func kernelOptions(d *draft) []option {
 			help:  "Have the kernel send one lookup or listing at a time for each directory.",
 		},
 		{
+			flag: "experimental-o-direct", key: "file-system.experimental-o-direct", def: "false",
+			value: into(&d.Mount.DirectReads, boolean),
+			help:  "Keep what is opened for reading out of the mount's page cache. Large reads get faster, and small ones slower. Needs Linux 6.6.",
+		},
+		{
 			flag: "max-background", key: "file-system.max-background", def: "0",
 			value: into(&d.Mount.MaxBackground, count(0, math.MaxUint16)),
 			help:  "Most background requests, such as read-ahead, that the kernel has under way; 0 is Cistern's choice.",

@@ -32,7 +32,7 @@ func (c call) newHandle(flags uint32, out *fuse.OpenOut) handle {
 	var h handle
 	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
 	if flags&syscall.O_ACCMODE == syscall.O_RDONLY && c.op != opCreate {
-		out.OpenFlags |= fuse.FOPEN_NOFLUSH
+		out.OpenFlags |= fuse.FOPEN_NOFLUSH | c.fs.paths.readerFlags
 	} else if h = forWriting | handle(c.process(0)); flags&syscall.O_APPEND != 0 {
 		h |= forAppending
 	}

@@ -107,6 +107,9 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	} else {
 		o.ExtraCapabilities = fuse.CAP_ATOMIC_O_TRUNC
 	}
+	if opts.DirectReads {
+		o.ExtraCapabilities |= fuse.CAP_DIRECT_IO_ALLOW_MMAP
+	}
 	// A mount that offers passthrough counts as stacked, which limits what can be mounted over it.
 	if !opts.ReadOnly || opts.NoPassthrough != "" {
 		o.DisabledCapabilities |= fuse.CAP_PASSTHROUGH

@@ -22,10 +22,11 @@ const (
 	maxBacking = 4096
 )
 
-// readPaths chooses how the kernel reads each file of a read-only mount.
+// readPaths chooses how the kernel reads each file.
 type readPaths struct {
-	server *fuse.Server
-	log    *slog.Logger
+	server      *fuse.Server
+	log         *slog.Logger
+	readerFlags uint32 // for what is opened only to read, on any mount
 
 	mu           sync.Mutex
 	path         config.ReadPath
@@ -46,13 +47,21 @@ type largeFile struct {
 func (p *readPaths) init(server *fuse.Server, opts Options) {
 	p.server, p.log, p.files = server, opts.Log, map[uint64]*largeFile{}
 	offered := server.KernelSettings().Flags64()
+	if opts.DirectReads && offered&fuse.CAP_DIRECT_IO_ALLOW_MMAP != 0 {
+		p.readerFlags = fuse.FOPEN_DIRECT_IO
+	} else if opts.DirectReads {
+		p.log.Warn("--experimental-o-direct is ignored, since it would break mmap before Linux 6.6")
+	}
 	noPassthrough, noNoOpen := opts.NoPassthrough, ""
 	if noPassthrough == "" {
 		noPassthrough = passthroughObstacle(server, offered)
 	}
-	if opts.CheckAtOpen {
+	switch {
+	case opts.CheckAtOpen:
 		noNoOpen = "--strong-consistency-on-open needs to see every open"
-	} else if offered&fuse.CAP_NO_OPEN_SUPPORT == 0 {
+	case p.readerFlags != 0:
+		noNoOpen = "--experimental-o-direct needs to see every open"
+	case offered&fuse.CAP_NO_OPEN_SUPPORT == 0:
 		noNoOpen = "this kernel cannot open files by itself"
 	}
 	const asked = "--kernel-read-path asks for it"
