@@ -179,6 +179,8 @@ func TestDemo(t *testing.T) {
 	out := string(w.run(w.command("demo")))
 	for _, row := range strings.Split(strings.TrimSpace(out), "\n")[3:] {
 		w.want(strings.HasSuffix(row, " 0 B") != strings.Contains(row, "cold"), "only a cold pass should download:\n%s", out)
+		fields := strings.Fields(row)
+		w.want(!strings.Contains(row, "warm") || fields[len(fields)-3] == "0", "a warm pass should cost no request:\n%s", out)
 	}
 	w.want(strings.Count(out, "after a remount") == 2, "got\n%s", out)
 	w.want(len(value(os.ReadDir(w.dir))) == 0, "the demo left files")

@@ -56,6 +56,7 @@ func Run(ctx context.Context, opts Options) error {
 	d.server.SetShape(gcstest.Regional)
 	d.config.Auth.Anonymous, d.config.Connection.Endpoint = true, d.server.Endpoint
 	d.config.FileCache.Dir, d.config.Write.TempDir, d.config.Mount.ReadOnly = scratch, scratch, true
+	d.config.Mount.ListCacheTTL = time.Minute
 
 	err = d.mounted(ctx, func(*mount.Mount) error {
 		fmt.Fprintf(d.Out, "A simulated bucket (%v a request, %s/s a stream), mounted read-only with a file cache.\n\n",
