@@ -68,6 +68,53 @@ func TestSecondSignalKeepsUnfinishedFilesOnDisk(t *testing.T) {
 	m.rescued([]byte("half"))
 }
 
+func TestUnmountRightAfterTheLastCloseLosesNothing(t *testing.T) {
+	w := newWorld(t)
+	for _, name := range []string{"mapped", "truncated", "unlinked"} {
+		w.bucket.Put(name, []byte("old text"))
+	}
+	m := w.mount()
+	// A mapping that is never touched keeps a file open past its close, and ends without waiting for the mount.
+	var mappings [][]byte
+	for name, flags := range map[string]int{"mapped": os.O_RDWR, "truncated": os.O_RDWR | os.O_TRUNC, "unlinked": os.O_RDONLY} {
+		file := m.open(name, flags)
+		mappings = append(mappings, value(unix.Mmap(int(file.Fd()), 0, 1, unix.PROT_READ, unix.MAP_PRIVATE)))
+		w.ok(file.Close())
+	}
+	w.run(exec.Command("mmap-write", m.Path("mapped"), "new"))
+	w.ok(os.Remove(m.Path("unlinked")))
+	w.ok(mounttable.Unmount(m.Dir, true))
+	m.Signal(syscall.SIGSTOP)
+	for _, mapping := range mappings {
+		w.ok(unix.Munmap(mapping))
+	}
+	m.Signal(syscall.SIGCONT)
+	m.unmount()
+	w.stored("mapped", []byte("new text"))
+	w.stored("truncated", nil)
+	w.holdsOnly("mapped", "truncated")
+}
+
+func TestForcedUnmountPublishesNothingAndLeavesNoCopy(t *testing.T) {
+	needRoot(t)
+	for name, flags := range map[string]int{"busy": unix.MNT_FORCE, "detached": unix.MNT_FORCE | unix.MNT_DETACH} {
+		t.Run(name, func(t *testing.T) {
+			w := newWorld(t)
+			w.bucket.Put("f", []byte("old"))
+			w.bucket.Put("unlinked", []byte("old"))
+			m := w.mount()
+			m.open("unlinked", os.O_RDONLY)
+			w.ok(os.Remove(m.Path("unlinked")))
+			m.create("f", []byte("half"))
+			_ = unix.Unmount(m.Dir, flags) // it is busy, but the connection ends
+			w.ok(m.Wait())
+			w.holdsOnly("f")
+			w.stored("f", []byte("old"))
+			m.rescued([]byte("half"))
+		})
+	}
+}
+
 func TestNewMountClearsADeadOne(t *testing.T) {
 	w := newWorld(t)
 	o, dead := w.bucket.Put("f", []byte("x")), w.mount()

@@ -149,9 +149,14 @@ func (s *Server) Serve() {
 	_ = s.fs.device.Close()
 }
 
+// Attached reports whether the mount is known to be on its directory still.
+func (s *Server) Attached() bool {
+	return !s.point.byParent && s.point.deviceNumber() == s.Device
+}
+
 // Detach hides the mount. Serve returns once its last file is closed.
 func (s *Server) Detach() error {
-	if s.point.byParent || s.point.deviceNumber() != s.Device {
+	if !s.Attached() {
 		return nil // its parent's to remove, or already gone
 	}
 	return mounttable.Unmount(s.point.path, true)

@@ -24,7 +24,7 @@ func (m *Mount) Close(ctx context.Context) error {
 	m.phase.Store(int32(stopping))
 	select {
 	case <-m.served:
-		m.opts.Log.Info("unmounted", "dir", m.point.String())
+		m.afterUnmount(ctx)
 		return nil
 	default:
 	}
@@ -35,7 +35,7 @@ func (m *Mount) Close(ctx context.Context) error {
 	for since := time.Now(); ; {
 		select {
 		case <-m.served:
-			m.opts.Log.Info("unmounted", "dir", m.point.String())
+			m.afterUnmount(ctx)
 			return err
 		case <-ctx.Done():
 			return err
@@ -47,4 +47,20 @@ func (m *Mount) Close(ctx context.Context) error {
 			return err
 		}
 	}
+}
+
+// afterUnmount finishes what the last closes began, unless the connection was aborted under open files.
+func (m *Mount) afterUnmount(ctx context.Context) {
+	if !m.server.Attached() {
+		released := make(chan struct{})
+		go func() {
+			defer close(released)
+			m.ns.ReleaseAll()
+		}()
+		select {
+		case <-released:
+		case <-ctx.Done():
+		}
+	}
+	m.opts.Log.Info("unmounted", "dir", m.point.String())
 }

@@ -103,7 +103,7 @@ func (ns *Namespace) patch(ctx context.Context, n *Node, p bucket.Patch, by Proc
 			ns.mu.Lock()
 			defer ns.mu.Unlock()
 			n.entry.Extra = ns.opts.Index.ExtraOf(metadata)
-			f.changedBy(by)
+			f.changedBy(by, byAttribute)
 		}
 		if dirty || err != nil {
 			return err

@@ -115,16 +115,6 @@ func (ns *Namespace) Start(kernel Kernel) {
 	}
 }
 
-// Close ends every request, and keeps on disk what has not been committed.
-func (ns *Namespace) Close() {
-	ns.stop()
-	ns.tasks.Wait()
-	for _, draft := range ns.drafts(func(*openFile) bool { return true }) {
-		draft.Rescue(errors.New("the mount ended while the file was open"))
-		draft.Close(closeFile)
-	}
-}
-
 // Activity returns the number of files that have uncommitted changes, and of changes on their way to the bucket.
 func (ns *Namespace) Activity() (dirty, underWay int) {
 	dirty = len(ns.drafts((*openFile).dirty))

@@ -24,6 +24,7 @@ type openFile struct {
 	draft                       *upload.Writer // from the first change until the last writer closes
 	// changers have changed the file since its last commit, so their close commits it.
 	changers map[Process]bool
+	midWrite bool // one of them has written to it, and so has not closed it yet
 	reported bool // the last commit failed, its caller was told, and nothing has changed since
 	// borrowed means that the file has never been stored, and was renamed over the object whose
 	// generation it now has. That object stays until the file's first commit.
@@ -150,7 +151,7 @@ func (ns *Namespace) Create(parent *Node, name string, owner format.Owner, acces
 	f := ns.count(n, access)
 	f.attrs.Metadata, n.entry.Mtime = metadata, format.Nanos(ns.opts.Now())
 	ns.draft(n, f)
-	f.changedBy(by)
+	f.changedBy(by, byCall)
 	ns.touch(parent)
 	return ns.info(n), nil
 }
@@ -209,7 +210,7 @@ func (ns *Namespace) closeDraft(n *Node, f *openFile) {
 	draft.Close(ns.view(n).object.Ingest)
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
-	f.draft, f.changers = nil, nil
+	f.draft, f.changers, f.midWrite = nil, nil, false
 }
 
 func (ns *Namespace) unregister(n *Node, access Access) {

@@ -14,6 +14,15 @@ import (
 // Nobody is the process of a change that no close is to commit: it waits for the last one.
 const Nobody Process = 1<<32 - 1
 
+// means is how a change was made. Only a change by a call is sure to be followed by its maker's close.
+type means int
+
+const (
+	byCall means = iota
+	byMapping
+	byAttribute
+)
+
 // storedFile is a node as its draft sees it.
 type storedFile struct {
 	ns   *Namespace
@@ -49,15 +58,16 @@ func (ns *Namespace) draft(n *Node, f *openFile) *upload.Writer {
 	return f.draft
 }
 
-func (f *openFile) changedBy(by Process) {
+func (f *openFile) changedBy(by Process, how means) {
 	if f.changers == nil {
 		f.changers = map[Process]bool{}
 	}
 	f.changers[by], f.reported = true, false
+	f.midWrite = f.midWrite || how == byCall && by != Nobody
 }
 
 // edit makes a change to a file that is open for writing.
-func (ns *Namespace) edit(n *Node, by Process, change func(*upload.Writer) error) error {
+func (ns *Namespace) edit(n *Node, by Process, how means, change func(*upload.Writer) error) error {
 	ns.mu.Lock()
 	f := ns.open[n]
 	draft := ns.draft(n, f)
@@ -69,18 +79,18 @@ func (ns *Namespace) edit(n *Node, by Process, change func(*upload.Writer) error
 	// Afterwards, so that a commit which ran meanwhile cannot take this change for its own.
 	ns.mu.Lock()
 	defer ns.mu.Unlock()
-	f.changedBy(by)
+	f.changedBy(by, how)
 	return err
 }
 
 // Write writes all of data.
 func (ns *Namespace) Write(ctx context.Context, n *Node, data []byte, off int64, by Process) error {
-	return ns.edit(n, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
+	return ns.edit(n, by, byCall, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
 }
 
 // WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
 func (ns *Namespace) WriteBack(ctx context.Context, n *Node, data []byte, off int64, by Process) error {
-	return ns.edit(n, by, func(w *upload.Writer) error {
+	return ns.edit(n, by, byMapping, func(w *upload.Writer) error {
 		err := w.WriteAt(ctx, data, off)
 		if err != nil {
 			w.Lose(err)
@@ -92,7 +102,7 @@ func (ns *Namespace) WriteBack(ctx context.Context, n *Node, data []byte, off in
 
 // Truncate sets the size of a file that is open for writing.
 func (ns *Namespace) Truncate(ctx context.Context, n *Node, size int64, by Process) error {
-	return ns.edit(n, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
+	return ns.edit(n, by, byCall, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
 }
 
 // TruncateClosed sets the size of a file, and commits that unless a writer's close will.
@@ -154,7 +164,7 @@ func (ns *Namespace) commitClaimed(n *Node) error {
 		n.entry = ns.record(n.parent, n.entry.Name, ns.opts.Index.StatOf(o))
 		n.attach(n.parent, n.entry.Name)
 		if f.attrs, f.borrowed = o.Attrs, false; current {
-			f.changers = nil
+			f.changers, f.midWrite = nil, false
 		}
 	})
 	if replaced != nil {
