@@ -15,6 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/cistern-fs/cistern/internal/control"
 	"github.com/cistern-fs/cistern/internal/gcstest"
 	"github.com/cistern-fs/cistern/internal/mounttable"
 	"github.com/cistern-fs/cistern/internal/mounttest"
@@ -93,6 +94,25 @@ func TestUnmountRightAfterTheLastCloseLosesNothing(t *testing.T) {
 	w.stored("mapped", []byte("new text"))
 	w.stored("truncated", nil)
 	w.holdsOnly("mapped", "truncated")
+}
+
+func TestMountThatIsFinishingAnswersNoCommand(t *testing.T) {
+	w := newWorld(t)
+	w.bucket.Put("f", []byte("old"))
+	m := w.mount()
+	commands := m.Control()
+	arrived, release := w.hold(gcstest.Write)
+	w.ok(m.open("f", os.O_WRONLY|os.O_TRUNC).Close())
+	<-arrived
+	w.ok(mounttable.Unmount(m.Dir, true))
+	var answered control.Status
+	w.eventually("its socket is free for the device's next mount", func() bool {
+		err := commands.Status(t.Context(), control.StatusRequest{}, func(s control.Status) { answered = s })
+		return err != nil || answered.MountPoint != m.Dir
+	})
+	release()
+	m.unmount()
+	w.stored("f", nil)
 }
 
 func TestForcedUnmountPublishesNothingAndLeavesNoCopy(t *testing.T) {

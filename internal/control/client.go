@@ -36,17 +36,20 @@ func NewClient(mount mounttable.Entry) *Client {
 	return c
 }
 
+// dialError is a failure to reach the mount at all, which another try would only repeat.
+type dialError struct{ error }
+
 func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 	for since := time.Now(); ; time.Sleep(bindPause) {
 		conn, err := new(net.Dialer).DialContext(ctx, "unix", Address(c.mount.Device))
 		if err != nil && ctx.Err() == nil && time.Since(since) < dialPatience {
 			continue
 		} else if err != nil {
-			return nil, fmt.Errorf("no Cistern process answers for %s; it has died, or runs in another network namespace, or this is another program's mount", c.mount.Dir)
+			return nil, dialError{fmt.Errorf("no Cistern process answers for %s; it has died, or runs in another network namespace, or this is another program's mount", c.mount.Dir)}
 		}
 		if err := c.checkPeer(conn); err != nil {
 			_ = conn.Close()
-			return nil, err
+			return nil, dialError{err}
 		}
 		return conn, nil
 	}
@@ -92,19 +95,27 @@ func (c *Client) Profile(ctx context.Context, name string) (io.ReadCloser, error
 }
 
 func (c *Client) send(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
-	req, err := http.NewRequestWithContext(ctx, method, "http://cistern"+path, bytes.NewReader(body))
+	reply, err := c.exchange(ctx, method, path, body)
+	if err != nil && ctx.Err() == nil && !errors.As(err, new(dialError)) {
+		reply, err = c.exchange(ctx, method, path, body) // the name's last holder has just given it up
+	}
 	if err != nil {
 		return nil, err
-	}
-	reply, err := c.http.Do(req)
-	if err != nil {
-		return nil, errors.Unwrap(err)
 	}
 	if reply.StatusCode != http.StatusOK {
 		_ = reply.Body.Close()
 		return nil, fmt.Errorf("the mount at %s does not know this command (%s); it may be of another version", c.mount.Dir, reply.Status)
 	}
 	return reply.Body, nil
+}
+
+func (c *Client) exchange(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, "http://cistern"+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	reply, err := c.http.Do(req)
+	return reply, errors.Unwrap(err)
 }
 
 func post[R request, T Status | Progress](ctx context.Context, c *Client, path string, r R, report func(T)) error {

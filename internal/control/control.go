@@ -21,6 +21,8 @@ type Service interface {
 	Status(ctx context.Context, r StatusRequest, report func(Status)) error
 	Warm(ctx context.Context, r WarmRequest, report func(Progress)) error
 	Invalidate(r InvalidateRequest)
+	// Connected is false once the kernel has let go, and may have given the device number to another mount.
+	Connected() bool
 }
 
 // StatusRequest asks about the tree at Path. Unless List is set, only files that the mount knows are counted.

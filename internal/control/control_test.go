@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -39,6 +40,17 @@ func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) erro
 
 func (echo) Invalidate(InvalidateRequest) {}
 
+func (echo) Connected() bool { return true }
+
+// unmounted is a mount whose process is still at work.
+type unmounted struct{ echo }
+
+func (unmounted) Connected() bool { return false }
+
+func (unmounted) Status(context.Context, StatusRequest, func(Status)) error {
+	return errors.New("the old mount answered")
+}
+
 func start(t *testing.T) (*Server, *Client) {
 	t.Helper()
 	device := t.Name() + strconv.Itoa(os.Getpid())
@@ -53,6 +65,20 @@ func TestReportsComeBeforeTheError(t *testing.T) {
 	err := c.Warm(t.Context(), WarmRequest{Paths: []string{"a", "fail"}}, func(p Progress) { files = p.Files })
 	if files != 2 || err == nil || err.Error() != "it failed" {
 		t.Errorf("got %d files and %v", files, err)
+	}
+}
+
+func TestCommandReachesTheMountThatNowHasTheDevice(t *testing.T) {
+	old := Serve(t.Name()+strconv.Itoa(os.Getpid()), unmounted{}, slog.New(slog.DiscardHandler))
+	defer old.Close()
+	for address := Address(t.Name() + strconv.Itoa(os.Getpid())); ; runtime.Gosched() {
+		if sockets, _ := os.ReadFile("/proc/net/unix"); strings.Contains(string(sockets), address) {
+			break
+		}
+	}
+	_, c := start(t)
+	if err := c.Status(t.Context(), StatusRequest{}, func(Status) {}); err != nil {
+		t.Error(err)
 	}
 }
 

@@ -43,7 +43,7 @@ func Serve(device string, service Service, log *slog.Logger) *Server {
 	go func() {
 		if l := s.listen(Address(device), log); l != nil {
 			context.AfterFunc(s.accept, func() { _ = l.Close() })
-			_ = s.http.Serve(ownerOnly{l})
+			_ = s.http.Serve(whileConnected{ownerOnly{l}, service})
 		}
 	}()
 	return s
@@ -91,6 +91,20 @@ func (l ownerOnly) Accept() (net.Conn, error) {
 		}
 		_ = conn.Close()
 	}
+}
+
+// whileConnected gives the name up when a caller finds the mount gone, since that caller is its successor's.
+type whileConnected struct {
+	net.Listener
+	service Service
+}
+
+func (l whileConnected) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil || l.service.Connected() {
+		return conn, err
+	}
+	return nil, errors.Join(net.ErrClosed, l.Close(), conn.Close())
 }
 
 func handler(service Service, finished <-chan struct{}) http.Handler {

@@ -149,6 +149,20 @@ func (s *Server) Serve() {
 	_ = s.fs.device.Close()
 }
 
+// Connected reports whether the kernel may still send calls.
+func (s *Server) Connected() bool {
+	device, err := s.fs.device.SyscallConn()
+	if err != nil {
+		return true // there is no descriptor to ask
+	}
+	var state [1]unix.PollFd
+	err = device.Control(func(fd uintptr) {
+		state[0].Fd = int32(fd)
+		_, _ = unix.Poll(state[:], 0)
+	})
+	return err == nil && state[0].Revents&unix.POLLERR == 0
+}
+
 // Attached reports whether the mount is known to be on its directory still.
 func (s *Server) Attached() bool {
 	return !s.point.byParent && s.point.deviceNumber() == s.Device

@@ -64,3 +64,6 @@ func (m *Mount) afterUnmount(ctx context.Context) {
 	}
 	m.opts.Log.Info("unmounted", "dir", m.point.String())
 }
+
+// Connected reports whether the kernel may still send calls.
+func (m *Mount) Connected() bool { return m.server.Connected() }
