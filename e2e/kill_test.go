@@ -77,7 +77,7 @@ func TestKills(t *testing.T) {
 		for _, v := range victims {
 			v.Signal(syscall.SIGSTOP) // so that the directory holds still while it is measured
 		}
-		peak = max(peak, mounttest.DiskUse(w.path("cache")))
+		peak = max(peak, settledDiskUse(w.path("cache")))
 		w.want(peak <= limit, "the cache takes %d bytes", peak)
 		dying := victims[i]
 		dying.doomed.Store(true)
@@ -94,6 +94,17 @@ func TestKills(t *testing.T) {
 	report := value(diskcache.Verify(context.Background(), w.path("cache")))
 	w.mount(w.cached, "--file-cache-max-size-mb=32").reads(objects...)
 	t.Logf("%d kills, %d stops, %d MiB verified, at most %.1f MiB on disk, then %+v", *kills, stops, verified.Load()/mib, float64(peak)/mib, report)
+}
+
+// settledDiskUse allows for a stop that has yet to take effect: a walk could count both an evicted entry and its successor.
+func settledDiskUse(dir string) int64 {
+	for last := int64(-1); ; {
+		now := mounttest.DiskUse(dir)
+		if now == last {
+			return now
+		}
+		last = now
+	}
 }
 
 // readSome returns how many bytes it has verified. Only a doomed mount may fail.

@@ -27,7 +27,7 @@ type handle struct {
 func (m *machine) writingActions() map[string]func(*rapid.T) {
 	return map[string]func(*rapid.T){
 		"write file": m.writeFile, "open to write": m.openToWrite, "pwrite": m.pwrite, "pwrite again": m.pwrite,
-		"ftruncate": m.ftruncate, "fsync": m.fsync, "truncate": m.truncate, "conflict": m.conflict,
+		"edit": m.edit, "ftruncate": m.ftruncate, "fsync": m.fsync, "truncate": m.truncate, "conflict": m.conflict,
 		"mkdir": m.mkdir, "rmdir": m.rmdir, "symlink": m.symlink, "unlink": m.unlink, "rename": m.rename, "rename again": m.rename,
 	}
 }
@@ -109,8 +109,25 @@ func drawOffset(t *rapid.T, n *inode) int {
 	return rapid.OneOf(rapid.Just(len(n.data)), rapid.IntRange(0, len(n.data)+5000)).Draw(t, "offset")
 }
 
-func (m *machine) pwrite(t *rapid.T) {
+// edit makes several changes through one descriptor, which single steps seldom do.
+func (m *machine) edit(t *rapid.T) {
 	h := m.drawWriter(t)
+	changes := []func(*rapid.T, *handle){m.pwriteTo, m.resize, m.resize, m.renameAbove}
+	for _, i := range rapid.SliceOfN(rapid.IntRange(0, len(changes)-1), 3, 6).Draw(t, "changes") {
+		changes[i](t, h)
+	}
+}
+
+func (m *machine) renameAbove(t *rapid.T, h *handle) {
+	name, named := m.tree.pathOf(h.node)
+	if dir := path.Dir(name); named && dir != "." && m.tree.settled(dir) {
+		m.renameFrom(t, dir)
+	}
+}
+
+func (m *machine) pwrite(t *rapid.T) { m.pwriteTo(t, m.drawWriter(t)) }
+
+func (m *machine) pwriteTo(t *rapid.T, h *handle) {
 	if len(h.node.data) > maxSize {
 		t.Skip("large enough")
 	}
@@ -139,8 +156,9 @@ func (m *machine) writeAt(h *handle, data []byte, off int) {
 	copy(n.data[off:], data)
 }
 
-func (m *machine) ftruncate(t *rapid.T) {
-	h := m.drawWriter(t)
+func (m *machine) ftruncate(t *rapid.T) { m.resize(t, m.drawWriter(t)) }
+
+func (m *machine) resize(t *rapid.T, h *handle) {
 	size, n := drawOffset(t, h.node), h.node
 	m.ok(h.Truncate(int64(size)))
 	n.data, n.dirty, n.changed = resized(n.data, size), true, true
@@ -282,9 +300,12 @@ func (m *machine) unlink(t *rapid.T) {
 }
 
 func (m *machine) rename(t *rapid.T) {
-	from := pick(t, "source", m.tree.paths(func(name string, n *inode) bool {
+	m.renameFrom(t, pick(t, "source", m.tree.paths(func(name string, n *inode) bool {
 		return name != "." && m.tree.reachable(name) && (n.kind != isDir || m.tree.settled(name))
-	}))
+	})))
+}
+
+func (m *machine) renameFrom(t *rapid.T, from string) {
 	t.Logf("from: %s", from)
 	to, target := m.drawKnown(t)
 	if target != nil && !m.tree.nodes[from].stored && !m.tree.settled(to) {
