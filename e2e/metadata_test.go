@@ -119,6 +119,22 @@ func TestLookupThatContradictsAListingDropsIt(t *testing.T) {
 	m.lists("d", "a", "b")
 }
 
+func TestDeletionThatABackgroundListingFindsIsBelieved(t *testing.T) {
+	w := newWorld(t)
+	step, objects := w.useClock(), w.fill("d/%d", 5, 1)
+	m := w.mount("--metadata-cache-ttl-secs=2")
+	m.lists("d", "0", "1", "2", "3", "4")
+	step(time.Second)
+	w.bucket.Delete("d/4")
+	step(2 * time.Second) // the listing still speaks for absent names
+	w.server.Settle()
+	for _, o := range objects[:4] {
+		m.stat(o.Name)
+	}
+	w.want(w.server.Settle().Lists == 2, "want a probe of the directory, and its listing")
+	m.lacks("d/4")
+}
+
 func TestWalkFillsTheCachesInBulkAndListsEachDirectoryOnce(t *testing.T) {
 	w := newWorld(t)
 	w.useClock()

@@ -257,7 +257,13 @@ func (l *Listing) complete() {
 	}
 	d := t.dir(l.dir)
 	for _, ch := range slices.Clone(d.chunks) {
-		d.removeIf(ch, func(r record) bool { return r.fetched() < l.Started })
+		d.removeIf(ch, func(r record) bool {
+			gone := r.fetched() < l.Started
+			if gone && r.kind() != Absent {
+				d.listed = 0 // or that earlier listing would date the absence to when the name was there
+			}
+			return gone
+		})
 	}
 	if l.whole = !l.watch.spoilt; l.whole && l.asked {
 		d.listed = max(d.listed, l.Started)
