@@ -79,6 +79,15 @@ func TestStalledDiskDoesNotStopReadsAndIsFilledLater(t *testing.T) {
 	}
 }
 
+func TestSealedFileKeepsNoBlocksInMemory(t *testing.T) {
+	_, _, o := serve(t, 4<<20, nil)
+	check(t, o.ReadAt(t.Context(), make([]byte, 1<<20), 0))
+	check(t, o.Load(t.Context(), func(int64) {}))
+	if held := o.Source.store.Stats().BufferBytes; held > 0 {
+		t.Errorf("%d bytes are held", held)
+	}
+}
+
 func awaitWrites(t *testing.T, f *file) {
 	t.Helper()
 	f.mu.Lock()

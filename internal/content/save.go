@@ -101,6 +101,9 @@ func (f *file) sealIfComplete() {
 		if errors.Is(err, diskcache.ErrCorrupt) {
 			_ = f.damaged()
 		}
+		if f.onDisk.Sealed() { // reads now go straight to the disk, and would never use these up
+			f.dropKept(func(*block) bool { return true })
+		}
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		f.sealing.Store(false)
