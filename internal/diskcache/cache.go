@@ -54,6 +54,7 @@ type Cache struct {
 
 	evictions, evictedBytes, refusals, damaged atomic.Int64
 	lastTrouble                                atomic.Int64
+	writing                                    atomic.Int64 // bytes
 
 	ctx    context.Context
 	stop   context.CancelFunc

@@ -5,6 +5,8 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -138,14 +140,28 @@ func TestNoLimitLeavesAFloor(t *testing.T) {
 		t.Skip("a small disk needs the right to mount:", err)
 	}
 	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
-	c, it := start(t, Options{Dir: dir, Limit: math.MaxInt64}), newItem("a", SmallSize)
-	for i := range byte(50) {
-		it.id[1] = i
-		mustStore(t, c, it)
+	const together = 6 // writes that all look at the free space before any has taken some
+	var overlap atomic.Bool
+	var arrived, storing sync.WaitGroup
+	c := start(t, Options{Dir: dir, Limit: math.MaxInt64, Fail: func(call string) error {
+		if call == "write" && overlap.Load() {
+			arrived.Done()
+			arrived.Wait()
+		}
+		return nil
+	}})
+	for i := range 50 {
+		mustStore(t, c, newItem(fmt.Sprint("a", i), SmallSize))
 	}
+	overlap.Store(true)
+	arrived.Add(together)
+	for i := range together {
+		storing.Go(func() { mustStore(t, c, newItem(fmt.Sprint("b", i), SmallSize)) })
+	}
+	storing.Wait()
 	var fs unix.Statfs_t
 	check(t, unix.Statfs(dir, &fs))
-	if free := int64(fs.Bavail) * fs.Bsize; free < size/floorDivisor || free > size/floorDivisor+3*SmallSize {
+	if free := int64(fs.Bavail) * fs.Bsize; free < size/floorDivisor || free > size/floorDivisor+(3+together)*SmallSize {
 		t.Errorf("%d bytes of %d are free", free, size)
 	}
 }

@@ -64,8 +64,11 @@ func (c *Cache) spend(bytes int64, keep name, write func() error) error {
 	if bytes > c.opts.Limit {
 		return ErrNoRoom
 	}
+	// Free space does not show the writes under way, which on a small disk can exceed the floor.
+	writing := c.writing.Add(bytes)
+	defer c.writing.Add(-bytes)
 	// When other programs fill the disk, the cache shrinks as it is used, not all at once.
-	if short := min(bytes-c.spare(h), 2*bytes); short > 0 && !c.evict(short, keep) {
+	if short := min(writing-c.spare(h), 2*bytes); short > 0 && !c.evict(short, keep) {
 		return ErrNoRoom
 	}
 	for range chargeAttempts {
