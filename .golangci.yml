@@ -12,6 +12,7 @@ linters:
     - nolintlint
     - revive
     - unconvert
+    - unparam
     - usestdlibvars
   settings:
     exhaustive:

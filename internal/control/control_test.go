@@ -51,9 +51,11 @@ func (unmounted) Status(context.Context, StatusRequest, func(Status)) error {
 	return errors.New("the old mount answered")
 }
 
+func deviceOf(t *testing.T) string { return t.Name() + strconv.Itoa(os.Getpid()) }
+
 func start(t *testing.T) (*Server, *Client) {
 	t.Helper()
-	device := t.Name() + strconv.Itoa(os.Getpid())
+	device := deviceOf(t)
 	s := Serve(device, echo{}, slog.New(slog.DiscardHandler))
 	t.Cleanup(s.Refuse)
 	return s, NewClient(mounttable.Entry{Dir: "/mnt", Device: device})
@@ -69,9 +71,9 @@ func TestReportsComeBeforeTheError(t *testing.T) {
 }
 
 func TestCommandReachesTheMountThatNowHasTheDevice(t *testing.T) {
-	old := Serve(t.Name()+strconv.Itoa(os.Getpid()), unmounted{}, slog.New(slog.DiscardHandler))
+	old := Serve(deviceOf(t), unmounted{}, slog.New(slog.DiscardHandler))
 	defer old.Close()
-	for address := Address(t.Name() + strconv.Itoa(os.Getpid())); ; runtime.Gosched() {
+	for address := Address(deviceOf(t)); ; runtime.Gosched() {
 		if sockets, _ := os.ReadFile("/proc/net/unix"); strings.Contains(string(sockets), address) {
 			break
 		}

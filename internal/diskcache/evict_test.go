@@ -150,20 +150,25 @@ func TestNoLimitLeavesAFloor(t *testing.T) {
 		}
 		return nil
 	}})
+	wantFloor := func(slack int64) {
+		t.Helper()
+		var fs unix.Statfs_t
+		check(t, unix.Statfs(dir, &fs))
+		if free := int64(fs.Bavail) * fs.Bsize; free < size/floorDivisor || free > size/floorDivisor+slack {
+			t.Errorf("%d bytes of %d are free", free, size)
+		}
+	}
 	for i := range 50 {
 		mustStore(t, c, newItem(fmt.Sprint("a", i), SmallSize))
 	}
+	wantFloor(3 * SmallSize)
 	overlap.Store(true)
 	arrived.Add(together)
 	for i := range together {
 		storing.Go(func() { mustStore(t, c, newItem(fmt.Sprint("b", i), SmallSize)) })
 	}
 	storing.Wait()
-	var fs unix.Statfs_t
-	check(t, unix.Statfs(dir, &fs))
-	if free := int64(fs.Bavail) * fs.Bsize; free < size/floorDivisor || free > size/floorDivisor+(3+together)*SmallSize {
-		t.Errorf("%d bytes of %d are free", free, size)
-	}
+	wantFloor((3 + together) * SmallSize)
 }
 
 func TestDamagedLedgerIsRebuilt(t *testing.T) {

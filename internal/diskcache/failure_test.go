@@ -59,7 +59,7 @@ func faultsAt(step int) map[string]func(int) error {
 			}
 			return nil
 		},
-		"is killed": func(at int) error {
+		"is killed": func(at int) error { //nolint:unparam // the table fixes its signature
 			if at == step {
 				runtime.Goexit() // what is deferred only drops locks and descriptors, as the kernel would
 			}

@@ -87,11 +87,11 @@ var sources = map[string]func(*testing.T, http.Handler) gcs.Options{
 	"key file": func(t *testing.T, tokens http.Handler) gcs.Options {
 		return gcs.Options{KeyFile: goodKeyFile(t, tokens)}
 	},
-	"environment": func(t *testing.T, tokens http.Handler) gcs.Options {
+	"environment": func(t *testing.T, tokens http.Handler) gcs.Options { //nolint:unparam // the table fixes its signature
 		t.Setenv("GOOGLE_APPLICATION_CREDENTIALS", goodKeyFile(t, tokens))
 		return gcs.Options{}
 	},
-	"metadata server": func(t *testing.T, tokens http.Handler) gcs.Options {
+	"metadata server": func(t *testing.T, tokens http.Handler) gcs.Options { //nolint:unparam // the table fixes its signature
 		t.Setenv("GCE_METADATA_HOST", strings.TrimPrefix(serve(t, tokens.ServeHTTP), "http://"))
 		return gcs.Options{}
 	},
