@@ -19,8 +19,11 @@ func TestFileCacheIsOffWithoutADirectoryOrASize(t *testing.T) {
 	w := newWorld(t)
 	o := w.bucket.PutSynthetic("f", 5000)
 	for _, flags := range []string{"", w.cached + " --file-cache-max-size-mb=0"} {
-		w.mount(flags).rereads(o, o)
-		w.want(w.server.Take().Reads == 2, "with %q a read was served from a cache", flags)
+		m := w.mount(flags)
+		for range 2 {
+			m.rereads(o) // its pages and its block outlast the read until the reply is done, hence Settle
+			w.want(w.server.Settle().Reads == 1, "with %q a read was served from a cache", flags)
+		}
 	}
 }
 
