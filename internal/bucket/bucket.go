@@ -18,6 +18,7 @@ const (
 	MaxObjectBytes    = 5 << 40
 	MaxMetadataBytes  = 8 << 10
 	MaxComposeSources = 32
+	MaxPage           = 5000 // objects and prefixes
 	// ChunkAlignment divides the length of every piece of an Upload but the last.
 	ChunkAlignment = 256 << 10
 )
@@ -42,17 +43,17 @@ type Attrs struct {
 	ContentLanguage    string
 	ContentDisposition string
 	CacheControl       string
+	CustomTime         string // RFC 3339
+	StorageClass       string // "" is the bucket's default
+	KMSKey             string // without a key version; "" is the bucket's default
 	Metadata           map[string]string
 }
 
 // Object describes one generation of an object. Of Attrs, a listing fills only Metadata.
 type Object struct {
-	Name           string
-	Size           int64
-	Generation     int64 // unique, but not ordered
-	Metageneration int64
-	CRC32C         uint32
-	HasCRC32C      bool // false for an object under a customer-supplied key
+	Name string
+	Version
+	Metageneration int64 // counts the edits of Attrs, from 1 in each generation
 	Updated        time.Time
 	Attrs
 }
@@ -68,9 +69,11 @@ type Query struct {
 	Prefix string
 	// Shallow folds deeper names, placeholder objects and empty folders into Page.Prefixes.
 	// A subdirectory's placeholder object also appears in Page.Objects.
-	Shallow   bool
-	Limit     int // 0 is the service's own maximum
-	PageToken string
+	Shallow bool
+	Limit   int // 0 is the service's own maximum, MaxPage
+	// From and Before narrow the listing to the names from one and before the other. "" is no bound.
+	From, Before string
+	PageToken    string
 }
 
 // Page is part of a listing. Both slices are sorted and hold full names. A page may be empty:
@@ -92,6 +95,8 @@ type Range struct {
 type Target struct {
 	Name         string
 	IfGeneration int64
+	// IfMetageneration, unless 0, keeps the write from undoing an edit of that generation's Attrs.
+	IfMetageneration int64
 	Attrs
 }
 
@@ -113,13 +118,14 @@ type Patch struct {
 	Source
 	Set    map[string]string
 	Remove []string
+	// Headers, if set, replaces the five content headers, and the custom time unless that is empty.
+	Headers *Attrs
 }
 
-// Move renames Source to To, replacing generation IfGeneration there; 0 creates.
-// Content is the source's, so that a retry can recognise its own success.
+// Move renames a version of Name to To, replacing generation IfGeneration there; 0 creates.
 type Move struct {
-	Source
-	Content
+	Name string
+	Version
 	To           string
 	IfGeneration int64
 }

@@ -144,7 +144,7 @@ func (ns *Namespace) renameFile(r *renaming) error {
 	var err error
 	if !unstored {
 		moved, err = r.volume.Remote.Move(ns.ctx, bucket.Move{
-			Source: source, Content: bucket.Content{Size: old.Size, CRC32C: old.CRC32C}, To: r.newPath, IfGeneration: replacedGeneration,
+			Name: r.oldPath, Version: bucket.Version(old.Version), To: r.newPath, IfGeneration: replacedGeneration,
 		})
 	} else if old.Generation != 0 {
 		if err = r.volume.Remote.Delete(ns.ctx, source); errors.Is(err, bucket.ErrNotFound) {

@@ -105,7 +105,7 @@ func (ns *Namespace) moveObjects(ctx context.Context, r *renaming) (map[string]*
 	if err == nil {
 		err = inParallel(files, func(o *bucket.Object) error {
 			now, err := remote.Move(ns.ctx, bucket.Move{
-				Source: bucket.Source{Name: o.Name, Generation: o.Generation}, Content: bucket.Content{Size: o.Size, CRC32C: o.CRC32C}, To: r.renamed(o.Name),
+				Name: o.Name, Version: o.Version, To: r.renamed(o.Name),
 			})
 			if err == nil {
 				moved[o.Name].to = now.Generation

@@ -14,6 +14,7 @@ import (
 	"github.com/fsouza/fake-gcs-server/fakestorage"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
@@ -70,6 +71,12 @@ func gcstestBucket(t *testing.T, hierarchical bool) bucket.Bucket {
 	return b
 }
 
+func memoryBucket(hierarchical bool) bucket.Bucket {
+	b := buckettest.New()
+	b.Hierarchical = hierarchical
+	return b
+}
+
 func fakeBucket(t *testing.T) bucket.Bucket {
 	var handler http.Handler
 	url := serve(t, func(w http.ResponseWriter, r *http.Request) { handler.ServeHTTP(w, r) })
@@ -88,6 +95,8 @@ func TestConformance(t *testing.T) {
 		test := conformance[name]
 		t.Run("flat/"+name, func(t *testing.T) { test(t, gcstestBucket(t, false)) })
 		t.Run("hierarchical/"+name, func(t *testing.T) { test(t, gcstestBucket(t, true)) })
+		t.Run("memory/flat/"+name, func(t *testing.T) { test(t, memoryBucket(false)) })
+		t.Run("memory/hierarchical/"+name, func(t *testing.T) { test(t, memoryBucket(true)) })
 		t.Run("fake-gcs-server/"+name, func(t *testing.T) {
 			if lack, ok := fakeLacks[name]; ok {
 				t.Skip("fake-gcs-server lacks " + lack)
@@ -100,7 +109,7 @@ func TestConformance(t *testing.T) {
 func TestMoveFailsPlainlyWhereUnknown(t *testing.T) {
 	b := fakeBucket(t)
 	o := put(t, b, "a", []byte("x"))
-	_, err := b.Move(t.Context(), bucket.Move{Source: source(o), To: "b"})
+	_, err := b.Move(t.Context(), bucket.Move{Name: o.Name, Version: o.Version, To: "b"})
 	wantErr(t, err, bucket.ErrInvalid)
 	wantContent(t, b, o, []byte("x"))
 }

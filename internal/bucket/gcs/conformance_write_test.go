@@ -103,14 +103,14 @@ func testPatchRemoval(t *testing.T, b bucket.Bucket) {
 
 func testMove(t *testing.T, b bucket.Bucket) {
 	o, other := put(t, b, "f", []byte("x")), put(t, b, "other", nil)
-	_, err := b.Move(t.Context(), bucket.Move{Source: source(o), To: "other"})
+	_, err := b.Move(t.Context(), bucket.Move{Name: o.Name, Version: o.Version, To: "other"})
 	wantErr(t, err, bucket.ErrPrecondition)
-	_, err = b.Move(t.Context(), bucket.Move{Source: bucket.Source{Name: "f", Generation: o.Generation + 1}, To: "g"})
+	_, err = b.Move(t.Context(), bucket.Move{Name: "f", Version: bucket.Version{Generation: o.Generation + 1}, To: "g"})
 	wantErr(t, err, bucket.ErrPrecondition)
-	o, err = b.Move(t.Context(), bucket.Move{Source: source(o), To: "other", IfGeneration: other.Generation})
+	o, err = b.Move(t.Context(), bucket.Move{Name: o.Name, Version: o.Version, To: "other", IfGeneration: other.Generation})
 	check(t, err)
 	for _, name := range oddNames {
-		o, err = b.Move(t.Context(), bucket.Move{Source: source(o), To: name})
+		o, err = b.Move(t.Context(), bucket.Move{Name: o.Name, Version: o.Version, To: name})
 		check(t, err)
 		wantContent(t, b, o, []byte("x"))
 		if got, _ := listAll(t, b, bucket.Query{}); !slices.Equal(got, []string{name}) {

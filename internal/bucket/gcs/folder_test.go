@@ -12,7 +12,12 @@ import (
 )
 
 func TestFolders(t *testing.T) {
-	b, ctx := gcstestBucket(t, true), t.Context()
+	t.Run("gcstest", func(t *testing.T) { testFolders(t, gcstestBucket(t, true)) })
+	t.Run("memory", func(t *testing.T) { testFolders(t, memoryBucket(true)) })
+}
+
+func testFolders(t *testing.T, b bucket.Bucket) {
+	ctx := t.Context()
 	wantErr(t, b.StatFolder(ctx, "a/"), bucket.ErrNotFound)
 	check(t, b.CreateFolder(ctx, "a/e #%/"))
 	check(t, b.StatFolder(ctx, "a/"))

@@ -68,11 +68,8 @@ func (h *handle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error)
 	for i, item := range reply.Items {
 		page.Objects[i] = bucket.Object{
 			Name:           item.Name,
-			Size:           item.Size,
-			Generation:     item.Generation,
+			Version:        bucket.Version{Generation: item.Generation, Size: item.Size, CRC32C: item.CRC32C.sum, HasCRC32C: item.CRC32C.known},
 			Metageneration: item.Metageneration,
-			CRC32C:         item.CRC32C.sum,
-			HasCRC32C:      item.CRC32C.known,
 			Updated:        item.Updated,
 			Attrs:          bucket.Attrs{Metadata: item.Metadata},
 		}

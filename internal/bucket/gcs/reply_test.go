@@ -28,7 +28,7 @@ func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
 			"finish":        failure(upload.Finish(ctx, bytes.NewReader(nil), bucket.Content{})),
 			"compose":       failure(b.Compose(ctx, to, []bucket.Source{from}, bucket.Content{})),
 			"patch":         failure(b.Patch(ctx, bucket.Patch{Source: from})),
-			"move":          failure(b.Move(ctx, bucket.Move{Source: from, To: "g"})),
+			"move":          failure(b.Move(ctx, bucket.Move{Name: "f", Version: bucket.Version{Generation: 1}, To: "g"})),
 			"rename folder": b.RenameFolder(ctx, "d/", "e/"),
 		} {
 			if !errors.Is(err, bucket.ErrUnavailable) {

@@ -63,11 +63,8 @@ func fromResource(r *raw.Object) (*bucket.Object, error) {
 	updated, _ := time.Parse(time.RFC3339, r.Updated)
 	return &bucket.Object{
 		Name:           r.Name,
-		Size:           int64(r.Size),
-		Generation:     r.Generation,
+		Version:        bucket.Version{Generation: r.Generation, Size: int64(r.Size), CRC32C: crc.sum, HasCRC32C: crc.known},
 		Metageneration: r.Metageneration,
-		CRC32C:         crc.sum,
-		HasCRC32C:      crc.known,
 		Updated:        updated,
 		Attrs: bucket.Attrs{
 			ContentType:        r.ContentType,

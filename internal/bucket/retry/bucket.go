@@ -38,7 +38,7 @@ func (r *retrier) Compose(ctx context.Context, t bucket.Target, sources []bucket
 	a := r.policy.writing("Compose")
 	o, err := fetch(ctx, &a, func(w *watchdog) (*bucket.Object, error) { return r.next.Compose(w.ctx, t, sources, c) })
 	if a.mayBeOwn(err, bucket.ErrPrecondition, bucket.ErrNotFound) {
-		return r.findOwn(ctx, t, c, err)
+		return r.findOwn(ctx, bucket.WriteOf(t, c), err)
 	}
 	return o, err
 }
@@ -63,7 +63,7 @@ func (r *retrier) Move(ctx context.Context, m bucket.Move) (*bucket.Object, erro
 	if source != nil && source.Generation == m.Generation {
 		return nil, err
 	}
-	return r.findOwn(ctx, bucket.Target{Name: m.To, IfGeneration: m.IfGeneration}, m.Content, err)
+	return r.findOwn(ctx, bucket.Write{Target: bucket.Target{Name: m.To, IfGeneration: m.IfGeneration}, Result: m.Version}, err)
 }
 
 func (r *retrier) Delete(ctx context.Context, s bucket.Source) error {
@@ -84,22 +84,16 @@ func (r *retrier) lookUp(ctx context.Context, name string) (*bucket.Object, erro
 	return o, err
 }
 
-// findOwn returns the live object if it is what writing c to t would have made, or else refusal.
-func (r *retrier) findOwn(ctx context.Context, t bucket.Target, c bucket.Content, refusal error) (*bucket.Object, error) {
-	o, err := r.lookUp(ctx, t.Name)
+// findOwn returns the live object if w made it, or else refusal.
+func (r *retrier) findOwn(ctx context.Context, w bucket.Write, refusal error) (*bucket.Object, error) {
+	live, err := r.lookUp(ctx, w.Name)
 	if err != nil {
 		return nil, err
 	}
-	// An object with no checksum is under a customer-supplied key, which Cistern never writes with.
-	if o == nil || o.Generation == t.IfGeneration || o.Size != c.Size || !o.HasCRC32C || o.CRC32C != c.CRC32C {
+	if !w.Landed(live) {
 		return nil, refusal
 	}
-	for key, want := range t.Metadata {
-		if got, ok := o.Metadata[key]; !ok || got != want {
-			return nil, refusal
-		}
-	}
-	return o, nil
+	return live, nil
 }
 
 func (r *retrier) StatFolder(ctx context.Context, name string) error {

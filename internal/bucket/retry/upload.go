@@ -65,7 +65,7 @@ func (r *retrier) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c 
 			return err
 		})
 		if a.mayBeOwn(err, bucket.ErrPrecondition, bucket.ErrNotFound) {
-			return r.findOwn(ctx, t, c, err)
+			return r.findOwn(ctx, bucket.WriteOf(t, c), err)
 		}
 		if !errors.Is(err, bucket.ErrChecksum) || damaged == maxChecksumFailures {
 			return o, err
@@ -103,7 +103,7 @@ func (u *upload) Finish(ctx context.Context, data io.ReaderAt, c bucket.Content)
 		return err
 	})
 	if a.mayBeOwn(err, bucket.ErrPrecondition, bucket.ErrNotFound) {
-		return u.retrier.findOwn(ctx, u.target, c, err)
+		return u.retrier.findOwn(ctx, bucket.WriteOf(u.target, c), err)
 	}
 	return o, err
 }

@@ -1,0 +1,173 @@
+package buckettest
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"maps"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// Put implements bucket.Bucket.
+func (b *Bucket) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
+	return serve(ctx, b, Request{Method: Put, Name: t.Name, Length: c.Size}, func(fate Fate) (*bucket.Object, error) {
+		received, err := receive(data, 0, c.Size, fate)
+		if err != nil {
+			return nil, err
+		}
+		return b.writeChecked(t, received, c)
+	})
+}
+
+// receive returns the bytes of data from start to end, as they arrive at the service.
+func receive(data io.ReaderAt, start, end int64, fate Fate) ([]byte, error) {
+	received := make([]byte, max(end-start, 0))
+	_, err := io.ReadFull(io.NewSectionReader(data, start, int64(len(received))), received)
+	if err != nil {
+		return nil, fmt.Errorf("read the data to send: %w", err)
+	}
+	fate.damage(received)
+	return received, nil
+}
+
+// writeChecked is write for data that must have the content c.
+func (b *Bucket) writeChecked(t bucket.Target, data []byte, c bucket.Content) (*bucket.Object, error) {
+	if contentOf(data) != c {
+		return nil, bucket.ErrChecksum
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.write(t, data)
+}
+
+// write commits data if t is valid and its preconditions hold. It requires b.mu.
+func (b *Bucket) write(t bucket.Target, data []byte) (*bucket.Object, error) {
+	if !validName(t.Name) || !validMetadata(t.Metadata) {
+		return nil, bucket.ErrInvalid
+	}
+	var generation, metageneration int64
+	if live := b.objects[t.Name]; live != nil {
+		generation, metageneration = live.Generation, live.Metageneration
+	}
+	if t.IfGeneration != generation || t.IfMetageneration != 0 && t.IfMetageneration != metageneration {
+		return nil, bucket.ErrPrecondition
+	}
+	return b.commit(t.Name, data, t.Attrs), nil
+}
+
+func validName(name string) bool {
+	return name != "" && name != "." && name != ".." && len(name) <= bucket.MaxNameBytes &&
+		utf8.ValidString(name) && !strings.ContainsAny(name, "\r\n")
+}
+
+func validMetadata(metadata map[string]string) bool {
+	size := 0
+	for key, value := range metadata {
+		size += len(key) + len(value)
+	}
+	return size <= bucket.MaxMetadataBytes
+}
+
+// Compose implements bucket.Bucket. As in the service, the sources must share a storage class,
+// and a result with the wrong content is stored all the same.
+func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
+	return fetch(ctx, b, Request{Method: Compose, Name: t.Name}, func() (*bucket.Object, error) {
+		if len(sources) == 0 || len(sources) > bucket.MaxComposeSources {
+			return nil, bucket.ErrInvalid
+		}
+		var data []byte
+		for _, s := range sources {
+			live := b.objects[s.Name]
+			if live == nil || live.Generation != s.Generation {
+				return nil, bucket.ErrNotFound
+			}
+			if live.StorageClass != b.objects[sources[0].Name].StorageClass {
+				return nil, fmt.Errorf("%w: the sources differ in storage class", bucket.ErrInvalid)
+			}
+			data = append(data, live.data...)
+		}
+		o, err := b.write(t, data)
+		if err == nil && !o.Holds(c) {
+			return nil, bucket.ErrChecksum
+		}
+		return o, err
+	})
+}
+
+// source returns the live object, if it is that generation. It requires b.mu.
+func (b *Bucket) source(name string, generation int64) (*stored, error) {
+	live := b.objects[name]
+	if live == nil {
+		return nil, bucket.ErrNotFound
+	}
+	if live.Generation != generation {
+		return nil, bucket.ErrPrecondition
+	}
+	return live, nil
+}
+
+// Patch implements bucket.Bucket.
+func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
+	return fetch(ctx, b, Request{Method: Patch, Name: p.Name}, func() (*bucket.Object, error) {
+		live, err := b.source(p.Name, p.Generation)
+		if err != nil {
+			return nil, err
+		}
+		attrs := patched(live.Attrs, p)
+		if !validMetadata(attrs.Metadata) {
+			return nil, bucket.ErrInvalid
+		}
+		return b.revise(live, func(a *bucket.Attrs) { *a = attrs }), nil
+	})
+}
+
+func patched(old bucket.Attrs, p bucket.Patch) bucket.Attrs {
+	attrs := old
+	if p.Headers != nil {
+		attrs = *p.Headers
+		attrs.CustomTime = cmp.Or(attrs.CustomTime, old.CustomTime)
+		attrs.StorageClass, attrs.KMSKey = old.StorageClass, old.KMSKey
+	}
+	attrs.Metadata = map[string]string{}
+	maps.Copy(attrs.Metadata, old.Metadata)
+	maps.Copy(attrs.Metadata, p.Set)
+	for _, key := range p.Remove {
+		delete(attrs.Metadata, key)
+	}
+	return attrs
+}
+
+// Move implements bucket.Bucket.
+func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error) {
+	return fetch(ctx, b, Request{Method: Move, Name: m.Name}, func() (*bucket.Object, error) {
+		if m.To == m.Name {
+			return nil, bucket.ErrInvalid
+		}
+		live, err := b.source(m.Name, m.Generation)
+		if err != nil {
+			return nil, err
+		}
+		o, err := b.write(bucket.Target{Name: m.To, IfGeneration: m.IfGeneration, Attrs: live.Attrs}, live.data)
+		if err != nil {
+			return nil, err
+		}
+		delete(b.objects, m.Name)
+		return o, nil
+	})
+}
+
+// Delete implements bucket.Bucket.
+func (b *Bucket) Delete(ctx context.Context, s bucket.Source) error {
+	return b.run(ctx, Request{Method: Delete, Name: s.Name}, func() error {
+		_, err := b.source(s.Name, s.Generation)
+		if err != nil {
+			return err
+		}
+		delete(b.objects, s.Name)
+		return nil
+	})
+}
