@@ -16,7 +16,9 @@ func Path(shared, sub string) string {
 }
 
 // Open opens Path(shared, sub), making what is missing. It refuses a directory that is a symlink,
-// belongs to someone else or is open to others: they could read or plant files there.
+// belongs to someone else or is open to all others: they could read or plant files there.
+// One that is open only to its group is made private again, since Kubernetes opens every directory
+// of a volume to the pod's fsGroup each time the pod starts.
 func Open(shared, sub string) (*os.File, error) {
 	if err := os.MkdirAll(shared, 0o755); err != nil {
 		return nil, err
@@ -34,25 +36,43 @@ func openOwn(parent int, name, path string) (*os.File, error) {
 	if err := unix.Mkdirat(parent, name, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
 		return nil, &os.PathError{Op: "mkdir", Path: path, Err: err}
 	}
-	var st unix.Stat_t
 	// O_PATH opens a symlink or another user's directory too, so that the refusal can say which it is.
 	fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}
-	dir := os.NewFile(uintptr(fd), path)
-	switch err = unix.Fstat(fd, &st); {
-	case err != nil:
-		err = &os.PathError{Op: "stat", Path: path, Err: err}
-	case st.Mode&unix.S_IFMT != unix.S_IFDIR:
-		err = fmt.Errorf("%s is a symlink or a file where a private directory must be", path)
-	case int(st.Uid) != os.Geteuid():
-		err = fmt.Errorf("%s belongs to user %d instead of user %d", path, st.Uid, os.Geteuid())
-	case st.Mode&0o077 != 0:
-		err = fmt.Errorf("%s has mode %04o but must have 0700", path, st.Mode&0o777)
-	default:
-		return dir, nil
+	err = ensurePrivate(fd, path)
+	if err != nil {
+		_ = unix.Close(fd)
+		return nil, err
 	}
-	_ = dir.Close()
-	return nil, err
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+func ensurePrivate(fd int, path string) error {
+	var st unix.Stat_t
+	err := unix.Fstat(fd, &st)
+	switch {
+	case err != nil:
+		return &os.PathError{Op: "stat", Path: path, Err: err}
+	case st.Mode&unix.S_IFMT != unix.S_IFDIR:
+		return fmt.Errorf("%s is a symlink or a file where a private directory must be", path)
+	case int(st.Uid) != os.Geteuid():
+		return fmt.Errorf("%s belongs to user %d instead of user %d", path, st.Uid, os.Geteuid())
+	case st.Mode&unix.S_IRWXO != 0:
+		return fmt.Errorf("%s has mode %04o but must have 0700", path, st.Mode&0o777)
+	case st.Mode&unix.S_IRWXG != 0:
+		return closeToGroup(fd, path)
+	}
+	return nil
+}
+
+// closeToGroup changes the directory that was checked, whatever its path leads to by now.
+// Fchmod refuses an O_PATH descriptor, so it names "." under it.
+func closeToGroup(fd int, path string) error {
+	err := unix.Fchmodat(fd, ".", 0o700, 0)
+	if err != nil {
+		return &os.PathError{Op: "chmod", Path: path, Err: err}
+	}
+	return nil
 }

@@ -47,26 +47,48 @@ func TestSharedDirectoryMayBeASymlinkAndOpenToAll(t *testing.T) {
 	}
 }
 
+func TestDirectoriesOpenedToTheGroupAreMadePrivateAgain(t *testing.T) {
+	shared := t.TempDir()
+	first, path := open(t, shared), privatedir.Path(shared, "sub")
+	dirs := []string{path, filepath.Dir(path)}
+	for _, dir := range dirs {
+		if err := os.Chmod(dir, 0o770|fs.ModeSetgid); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if !os.SameFile(first, open(t, shared)) {
+		t.Error("the directory was replaced")
+	}
+	for _, dir := range dirs {
+		if info, err := os.Lstat(dir); err != nil || info.Mode() != fs.ModeDir|0o700 {
+			t.Errorf("%s: got %v, %v", dir, info, err)
+		}
+	}
+}
+
 func TestRefusalsNameThePathAndTheReason(t *testing.T) {
 	for title, tc := range map[string]struct {
 		plant  func(path, elsewhere string) error
 		reason string
 	}{
 		"symlink": {func(path, elsewhere string) error {
-			return errors.Join(os.RemoveAll(path), os.Chmod(elsewhere, 0o700), os.Symlink(elsewhere, path))
+			return errors.Join(os.RemoveAll(path), os.Symlink(elsewhere, path))
 		}, "is a symlink"},
 		"dangling symlink": {func(path, elsewhere string) error {
 			return errors.Join(os.RemoveAll(path), os.Symlink(filepath.Join(elsewhere, "absent"), path))
 		}, "is a symlink"},
-		"file":  {func(path, _ string) error { return errors.Join(os.RemoveAll(path), os.WriteFile(path, nil, 0o700)) }, "is a symlink or a file"},
-		"group": {func(path, _ string) error { return os.Chmod(path, 0o750) }, "has mode 0750"},
-		"world": {func(path, _ string) error { return os.Chmod(path, 0o701) }, "has mode 0701"},
-		"owner": {func(path, _ string) error { return os.Chown(path, 4321, -1) }, "belongs to user 4321"},
+		"file":            {func(path, _ string) error { return errors.Join(os.RemoveAll(path), os.WriteFile(path, nil, 0o700)) }, "is a symlink or a file"},
+		"group and world": {func(path, _ string) error { return os.Chmod(path, 0o775) }, "has mode 0775"},
+		"world":           {func(path, _ string) error { return os.Chmod(path, 0o701) }, "has mode 0701"},
+		"owner":           {func(path, _ string) error { return os.Chown(path, 4321, -1) }, "belongs to user 4321"},
 	} {
 		for level, up := range map[string]string{"inner": ".", "outer": ".."} {
 			t.Run(title+"/"+level, func(t *testing.T) {
 				shared, elsewhere := t.TempDir(), t.TempDir()
 				open(t, shared)
+				if err := os.Chmod(elsewhere, 0o770); err != nil {
+					t.Fatal(err)
+				}
 				path := filepath.Join(privatedir.Path(shared, "sub"), up)
 				if err := tc.plant(path, elsewhere); errors.Is(err, fs.ErrPermission) {
 					t.Skip("giving a directory away needs root")
@@ -78,6 +100,9 @@ func TestRefusalsNameThePathAndTheReason(t *testing.T) {
 				}
 				if made, err := os.ReadDir(elsewhere); err != nil || len(made) > 0 {
 					t.Errorf("the symlink's target holds %v, %v", made, err)
+				}
+				if info, err := os.Stat(elsewhere); err != nil || info.Mode().Perm() != 0o770 {
+					t.Errorf("the symlink's target became %v, %v", info, err)
 				}
 			})
 		}
