@@ -6,36 +6,26 @@
 //
 // Inside, a wait for the limiter would be taken for a stall and count against the deadline.
 // The price is that a call is charged once, however many attempts it takes.
+//
+// Calls that are marked with bucket.InBackground get only what the others leave.
 package limit
 
 import (
 	"context"
 	"io"
-	"math"
-	"time"
-
-	"github.com/googleapis/gax-go/v2"
-	"golang.org/x/time/rate"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // Limiter is a budget that any number of buckets share. Each rate allows a second's burst.
 type Limiter struct {
-	ops, bytes *rate.Limiter // nil for no limit
+	ops, bytes *budget // nil for no limit
 }
 
 // New returns a Limiter of calls and of bytes read. A rate that is not positive is no limit.
 // As in gcsfuse, uploaded bytes are not limited.
 func New(opsPerSec, bytesPerSec float64) *Limiter {
-	return &Limiter{ops: newRate(opsPerSec), bytes: newRate(bytesPerSec)}
-}
-
-func newRate(perSec float64) *rate.Limiter {
-	if perSec <= 0 || math.IsNaN(perSec) {
-		return nil
-	}
-	return rate.NewLimiter(rate.Limit(perSec), int(min(max(perSec, 1), math.MaxInt32)))
+	return &Limiter{ops: newBudget(opsPerSec), bytes: newBudget(bytesPerSec)}
 }
 
 // Wrap returns b held to the limits.
@@ -46,37 +36,22 @@ func (l *Limiter) Wrap(b bucket.Bucket) bucket.Bucket {
 	return &limited{Limiter: l, next: b}
 }
 
-// take waits for n tokens. Unlike rate.Limiter.WaitN, it fails only with the context's error.
-func take(ctx context.Context, l *rate.Limiter, n int) error {
-	if l == nil {
-		return nil
-	}
-	reservation := l.ReserveN(time.Now(), n)
-	delay := reservation.Delay()
-	if delay == 0 {
-		return nil
-	}
-	err := gax.Sleep(ctx, delay)
-	if err != nil {
-		reservation.Cancel()
-	}
-	return err
-}
-
 type limited struct {
 	*Limiter
 	next bucket.Bucket
 }
 
 func (l *Limiter) run(ctx context.Context, call func() error) error {
-	if err := take(ctx, l.ops, 1); err != nil {
+	err := l.ops.take(ctx, 1)
+	if err != nil {
 		return err
 	}
 	return call()
 }
 
 func fetch[T any](ctx context.Context, l *Limiter, call func() (T, error)) (none T, _ error) {
-	if err := take(ctx, l.ops, 1); err != nil {
+	err := l.ops.take(ctx, 1)
+	if err != nil {
 		return none, err
 	}
 	return call()
@@ -164,13 +139,13 @@ func (u *upload) Finish(ctx context.Context, data io.ReaderAt, c bucket.Content)
 type reader struct {
 	io.ReadCloser
 	ctx   context.Context
-	bytes *rate.Limiter
+	bytes *budget
 }
 
 func (r *reader) Read(p []byte) (int, error) {
-	n, err := r.ReadCloser.Read(p[:min(len(p), r.bytes.Burst())])
+	n, err := r.ReadCloser.Read(p[:min(len(p), r.bytes.tokens.Burst())])
 	if err == nil {
-		err = take(r.ctx, r.bytes, n)
+		err = r.bytes.take(r.ctx, n)
 	}
 	return n, err
 }

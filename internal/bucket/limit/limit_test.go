@@ -75,3 +75,87 @@ func TestWaitEndsWithTheContext(t *testing.T) {
 		wantElapsed(t, start, time.Second)
 	})
 }
+
+// download reads length bytes in pieces of 1,000, and returns how many arrived.
+func download(ctx context.Context, b bucket.Bucket, length int64) int {
+	body, err := b.Read(ctx, bucket.Range{Length: length})
+	total, piece := 0, make([]byte, 1000)
+	for err == nil {
+		var n int
+		n, err = body.Read(piece)
+		total += n
+	}
+	return total
+}
+
+func neverAwaited() bool { return false }
+
+func TestReaderGetsTheWholeRate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := limit.New(0, 10_000).Wrap(instant{})
+		for range 20 {
+			go download(bucket.InBackground(t.Context(), neverAwaited), b, 100_000)
+		}
+		time.Sleep(5 * time.Second)
+		start := time.Now()
+		for range 100 {
+			time.Sleep(20 * time.Millisecond) // as a request takes
+			download(t.Context(), b, 1000)
+		}
+		if took := time.Since(start); took < 9*time.Second || took > 10*time.Second {
+			t.Errorf("ten seconds' worth of bytes took %v", took)
+		}
+	})
+}
+
+func TestBackgroundDownloadsShareWhatIsLeft(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b, totals := limit.New(0, 10_000).Wrap(instant{}), make(chan int)
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
+		defer cancel()
+		for range 10 {
+			go func() { totals <- download(bucket.InBackground(ctx, neverAwaited), b, 1_000_000) }()
+		}
+		for range 10 {
+			if total := <-totals; total < 99_000 || total > 107_000 {
+				t.Errorf("a download got %d of about a million bytes", total)
+			}
+		}
+	})
+}
+
+func TestBackgroundCallIsPromotedOnceAwaited(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := limit.New(100, 0).Wrap(instant{})
+		go func() { // takes the whole rate
+			for t.Context().Err() == nil {
+				_ = b.Delete(t.Context(), bucket.Source{})
+			}
+		}()
+		synctest.Wait()
+		go func() { _ = b.Delete(bucket.InBackground(t.Context(), neverAwaited), bucket.Source{}) }() // first in the queue
+		synctest.Wait()
+
+		awaitedFrom := time.Now().Add(time.Minute + time.Millisecond)
+		err := b.Delete(bucket.InBackground(t.Context(), func() bool { return time.Now().After(awaitedFrom) }), bucket.Source{})
+		if late := time.Since(awaitedFrom); err != nil || late < 0 || late > 70*time.Millisecond { // with two turns of 10 ms
+			t.Errorf("got %v, %v after it was awaited", err, late)
+		}
+	})
+}
+
+func TestWaitEndsWithTheCause(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b, cause := limit.New(0.01, 0).Wrap(instant{}), errors.New("interrupted")
+		ctx, cancel := context.WithTimeoutCause(t.Context(), time.Second, cause)
+		defer cancel()
+		if err := b.Delete(ctx, bucket.Source{}); err != nil {
+			t.Fatal(err)
+		}
+		for _, ctx := range []context.Context{bucket.InBackground(ctx, neverAwaited), ctx} {
+			if err := b.Delete(ctx, bucket.Source{}); !errors.Is(err, cause) {
+				t.Errorf("got %v", err)
+			}
+		}
+	})
+}
