@@ -132,8 +132,9 @@ type Move struct {
 
 // Bucket is safe for concurrent use. Folder names end in a slash.
 type Bucket interface {
-	// Layout needs only the right to list objects under prefix. It comes first: once it has
-	// reported a hierarchical bucket, shallow listings include empty folders.
+	// Layout needs only the right to list or to get objects under prefix; without the first, any
+	// bucket is reported as flat. It comes first: once it has reported a hierarchical bucket,
+	// shallow listings include empty folders.
 	Layout(ctx context.Context, prefix string) (Layout, error)
 	Stat(ctx context.Context, name string) (*Object, error)
 	List(ctx context.Context, q Query) (*Page, error)
@@ -143,7 +144,8 @@ type Bucket interface {
 	// Put writes the first c.Size bytes of data in one request.
 	Put(ctx context.Context, t Target, data io.ReaderAt, c Content) (*Object, error)
 	StartUpload(ctx context.Context, t Target) (Upload, error)
-	// Compose joins sources. The service does not check c; the result is compared with it.
+	// Compose joins sources, which must share a storage class; the result has that class.
+	// The service does not check c; the result is compared with it.
 	Compose(ctx context.Context, t Target, sources []Source, c Content) (*Object, error)
 	Patch(ctx context.Context, p Patch) (*Object, error)
 	Move(ctx context.Context, m Move) (*Object, error)

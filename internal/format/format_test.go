@@ -27,7 +27,7 @@ type metadata = map[string]string
 
 func object(m metadata, body string) *bucket.Object {
 	return &bucket.Object{
-		Size: int64(len(body)), CRC32C: checksum.Of([]byte(body)), HasCRC32C: true,
+		Version: bucket.Version{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body)), HasCRC32C: true},
 		Updated: time.Unix(7, 0), Attrs: bucket.Attrs{Metadata: m},
 	}
 }

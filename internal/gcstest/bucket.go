@@ -1,11 +1,18 @@
 package gcstest
 
 import (
+	"cmp"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
 	"time"
+)
+
+const (
+	defaultClass = "STANDARD"
+	defaultKey   = "projects/test/locations/us/keyRings/test/cryptoKeys/default"
 )
 
 // Bucket holds the live generation of each object. Set its fields while no request is under way.
@@ -17,8 +24,13 @@ type Bucket struct {
 	Zonal bool
 	// RequesterPays refuses requests that name no billing project.
 	RequesterPays bool
-	// PageSize caps a page of a listing; 0 is the service's 1000.
+	// PageSize, unless 0, caps a page of a listing. Like the service, a bucket otherwise lists
+	// 1,000 names a page, or up to 5,000 on request.
 	PageSize int
+	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.
+	ManagedKey bool
+	// Allowed is what every caller may do. A new bucket has AllRights.
+	Allowed Rights
 
 	mu           sync.Mutex // guards the rest
 	hierarchical bool
@@ -33,7 +45,7 @@ func (b *Bucket) Put(name string, data []byte) *Object {
 	return b.PutObject(Object{Name: name}, data)
 }
 
-// PutObject is Put with the name, content headers and metadata of attrs.
+// PutObject is Put with the name and the attributes of attrs.
 func (b *Bucket) PutObject(attrs Object, data []byte) *Object {
 	attrs.extents, attrs.Size, attrs.CRC32C = nil, 0, 0
 	attrs.grow(data)
@@ -58,6 +70,23 @@ func (b *Bucket) Get(name string) *Object {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.objects.values[name]
+}
+
+// Edit changes the attributes of an object, which must exist, as another client would.
+// The function gets a copy whose Metadata is not nil, and must not call the bucket.
+func (b *Bucket) Edit(name string, edit func(*Object)) *Object {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	live := b.objects.values[name]
+	if live == nil {
+		panic("gcstest: no object to edit: " + name)
+	}
+	edited := *live
+	edited.Metadata = map[string]string{}
+	maps.Copy(edited.Metadata, live.Metadata)
+	edit(&edited)
+	b.revise(&edited)
+	return &edited
 }
 
 // Delete removes name, as another client of the bucket would.
@@ -96,9 +125,20 @@ func (b *Bucket) commit(o *Object) *Object {
 	if b.Descending {
 		o.Generation = 1<<53 - b.lastGen
 	}
+	o.StorageClass = cmp.Or(o.StorageClass, defaultClass)
+	if b.ManagedKey {
+		o.KMSKey = cmp.Or(o.KMSKey, defaultKey)
+	}
 	b.objects.set(o.Name, o)
 	b.makeFolders(o.Name[:strings.LastIndexByte(o.Name, '/')+1])
 	return o
+}
+
+// revise makes o, an edited copy of a live object, its next metageneration. It requires b.mu.
+func (b *Bucket) revise(o *Object) {
+	o.Metageneration++
+	o.Updated = time.Now().UTC()
+	b.objects.set(o.Name, o)
 }
 
 // makeFolders requires b.mu.

@@ -31,17 +31,17 @@ func (c *call) routeFolder(p []string) (Kind, func()) {
 	switch method := c.r.Method; {
 	case len(p) == 2 && method == http.MethodGet:
 		c.object = c.query.Get("prefix")
-		kind, handle = List, c.listFolders
+		kind, handle = List, c.needing(MayList, c.listFolders)
 	case len(p) == 2 && method == http.MethodPost:
 		// The name is in the body, and a fault rule wants it. A bad body leaves it empty.
 		c.object = folderInBody(c.r)
-		kind, handle = Write, c.insertFolder
+		kind, handle = Write, c.needing(MayCreate, c.insertFolder)
 	case len(p) == 3 && method == http.MethodGet:
-		kind, handle = Stat, c.getFolder
+		kind, handle = Stat, c.needing(MayGet, c.getFolder)
 	case len(p) == 3 && method == http.MethodDelete:
-		kind, handle = Write, c.deleteFolder
+		kind, handle = Write, c.needing(MayDelete, c.deleteFolder)
 	case len(p) == 6 && method == http.MethodPost && p[3] == "renameTo":
-		kind, handle = Write, c.renameFolder
+		kind, handle = Write, c.needing(MayCreate|MayDelete, c.renameFolder)
 	default:
 		return Other, c.unsupported
 	}

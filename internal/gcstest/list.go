@@ -8,7 +8,10 @@ import (
 	"time"
 )
 
-const maxPage = 1000
+const (
+	defaultPage = 1000
+	maxPage     = 5000
+)
 
 // pageToken resumes a listing at name. The dot keeps it from ever being empty.
 func pageToken(name string) string { return base64.URLEncoding.EncodeToString([]byte("." + name)) }
@@ -26,11 +29,11 @@ func (c *call) pageLimit(param string) int {
 	if c.fault == EmptyPage {
 		return 0
 	}
-	limit := cmp.Or(c.bucket.PageSize, maxPage)
-	if asked, _ := strconv.Atoi(c.query.Get(param)); asked > 0 {
-		return min(asked, limit)
+	asked, _ := strconv.Atoi(c.query.Get(param))
+	if asked <= 0 {
+		asked = defaultPage
 	}
-	return limit
+	return min(asked, maxPage, cmp.Or(c.bucket.PageSize, maxPage))
 }
 
 func (c *call) list() {
@@ -42,6 +45,9 @@ func (c *call) list() {
 	}
 	for i, o := range page.Items {
 		reply.Items[i] = c.resource(o, fields)
+		if o.KMSKey != "" || c.bucket.ManagedKey {
+			reply.Items[i].CRC32C = ""
+		}
 	}
 	time.Sleep(c.shape.PerListItem * time.Duration(len(page.Items)+len(page.Prefixes)))
 	respond(c, reply)

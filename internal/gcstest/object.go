@@ -31,6 +31,9 @@ type Object struct {
 	ContentLanguage    string
 	ContentDisposition string
 	CacheControl       string
+	CustomTime         string // RFC 3339
+	StorageClass       string
+	KMSKey             string // without a key version
 	Metadata           map[string]string
 	Updated            time.Time
 

@@ -29,13 +29,20 @@ func (c *call) matches(prefix, name string, have int64) bool {
 	return true
 }
 
-// exists replies 404 unless o is live and is the generation that param names.
+// exists replies with an error unless o is live and is the generation that param names.
 func (c *call) exists(o *Object, param string) bool {
 	if want, _ := strconv.ParseInt(c.query.Get(param), 10, 64); o == nil || want != 0 && want != o.Generation {
-		c.fail(http.StatusNotFound, "No such object: "+c.bucket.Name+"/"+c.object)
+		c.failMissing(c.object)
 		return false
 	}
 	return true
+}
+
+// failMissing replies 404, or 403 to a caller who may not learn which names exist.
+func (c *call) failMissing(name string) {
+	if c.permits(MayList) {
+		c.fail(http.StatusNotFound, "No such object: "+c.bucket.Name+"/"+name)
+	}
 }
 
 func (c *call) stat() {
@@ -66,6 +73,9 @@ func (c *call) download() {
 			}
 			return
 		}
+	}
+	if c.fault == IgnoreRange {
+		c.r.Header.Del("Range")
 	}
 	off, n, ranged := parseRange(c.r.Header.Get("Range"), o.Size)
 	if ranged && n <= 0 {

@@ -10,7 +10,11 @@ import (
 	"strings"
 )
 
-const timeFormat = "2006-01-02T15:04:05.000Z"
+const (
+	timeFormat = "2006-01-02T15:04:05.000Z"
+	// keyVersions joins the name of a key to the version that encrypted an object.
+	keyVersions = "/cryptoKeyVersions/"
+)
 
 type errorResource struct {
 	Error struct {
@@ -57,6 +61,8 @@ type objectResource struct {
 	ContentLanguage    string            `json:"contentLanguage,omitempty"`
 	ContentDisposition string            `json:"contentDisposition,omitempty"`
 	CacheControl       string            `json:"cacheControl,omitempty"`
+	CustomTime         string            `json:"customTime,omitempty"`
+	KMSKeyName         string            `json:"kmsKeyName,omitempty"`
 	Metadata           map[string]string `json:"metadata,omitempty"`
 }
 
@@ -92,7 +98,7 @@ func (c *call) resource(o *Object, m mask) objectResource {
 		Kind:               masked(m, "kind", "storage#object"),
 		Bucket:             masked(m, "bucket", c.bucket.Name),
 		Name:               masked(m, "name", o.Name),
-		StorageClass:       masked(m, "storageClass", "STANDARD"),
+		StorageClass:       masked(m, "storageClass", o.StorageClass),
 		Size:               masked(m, "size", strconv.FormatInt(o.Size, 10)),
 		CRC32C:             masked(m, "crc32c", encodeCRC(o.CRC32C)),
 		Generation:         masked(m, "generation", o.Generation),
@@ -104,7 +110,11 @@ func (c *call) resource(o *Object, m mask) objectResource {
 		ContentLanguage:    masked(m, "contentLanguage", o.ContentLanguage),
 		ContentDisposition: masked(m, "contentDisposition", o.ContentDisposition),
 		CacheControl:       masked(m, "cacheControl", o.CacheControl),
+		CustomTime:         masked(m, "customTime", o.CustomTime),
 		Metadata:           masked(m, "metadata", o.Metadata),
+	}
+	if o.KMSKey != "" {
+		r.KMSKeyName = masked(m, "kmsKeyName", o.KMSKey+keyVersions+"1")
 	}
 	if m.has("mediaLink") {
 		r.MediaLink = "http://" + c.r.Host + "/download/storage/v1/b/" + c.bucket.Name + "/o/" + url.PathEscape(o.Name) +
@@ -126,11 +136,13 @@ type attrs struct {
 	Name, CRC32C                                  string
 	ContentType, ContentEncoding, ContentLanguage string
 	ContentDisposition, CacheControl              string
+	CustomTime, StorageClass                      string
 	Metadata                                      map[string]*string
 }
 
 func (a attrs) empty() bool {
-	return a.Metadata == nil && a.ContentType+a.ContentEncoding+a.ContentLanguage+a.ContentDisposition+a.CacheControl == ""
+	return a.Metadata == nil && a.CustomTime+a.StorageClass == "" &&
+		a.ContentType+a.ContentEncoding+a.ContentLanguage+a.ContentDisposition+a.CacheControl == ""
 }
 
 // over returns a copy of o with the attributes that a sets.
@@ -140,6 +152,8 @@ func (a attrs) over(o Object) *Object {
 	o.ContentLanguage = cmp.Or(a.ContentLanguage, o.ContentLanguage)
 	o.ContentDisposition = cmp.Or(a.ContentDisposition, o.ContentDisposition)
 	o.CacheControl = cmp.Or(a.CacheControl, o.CacheControl)
+	o.CustomTime = cmp.Or(a.CustomTime, o.CustomTime)
+	o.StorageClass = cmp.Or(a.StorageClass, o.StorageClass)
 	if len(a.Metadata) == 0 {
 		return &o
 	}

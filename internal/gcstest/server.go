@@ -62,7 +62,7 @@ func (s *Server) bucket(name string, hierarchical bool) *Bucket {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.buckets[name] == nil {
-		s.buckets[name] = &Bucket{Name: name, hierarchical: hierarchical, operations: map[string]bool{}}
+		s.buckets[name] = &Bucket{Name: name, Allowed: AllRights, hierarchical: hierarchical, operations: map[string]bool{}}
 	}
 	return s.buckets[name]
 }
@@ -121,7 +121,7 @@ func (c *call) route() (kind Kind, bucket string, handle func()) {
 		bucket, object, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
 		c.object, _ = url.PathUnescape(object)
 		if c.r.Method == http.MethodGet || c.r.Method == http.MethodHead {
-			return Read, bucket, c.download
+			return Read, bucket, c.needing(MayGet, c.download)
 		}
 		return Other, "", c.unsupported
 	}
@@ -140,14 +140,16 @@ func (c *call) route() (kind Kind, bucket string, handle func()) {
 	case len(p) == 1:
 		handle = c.getBucket
 	case p[1] == "storageLayout":
-		handle = c.storageLayout
+		handle = c.needing(MayList, c.storageLayout)
+	case p[1] == "iam" && c.object == "testPermissions":
+		handle = c.testPermissions
 	case p[1] == "operations" && len(p) == 3:
 		handle = c.getOperation
 	case p[1] == "folders":
 		kind, handle = c.routeFolder(p)
 	case p[1] == "o" && strings.HasPrefix(path, "/upload/"):
 		c.object = c.query.Get("name")
-		kind, handle = Write, c.upload
+		kind, handle = Write, c.needing(MayCreate, c.upload)
 	case p[1] == "o":
 		kind, handle = c.routeObject(p)
 	}
@@ -158,20 +160,21 @@ func (c *call) routeObject(p []string) (Kind, func()) {
 	switch method := c.r.Method; {
 	case len(p) == 2:
 		c.object = c.query.Get("prefix")
-		return List, c.list
+		return List, c.needing(MayList, c.list)
 	case len(p) == 3 && method == http.MethodGet && c.query.Get("alt") == "media":
-		return Read, c.download
+		return Read, c.needing(MayGet, c.download)
 	case len(p) == 3 && method == http.MethodGet:
-		return Stat, c.stat
+		return Stat, c.needing(MayGet, c.stat)
 	case len(p) == 3 && method == http.MethodDelete:
-		return Write, c.delete
+		return Write, c.needing(MayDelete, c.delete)
 	case len(p) == 3 && method == http.MethodPatch:
-		return Write, c.patch
+		return Write, c.needing(MayUpdate, c.patch)
 	case len(p) == 4 && p[3] == "compose":
-		return Write, c.compose
-	case len(p) == 6 && p[3] == "moveTo",
-		len(p) == 8 && p[5] == p[0] && (p[3] == "rewriteTo" || p[3] == "copyTo"):
-		return Write, func() { c.copy(p[3]) }
+		return Write, c.needing(MayGet|MayCreate, c.compose)
+	case len(p) == 6 && p[3] == "moveTo":
+		return Write, c.needing(MayGet|MayCreate|MayDelete, func() { c.copy(p[3]) })
+	case len(p) == 8 && p[5] == p[0] && (p[3] == "rewriteTo" || p[3] == "copyTo"):
+		return Write, c.needing(MayGet|MayCreate, func() { c.copy(p[3]) })
 	}
 	return Other, c.unsupported
 }

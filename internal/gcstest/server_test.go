@@ -8,6 +8,7 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -93,6 +94,18 @@ func TestPages(t *testing.T) {
 	}
 	if p, names = list(t, url+"&pageToken="+p.NextPageToken); !slices.Equal(names, []string{"d"}) || p.NextPageToken != "" {
 		t.Errorf("got %+v", p)
+	}
+}
+
+func TestPageSizes(t *testing.T) {
+	s := start(t)
+	for i := range 5001 {
+		s.Bucket("data").Put(strconv.Itoa(i), nil)
+	}
+	for query, want := range map[string]int{"": 1000, "&maxResults=2000": 2000, "&maxResults=9000": 5000} {
+		if _, names := list(t, s.Endpoint+"b/data/o?fields=items(name)"+query); len(names) != want {
+			t.Errorf("%q: got %d names, want %d", query, len(names), want)
+		}
 	}
 }
 

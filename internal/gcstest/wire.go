@@ -41,6 +41,7 @@ const (
 	FlipByte          // a download or an upload carries one wrong byte
 	LoseReply         // the request takes effect, then the client sees 503
 	EmptyPage         // a list page holds nothing but a continuation token
+	IgnoreRange       // a download of a range is answered with 200 and the whole object
 )
 
 // Shape is the speed of the simulated network. The zero value adds no delay.

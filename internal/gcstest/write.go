@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
-	"time"
 	"unicode/utf8"
 )
 
@@ -44,6 +43,11 @@ func (c *call) create(a attrs, content Object) *Object {
 	if !c.validName(o.Name) {
 		return nil
 	}
+	o.KMSKey = c.query.Get("kmsKeyName")
+	if strings.Contains(o.KMSKey, keyVersions) {
+		c.fail(http.StatusBadRequest, "The name of a key must not include a version.")
+		return nil
+	}
 	claimed := a.CRC32C
 	for hash := range strings.SplitSeq(strings.Join(c.r.Header.Values("X-Goog-Hash"), ","), ",") {
 		if sum, ok := strings.CutPrefix(strings.TrimSpace(hash), "crc32c="); ok {
@@ -56,7 +60,8 @@ func (c *call) create(a attrs, content Object) *Object {
 	}
 	c.bucket.mu.Lock()
 	defer c.bucket.mu.Unlock()
-	if !c.admits("if", c.bucket.objects.values[o.Name]) {
+	old := c.bucket.objects.values[o.Name]
+	if !c.admits("if", old) || !c.permitsReplacing(old) {
 		return nil
 	}
 	return c.bucket.commit(o)
@@ -68,33 +73,6 @@ func (c *call) delete() {
 	if o := c.bucket.objects.values[c.object]; c.exists(o, "generation") && c.admits("if", o) {
 		c.bucket.objects.remove(c.object)
 		c.w.WriteHeader(http.StatusNoContent)
-	}
-}
-
-func (c *call) patch() {
-	var body struct {
-		attrs
-		// Raw, since null wipes every key while an absent field keeps them.
-		Metadata json.RawMessage
-	}
-	if !decode(c, &body) {
-		return
-	}
-	if len(body.Metadata) > 0 && json.Unmarshal(body.Metadata, &body.attrs.Metadata) != nil {
-		c.fail(http.StatusBadRequest, "The metadata is not valid.")
-		return
-	}
-	c.bucket.mu.Lock()
-	defer c.bucket.mu.Unlock()
-	if o := c.bucket.objects.values[c.object]; c.exists(o, "generation") && c.admits("if", o) {
-		patched := body.over(*o)
-		if string(body.Metadata) == "null" {
-			patched.Metadata = nil
-		}
-		patched.Metageneration++
-		patched.Updated = time.Now().UTC()
-		c.bucket.objects.set(c.object, patched)
-		c.respondObject(patched)
 	}
 }
 
@@ -116,6 +94,9 @@ func (c *call) copy(verb string) {
 	objects := &c.bucket.objects
 	source := objects.values[c.object]
 	if !c.exists(source, "sourceGeneration") || !c.admits("ifSource", source) || !c.admits("if", objects.values[c.target]) {
+		return
+	}
+	if !c.permitsReplacing(objects.values[c.target]) {
 		return
 	}
 	o := new(*source)
@@ -157,11 +138,16 @@ func (c *call) compose() {
 		o := c.bucket.Get(s.Name)
 		other := func(want json.Number) bool { return want != "" && string(want) != strconv.FormatInt(o.Generation, 10) }
 		if o == nil || other(s.Generation) {
-			c.fail(http.StatusNotFound, "No such object: "+s.Name)
+			c.failMissing(s.Name)
 			return
 		}
 		if other(s.ObjectPreconditions.IfGenerationMatch) {
 			c.fail(http.StatusPreconditionFailed, "A source precondition did not hold.")
+			return
+		}
+		content.StorageClass = cmp.Or(content.StorageClass, o.StorageClass)
+		if o.StorageClass != content.StorageClass {
+			c.fail(http.StatusBadRequest, "The sources must have the same storage class.")
 			return
 		}
 		for _, e := range o.extents {
@@ -169,6 +155,7 @@ func (c *call) compose() {
 		}
 	}
 	req.Destination.CRC32C = "" // the service does not check it
+	req.Destination.StorageClass = content.StorageClass
 	o := c.create(req.Destination, content)
 	if o == nil {
 		return

@@ -7,6 +7,7 @@ import (
 	"io"
 	"maps"
 	"strings"
+	"time"
 	"unicode/utf8"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -73,7 +74,7 @@ func validMetadata(metadata map[string]string) bool {
 }
 
 // Compose implements bucket.Bucket. As in the service, the sources must share a storage class,
-// and a result with the wrong content is stored all the same.
+// which the result gets, and a result with the wrong content is stored all the same.
 func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Compose, Name: t.Name}, func() (*bucket.Object, error) {
 		if len(sources) == 0 || len(sources) > bucket.MaxComposeSources {
@@ -90,6 +91,7 @@ func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.
 			}
 			data = append(data, live.data...)
 		}
+		t.StorageClass = b.objects[sources[0].Name].StorageClass
 		o, err := b.write(t, data)
 		if err == nil && !o.Holds(c) {
 			return nil, bucket.ErrChecksum
@@ -118,11 +120,17 @@ func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 			return nil, err
 		}
 		attrs := patched(live.Attrs, p)
-		if !validMetadata(attrs.Metadata) {
+		if !validMetadata(attrs.Metadata) || customTime(attrs).Before(customTime(live.Attrs)) {
 			return nil, bucket.ErrInvalid
 		}
 		return b.revise(live, func(a *bucket.Attrs) { *a = attrs }), nil
 	})
+}
+
+// customTime returns the zero time if there is none. The service lets it move only forwards.
+func customTime(attrs bucket.Attrs) time.Time {
+	t, _ := time.Parse(time.RFC3339, attrs.CustomTime)
+	return t
 }
 
 func patched(old bucket.Attrs, p bucket.Patch) bucket.Attrs {

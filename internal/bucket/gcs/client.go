@@ -9,7 +9,6 @@
 package gcs
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -26,15 +25,12 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-const (
-	defaultEndpoint = "https://storage.googleapis.com"
-	jsonPath        = "/storage/v1/"
-)
+const jsonPath = "/storage/v1/"
 
 // Options configure a Client. The zero value reaches Google with application default credentials.
 // Anonymous beats KeyFile, which beats TokenURL.
 type Options struct {
-	Endpoint       string // the JSON API's root; one with no path gets /storage/v1/
+	Endpoint       string // the JSON API's root, by default in the credentials' universe; one with no path gets /storage/v1/
 	KeyFile        string
 	TokenURL       string // http://, https:// or unix://SOCKET#/PATH
 	BillingProject string
@@ -61,11 +57,15 @@ type Client struct {
 
 // NewClient checks the options and finds credentials. It sends no request to Cloud Storage.
 func NewClient(ctx context.Context, o Options) (*Client, error) {
-	endpoint, err := parseEndpoint(cmp.Or(o.Endpoint, defaultEndpoint))
+	t, err := newTransport(o)
 	if err != nil {
 		return nil, err
 	}
-	t, err := newTransport(o)
+	address, err := chooseEndpoint(ctx, o.Endpoint, t.tokens)
+	if err != nil {
+		return nil, err
+	}
+	endpoint, err := parseEndpoint(address)
 	if err != nil {
 		return nil, err
 	}

@@ -42,6 +42,11 @@ var conformance = map[string]func(*testing.T, bucket.Bucket){
 	"move":                 testMove,
 	"delete":               testDelete,
 	"change preconditions": testChangePreconditions,
+	"bounded listing":      testBoundedListing,
+	"class, time and key":  testClassTimeAndKey,
+	"compose classes":      testComposeClasses,
+	"metageneration":       testMetagenerationPrecondition,
+	"patch headers":        testPatchHeaders,
 }
 
 // fakeLacks is where fake-gcs-server departs from the service. It has no folders either.
@@ -51,6 +56,10 @@ var fakeLacks = map[string]string{
 	"patch removal":        "deleting a metadata key",
 	"move":                 "objects.move",
 	"change preconditions": "preconditions on patch and delete",
+	"class, time and key":  "customer-managed keys",
+	"compose classes":      "the rule that sources share a class",
+	"metageneration":       "metagenerations",
+	"patch headers":        "clearing a header",
 }
 
 // gcstestBucket also makes every call name a billing project, since the bucket refuses any that does not.
@@ -117,7 +126,7 @@ func TestMoveFailsPlainlyWhereUnknown(t *testing.T) {
 func testAttributes(t *testing.T, b bucket.Bucket) {
 	data, attrs := random(1000), bucket.Attrs{
 		ContentType: "text/plain", ContentEncoding: "identity", ContentLanguage: "en", ContentDisposition: "inline",
-		CacheControl: "no-store", Metadata: map[string]string{"colour": "blue"},
+		CacheControl: "no-store", StorageClass: "STANDARD", Metadata: map[string]string{"colour": "blue"},
 	}
 	written, err := tryPut(t, b, bucket.Target{Name: "f", Attrs: attrs}, data)
 	check(t, err)
@@ -251,5 +260,33 @@ func testPaging(t *testing.T, b bucket.Bucket) {
 	}
 	if got, _ := listAll(t, b, bucket.Query{Prefix: "d/", Limit: 3}); !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
+	}
+}
+
+func testBoundedListing(t *testing.T, b bucket.Bucket) {
+	for _, name := range []string{"d/a", "d/b", "d/c/x", "d/d", "d/e", "d/f/x"} {
+		put(t, b, name, nil)
+	}
+	names, prefixes := listAll(t, b, bucket.Query{Prefix: "d/", Shallow: true, From: "d/b", Before: "d/e"})
+	if !slices.Equal(names, []string{"d/b", "d/d"}) || !slices.Equal(prefixes, []string{"d/c/"}) {
+		t.Errorf("got objects %q and prefixes %q", names, prefixes)
+	}
+	if got, _ := listAll(t, b, bucket.Query{From: "d/b", Before: "d/e", Limit: 1}); !slices.Equal(got, []string{"d/b", "d/c/x", "d/d"}) {
+		t.Errorf("got %q", got)
+	}
+}
+
+func TestListingAsksForFullPages(t *testing.T) {
+	s, memory := startServer(t), buckettest.New()
+	for i := range bucket.MaxPage + 1 {
+		s.Bucket("data").Put(fmt.Sprint(i), nil)
+		memory.Store(fmt.Sprint(i), nil)
+	}
+	for _, b := range []bucket.Bucket{anonymous(t, s.Endpoint), memory} {
+		page, err := b.List(t.Context(), bucket.Query{})
+		check(t, err)
+		if len(page.Objects) != bucket.MaxPage || page.NextToken == "" {
+			t.Errorf("got %d objects and the token %q", len(page.Objects), page.NextToken)
+		}
 	}
 }

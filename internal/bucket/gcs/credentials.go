@@ -1,6 +1,7 @@
 package gcs
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -12,13 +13,11 @@ import (
 	"net/http"
 	"net/url"
 	"os"
-	"regexp"
 	"strings"
 	"time"
 
 	"cloud.google.com/go/auth"
 	"cloud.google.com/go/auth/credentials"
-	"cloud.google.com/go/compute/metadata"
 	"cloud.google.com/go/storage"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -35,26 +34,45 @@ const (
 type tokenSource struct {
 	name, cure string // for messages
 	fetch      func(context.Context) (*auth.Token, error)
+	universe   func(context.Context) (string, error) // nil for a source that names none
 }
 
 // credentialSource uses keyFile or, without one, application default credentials.
 func credentialSource(keyFile string) (tokenSource, error) {
 	s := tokenSource{name: "the application default credentials", cure: loginCure}
-	load := defaultCredentials
+	find := defaultCredentials
 	if keyFile != "" {
 		s = tokenSource{name: "the key file " + keyFile, cure: keyFileCure}
-		load = func() (*auth.Credentials, error) { return keyFileCredentials(keyFile) }
+		find = func(o *credentials.DetectOptions) (*auth.Credentials, error) { return keyFileCredentials(keyFile, o) }
 	}
 	// Loading again for each token gets past the library's cache, and picks up a rotated key.
 	s.fetch = func(ctx context.Context) (*auth.Token, error) {
-		creds, err := load()
+		creds, err := loadCredentials(find)
 		if err != nil {
 			return nil, err
 		}
 		return creds.Token(ctx)
 	}
-	_, err := load()
+	s.universe = func(ctx context.Context) (string, error) {
+		creds, err := loadCredentials(find)
+		if err != nil {
+			return "", err
+		}
+		return creds.UniverseDomain(ctx)
+	}
+	_, err := loadCredentials(find)
 	return s, err
+}
+
+func loadCredentials(find func(*credentials.DetectOptions) (*auth.Credentials, error)) (*auth.Credentials, error) {
+	creds, err := find(detectOptions())
+	if err != nil || !bytes.Contains(creds.JSON(), []byte(`"environment_id"`)) {
+		return creds, err
+	}
+	// These are federated from AWS, and the library's errors drop the status of AWS's replies.
+	options := detectOptions()
+	options.Client = &http.Client{Transport: outageTransport{}}
+	return find(options)
 }
 
 func detectOptions() *credentials.DetectOptions {
@@ -64,8 +82,8 @@ func detectOptions() *credentials.DetectOptions {
 	}
 }
 
-func defaultCredentials() (*auth.Credentials, error) {
-	creds, err := credentials.DetectDefault(detectOptions())
+func defaultCredentials(options *credentials.DetectOptions) (*auth.Credentials, error) {
+	creds, err := credentials.DetectDefault(options)
 	if err == nil {
 		return creds, nil
 	}
@@ -76,7 +94,7 @@ func defaultCredentials() (*auth.Credentials, error) {
 	return nil, failf(bucket.ErrPermission, "found no usable Google credentials; %s", loginCure)
 }
 
-func keyFileCredentials(path string) (*auth.Credentials, error) {
+func keyFileCredentials(path string, options *credentials.DetectOptions) (*auth.Credentials, error) {
 	var (
 		file  struct{ Type credentials.CredType }
 		creds *auth.Credentials
@@ -86,7 +104,7 @@ func keyFileCredentials(path string) (*auth.Credentials, error) {
 		err = json.Unmarshal(data, &file)
 	}
 	if err == nil {
-		creds, err = credentials.NewCredentialsFromJSON(file.Type, data, detectOptions())
+		creds, err = credentials.NewCredentialsFromJSON(file.Type, data, options)
 	}
 	if err != nil {
 		return nil, failf(bucket.ErrPermission, "the key file %s %s; %s", path, fileFault(err), keyFileCure)
@@ -155,35 +173,4 @@ func getToken(ctx context.Context, client *http.Client, address string) (*auth.T
 		reply.Expiry = time.Now().Add(time.Duration(reply.ExpiresIn) * time.Second)
 	}
 	return &auth.Token{Value: reply.AccessToken, Type: reply.TokenType, Expiry: reply.Expiry}, nil
-}
-
-// oauthCode finds a standard error code, the only part of a token server's reply that is safe to show.
-var oauthCode = regexp.MustCompile(`"error"\s*:\s*"((?:invalid|unauthorized|unsupported|access)_[a-z_]{1,20})"`)
-
-// explain classifies a failed fetch. The libraries' own messages quote replies, so none is kept.
-func (s tokenSource) explain(err error) error {
-	if known, ok := errors.AsType[*failure](err); ok {
-		return known
-	}
-	status, detail := 0, ""
-	if e, ok := errors.AsType[*auth.Error](err); ok && e.Response != nil {
-		status = e.Response.StatusCode
-		if code := oauthCode.FindSubmatch(e.Body); code != nil {
-			detail = ", " + string(code[1])
-		}
-	} else if e, ok := errors.AsType[*metadata.Error](err); ok {
-		status = e.Code
-	}
-	network, unreachable := errors.AsType[*url.Error](err)
-	switch {
-	case transientStatus(status):
-		return failf(bucket.ErrUnavailable, "no token from %s (HTTP %d)", s.name, status)
-	case status != 0:
-		return failf(bucket.ErrPermission, "no token from %s (HTTP %d%s); %s", s.name, status, detail, s.cure)
-	case unreachable:
-		return failf(bucket.ErrUnavailable, "no token from %s (%v)", s.name, network.Err)
-	case errors.Is(err, context.DeadlineExceeded), errors.Is(err, io.ErrUnexpectedEOF):
-		return failf(bucket.ErrUnavailable, "no token from %s (no complete reply)", s.name)
-	}
-	return failf(bucket.ErrPermission, "no usable token from %s; %s", s.name, s.cure)
 }

@@ -71,6 +71,8 @@ func transientStatus(status int) bool {
 func refusal(reply *googleapi.Error) error {
 	class, text := bucket.ErrInvalid, message(reply)
 	switch status := reply.Code; {
+	case status == http.StatusTooManyRequests:
+		class = bucket.ErrNotApplied
 	case transientStatus(status), status == http.StatusConflict: // on an object, a race with another change
 		class = bucket.ErrUnavailable
 	case status == http.StatusUnauthorized: // the transport deals with it if there was a token

@@ -100,7 +100,11 @@ func (h *handle) poll(ctx context.Context, id string) (*raw.GoogleLongrunningOpe
 	if err == nil && op == nil {
 		err = errEmptyReply
 	}
-	return op, classify(ctx, err)
+	err = classify(ctx, err)
+	if errors.Is(err, bucket.ErrNotApplied) { // true of the poll, but not of the rename
+		return nil, failf(bucket.ErrUnavailable, "%v", err)
+	}
+	return op, err
 }
 
 func operationClass(code codes.Code) error {

@@ -1,6 +1,7 @@
 package gcs_test
 
 import (
+	"errors"
 	"io"
 	"net/http"
 	"slices"
@@ -66,4 +67,20 @@ func TestRenameFolderReportsAFailedOperation(t *testing.T) {
 		_, _ = io.WriteString(w, `{"name":"operations/1","done":true,"error":{"code":6,"message":"taken"}}`)
 	})
 	wantErr(t, anonymous(t, url).RenameFolder(t.Context(), "a/", "b/"), bucket.ErrExists)
+}
+
+func TestThrottledPollsLeaveARenameInDoubt(t *testing.T) {
+	t.Parallel() // the client pauses between polls
+	s := startServer(t)
+	s.HierarchicalBucket("data").PutFolder("a/")
+	s.SetFaults(func(r gcstest.Request) gcstest.Fault {
+		if strings.Contains(r.Path, "/operations/") {
+			return gcstest.Throttled
+		}
+		return gcstest.None
+	})
+	err := anonymous(t, s.Endpoint).RenameFolder(t.Context(), "a/", "b/")
+	if !errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrNotApplied) {
+		t.Errorf("got %v", err)
+	}
 }

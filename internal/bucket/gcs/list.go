@@ -1,8 +1,8 @@
 package gcs
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"net/http"
 	"slices"
 	"strconv"
@@ -11,32 +11,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
-
-func (h *handle) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
-	call := h.api.Buckets.GetStorageLayout(h.name).Context(ctx)
-	if prefix != "" {
-		call.Prefix(prefix)
-	}
-	r, err := call.Do(h.callOptions...)
-	if err == nil && r == nil {
-		err = errEmptyReply
-	}
-	if err == nil {
-		hierarchical := r.HierarchicalNamespace != nil && r.HierarchicalNamespace.Enabled
-		h.hierarchical.Store(hierarchical)
-		return bucket.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == "zone"}, nil
-	}
-	if err = h.failed(ctx, "open", prefix, err); errors.Is(err, bucket.ErrUnavailable) || ctx.Err() != nil {
-		return bucket.Layout{}, err
-	}
-	// An emulator may not know the call, and say so with any status. A listing settles
-	// whether the bucket exists and may be read.
-	_, err = h.List(ctx, bucket.Query{Prefix: prefix, Limit: 1})
-	if errors.Is(err, bucket.ErrNotFound) {
-		err = failf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", h.name)
-	}
-	return bucket.Layout{}, err
-}
 
 // listedObject is a small part of the library's resource, and parses without temporary strings.
 type listedObject struct {
@@ -88,9 +62,14 @@ func (h *handle) fetchPage(ctx context.Context, q bucket.Query) (*listReply, err
 	if q.PageToken != "" {
 		params.Set("pageToken", q.PageToken)
 	}
-	if q.Limit > 0 {
-		params.Set("maxResults", strconv.Itoa(q.Limit))
+	if q.From != "" {
+		params.Set("startOffset", q.From)
 	}
+	if q.Before != "" {
+		params.Set("endOffset", q.Before)
+	}
+	// Unless asked for more, the service sends 1,000 names a page.
+	params.Set("maxResults", strconv.Itoa(cmp.Or(q.Limit, bucket.MaxPage)))
 	if q.Shallow {
 		params.Set("delimiter", "/")
 		params.Set("includeTrailingDelimiter", "true")

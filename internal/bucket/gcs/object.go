@@ -38,8 +38,14 @@ func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.
 	for _, s := range sources {
 		req.SourceObjects = append(req.SourceObjects, &raw.ComposeRequestSourceObjects{Name: s.Name, Generation: s.Generation})
 	}
-	r, err := h.api.Objects.Compose(h.name, t.Name, req).IfGenerationMatch(t.IfGeneration).
-		Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	call := h.api.Objects.Compose(h.name, t.Name, req).IfGenerationMatch(t.IfGeneration)
+	if t.IfMetageneration != 0 {
+		call.IfMetagenerationMatch(t.IfMetageneration)
+	}
+	if t.KMSKey != "" {
+		call.KmsKeyName(t.KMSKey)
+	}
+	r, err := call.Fields(objectFields).Context(ctx).Do(h.callOptions...)
 	if err != nil {
 		return nil, h.failed(ctx, "compose", t.Name, err)
 	}
@@ -51,12 +57,7 @@ func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 	if err := checkName(p.Name); err != nil {
 		return nil, h.describe("update", p.Name, err)
 	}
-	change := &raw.Object{Metadata: p.Set}
-	for _, key := range p.Remove {
-		change.NullFields = append(change.NullFields, "Metadata."+key)
-		change.ForceSendFields = []string{"Metadata"} // or the library drops the null keys of an empty map
-	}
-	r, err := h.api.Objects.Patch(h.name, p.Name, change).IfGenerationMatch(p.Generation).
+	r, err := h.api.Objects.Patch(h.name, p.Name, toChange(p)).IfGenerationMatch(p.Generation).
 		Fields(objectFields).Context(ctx).Do(h.callOptions...)
 	if err != nil {
 		return nil, h.failed(ctx, "update", p.Name, err)

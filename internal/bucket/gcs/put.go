@@ -24,6 +24,12 @@ func (h *handle) uploadTo(t bucket.Target, uploadType string) string {
 	params.Set("uploadType", uploadType)
 	params.Set("name", t.Name)
 	params.Set("ifGenerationMatch", strconv.FormatInt(t.IfGeneration, 10))
+	if t.IfMetageneration != 0 {
+		params.Set("ifMetagenerationMatch", strconv.FormatInt(t.IfMetageneration, 10))
+	}
+	if t.KMSKey != "" {
+		params.Set("kmsKeyName", t.KMSKey)
+	}
 	return h.uploadURL + "?" + params.Encode()
 }
 

@@ -3,15 +3,18 @@ package gcs
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
+	"math"
 	"net/http"
-	"strings"
 	"sync/atomic"
 
 	"cloud.google.com/go/storage"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
+
+const skipBuffer = 128 << 10
 
 var errCutBody = failf(bucket.ErrUnavailable, "the download broke off")
 
@@ -25,11 +28,17 @@ func reopensDownload(req *http.Request) bool {
 	return ok && sent.Swap(true)
 }
 
-// ignoresRange reports whether res answers a download from an offset with the whole object.
-// The library's error for that has no type, and would pass for a failure of the network.
-func ignoresRange(req *http.Request, res *http.Response) bool {
-	span := req.Header.Get("Range")
-	return res.StatusCode == http.StatusOK && span != "" && !strings.HasPrefix(span, "bytes=0-")
+// adaptDownload makes two replies that HTTP allows, and that proxies send, acceptable to the library.
+func adaptDownload(res *http.Response) {
+	// The library takes an unknown length for 0. A body that is too short still fails when it ends.
+	if res.ContentLength < 0 {
+		res.ContentLength = math.MaxInt64
+	}
+	// It refuses the whole object as the answer to a range, so that becomes a range from offset 0.
+	if res.StatusCode == http.StatusOK {
+		res.StatusCode = http.StatusPartialContent
+		res.Header.Set("Content-Range", fmt.Sprintf("bytes 0-%d/%d", res.ContentLength-1, res.ContentLength))
+	}
 }
 
 func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
@@ -42,12 +51,18 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 	if err != nil {
 		return nil, h.failed(ctx, "read", r.Name, err)
 	}
-	if sent := body.Remain(); body.Attrs.Decompressed || body.Attrs.StartOffset != r.Offset || sent >= 0 && sent < r.Length {
+	unwanted := r.Offset - body.Attrs.StartOffset
+	if body.Attrs.Decompressed || unwanted < 0 || body.Remain() < unwanted+r.Length {
 		_ = body.Close()
 		return nil, h.describe("read", r.Name,
 			failf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset))
 	}
-	return &download{ctx: ctx, handle: h, name: r.Name, body: body, left: r.Length}, nil
+	d := &download{ctx: ctx, handle: h, name: r.Name, body: body, left: unwanted + r.Length}
+	if err := d.skip(unwanted); err != nil {
+		_ = d.Close()
+		return nil, err
+	}
+	return d, nil
 }
 
 // download yields exactly the bytes that were asked for, or an error.
@@ -57,6 +72,20 @@ type download struct {
 	name   string
 	body   *storage.Reader
 	left   int64
+}
+
+// skip drops the next n bytes. That can take long, so it reports them as they arrive.
+func (d *download) skip(n int64) error {
+	buffer := make([]byte, min(n, skipBuffer))
+	for n > 0 {
+		got, err := d.Read(buffer[:min(n, skipBuffer)])
+		if err != nil {
+			return err
+		}
+		n -= int64(got)
+		bucket.ReportProgress(d.ctx)
+	}
+	return nil
 }
 
 func (d *download) Read(p []byte) (int, error) {

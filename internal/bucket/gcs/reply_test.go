@@ -10,6 +10,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/gcstest"
 )
 
 func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
@@ -42,13 +43,35 @@ func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
 	}
 }
 
-func TestIgnoredRangeIsPermanent(t *testing.T) {
-	b := anonymous(t, serve(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "whole") }))
-	_, err := tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Offset: 1, Length: 2})
+func TestRangeAnsweredWithTheWholeObject(t *testing.T) {
+	s := startServer(t)
+	o, b := s.Bucket("data").PutSynthetic("f", 4*chunk), anonymous(t, s.Endpoint)
+	s.SetFaults(always(gcstest.IgnoreRange))
+	for _, offset := range []int64{0, 1, 3*chunk + 5, 4*chunk - 10} {
+		reports := 0
+		body, err := b.Read(bucket.WithProgress(t.Context(), func() { reports++ }), bucket.Range{Name: "f", Generation: o.Generation, Offset: offset, Length: 10})
+		check(t, err)
+		got, err := io.ReadAll(body)
+		check(t, errors.Join(err, body.Close()))
+		wantBytes(t, got, o.Range(offset, 10))
+		if int64(reports)*chunk < offset {
+			t.Errorf("skipped %d bytes with %d reports of progress", offset, reports)
+		}
+	}
+	_, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Offset: 4*chunk - 1, Length: 2})
 	wantErr(t, err, bucket.ErrInvalid)
-	got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Length: 2})
+}
+
+func TestWholeObjectOfUnknownLength(t *testing.T) {
+	b := anonymous(t, serve(t, func(w http.ResponseWriter, _ *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		_, _ = io.WriteString(w, "whole")
+	}))
+	got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Offset: 1, Length: 2})
 	check(t, err)
-	wantBytes(t, got, []byte("wh"))
+	wantBytes(t, got, []byte("ho"))
+	_, err = tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Offset: 10, Length: 2})
+	wantErr(t, err, bucket.ErrUnavailable)
 }
 
 func TestEveryTransientStatusIsRiddenOut(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"net/http"
+	"strings"
 	"sync"
 	"time"
 
@@ -17,7 +18,8 @@ import (
 
 const (
 	listedFields = "name,size,generation,metageneration,crc32c,updated,metadata"
-	objectFields = listedFields + ",contentType,contentEncoding,contentLanguage,contentDisposition,cacheControl"
+	objectFields = listedFields + ",contentType,contentEncoding,contentLanguage,contentDisposition,cacheControl" +
+		",customTime,storageClass,kmsKeyName"
 )
 
 // checksum is a CRC32C in the API's form: four big-endian bytes in base64.
@@ -39,6 +41,7 @@ func encodeCRC(sum uint32) string {
 	return base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, sum))
 }
 
+// toResource leaves out the key, which the service accepts only as a parameter of the request.
 func toResource(t bucket.Target) *raw.Object {
 	return &raw.Object{
 		Name:               t.Name,
@@ -47,8 +50,35 @@ func toResource(t bucket.Target) *raw.Object {
 		ContentLanguage:    t.ContentLanguage,
 		ContentDisposition: t.ContentDisposition,
 		CacheControl:       t.CacheControl,
+		CustomTime:         t.CustomTime,
+		StorageClass:       t.StorageClass,
 		Metadata:           t.Metadata,
 	}
+}
+
+// toChange returns the body of a patch, in which a null clears a field and an absent field is kept.
+func toChange(p bucket.Patch) *raw.Object {
+	change := &raw.Object{Metadata: p.Set}
+	for _, key := range p.Remove {
+		change.NullFields = append(change.NullFields, "Metadata."+key)
+		change.ForceSendFields = []string{"Metadata"} // or the library drops the null keys of an empty map
+	}
+	if p.Headers == nil {
+		return change
+	}
+	setOrClear := func(name string, field *string, value string) {
+		*field = value
+		if value == "" {
+			change.NullFields = append(change.NullFields, name)
+		}
+	}
+	setOrClear("ContentType", &change.ContentType, p.Headers.ContentType)
+	setOrClear("ContentEncoding", &change.ContentEncoding, p.Headers.ContentEncoding)
+	setOrClear("ContentLanguage", &change.ContentLanguage, p.Headers.ContentLanguage)
+	setOrClear("ContentDisposition", &change.ContentDisposition, p.Headers.ContentDisposition)
+	setOrClear("CacheControl", &change.CacheControl, p.Headers.CacheControl)
+	change.CustomTime = p.Headers.CustomTime // the service refuses to clear it
+	return change
 }
 
 // errEmptyReply is for a success with no resource, which the library passes on as nil or as zeros.
@@ -61,6 +91,7 @@ func fromResource(r *raw.Object) (*bucket.Object, error) {
 	var crc checksum
 	_ = crc.UnmarshalText([]byte(r.Crc32c))
 	updated, _ := time.Parse(time.RFC3339, r.Updated)
+	key, _, _ := strings.Cut(r.KmsKeyName, "/cryptoKeyVersions/") // a write must name the key alone
 	return &bucket.Object{
 		Name:           r.Name,
 		Version:        bucket.Version{Generation: r.Generation, Size: int64(r.Size), CRC32C: crc.sum, HasCRC32C: crc.known},
@@ -72,6 +103,9 @@ func fromResource(r *raw.Object) (*bucket.Object, error) {
 			ContentLanguage:    r.ContentLanguage,
 			ContentDisposition: r.ContentDisposition,
 			CacheControl:       r.CacheControl,
+			CustomTime:         r.CustomTime,
+			StorageClass:       r.StorageClass,
+			KMSKey:             key,
 			Metadata:           r.Metadata,
 		},
 	}, nil

@@ -104,7 +104,7 @@ func (c *tokenCache) refused(t *token) error {
 	if t.refusals+1 >= maxRefusals {
 		return failf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.source.name, c.source.cure)
 	}
-	return failf(bucket.ErrUnavailable, "Cloud Storage refused the access token (HTTP 401)")
+	return failf(bucket.ErrNotApplied, "Cloud Storage refused the access token (HTTP 401)")
 }
 
 func (c *tokenCache) accepted() {

@@ -6,8 +6,6 @@ import (
 	"net/http"
 	"net/netip"
 	"time"
-
-	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 const (
@@ -66,9 +64,8 @@ func (t *transport) RoundTrip(original *http.Request) (*http.Response, error) {
 		return nil, errCutBody
 	}
 	res, err := t.send(original)
-	if err == nil && ignoresRange(original, res) {
-		_ = res.Body.Close()
-		return nil, failf(bucket.ErrInvalid, "the reply holds the whole object instead of the range asked for")
+	if err == nil && original.Header.Get("Range") != "" {
+		adaptDownload(res)
 	}
 	return res, err
 }

@@ -53,7 +53,7 @@ func TestEveryCallIsCountedUnderItsOwnMethod(t *testing.T) {
 	for i, err := range []error{
 		errOf(b.Layout(ctx, "")), errOf(b.Stat(ctx, "f")), errOf(b.List(ctx, bucket.Query{})),
 		errOf(b.Put(ctx, target, data, bucket.Content{})), errOf(b.Compose(ctx, target, nil, bucket.Content{})),
-		errOf(b.Patch(ctx, bucket.Patch{Source: source})), errOf(b.Move(ctx, bucket.Move{Source: source, To: "g"})),
+		errOf(b.Patch(ctx, bucket.Patch{Source: source})), errOf(b.Move(ctx, bucket.Move{Name: source.Name, Version: bucket.Version{Generation: source.Generation}, To: "g"})),
 		b.Delete(ctx, source), b.StatFolder(ctx, "d/"), b.CreateFolder(ctx, "d/"), b.DeleteFolder(ctx, "d/"),
 		b.RenameFolder(ctx, "d/", "e/"), errOf(u.Finish(ctx, data, bucket.Content{})), u.Send(ctx, data, 0),
 	} {

@@ -48,6 +48,8 @@ type Policy struct {
 	WriteStallTimeout time.Duration
 	// OnRetry, if set, is called before each new attempt with the name of the bucket's method.
 	OnRetry func(method string, err error, stalled bool)
+	// Health, if set, is told how every attempt goes.
+	Health *Health
 }
 
 // attempts is the state of one call between its attempts.
@@ -94,55 +96,54 @@ func (a *attempts) patience() time.Duration { return min(a.stall, a.timeLeft()) 
 // Otherwise it returns the call's error.
 func (a *attempts) again(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
-		return ctx.Err()
+		return a.interrupt(ctx)
 	}
 	if !errors.Is(err, bucket.ErrUnavailable) {
 		return err
 	}
-	a.failures, a.unsure = a.failures+1, true
+	a.failures++
+	if !errors.Is(err, bucket.ErrNotApplied) {
+		a.unsure = true
+	}
 	pause, limit := a.backoff.Pause(), a.policy.MaxAttempts
 	if limit > 0 && a.failures >= limit || pause >= a.timeLeft() {
-		return fmt.Errorf("gave up after attempt %d and %v: %w", a.failures, time.Since(a.since).Round(time.Millisecond), err)
+		return &gaveUpError{attempts: a.failures, after: time.Since(a.since), last: err}
 	}
 	stalled := errors.Is(err, errStalled)
 	if stalled {
 		a.stall = min(2*a.stall, forever)
 	}
 	a.policy.report(a.method, err, stalled)
-	return gax.Sleep(ctx, pause)
+	if gax.Sleep(ctx, pause) != nil {
+		return a.interrupt(ctx)
+	}
+	return nil
 }
+
+// interrupt returns the error of a call whose context has ended. Whatever that cause wraps, it is
+// not the service's answer, so mayBeOwn must not take it for one.
+func (a *attempts) interrupt(ctx context.Context) error {
+	a.unsure = false
+	return context.Cause(ctx)
+}
+
+// gaveUpError is a plain bucket.ErrUnavailable: what is known of the last attempt need not be true of the call.
+type gaveUpError struct {
+	attempts int
+	after    time.Duration
+	last     error
+}
+
+func (e *gaveUpError) Error() string {
+	return fmt.Sprintf("gave up after attempt %d and %v: %v", e.attempts, e.after.Round(time.Millisecond), e.last)
+}
+
+func (e *gaveUpError) Unwrap() error { return bucket.ErrUnavailable }
 
 func (p *Policy) report(method string, err error, stalled bool) {
 	if p.OnRetry != nil {
 		p.OnRetry(method, err, stalled)
 	}
-}
-
-// watchdog ends the context of an attempt that makes no progress.
-type watchdog struct {
-	ctx    context.Context
-	cancel context.CancelCauseFunc
-	timer  *time.Timer
-	grace  time.Duration // what each sign of progress earns
-}
-
-func (a *attempts) watch(ctx context.Context) *watchdog {
-	w := &watchdog{grace: min(a.stall, a.deadline)}
-	w.ctx, w.cancel = context.WithCancelCause(ctx)
-	w.timer = time.AfterFunc(a.patience(), func() { w.cancel(errStalled) })
-	return w
-}
-
-func (w *watchdog) feed() { w.timer.Reset(w.grace) }
-
-// end finishes the attempt and returns its error, which is errStalled if the watchdog caused it.
-func (w *watchdog) end(err error) error {
-	w.timer.Stop()
-	w.cancel(nil)
-	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(w.ctx), errStalled) {
-		return errStalled
-	}
-	return err
 }
 
 // run repeats attempt until it succeeds or the policy gives up.

@@ -2,6 +2,8 @@ package retry_test
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -10,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
 )
 
@@ -135,9 +138,55 @@ func TestCancellationEndsACallAtOnce(t *testing.T) {
 	}
 }
 
+func TestCancellationReturnsItsCause(t *testing.T) {
+	for _, fate := range []buckettest.Fate{{Err: bucket.ErrUnavailable}, {Before: time.Hour}} {
+		synctest.Test(t, func(t *testing.T) {
+			b := buckettest.New()
+			b.SetRule(func(buckettest.Request) buckettest.Fate { return fate })
+			// From the service, this error would show that an earlier attempt had succeeded.
+			cause := fmt.Errorf("the file was replaced: %w", bucket.ErrNotFound)
+			ctx, cancel := context.WithTimeoutCause(t.Context(), 5*time.Second, cause)
+			defer cancel()
+			wantErr(t, retry.Wrap(b, policy).Delete(ctx, bucket.Source{}), cause)
+		})
+	}
+}
+
+func TestGivingUpLeavesACallInDoubt(t *testing.T) {
+	_, err := retry.Wrap(&slow{err: bucket.ErrNotApplied}, retry.Policy{MaxAttempts: 1}).Stat(t.Context(), "f")
+	if !errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrNotApplied) {
+		t.Errorf("got %v", err)
+	}
+}
+
+// skipping drops the bytes before a range, as a client must whose server sends the whole object.
+type skipping struct{ *slow }
+
+func (s skipping) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
+	for range r.Offset {
+		if err := s.wait(ctx); err != nil {
+			return nil, err
+		}
+		bucket.ReportProgress(ctx)
+	}
+	return s.slow.Read(ctx, r)
+}
+
+func TestSkippingBytesIsNotAStall(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		start := time.Now()
+		body, err := retry.Wrap(skipping{&slow{delay: time.Second}}, policy).Read(t.Context(), bucket.Range{Offset: 600, Length: 1})
+		check(t, err)
+		check(t, body.Close())
+		wantElapsed(t, start, 10*time.Minute, 10*time.Minute)
+	})
+}
+
 func open(t *testing.T, b *slow, length int64) io.Reader {
 	t.Helper()
-	body, err := retry.Wrap(b, policy).Read(t.Context(), bucket.Range{Length: length})
+	p := policy
+	p.Health = new(retry.Health)
+	body, err := retry.Wrap(b, p).Read(t.Context(), bucket.Range{Length: length})
 	check(t, err)
 	t.Cleanup(func() { check(t, body.Close()) })
 	return body

@@ -86,7 +86,8 @@ func (r *rig) put(t bucket.Target) (*bucket.Object, error) {
 }
 
 func (r *rig) move(to string) (*bucket.Object, error) {
-	return r.Move(r.Context(), bucket.Move{Source: r.source, Content: content(r.old.Bytes()), To: to})
+	version := bucket.Version{Generation: r.old.Generation, Size: r.old.Size, CRC32C: r.old.CRC32C, HasCRC32C: true}
+	return r.Move(r.Context(), bucket.Move{Name: r.old.Name, Version: version, To: to})
 }
 
 func check(t *testing.T, err error) {
@@ -270,6 +271,27 @@ func TestAnotherClientsWorkIsNotTakenForOurs(t *testing.T) {
 	wantErr(t, r.RenameFolder(t.Context(), "d/", "e/"), bucket.ErrExists)
 	r.fail(gcstest.Unavailable)
 	wantErr(t, r.RenameFolder(t.Context(), "absent/", "f/"), bucket.ErrNotFound)
+}
+
+func TestThrottledAttemptIsNoSuccess(t *testing.T) {
+	r, ctx := newRig(t), t.Context()
+	r.stored.Put("same", r.data)
+	r.fail(gcstest.Throttled)
+	_, err := r.put(bucket.Target{Name: "same"})
+	wantErr(t, err, bucket.ErrPrecondition)
+	r.fail(gcstest.Throttled)
+	wantErr(t, r.Delete(ctx, bucket.Source{Name: "absent", Generation: 1}), bucket.ErrNotFound)
+	r.fail(gcstest.Throttled)
+	wantErr(t, r.Delete(ctx, bucket.Source{Name: "same", Generation: 1}), bucket.ErrPrecondition)
+	r.fail(gcstest.Throttled)
+	wantErr(t, r.CreateFolder(ctx, "d/"), bucket.ErrExists)
+	r.fail(gcstest.Throttled)
+	wantErr(t, r.DeleteFolder(ctx, "absent/"), bucket.ErrNotFound)
+	r.fail(gcstest.Throttled)
+	wantErr(t, r.RenameFolder(ctx, "absent/", "d/"), bucket.ErrNotFound)
+
+	r.fail(gcstest.LoseReply, gcstest.Throttled) // the first attempt stays in doubt
+	check(t, r.CreateFolder(ctx, "e/"))
 }
 
 func TestResumedReadNeverMixesGenerations(t *testing.T) {

@@ -34,9 +34,10 @@ type reader struct {
 func (d *reader) open(a *attempts) error {
 	for {
 		w := a.watch(d.ctx)
-		body, err := d.retrier.next.Read(w.ctx, d.left)
+		body, err := d.retrier.next.Read(bucket.WithProgress(w.ctx, w.moved), d.left)
 		if err == nil {
 			w.timer.Stop()
+			w.health.alive()
 			d.body, d.watch = body, w
 			return nil
 		}
@@ -72,6 +73,9 @@ func (d *reader) readBody(p []byte, a *attempts) int {
 	d.watch.timer.Reset(a.patience())
 	n, err := d.body.Read(p)
 	d.watch.timer.Stop()
+	if n > 0 {
+		d.watch.health.alive()
+	}
 	d.left.Offset += int64(n)
 	d.left.Length -= int64(n)
 	if errors.Is(err, io.EOF) {
@@ -90,7 +94,9 @@ func (d *reader) drop(cause error) {
 
 func (d *reader) Close() error {
 	if d.body != nil {
-		d.drop(nil)
+		_ = d.body.Close()
+		d.body = nil
+		d.watch.stop()
 	}
 	d.err = fs.ErrClosed
 	return nil

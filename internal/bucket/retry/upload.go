@@ -33,7 +33,7 @@ func (p *progress) ReadAt(b []byte, off int64) (int, error) {
 	n, err := p.data.ReadAt(b, off)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.watch.feed()
+	p.watch.moved()
 	if end := off + int64(n); end > p.furthest {
 		p.furthest, p.advanced = end, time.Now()
 	}

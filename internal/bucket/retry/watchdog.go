@@ -1,0 +1,48 @@
+package retry
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// watchdog ends the context of an attempt that makes no progress, and reports to the policy's Health.
+type watchdog struct {
+	ctx    context.Context
+	cancel context.CancelCauseFunc
+	timer  *time.Timer
+	grace  time.Duration // what each sign of progress earns
+	health *Health
+}
+
+func (a *attempts) watch(ctx context.Context) *watchdog {
+	w := &watchdog{grace: min(a.stall, a.deadline), health: a.policy.Health}
+	w.ctx, w.cancel = context.WithCancelCause(ctx)
+	w.timer = time.AfterFunc(a.patience(), func() { w.cancel(errStalled) })
+	return w
+}
+
+// feed gives the attempt more time.
+func (w *watchdog) feed() { w.timer.Reset(w.grace) }
+
+// moved records that the attempt has sent or received bytes.
+func (w *watchdog) moved() {
+	w.feed()
+	w.health.alive()
+}
+
+// stop ends an attempt that has no outcome.
+func (w *watchdog) stop() {
+	w.timer.Stop()
+	w.cancel(nil)
+}
+
+// end finishes the attempt and returns its error, which is errStalled if the watchdog caused it.
+func (w *watchdog) end(err error) error {
+	w.stop()
+	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(w.ctx), errStalled) {
+		err = errStalled
+	}
+	w.health.observe(err)
+	return err
+}
