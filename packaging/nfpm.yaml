@@ -20,3 +20,12 @@ contents:
   - {src: dist/stage/completion.zsh, dst: /usr/share/zsh/site-functions/_cistern, packager: rpm}
   - {src: docs/*, dst: /usr/share/doc/cistern/}
   - {src: LICENSE, dst: /usr/share/doc/cistern/copyright}
+
+# These offer gcsfuse, mount.gcsfuse and mount.fuse.gcsfuse as alternatives.
+scripts:
+  postinstall: packaging/postinstall
+  preremove: packaging/preremove
+
+overrides:
+  rpm:
+    depends: [fuse3, /usr/sbin/update-alternatives]
