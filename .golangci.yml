@@ -64,6 +64,22 @@ linters:
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
             - github.com/cistern-fs/cistern/internal/metrics
+        pager:
+          list-mode: lax
+          files:
+            - "**/internal/pager/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/bucket$
+        rescue:
+          list-mode: lax
+          files:
+            - "**/internal/rescue/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/privatedir
         format:
           list-mode: lax
           files:
@@ -91,6 +107,7 @@ linters:
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
             - github.com/cistern-fs/cistern/internal/format
+            - github.com/cistern-fs/cistern/internal/pager
         content:
           list-mode: lax
           files:
@@ -113,6 +130,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/checksum
             - github.com/cistern-fs/cistern/internal/format
             - github.com/cistern-fs/cistern/internal/privatedir
+            - github.com/cistern-fs/cistern/internal/rescue
         prefetch:
           list-mode: lax
           files:
@@ -136,6 +154,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/content
             - github.com/cistern-fs/cistern/internal/format
             - github.com/cistern-fs/cistern/internal/index
+            - github.com/cistern-fs/cistern/internal/namespace/
             - github.com/cistern-fs/cistern/internal/prefetch
             - github.com/cistern-fs/cistern/internal/upload
         control:

@@ -7,6 +7,7 @@ import (
 	"log/syslog"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
 
@@ -29,7 +30,7 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 	}
 	c.Flags().AddFlagSet(flags.Set())
 	c.RunE = func(c *cobra.Command, args []string) (err error) {
-		opts := mount.Options{MountPoint: args[len(args)-1], Version: Version(), Hooks: hooks}
+		opts := mount.Options{MountPoint: args[len(args)-1], Version: Version(), Type: mountSubtype(argv[0]), Hooks: hooks}
 		if len(args) == 2 {
 			if opts.Bucket, err = config.ParseBucket(args[0]); err != nil {
 				return err
@@ -51,6 +52,15 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		return startInBackground(c.Context(), argv)
 	}
 	return c
+}
+
+// mountSubtype follows the name that the program was run under, since other programs look for fuse.gcsfuse.
+func mountSubtype(program string) string {
+	name := filepath.Base(program)
+	if name == "gcsfuse" || strings.HasSuffix(name, ".gcsfuse") {
+		return "gcsfuse"
+	}
+	return "cistern"
 }
 
 // readableOnlyHere reports whether a background process would find something else at path.

@@ -72,7 +72,7 @@ func everyMount() (targets []target, err error) {
 	}
 	for _, dir := range slices.Sorted(maps.Keys(table)) {
 		e := table[dir]
-		if e.Type == mountType && !slices.ContainsFunc(targets, func(t target) bool { return t.mount.Device == e.Device }) {
+		if isOurs(e) && !slices.ContainsFunc(targets, func(t target) bool { return t.mount.Device == e.Device }) {
 			targets = append(targets, target{mount: e, paths: []string{""}})
 		}
 	}
@@ -80,6 +80,11 @@ func everyMount() (targets []target, err error) {
 		return nil, errors.New("no bucket is mounted")
 	}
 	return targets, nil
+}
+
+// isOurs tells Cistern under gcsfuse's name from gcsfuse itself by its socket.
+func isOurs(e mounttable.Entry) bool {
+	return e.Type == mountType || e.Type == "fuse.gcsfuse" && control.Listens(e.Device)
 }
 
 func describeStatus(s *control.Status) string {

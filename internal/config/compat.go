@@ -56,7 +56,6 @@ func compatOptions(d *draft) []option {
 			compat("enable-google-lib-auth", "enable-google-lib-auth", "true", checked(boolean)),
 			compat("enable-http-dns-cache", "gcs-connection.enable-http-dns-cache", "true", checked(boolean)),
 			compat("enable-type-cache-deprecation", "enable-type-cache-deprecation", "true", checked(boolean)),
-			compat("enable-unsupported-path-support", "enable-unsupported-path-support", "true", checked(boolean)),
 			compat("experimental-enable-json-read", "gcs-connection.experimental-enable-json-read", "false", checked(boolean)),
 			compat("experimental-enable-optimized-metadata-cache", "metadata-cache.experimental-enable-optimized-metadata-cache", "false", checked(boolean)),
 			compat("file-cache-enable-o-direct", "file-cache.enable-o-direct", "false", checked(boolean)),

@@ -79,14 +79,16 @@ type Mount struct {
 	AllowOther bool
 	// Options are the remaining -o words, in order. Some, such as noatime,
 	// are flags of mount(2) rather than part of its data.
-	Options             []string
-	ReadPath            ReadPath
-	ListCacheTTL        time.Duration
-	SerialDirOps        bool
-	DirectReads         bool
-	MaxBackground       int   // 0 leaves the choice to the mount
-	CongestionThreshold int   // 0 leaves the choice to the mount
-	MaxReadAhead        int64 // 0 leaves the choice to the mount
+	Options  []string
+	ReadPath ReadPath
+	// WritablePassthroughFrom is the least size of a file that a writable mount passes through. It may be Unlimited.
+	WritablePassthroughFrom int64
+	ListCacheTTL            time.Duration
+	SerialDirOps            bool
+	DirectReads             bool
+	MaxBackground           int   // 0 leaves the choice to the mount
+	CongestionThreshold     int   // 0 leaves the choice to the mount
+	MaxReadAhead            int64 // 0 leaves the choice to the mount
 }
 
 // FileSystem says how objects appear as files.
@@ -98,6 +100,7 @@ type FileSystem struct {
 	HNS               bool
 	StandardSymlinks  bool
 	RenameDirLimit    int
+	RemoveHidden      bool // objects whose names cannot be shown go with their directory
 	StrongConsistency bool
 	PosixMetadata     bool
 	Xattrs            bool
@@ -133,6 +136,7 @@ type FileCache struct {
 type Write struct {
 	Streaming       bool
 	TempDir         string
+	SpoolSize       int64         // may be Unlimited
 	ParallelUploads int           // 0 is off
 	CommitInterval  time.Duration // 0 is off
 }

@@ -56,7 +56,12 @@ func fileSystemOptions(d *draft) []option {
 		{
 			flag: "rename-dir-limit", key: "file-system.rename-dir-limit", def: "200000",
 			value: into(&d.FileSystem.RenameDirLimit, anyCount()),
-			help:  "Most objects that a directory rename may move in a flat bucket; with 0, every such rename fails with `EXDEV`.",
+			help:  "Most objects that a directory rename may move in a flat bucket, not counting the directory's own; past it the rename fails with `EXDEV`.",
+		},
+		{
+			flag: "enable-unsupported-path-support", key: "enable-unsupported-path-support", def: "true",
+			value: into(&d.FileSystem.RemoveHidden, boolean),
+			help:  "Removing a directory also removes the objects in it whose names cannot be shown, such as `a//b`; with `false` they make it fail.",
 		},
 		{
 			flag: "strong-consistency-on-open", key: "file-system.strong-consistency-on-open", def: "false",
@@ -82,6 +87,11 @@ func kernelOptions(d *draft) []option {
 			flag: "kernel-read-path", key: "file-system.kernel-read-path", def: "auto", own: true,
 			value: into(&d.Mount.ReadPath, oneOf(ReadPathAuto, ReadPathPassthrough, ReadPathNoOpen, ReadPathPageCache)),
 			help:  "How the kernel reads cached files: `auto`, `passthrough`, `no-open` or `page-cache`.",
+		},
+		{
+			flag: "writable-passthrough-min-size-mb", key: "file-system.writable-passthrough-min-size-mb", def: "64", own: true,
+			value: into(&d.Mount.WritablePassthroughFrom, sizeLimit),
+			help:  "Least size of a cached file that a writable mount passes through; -1 is none. Its readers do not see later writes until they open it again.",
 		},
 		{
 			flag: "kernel-list-cache-ttl-secs", key: "file-system.kernel-list-cache-ttl-secs", def: "0", everyday: true,
@@ -127,6 +137,11 @@ func writeOptions(d *draft) []option {
 			flag: "temp-dir", key: "file-system.temp-dir",
 			value: into(&d.Write.TempDir, localPath), shown: "$TMPDIR, or /tmp",
 			help: "Where writes are staged before upload.",
+		},
+		{
+			flag: "write-spool-max-size-mb", key: "write.spool-max-size-mb", def: "-1", own: true,
+			value: into(&d.Write.SpoolSize, sizeLimit),
+			help:  "Most space for staged writes; with -1, only a share of the disk's free space limits them.",
 		},
 		{
 			flag: "write-parallel-uploads", key: "write.parallel-uploads", def: "0", own: true,

@@ -15,156 +15,235 @@ const (
 	minRequestBlocks  = (1 << 20) / blockSize
 )
 
+type streamState uint8
+
+const (
+	unproven   streamState = iota
+	sequential             // it is read ahead of, and counts in Store.streams
+	ended                  // it is no longer among the file's streams
+)
+
 // stream is a run of reads that moves forward through a file. It belongs to the file and not to a
 // descriptor, so threads, forked children and page faults that share a run are followed as one.
 type stream struct {
+	state       streamState
 	start, next int64 // the bytes that the run spans
 	run         int64 // the bytes read within that span
 	frontier    int64 // the first block that read-ahead has not looked at
-	active      bool  // counted in Store.streams
-	ended       bool  // no longer among the file's streams
 	usedAt      time.Time
 }
 
-// The methods below require f.mu, unless they take it.
+func (st *stream) isSequential() bool { return st != nil && st.state == sequential }
+
+// readAhead follows the streams of one file, and fetches what they will read next. It requires the file's lock.
+type readAhead struct {
+	file     *file
+	streams  []*stream
+	consumed bitmap // blocks that were read in full, and so are not worth reading ahead again
+	reread   int64  // bytes of those that were asked for again
+}
 
 // follow adds a read to the stream that it continues, or to a new one. A small file has none.
-func (f *file) follow(off, length int64) *stream {
-	if f.Small() || f.retired {
+func (a *readAhead) follow(off, length int64) *stream {
+	if a.file.Small() || a.file.blocks.retired {
 		return nil
 	}
 	// The kernel and threads deliver neighbouring reads out of order.
 	slack := 8*length + 2*blockSize
 	var st *stream
-	for _, s := range f.streams {
+	for _, s := range a.streams {
 		if off+length >= s.next-slack && off <= s.next+slack && (st == nil || s.run > st.run) {
 			st = s
 		}
 	}
 	if st == nil {
-		st = f.newStream(off)
+		st = a.newStream(off)
 	}
-	st.start, st.next, st.run, st.usedAt = min(st.start, off), max(st.next, off+length), st.run+length, time.Now()
+	// A gap shorter than a block is downloaded anyway. The kernel leaves such gaps where it has some pages already.
+	if gap := off - st.next; st.run > 0 && gap > 0 && gap < blockSize {
+		st.run += gap
+	}
+	st.start, st.next = min(st.start, off), max(st.next, off+length)
+	st.run += length
+	st.usedAt = time.Now()
 	believed := st.run >= believeFromInside || st.start == 0 && st.run >= believeFromStart
-	f.activate(st, believed && st.run >= (st.next-st.start)/2 && st.next < f.Size)
+	if believed && st.run >= (st.next-st.start)/2 && st.next < a.file.Size {
+		a.setState(st, sequential)
+	} else {
+		a.setState(st, unproven)
+	}
 	return st
 }
 
-func (f *file) newStream(off int64) *stream {
-	if len(f.streams) < maxStreams {
-		f.streams = append(f.streams, &stream{start: off})
-		return f.streams[len(f.streams)-1]
+func (a *readAhead) newStream(off int64) *stream {
+	if len(a.streams) < maxStreams {
+		a.streams = append(a.streams, &stream{start: off})
+		return a.streams[len(a.streams)-1]
 	}
-	oldest := slices.MinFunc(f.streams, func(a, b *stream) int { return a.usedAt.Compare(b.usedAt) })
-	f.activate(oldest, false)
+	oldest := slices.MinFunc(a.streams, func(x, y *stream) int { return x.usedAt.Compare(y.usedAt) })
+	a.setState(oldest, unproven)
 	*oldest = stream{start: off}
 	return oldest
 }
 
-func (f *file) activate(st *stream, active bool) {
+func (a *readAhead) setState(st *stream, state streamState) {
 	switch {
-	case active && !st.active:
-		f.store.streams.Add(1)
-	case !active && st.active:
-		f.store.streams.Add(-1)
+	case state == sequential && st.state != sequential:
+		a.file.store.streams.Add(1)
+	case state != sequential && st.state == sequential:
+		a.file.store.streams.Add(-1)
 	}
-	st.active = active
+	st.state = state
 }
 
 // window returns how many blocks to have ready or on their way ahead of st.
-func (f *file) window(st *stream) int64 {
+func (a *readAhead) window(st *stream) int64 {
 	evidence := st.run
 	if st.start == 0 {
 		evidence *= 16
 	} else if st.run >= longRun {
 		evidence *= 4
 	}
-	s := f.store
+	s := a.file.store
 	share := s.kept.limit / max(s.streams.Load(), 1)
-	return max(min(evidence/blockSize, share, int64(s.opts.DownloadsPerFile+1)*f.maxRequestBlocks()), 1)
+	return max(min(evidence/blockSize, share, int64(s.opts.DownloadsPerFile+1)*s.maxRequestBlocks()), 1)
 }
 
-func (f *file) maxRequestBlocks() int64 { return max(f.store.opts.MaxRequest/blockSize, 1) }
-
-// aheadRequestBlocks spreads the window over the file's downloads.
-func (f *file) aheadRequestBlocks(st *stream) int64 {
-	window := f.window(st)
-	return min(max(window/int64(f.store.opts.DownloadsPerFile+1), minRequestBlocks), f.maxRequestBlocks(), window)
+// requestBlocks spreads the window over the file's downloads.
+func (a *readAhead) requestBlocks(st *stream) int64 {
+	s, window := a.file.store, a.window(st)
+	return min(max(window/int64(s.opts.DownloadsPerFile+1), minRequestBlocks), s.maxRequestBlocks(), window)
 }
 
-// readAhead fills st's window as far as memory and download slots allow, without waiting for either.
-func (f *file) readAhead(st *stream) {
-	if st == nil || !st.active || st.ended || f.failure.current() {
+// wants reports whether a block is worth fetching before it is asked for.
+func (a *readAhead) wants(index int64) bool {
+	return index < a.file.blockCount() && a.file.missing(index) && !a.consumed.has(index)
+}
+
+// fill fills st's window as far as memory and download slots allow, without waiting for either.
+func (a *readAhead) fill(st *stream) {
+	f := a.file
+	if !st.isSequential() || f.check.failing() {
 		return
 	}
-	position, size := (st.next+blockSize-1)/blockSize, f.aheadRequestBlocks(st)
-	limit := min(position+f.window(st), f.blockCount())
-	for st.frontier = max(st.frontier, position); st.frontier < limit; {
-		if b := f.blocks[st.frontier]; b != nil && b.served == 0 {
-			f.keep(b) // a whole-file load's block: serving it from memory saves reading it back
+	position, size := (st.next+blockSize-1)/blockSize, a.requestBlocks(st)
+	limit := min(position+a.window(st), f.blockCount())
+	st.frontier = max(st.frontier, position)
+	for st.frontier < limit {
+		if b := f.blocks.at(st.frontier); b != nil && b.served == 0 {
+			f.blocks.keep(b, keptAhead) // a whole-file load's block: serving it from memory saves reading it back
 		}
 		end := st.frontier
-		for end < min(st.frontier+size, f.blockCount()) && f.missing(end) && !f.consumed.has(end) {
+		for end < st.frontier+size && a.wants(end) {
 			end++
 		}
 		if end == st.frontier {
 			st.frontier++
 			continue
 		}
-		if end > limit || f.requests >= f.store.opts.DownloadsPerFile || !f.startAhead(st.frontier, end) {
+		if end > limit || f.requests >= f.store.opts.DownloadsPerFile {
+			return
+		}
+		started := a.request(st.frontier, end)
+		if !started {
 			return
 		}
 		st.frontier = end
 	}
 }
 
-func (f *file) startAhead(first, end int64) bool {
-	s := f.store
-	if f.retired || !s.kept.take(end-first) {
+func (a *readAhead) fillAll() {
+	for _, st := range a.streams {
+		a.fill(st)
+	}
+}
+
+// request fetches blocks into memory, if memory and a download slot are free.
+func (a *readAhead) request(first, end int64) (started bool) {
+	f, s := a.file, a.file.store
+	if f.blocks.retired {
 		return false
 	}
-	if !s.slots.TryAcquire(1) {
+	hasMemory := s.kept.take(end - first)
+	if !hasMemory {
+		return false
+	}
+	hasSlot := s.slots.TryAcquire(1)
+	if !hasSlot {
 		s.kept.give(end - first)
 		return false
 	}
-	blocks, now := f.plan(first, end), time.Now()
+	blocks, now := f.blocks.plan(first, end), time.Now()
 	for _, b := range blocks {
-		b.kept, b.keptAt = true, now
+		b.kept, b.keptAt = keptAhead, now
 	}
-	f.start(blocks, ahead)
+	(&request{file: f, priority: ahead, pending: blocks}).start()
 	return true
+}
+
+// noteMiss is told of blocks that a reader must wait for. If they have been read before, a second
+// pass has begun, unless this is a stray read of pages that the kernel has dropped.
+func (a *readAhead) noteMiss(first, last int64) {
+	if !a.consumed.has(first) {
+		return
+	}
+	a.reread += (last - first + 1) * blockSize
+	if first == 0 || a.reread > believeFromInside {
+		a.consumed, a.reread = nil, 0
+	}
+}
+
+func (a *readAhead) endPaused(idle time.Duration) {
+	for _, st := range a.streams {
+		if time.Since(st.usedAt) > idle {
+			a.setState(st, ended)
+		}
+	}
+	a.streams = slices.DeleteFunc(a.streams, func(st *stream) bool { return st.state == ended })
+}
+
+// needs reports whether a block lies in the window of a stream.
+func (a *readAhead) needs(index int64) bool {
+	return slices.ContainsFunc(a.streams, func(st *stream) bool {
+		return index >= st.next/blockSize && index < max(st.frontier, st.next/blockSize+a.window(st))
+	})
 }
 
 // Prefetch starts to fetch up to the first limit bytes into memory. It does not wait, and reports
 // false if memory or download slots are short.
 func (o *Object) Prefetch(limit int64) bool {
+	s := o.Source.store
 	if o.Size == 0 || o.cacheable && !o.Source.proven.Load() {
 		return true
 	}
-	f := o.Source.store.open(o)
+	if o.checksumUnknown {
+		return o.prefetchWithChecksum(limit)
+	}
+	f := s.open(o)
 	defer f.close()
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	if len(f.blocks.byIndex) > 0 || len(f.ahead.streams) > 0 {
+		return true
+	}
 	end := o.blockCount()
 	if !o.Small() {
-		end = min(end, limit/blockSize, f.maxRequestBlocks())
+		end = min(end, limit/blockSize, s.maxRequestBlocks())
 	}
-	return len(f.blocks) > 0 || len(f.streams) > 0 || f.startAhead(0, end)
+	return f.ahead.request(0, end)
 }
 
-// expire takes f.mu and drops the streams that have paused for idle, and blocks that no stream needs.
-func (f *file) expire(idle time.Duration) {
-	f.mu.Lock()
-	f.streams = slices.DeleteFunc(f.streams, func(st *stream) bool {
-		if st.ended = time.Since(st.usedAt) > idle; st.ended {
-			f.activate(st, false)
+func (o *Object) prefetchWithChecksum(limit int64) (started bool) {
+	s := o.Source.store
+	hasSlot := s.slots.TryAcquire(1)
+	if !hasSlot {
+		return false
+	}
+	return s.spawn(func() {
+		complete, err := o.WithChecksum(s.ctx)
+		s.slots.Release(1)
+		if err == nil {
+			complete.Prefetch(limit)
 		}
-		return st.ended
-	})
-	f.mu.Unlock()
-	f.dropKept(func(b *block) bool {
-		return time.Since(b.keptAt) > idle && !slices.ContainsFunc(f.streams, func(st *stream) bool {
-			return b.index >= st.next/blockSize && b.index < max(st.frontier, st.next/blockSize+f.window(st))
-		})
 	})
 }

@@ -46,7 +46,8 @@ func (w *writeBehind) close() {
 // enter reports whether there is room for n blocks. It waits for it, unless the disk is stalled.
 func (w *writeBehind) enter(ctx context.Context, n int64) bool {
 	for got := w.room.TryAcquire(n); !got; {
-		if w.fullSince.CompareAndSwap(0, time.Now().UnixNano()) {
+		justFilled := w.fullSince.CompareAndSwap(0, time.Now().UnixNano())
+		if justFilled {
 			w.written.Store(0)
 		}
 		left := stallLimit - w.fullFor()
@@ -62,7 +63,8 @@ func (w *writeBehind) enter(ctx context.Context, n int64) bool {
 }
 
 func (w *writeBehind) leave(n int64) {
-	if w.queued.Add(-n) <= w.limit/2 || w.written.Add(n) >= w.limit {
+	queued, written := w.queued.Add(-n), w.written.Add(n)
+	if queued <= w.limit/2 || written >= w.limit {
 		w.fullSince.Store(0)
 	}
 	w.room.Release(n)

@@ -1,6 +1,7 @@
 package content
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -10,13 +11,11 @@ import (
 
 	"github.com/googleapis/gax-go/v2"
 
-	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
 const (
-	// loadPasses bounds how often a load goes back for blocks that a stalled disk, or another process
-	// that held them, made it skip.
+	// loadPasses bounds how often a load goes back for blocks that it had to skip.
 	loadPasses = 4
 	// reloadAfter keeps a file that the cache will not hold from being loaded at every read.
 	reloadAfter = time.Second
@@ -34,43 +33,26 @@ var (
 	ErrBusy      = diskcache.ErrBusy
 )
 
-// loadState is guarded by the file's lock.
-type loadState struct {
-	loading  int
-	loadedAt time.Time
-	loadErr  error // of any request or write since the last load began
-	gaps     bool
-	held     bool // another process kept blocks for too long
+// obstacle is why a pass of a load has skipped blocks.
+type obstacle uint8
+
+const (
+	noObstacle obstacle = iota
+	slowDisk
+	otherProcess // it has kept them for too long
+)
+
+// loader brings all of one file into the disk cache. The file's lock guards it.
+type loader struct {
+	file     *file
+	running  int
+	endedAt  time.Time
+	err      error // of any request or write since the last load began
+	obstacle obstacle
+	local    *os.File // the same bytes, while they are being copied to the cache
 }
 
-func (f *file) refuseLoad(err error) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if errors.Is(err, diskcache.ErrBusy) {
-		f.held = true
-	} else if err != nil {
-		f.loadErr = fmt.Errorf("%w: %w", ErrNotCached, err)
-	}
-}
-
-// loadIfAskedFor starts the whole-file load that a read at off calls for. It requires f.mu.
-func (f *file) loadIfAskedFor(off int64) {
-	if !f.fits || f.Small() || off > 0 && !f.store.opts.LoadOnRangeRead || f.loading > 0 || time.Since(f.loadedAt) < reloadAfter {
-		return
-	}
-	f.beginLoad()
-	f.users.Add(1)
-	f.store.spawn(func() {
-		defer f.close()
-		_ = f.load(f.ctx, func(int64) {})
-	})
-}
-
-func (f *file) beginLoad() {
-	if f.loading++; f.loading == 1 {
-		f.loadErr = nil
-	}
-}
+func noProgress(int64) {}
 
 // Load returns once the whole object is in the disk cache. It runs behind reads and read-ahead,
 // and passes progress, from any goroutine, byte counts that add up to the object's size.
@@ -81,109 +63,184 @@ func (o *Object) Load(ctx context.Context, progress func(bytes int64)) error {
 	if !o.cacheable {
 		return ErrNotCached
 	}
-	if err := o.prove(ctx); err != nil {
+	o, err := o.ready(ctx)
+	if err != nil {
 		return err
 	}
+	defer o.Touch()
 	if o.Small() && o.Cached() == o.Size {
-		o.Touch()
 		progress(o.Size)
 		return nil
 	}
 	f := o.Source.store.open(o)
 	defer f.close()
-	if !f.fits {
-		return fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrNoRoom)
+	if !f.fits() {
+		return fmt.Errorf("%w: %w", ErrNotCached, cmp.Or(o.disk().Trouble(), diskcache.ErrNoRoom))
 	}
 	f.mu.Lock()
-	f.beginLoad()
+	f.load.begin()
 	f.mu.Unlock()
-	defer o.Touch()
-	return f.load(ctx, progress)
+	return f.load.run(ctx, progress)
 }
 
-// load follows a beginLoad.
-func (f *file) load(ctx context.Context, progress func(int64)) (err error) {
-	for range loadPasses {
-		if err = f.loadPass(ctx, progress); err != nil {
-			break
-		}
-		f.sealIfComplete()
-		f.mu.Lock()
-		if err = f.await(ctx, func() bool { return f.settled() && !f.sealing.Load() }); err == nil {
-			err = f.loadErr
-		}
-		gaps, held := f.gaps, f.held
-		f.gaps, f.held = false, false
-		f.mu.Unlock()
-		if err != nil || !gaps && !held {
-			break
-		}
-		progress, err = func(int64) {}, fmt.Errorf("%w: the cache disk is too slow", ErrNotCached)
-		if held { // the pause is here, and not in a request, so that no reader shares it
-			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
-			if gax.Sleep(ctx, claimPatience) != nil {
-				break
-			}
-		}
+// Ingest copies local, which holds exactly o's content, to the disk cache in the background, and
+// serves reads from it meanwhile. It closes local.
+func (o *Object) Ingest(local *os.File) {
+	if !o.cacheable {
+		_ = local.Close()
+		return
+	}
+	f := o.Source.store.open(o)
+	if !f.fits() {
+		f.close()
+		_ = local.Close()
+		return
 	}
 	f.mu.Lock()
-	defer f.mu.Unlock()
-	f.loading--
-	f.loadedAt = time.Now()
+	f.load.local = local
+	f.load.begin()
+	f.mu.Unlock()
+	ingest := func() {
+		defer f.close()
+		_ = f.load.run(f.ctx, noProgress)
+		_ = f.load.takeLocal().Close() // a nil file gives only an error
+	}
+	spawned := f.store.spawn(ingest)
+	if !spawned {
+		ingest()
+	}
+}
+
+func (l *loader) takeLocal() (local *os.File) {
+	l.file.mu.Lock()
+	defer l.file.mu.Unlock()
+	local, l.local = l.local, nil
+	return local
+}
+
+// refused is told the outcome, which may be nil, of a claim or a write.
+func (l *loader) refused(err error) {
+	if err == nil {
+		return
+	}
+	l.file.mu.Lock()
+	defer l.file.mu.Unlock()
+	if errors.Is(err, diskcache.ErrBusy) {
+		l.obstacle = otherProcess
+	} else {
+		l.err = fmt.Errorf("%w: %w", ErrNotCached, err)
+	}
+}
+
+// startIfCalledFor starts the whole-file load that a read at off calls for. It requires the file's lock.
+func (l *loader) startIfCalledFor(off int64) {
+	f := l.file
+	if f.Small() || off > 0 && !f.store.opts.LoadOnRangeRead || l.running > 0 || !f.fits() || time.Since(l.endedAt) < reloadAfter {
+		return
+	}
+	l.begin()
+	f.users.Add(1)
+	f.store.spawn(func() {
+		defer f.close()
+		_ = l.run(f.ctx, noProgress)
+	})
+}
+
+// begin requires the file's lock.
+func (l *loader) begin() {
+	l.running++
+	if l.running == 1 {
+		l.err = nil
+	}
+}
+
+// run follows begin.
+func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
+	for range loadPasses {
+		var met obstacle
+		met, err = l.pass(ctx, progress)
+		if err != nil || met == noObstacle {
+			break
+		}
+		progress, err = noProgress, fmt.Errorf("%w: the cache disk is too slow", ErrNotCached)
+		if met == otherProcess {
+			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
+			_ = gax.Sleep(ctx, claimPatience) // the pause is here, and not in a request, so that no reader shares it
+		}
+	}
+	l.file.mu.Lock()
+	defer l.file.mu.Unlock()
+	l.running--
+	l.endedAt = time.Now()
 	return err
 }
 
-func (f *file) loadPass(ctx context.Context, progress func(int64)) error {
+// pass requests every missing block once, and waits until the disk has them.
+func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, error) {
+	f := l.file
 	var requests sync.WaitGroup
-	total := f.blockCount()
-	bytes := func(first, end int64) int64 { return min(end*blockSize, f.Size) - min(first*blockSize, f.Size) }
-	for next := int64(0); next < total; {
-		if err := f.awaitTurn(ctx); err != nil {
-			return err
+	for next := int64(0); next < f.blockCount(); {
+		err := l.awaitTurn(ctx)
+		if err != nil {
+			return noObstacle, err
 		}
-		f.mu.Lock()
-		from := next
-		for next < total && !f.missing(next) {
-			next++
-		}
-		first := next
-		for next < min(first+f.loadRequestBlocks(), total) && f.missing(next) {
-			next++
-		}
-		covered := bytes(from, next)
-		if first == next || f.Small() && len(f.blocks) > 0 {
-			f.mu.Unlock()
-			f.store.releaseSlots(background)
-			progress(covered)
-			continue
-		}
-		requests.Add(1)
-		f.launch(&request{file: f, priority: background, pending: f.plan(first, next), done: func() {
-			progress(covered)
-			requests.Done()
-		}})
-		f.mu.Unlock()
+		next = l.requestFrom(next, &requests, progress)
 	}
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests == 0 })
 	f.mu.Unlock()
-	if err == nil {
-		requests.Wait()
+	if err != nil {
+		return noObstacle, err
 	}
-	return err
+	requests.Wait()
+	f.save.sealIfComplete()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	err = f.await(ctx, func() bool { return f.settled() && !f.save.sealing.Load() })
+	met := l.obstacle
+	l.obstacle = noObstacle
+	return met, cmp.Or(err, l.err)
+}
+
+// requestFrom uses a turn on the first missing blocks from one on, and returns the block after them.
+func (l *loader) requestFrom(from int64, requests *sync.WaitGroup, progress func(int64)) (next int64) {
+	f := l.file
+	f.mu.Lock()
+	first := from
+	for first < f.blockCount() && !f.missing(first) {
+		first++
+	}
+	next = first
+	for next < min(first+l.requestBlocks(), f.blockCount()) && f.missing(next) {
+		next++
+	}
+	covered := min(next*blockSize, f.Size) - from*blockSize
+	if first == next || f.Small() && len(f.blocks.byIndex) > 0 {
+		f.mu.Unlock()
+		f.store.releaseSlots(background)
+		progress(covered)
+		return next
+	}
+	requests.Add(1)
+	r := &request{file: f, priority: background, pending: f.blocks.plan(first, next), done: func() {
+		progress(covered)
+		requests.Done()
+	}}
+	r.start()
+	f.mu.Unlock()
+	return next
 }
 
 // awaitTurn returns with the slots of a background request, once the file and the disk have room for one.
-func (f *file) awaitTurn(ctx context.Context) error {
-	s := f.store
-	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil {
+func (l *loader) awaitTurn(ctx context.Context) error {
+	f, s := l.file, l.file.store
+	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil && f.disk().Trouble() == nil {
 		time.Sleep(reclaimInterval)
 	}
+	l.refused(f.disk().Trouble())
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests < s.opts.DownloadsPerFile })
-	if err == nil {
-		err = f.loadErr
-	}
+	err = cmp.Or(err, l.err)
 	f.mu.Unlock()
 	if err == nil {
 		err = s.backgroundSlots.Acquire(ctx, 1)
@@ -191,99 +248,21 @@ func (f *file) awaitTurn(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err := s.slots.Acquire(ctx, 1); err != nil {
+	err = s.slots.Acquire(ctx, 1)
+	if err != nil {
 		s.backgroundSlots.Release(1)
-		return err
 	}
-	return nil
+	return err
 }
 
-func (f *file) loadRequestBlocks() int64 {
+func (l *loader) requestBlocks() int64 {
+	f := l.file
 	total, downloads := f.blockCount(), int64(f.store.opts.DownloadsPerFile)
 	switch {
 	case f.Small():
 		return total
 	case downloads == 1:
-		return f.maxRequestBlocks()
+		return f.store.maxRequestBlocks()
 	}
-	return min(max(total/downloads, minLoadBlocks), max(usualLoadBlocks, total/longLoadsOverFile), f.maxRequestBlocks())
-}
-
-// Ingest copies local, which holds exactly o's content, to the disk cache in the background, and
-// serves reads from it meanwhile. It closes local.
-func (o *Object) Ingest(local *os.File) {
-	s := o.Source.store
-	if !o.cacheable {
-		_ = local.Close()
-		return
-	}
-	f := s.open(o)
-	if !f.fits {
-		f.close()
-		_ = local.Close()
-		return
-	}
-	f.mu.Lock()
-	f.local = local
-	f.beginLoad()
-	f.mu.Unlock()
-	ingest := func() {
-		defer f.close()
-		_ = f.load(f.ctx, func(int64) {})
-		if local := f.takeLocal(); local != nil {
-			_ = local.Close()
-		}
-	}
-	if !s.spawn(ingest) {
-		ingest()
-	}
-}
-
-func (f *file) takeLocal() (local *os.File) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	local, f.local = f.local, nil
-	return local
-}
-
-// MovedTo carries what is cached of o over to the same content under another name or generation.
-func (o *Object) MovedTo(to *Object) {
-	local := o.retire()
-	switch {
-	case o.cacheable && to.cacheable:
-		o.disk().Move(o.key, to.key)
-	case o.cacheable:
-		o.disk().Remove(o.key)
-	}
-	if local != nil {
-		to.Ingest(local)
-	}
-}
-
-// Deleted frees what is held of a generation that this mount has deleted or replaced.
-func (o *Object) Deleted() {
-	if local := o.retire(); local != nil {
-		_ = local.Close()
-	}
-	if o.cacheable {
-		o.disk().Remove(o.key)
-	}
-}
-
-// retire ends o's requests, lets its blocks reach the disk, and returns its local copy if it has one.
-func (o *Object) retire() *os.File {
-	f := o.Source.store.files.take(o)
-	if f == nil {
-		return nil
-	}
-	local := f.takeLocal()
-	f.cancel(bucket.ErrNotFound)
-	ctx, cancel := context.WithTimeout(context.Background(), stallLimit)
-	defer cancel()
-	f.mu.Lock()
-	_ = f.await(ctx, f.settled)
-	f.retired = true
-	f.mu.Unlock()
-	f.expire(-1)
-	return local
+	return min(max(total/downloads, minLoadBlocks), max(usualLoadBlocks, total/longLoadsOverFile), f.store.maxRequestBlocks())
 }

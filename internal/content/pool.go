@@ -85,7 +85,8 @@ func (p *pool) trim(idle time.Duration) {
 
 // close unmaps the pool, unless a reply to the kernel still points into it.
 func (p *pool) close() {
-	if p.room.TryAcquire(int64(len(p.memory) / blockSize)) {
+	unused := p.room.TryAcquire(int64(len(p.memory) / blockSize))
+	if unused {
 		_ = unix.Munmap(p.memory)
 	}
 }
@@ -98,7 +99,8 @@ type budget struct {
 }
 
 func (b *budget) take(n int64) bool {
-	if b.used.Add(n) > b.limit {
+	used := b.used.Add(n)
+	if used > b.limit {
 		b.used.Add(-n)
 		b.refused.Store(true)
 		return false

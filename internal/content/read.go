@@ -5,6 +5,9 @@ import (
 	"time"
 )
 
+// maxRead is the most that one Read may ask for, as it is in FUSE.
+const maxRead = 1 << 20
+
 // Result is the bytes of one read, which may point into the store's buffers. It can be used again
 // after Release, so that a read allocates nothing.
 type Result struct {
@@ -12,8 +15,9 @@ type Result struct {
 	// FromDisk is true if the disk cache had all of it.
 	FromDisk bool
 
-	file   *file
-	pinned []*block
+	file    *file
+	pinned  []*block
+	scratch *scratch
 }
 
 // Len returns the number of bytes read.
@@ -26,53 +30,62 @@ func (r *Result) Len() (n int) {
 
 // Release returns the buffers.
 func (r *Result) Release() {
-	if f := r.file; f != nil {
-		f.mu.Lock()
-		for i, b := range r.pinned {
-			if i < len(r.Slices) {
-				f.consume(b, int64(len(r.Slices[i])))
-			} else {
-				f.unpin(b)
-			}
-		}
-		f.mu.Unlock()
+	if r.file != nil {
+		r.unpin()
 	}
+	r.scratch.release()
 	clear(r.Slices)
 	clear(r.pinned)
 	*r = Result{Slices: r.Slices[:0], pinned: r.pinned[:0]}
 }
 
-// Read reads len(buf) bytes at off, or up to the object's end, into r. It uses buf only for what
-// comes from the disk. A generation that is gone from the bucket gives bucket.ErrNotFound.
+func (r *Result) unpin() {
+	f := r.file
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for i, b := range r.pinned {
+		if i >= len(r.Slices) {
+			f.blocks.unpin(b)
+			continue
+		}
+		usedUp := f.blocks.serve(b, int64(len(r.Slices[i])))
+		if usedUp && !f.Small() {
+			f.ahead.consumed.set(b.index)
+		}
+	}
+}
+
+// Read reads len(buf) bytes at off, at most a megabyte and up to the object's end, into r. It may use
+// buf for what comes from the disk. A generation that is gone from the bucket gives bucket.ErrNotFound.
 func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) error {
 	if off >= o.Size || len(buf) == 0 {
 		return nil
 	}
-	buf = buf[:min(int64(len(buf)), o.Size-off)]
-	if err := o.prove(ctx); err != nil {
+	o, err := o.ready(ctx)
+	if err != nil {
 		return err
 	}
 	s, start := o.Source.store, time.Now()
-	f := s.open(o)
-	defer f.close()
-	damages := f.damages.Load()
-	hit, sequential, err := f.read(ctx, buf, off, r)
+	rd := read{file: s.open(o), buf: buf[:min(int64(len(buf)), o.Size-off, maxRead)], off: off, result: r}
+	defer rd.close()
+	damages := rd.check.damages.Load()
+	err = rd.run(ctx)
 	if err == nil {
-		err = f.serve(damages)
+		err = rd.check.served(damages)
 	}
 	if err != nil {
 		r.Slices = r.Slices[:0]
 		r.Release()
 		return err
 	}
-	if hit {
+	if rd.hit {
 		s.hits.Add(1)
-		s.hitBytes.Add(int64(len(buf)))
+		s.hitBytes.Add(int64(len(rd.buf)))
 	} else {
 		s.misses.Add(1)
 	}
 	if o.cacheable {
-		s.opts.Metrics.FileCacheRead(hit, sequential, len(buf), start)
+		s.opts.Metrics.FileCacheRead(rd.hit, off == 0 || rd.inOrder, len(rd.buf), start)
 	}
 	return nil
 }
@@ -81,7 +94,8 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 func (o *Object) ReadAt(ctx context.Context, p []byte, off int64) error {
 	var r Result
 	for len(p) > 0 {
-		if err := o.Read(ctx, p[:min(len(p), 8*blockSize)], off, &r); err != nil {
+		err := o.Read(ctx, p, off, &r)
+		if err != nil {
 			return err
 		}
 		for _, s := range r.Slices {
@@ -92,132 +106,160 @@ func (o *Object) ReadAt(ctx context.Context, p []byte, off int64) error {
 	return nil
 }
 
-func (f *file) read(ctx context.Context, buf []byte, off int64, r *Result) (hit, sequential bool, err error) {
-	if f.onDisk != nil && f.onDisk.Sealed() && f.readDisk(buf, off, r) {
-		return true, true, nil
-	}
-	length := int64(len(buf))
-	first, last := off/blockSize, (off+length-1)/blockSize
+// read is one call of Read.
+type read struct {
+	*file
+	buf          []byte
+	off          int64
+	result       *Result
+	stream       *stream
+	hit, inOrder bool
+}
 
-	f.mu.Lock()
-	st := f.follow(off, length)
-	sequential = off == 0 || st != nil && st.active
-	present, ready := f.inMemory(first, last)
-	if f.cacheable && f.failure.mayUseDisk(present, ready) {
-		f.mu.Unlock()
-		if f.readDisk(buf, off, r) {
-			f.afterDiskHit(st, off)
-			return true, sequential, nil
+func (r *read) span() (first, last int64) {
+	return r.off / blockSize, (r.off + int64(len(r.buf)) - 1) / blockSize
+}
+
+func (r *read) run(ctx context.Context) error {
+	if r.sealed() {
+		r.hit = r.fromDisk()
+	}
+	if r.hit {
+		r.inOrder = true
+		return nil
+	}
+	r.mu.Lock()
+	r.stream = r.ahead.follow(r.off, int64(len(r.buf)))
+	r.inOrder = r.stream.isSequential()
+	tryDisk := r.cacheable && r.diskMayHave()
+	r.mu.Unlock()
+	if tryDisk {
+		r.hit = r.fromDisk()
+	}
+	if r.hit {
+		r.afterDiskHit()
+		return nil
+	}
+	return r.fromBlocks(ctx)
+}
+
+// diskMayHave requires the file's lock.
+func (r *read) diskMayHave() bool {
+	first, last := r.span()
+	some, all := r.blocks.presence(first, last)
+	switch {
+	case all || r.check.damaged():
+		return false
+	case !some || r.check.failing():
+		return true
+	}
+	for i := first; i <= last; i++ {
+		if !r.onDisk(i) {
+			return false
 		}
-		f.mu.Lock()
 	}
-	if err := f.failure.report(ready); err != nil {
-		f.mu.Unlock()
-		return false, false, err
+	return true
+}
+
+func (r *read) afterDiskHit() {
+	if r.Small() || r.sealed() {
+		return
 	}
-	if !ready {
-		f.mu.Unlock()
+	r.mu.Lock()
+	r.load.startIfCalledFor(r.off)
+	r.ahead.fill(r.stream)
+	r.mu.Unlock()
+	r.save.sealIfComplete()
+}
+
+func (r *read) fromBlocks(ctx context.Context) error {
+	first, last := r.span()
+	r.mu.Lock()
+	_, r.hit = r.blocks.presence(first, last)
+	err := r.check.report(r.hit)
+	if err != nil {
+		r.mu.Unlock()
+		return err
+	}
+	if !r.hit {
+		r.mu.Unlock()
 		weight := last - first + 1
-		if f.Small() {
-			weight = f.blockCount()
+		if r.Small() {
+			weight = r.blockCount()
 		}
-		if err := f.store.waiting.Acquire(ctx, weight); err != nil {
-			return false, false, err
+		err = r.store.waiting.Acquire(ctx, weight)
+		if err != nil {
+			return err
 		}
-		defer f.store.waiting.Release(weight)
-		f.mu.Lock()
+		defer r.store.waiting.Release(weight)
+		r.mu.Lock()
 	}
-	f.loadIfAskedFor(off)
-	f.pin(st, first, last, r)
-	f.readAhead(st)
-	f.mu.Unlock()
-	return ready, sequential, f.collect(ctx, off, off+length, r)
+	r.load.startIfCalledFor(r.off)
+	r.pin(first, last)
+	r.ahead.fill(r.stream)
+	r.mu.Unlock()
+	return r.collect(ctx)
 }
 
-func (f *file) readDisk(buf []byte, off int64, r *Result) bool {
-	if f.onDisk != nil {
-		r.FromDisk = f.onDisk.ReadAt(buf, off)
-	} else { // part of a small file goes through its blocks, since all of it has to be verified
-		r.FromDisk = int64(len(buf)) == f.Size && f.disk().ReadSmall(f.key, buf)
-	}
-	if r.FromDisk {
-		r.Slices = append(r.Slices, buf)
-	}
-	return r.FromDisk
-}
-
-func (f *file) afterDiskHit(st *stream, off int64) {
-	if f.onDisk == nil || f.onDisk.Sealed() {
-		return
-	}
-	f.mu.Lock()
-	f.loadIfAskedFor(off)
-	f.readAhead(st)
-	f.mu.Unlock()
-	f.sealIfComplete()
-}
-
-// inMemory reports whether any of the blocks is here or on its way, and whether all are here.
-func (f *file) inMemory(first, last int64) (some, all bool) {
-	all = true
+// pin pins the blocks, and starts requests for those that are not on their way. It requires the file's lock.
+func (r *read) pin(first, last int64) {
+	r.result.file = r.file
 	for i := first; i <= last; i++ {
-		b := f.blocks[i]
-		some, all = some || b != nil, all && b != nil && b.data != nil
-	}
-	return some, all
-}
-
-// pin pins the blocks for r, and starts requests for those that are not on their way.
-func (f *file) pin(st *stream, first, last int64, r *Result) {
-	r.file = f
-	for i := first; i <= last; i++ {
-		if f.blocks[i] == nil {
-			f.demand(st, i, last)
+		if r.blocks.at(i) == nil {
+			(&request{file: r.file, priority: onDemand, pending: r.planDemand(i, last)}).start()
 		}
-		f.blocks[i].pins++
-		r.pinned = append(r.pinned, f.blocks[i])
+		b := r.blocks.at(i)
+		b.pins++
+		r.result.pinned = append(r.result.pinned, b)
 	}
 }
 
-// demand requests the absent blocks from first to last, and those after them that will be wanted
+// planDemand plans the absent blocks from first to last, and those after them that will be wanted
 // anyway: a reader that has caught up must not be left making one small request after another.
-func (f *file) demand(st *stream, first, last int64) {
-	if f.Small() {
-		f.start(f.planSmall(true), onDemand)
-		return
+func (r *read) planDemand(first, last int64) []*block {
+	if r.Small() {
+		return r.planSmall()
 	}
-	// A second pass has begun, unless this is a stray read of pages that the kernel has dropped.
-	if f.consumed.has(first) {
-		if f.reread += (last - first + 1) * blockSize; first == 0 || f.reread > believeFromInside {
-			f.consumed, f.reread = nil, 0
-		}
-	}
+	r.ahead.noteMiss(first, last)
 	end := first + 1
-	for end <= last && f.blocks[end] == nil {
+	for end <= last && r.blocks.at(end) == nil {
 		end++
 	}
-	streaming, limit := st != nil && st.active, end
-	if end > last && f.requests <= f.store.opts.DownloadsPerFile && f.missing(first) {
-		if f.loading > 0 {
-			limit = first + f.loadRequestBlocks()
-		} else if streaming {
-			limit = first + f.aheadRequestBlocks(st)
-		}
+	limit := end
+	switch {
+	case end <= last || r.requests > r.store.opts.DownloadsPerFile || !r.missing(first):
+	case r.load.running > 0:
+		limit = first + r.load.requestBlocks()
+	case r.stream.isSequential():
+		limit = first + r.ahead.requestBlocks(r.stream)
 	}
-	blocks := f.plan(first, end)
-	for ; end < min(limit, f.blockCount()) && f.missing(end) && !f.consumed.has(end); end++ {
-		b := f.add(end)
-		if !f.keep(b) && f.loading == 0 {
-			f.forget(b)
+	blocks := r.blocks.plan(first, end)
+	for ; end < limit && r.ahead.wants(end); end++ {
+		b := r.blocks.plan(end, end+1)[0]
+		kept := r.blocks.keep(b, keptAhead)
+		if !kept && r.load.running == 0 {
+			r.blocks.hide(b)
 			break
 		}
 		blocks = append(blocks, b)
 	}
-	f.start(blocks, onDemand)
+	return blocks
 }
 
-func (f *file) collect(ctx context.Context, off, end int64, r *Result) error {
-	for _, b := range r.pinned {
+// planSmall plans every block, since none is served before all are verified. Any that are still here
+// from an earlier request are replaced.
+func (r *read) planSmall() []*block {
+	r.blocks.hideAll()
+	blocks := r.blocks.plan(0, r.blockCount())
+	for i := 0; i < len(blocks) && len(blocks) > 1; i++ {
+		r.blocks.keep(blocks[i], partlyRead)
+	}
+	return blocks
+}
+
+func (r *read) collect(ctx context.Context) error {
+	end := r.off + int64(len(r.buf))
+	for _, b := range r.result.pinned {
 		select {
 		case <-b.ready:
 		default: // asking a caller's context for its channel has a cost
@@ -231,7 +273,7 @@ func (f *file) collect(ctx context.Context, off, end int64, r *Result) error {
 			return b.err
 		}
 		base := b.index * blockSize
-		r.Slices = append(r.Slices, b.data[max(off-base, 0):min(end-base, int64(len(b.data)))])
+		r.result.Slices = append(r.result.Slices, b.data[max(r.off-base, 0):min(end-base, int64(len(b.data)))])
 	}
 	return nil
 }

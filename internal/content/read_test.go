@@ -43,7 +43,7 @@ func serve(t *testing.T, size int64, failDisk func(call string) error) (*gcstest
 	source := store.Source(server.Endpoint, "data", client.Bucket("data"))
 	o, err := source.Stat(t.Context(), "f")
 	check(t, err)
-	return server, stored, source.Object("f", Version{Generation: o.Generation, Size: o.Size, CRC32C: o.CRC32C, HasCRC32C: o.HasCRC32C})
+	return server, stored, source.Object("f", o.Version)
 }
 
 func TestCachedReadAllocatesNothing(t *testing.T) {
@@ -102,14 +102,14 @@ func TestBlocksAroundASkippedOneAreStoredInTheirOwnPlaces(t *testing.T) {
 		store.behind.jobs <- func() { <-resume }
 	}
 	r := &request{file: store.open(o)}
-	claim, err := r.onDisk.Claim(0, 3)
+	claim, err := r.entry.Load().Claim(0, 3)
 	check(t, err)
 	claim.Release(1, 1)
 	for _, index := range []int64{0, 2} {
 		var buf [1]buffer
 		check(t, store.pool.get(t.Context(), buf[:], nil))
 		copy(buf[0][:], stored.Range(index*blockSize, blockSize))
-		r.storeBlock(claim, &block{index: index, data: buf[0][:], pins: 1}, checksum.Of(buf[0][:]))
+		r.batch = r.save.storeBlock(r.batch, claim, &block{index: index, data: buf[0][:], pins: 1}, checksum.Of(buf[0][:]))
 	}
 	close(resume)
 	awaitWrites(t, r.file)

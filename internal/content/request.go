@@ -2,13 +2,11 @@ package content
 
 import (
 	"context"
-	"errors"
 	"io"
+	"slices"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/checksum"
-	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
 const (
@@ -30,36 +28,19 @@ const (
 // request resolves adjacent blocks in order, from the disk cache or the bucket.
 type request struct {
 	*file
-	priority priority
-	pending  []*block // not yet resolved, and pinned by the request
-	done     func()   // optional
-	batch    *batch   // the last that it queued for the disk cache
+	priority     priority
+	pending      []*block  // not yet resolved, and pinned by the request; changed under the file's lock
+	done         func()    // optional
+	batch        *batch    // the last that it queued for the disk cache
+	waitingSince time.Time // for another process's claim; zero if it is not
 }
 
-// add, plan and start require f.mu.
-
-func (f *file) add(index int64) *block {
-	b := &block{index: index, ready: make(chan struct{}), pins: 1}
-	f.blocks[index] = b
-	return b
-}
-
-func (f *file) plan(first, end int64) []*block {
-	blocks := make([]*block, 0, end-first)
-	for i := first; i < end; i++ {
-		blocks = append(blocks, f.add(i))
-	}
-	return blocks
-}
-
-func (f *file) start(blocks []*block, p priority) {
-	f.launch(&request{file: f, priority: p, pending: blocks})
-}
-
-func (f *file) launch(r *request) {
-	f.requests++
-	f.users.Add(1)
-	if !f.store.spawn(r.run) {
+// start requires the file's lock.
+func (r *request) start() {
+	r.requests++
+	r.users.Add(1)
+	spawned := r.store.spawn(r.run)
+	if !spawned {
 		go r.finish(context.Canceled)
 	}
 }
@@ -67,10 +48,10 @@ func (f *file) launch(r *request) {
 func (r *request) run() {
 	if r.Small() {
 		r.finish(r.fetchSmall())
-	} else {
-		r.finish(r.fetchLarge())
-		r.sealIfComplete()
+		return
 	}
+	r.finish(r.fetchLarge())
+	r.save.sealIfComplete()
 }
 
 // finish fails what is left with err, and passes the request's slots on.
@@ -81,18 +62,15 @@ func (r *request) finish(err error) {
 	r.store.releaseSlots(r.priority)
 	r.mu.Lock()
 	for len(r.pending) > 0 {
-		b := r.pending[0]
-		b.err = err
-		r.skip(b)
+		r.pending[0].err = err
+		r.skip()
 	}
 	r.requests--
 	if err != nil {
-		r.loadErr = err
-		r.failure.noteOutage(err)
+		r.load.err = err
+		r.check.noteFailure(err)
 	} else {
-		for _, st := range r.streams {
-			r.readAhead(st)
-		}
+		r.ahead.fillAll()
 	}
 	r.signal()
 	r.mu.Unlock()
@@ -102,40 +80,27 @@ func (r *request) finish(err error) {
 	}
 }
 
-func (s *Store) releaseSlots(p priority) {
-	if p >= ahead {
-		s.slots.Release(1)
-	}
-	if p == background {
-		s.backgroundSlots.Release(1)
-	}
-}
-
-// skip resolves the next block without data. It requires r.mu.
-func (r *request) skip(b *block) {
+// skip resolves the next block without data. It requires the file's lock.
+func (r *request) skip() {
+	b := r.pending[0]
 	r.pending = r.pending[1:]
-	r.forget(b)
+	r.blocks.hide(b)
 	close(b.ready)
-	r.unpin(b)
+	r.blocks.unpin(b)
 }
 
-// skipIf skips the next block if it is unwanted.
-func (r *request) skipIf(unwanted func(*block) bool) bool {
+// skipUnless skips the next block unless it is wanted.
+func (r *request) skipUnless(wanted func(*block) bool) (skipped bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	b := r.pending[0]
-	if !unwanted(b) {
+	if wanted(r.pending[0]) {
 		return false
 	}
-	r.skip(b)
+	r.skip()
 	return true
 }
 
-func unread(b *block) bool { return b.pins == 1 }
-
-func unwanted(b *block) bool { return b.pins == 1 && !b.kept }
-
-// publish resolves the next block with data, and leaves it pinned. It requires r.mu.
+// publish resolves the next block with data, and leaves it pinned. It requires the file's lock.
 func (r *request) publish(data []byte) *block {
 	b := r.pending[0]
 	r.pending, b.data = r.pending[1:], data
@@ -143,73 +108,24 @@ func (r *request) publish(data []byte) *block {
 	return b
 }
 
-func (r *request) fetchLarge() error {
-	var waitingSince time.Time
-	for len(r.pending) > 0 {
-		if r.onDisk == nil {
-			return r.download(int64(len(r.pending)), nil)
-		}
-		first := r.pending[0].index
-		if r.onDisk.Has(first) && r.takeFromDisk() {
-			waitingSince = time.Time{}
-			continue
-		}
-		claim, err := r.onDisk.Claim(first, int64(len(r.pending)))
-		count := int64(len(r.pending))
-		switch {
-		case claim != nil:
-			count = claim.Count
-		case err == nil && r.takeFromDisk():
-			continue
-		case errors.Is(err, diskcache.ErrBusy) && r.waitForClaim(&waitingSince):
-			continue
-		case r.priority == background:
-			r.refuseLoad(err)
-			for len(r.pending) > 0 && r.skipIf(unwanted) {
-				count--
-			}
-		}
-		if err := r.download(count, claim); err != nil {
-			return err
-		}
-		waitingSince = time.Time{}
-	}
-	return nil
-}
-
-// takeFromDisk resolves the next block, which the disk cache has.
-func (r *request) takeFromDisk() bool {
-	if r.skipIf(unread) {
-		return true
-	}
-	var buf [1]buffer
-	if r.store.pool.get(r.ctx, buf[:], r.store.reclaim) != nil {
-		return false
-	}
-	index := r.pending[0].index
-	data := buf[0][:r.blockLength(index)]
-	if !r.onDisk.ReadAt(data, index*blockSize) {
-		r.store.pool.put(buf[0])
-		return false
-	}
+// awaited reports whether a reader is waiting for any of the request's blocks.
+func (r *request) awaited() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.pending[0].stored = true
-	r.unpin(r.publish(data))
-	return true
+	return slices.ContainsFunc(r.pending, (*block).hasReader)
 }
 
-// waitForClaim pauses while another process downloads, and reports whether to go on waiting.
-func (r *request) waitForClaim(since *time.Time) bool {
+// pauseForClaim pauses while another process downloads, and reports whether to go on waiting.
+func (r *request) pauseForClaim() (patient bool) {
 	now := time.Now()
-	if since.IsZero() {
-		*since = now
+	if r.waitingSince.IsZero() {
+		r.waitingSince = now
 	}
 	r.mu.Lock()
-	if now.Sub(*since) > claimPatience {
-		r.impatientUntil = now.Add(impatientFor)
+	if now.Sub(r.waitingSince) > claimPatience { // it may be stopped
+		r.save.impatientUntil = now.Add(impatientFor)
 	}
-	patient := now.After(r.impatientUntil)
+	patient = now.After(r.save.impatientUntil)
 	r.mu.Unlock()
 	if patient {
 		time.Sleep(claimPoll)
@@ -217,53 +133,30 @@ func (r *request) waitForClaim(since *time.Time) bool {
 	return patient && r.ctx.Err() == nil
 }
 
-// download resolves the next count blocks, and stores them under claim if there is one.
-func (r *request) download(count int64, claim *diskcache.Claim) error {
-	if count == 0 {
-		return nil
-	}
-	end := r.pending[0].index + count
-	remaining := func() int64 {
-		if len(r.pending) == 0 {
-			return 0
-		}
-		return end - r.pending[0].index
-	}
-	err := r.fromOrigin(func() (first, count int64) { return end - remaining(), remaining() }, func(body io.Reader) error {
-		for remaining() > 0 {
-			if err := r.receive(body, claim); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-	if left := remaining(); claim != nil && left > 0 {
-		claim.Release(end-left, left)
-	}
-	return err
-}
-
-// fromOrigin passes read the blocks that span names: from the local copy if there is one, and
+// fromOrigin passes read the pending blocks before end: from the local copy if there is one, and
 // otherwise, or if that fails, from the bucket.
-func (r *request) fromOrigin(span func() (first, count int64), read func(io.Reader) error) error {
+func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 	byteRange := func() bucket.Range {
-		first, count := span()
-		off := first * blockSize
-		return bucket.Range{Name: r.Name, Generation: r.Generation, Offset: off, Length: min(count*blockSize, r.Size-off)}
+		off := r.pending[0].index * blockSize
+		return bucket.Range{Name: r.Name, Generation: r.Generation, Offset: off, Length: min(end*blockSize, r.Size) - off}
 	}
 	r.mu.Lock()
-	local := r.local
+	local := r.load.local
 	r.mu.Unlock()
-	if want := byteRange(); local != nil && read(io.NewSectionReader(local, want.Offset, want.Length)) == nil {
-		return nil
+	if want := byteRange(); local != nil {
+		err := read(io.NewSectionReader(local, want.Offset, want.Length))
+		if err == nil {
+			return nil
+		}
 	}
 	want := byteRange()
-	body, err := r.Source.Read(r.ctx, want)
+	body, err := r.Source.Read(bucket.InBackground(r.ctx, r.awaited), want)
 	if err != nil {
 		return err
 	}
 	defer body.Close()
-	if err := read(body); err != nil {
+	err = read(body)
+	if err != nil {
 		return err
 	}
 	r.store.downloaded.Add(want.Length)
@@ -271,34 +164,5 @@ func (r *request) fromOrigin(span func() (first, count int64), read func(io.Read
 		r.store.prefetched.Add(want.Length)
 	}
 	r.store.opts.Metrics.Downloaded(r.priority != onDemand || want.Offset == 0, want.Length)
-	return nil
-}
-
-// receive resolves the next block from body.
-func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
-	var buf [1]buffer
-	if err := r.store.pool.get(r.ctx, buf[:], r.store.reclaim); err != nil {
-		return err
-	}
-	index := r.pending[0].index
-	data := buf[0][:r.blockLength(index)]
-	if _, err := io.ReadFull(body, data); err != nil {
-		r.store.pool.put(buf[0])
-		return err
-	}
-	crc := checksum.Of(data)
-	if err := r.addToSum(index, crc); err != nil {
-		r.store.pool.put(buf[0])
-		return err
-	}
-	r.mu.Lock()
-	b := r.publish(data)
-	if b.stored = claim != nil; !b.stored {
-		r.unpin(b)
-	}
-	r.mu.Unlock()
-	if claim != nil {
-		r.storeBlock(claim, b, crc)
-	}
 	return nil
 }

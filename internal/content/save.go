@@ -3,6 +3,7 @@ package content
 import (
 	"context"
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/diskcache"
@@ -13,6 +14,17 @@ const (
 	sealAttempts = 10
 )
 
+// saver writes one file's blocks to the disk cache behind their readers, and seals the entry once it is complete.
+type saver struct {
+	file    *file
+	sealing atomic.Bool
+
+	// Guarded by the file's lock.
+	queued int // batches
+	// impatientUntil is set when another process has held a block for too long.
+	impatientUntil time.Time
+}
+
 // batch is adjacent blocks that go to the disk cache in one write. It grows while it waits for its
 // turn, so a busy disk gets fewer and larger writes. The file's lock guards it until it has begun.
 type batch struct {
@@ -22,100 +34,130 @@ type batch struct {
 	begun  bool
 }
 
-func (b *batch) end() int64 { return b.blocks[0].index + int64(len(b.blocks)) }
+func (b *batch) takes(claim *diskcache.Claim, next *block) bool {
+	return b != nil && !b.begun && b.claim == claim && len(b.blocks) < maxBatch && b.blocks[0].index+int64(len(b.blocks)) == next.index
+}
 
 // storeBlock and storeSmall end the claim on some pinned blocks, and unpin them, in the background.
 
-func (r *request) storeBlock(claim *diskcache.Claim, b *block, sum uint32) {
-	if !r.store.behind.enter(r.ctx, 1) {
+// storeBlock adds b to last, which may be nil, or else to a new batch, and returns the one that it used.
+func (s *saver) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum uint32) *batch {
+	f := s.file
+	hasRoom := f.store.behind.enter(f.ctx, 1)
+	if !hasRoom {
 		claim.Release(b.index, 1)
-		r.leaveGap(b)
-		return
+		s.leaveGap(b)
+		return last
 	}
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	last := r.batch
-	if last == nil || last.begun || last.claim != claim || len(last.blocks) == maxBatch || last.end() != b.index {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !last.takes(claim, b) {
 		last = &batch{claim: claim}
-		r.batch = last
-		r.queue(last, func(data [][]byte) error { return claim.Write(b.index, data, last.sums) })
+		s.queue(last, func(data [][]byte) error { return claim.Write(b.index, data, last.sums) })
 	}
 	last.blocks, last.sums = append(last.blocks, b), append(last.sums, sum)
+	return last
 }
 
-func (f *file) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
-	if !f.store.behind.enter(f.ctx, int64(len(blocks))) {
-		claim.Release()
-		f.leaveGap(blocks...)
+func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
+	f := s.file
+	hasRoom := f.store.behind.enter(f.ctx, int64(len(blocks)))
+	if !hasRoom {
+		s.giveUp(claim)
+		s.leaveGap(blocks...)
 		return
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.queue(&batch{blocks: blocks}, func(data [][]byte) error { return claim.Write(data...) })
+	s.queue(&batch{blocks: blocks}, func(data [][]byte) error { return claim.Write(data...) })
 }
 
-func (f *file) leaveGap(blocks ...*block) {
+// giveUp ends a claim, which may be nil, with nothing stored. That changes the disk, which may hang.
+func (s *saver) giveUp(claim *diskcache.SmallClaim) {
+	if claim == nil {
+		return
+	}
+	released := make(chan struct{})
+	go func() {
+		defer close(released)
+		claim.Release()
+	}()
+	s.file.disk().Write(func() { <-released })
+}
+
+func (s *saver) leaveGap(blocks ...*block) {
+	f := s.file
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.gaps = true
+	f.load.obstacle = max(f.load.obstacle, slowDisk)
 	for _, b := range blocks {
 		b.stored = false
-		f.unpin(b)
+		f.blocks.unpin(b)
 	}
 }
 
-// queue requires f.mu, and room in the queue for the batch's blocks.
-func (f *file) queue(next *batch, write func(data [][]byte) error) {
-	f.unwritten++
-	f.store.behind.jobs <- func() {
-		f.mu.Lock()
-		next.begun = true
-		f.mu.Unlock()
-		data := make([][]byte, len(next.blocks))
-		for i, b := range next.blocks {
-			data[i] = b.data
-		}
-		err := write(data)
-		if err != nil {
-			f.refuseLoad(err)
-		}
-		f.sealIfComplete()
-		f.mu.Lock()
-		for _, b := range next.blocks {
-			b.stored = b.stored && err == nil
-			f.unpin(b)
-		}
-		f.unwritten--
-		f.signal()
-		f.mu.Unlock()
-		f.store.behind.leave(int64(len(data)))
-	}
+// queue requires the file's lock, and room in the queue for the batch's blocks.
+func (s *saver) queue(next *batch, write func(data [][]byte) error) {
+	s.queued++
+	s.file.store.behind.jobs <- func() { s.write(next, write) }
 }
 
-func (f *file) sealIfComplete() {
-	if f.onDisk == nil || !f.onDisk.Sealable() || !f.sealing.CompareAndSwap(false, true) {
+func (s *saver) write(next *batch, write func(data [][]byte) error) {
+	f := s.file
+	f.mu.Lock()
+	next.begun = true
+	f.mu.Unlock()
+	data := make([][]byte, len(next.blocks))
+	for i, b := range next.blocks {
+		data[i] = b.data
+	}
+	returned := f.disk().WatchChange()
+	err := write(data)
+	returned()
+	f.load.refused(err)
+	s.sealIfComplete()
+	f.mu.Lock()
+	for _, b := range next.blocks {
+		b.stored = b.stored && err == nil
+		f.blocks.unpin(b)
+	}
+	s.queued--
+	f.signal()
+	f.mu.Unlock()
+	f.store.behind.leave(int64(len(data)))
+}
+
+func (s *saver) sealIfComplete() {
+	f, entry := s.file, s.file.entry.Load()
+	if entry == nil || !entry.Sealable() {
+		return
+	}
+	first := s.sealing.CompareAndSwap(false, true)
+	if !first {
 		return
 	}
 	f.store.flushing.Go(func() {
-		err := f.seal()
+		err := s.seal(entry)
 		if errors.Is(err, diskcache.ErrCorrupt) {
-			_ = f.damaged()
-		}
-		if f.onDisk.Sealed() { // reads now go straight to the disk, and would never use these up
-			f.dropKept(func(*block) bool { return true })
+			_ = f.check.dropDamaged()
 		}
 		f.mu.Lock()
 		defer f.mu.Unlock()
-		f.sealing.Store(false)
+		if entry.Sealed() { // reads now go straight to the disk, and would never use these up
+			f.blocks.dropKept(everyBlock)
+		}
+		s.sealing.Store(false)
 		f.signal()
 	})
 }
 
-func (f *file) seal() (err error) {
-	_ = f.store.sealSlots.Acquire(context.Background(), 1)
-	defer f.store.sealSlots.Release(1)
+func (s *saver) seal(entry *diskcache.Object) (err error) {
+	slots := s.file.store.sealSlots
+	_ = slots.Acquire(context.Background(), 1)
+	defer slots.Release(1)
 	for attempt := range sealAttempts {
-		if err = f.onDisk.Seal(); !errors.Is(err, diskcache.ErrBusy) {
+		err = entry.Seal()
+		if !errors.Is(err, diskcache.ErrBusy) {
 			break
 		}
 		time.Sleep(time.Millisecond << attempt)

@@ -3,7 +3,7 @@ package content
 import (
 	"errors"
 	"io"
-	"time"
+	"slices"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/checksum"
@@ -12,109 +12,132 @@ import (
 
 const smallAttempts = 3
 
-// planSmall plans every block, since none is served before all are verified. Any that are still
-// here from an earlier request are replaced. It requires f.mu.
-func (f *file) planSmall(keep bool) []*block {
-	for _, b := range f.blocks {
-		f.forget(b)
-		f.freeIfUnwanted(b)
+// smallEntry is what the disk cache has of a small file: its content, the claim to store it, or neither.
+type smallEntry struct {
+	content *scratch
+	claim   *diskcache.SmallClaim
+	err     error
+}
+
+func (e smallEntry) release() {
+	e.content.release()
+	if e.claim != nil {
+		e.claim.Release()
 	}
-	blocks := f.plan(0, f.blockCount())
-	for _, b := range blocks {
-		if keep && len(blocks) > 1 {
-			b.leftover = f.keep(b)
-		}
-		if b.leftover {
-			f.leftovers++
-		}
-	}
-	return blocks
 }
 
 func (r *request) fetchSmall() error {
-	buffers := make([]buffer, len(r.pending))
-	if err := r.store.pool.get(r.ctx, buffers, r.store.reclaim); err != nil {
-		return err
-	}
-	parts := make([][]byte, len(buffers))
-	for i, buf := range buffers {
-		parts[i] = buf[:r.blockLength(int64(i))]
-	}
-	claim, found := r.findSmall(parts)
-	if !found {
-		if skipped := claim == nil && r.priority == background && r.skipAllIfUnwanted(); skipped {
-			r.store.pool.put(buffers...)
+	entry := r.findSmall()
+	if entry.content == nil && entry.claim == nil && r.priority == background {
+		skipped := r.skipAllIfUnwanted()
+		if skipped {
 			return nil
 		}
-		if err := r.downloadSmall(parts); err != nil {
-			if claim != nil {
-				claim.Release()
-			}
-			r.store.pool.put(buffers...)
-			return err
-		}
+	}
+	parts, err := r.fillSmall(entry.content)
+	entry.content.release()
+	if err != nil {
+		r.save.giveUp(entry.claim)
+		return err
 	}
 	blocks := r.pending
 	r.mu.Lock()
 	for _, part := range parts {
-		if b := r.publish(part); claim == nil {
-			r.unpin(b)
+		b := r.publish(part)
+		if entry.claim == nil {
+			r.blocks.unpin(b)
 		}
 	}
 	r.mu.Unlock()
-	if claim != nil {
-		r.storeSmall(claim, blocks)
+	if entry.claim != nil {
+		r.save.storeSmall(entry.claim, blocks)
 	}
 	return nil
 }
 
-// findSmall fills parts from the disk cache, or else returns the claim to store them, if one is to be had.
-func (r *request) findSmall(parts [][]byte) (claim *diskcache.SmallClaim, found bool) {
+// fillSmall returns buffers with the file's content: a copy of stored, or else a download.
+func (r *request) fillSmall(stored *scratch) (parts [][]byte, err error) {
+	buffers := make([]buffer, len(r.pending))
+	err = r.store.pool.get(r.ctx, buffers, r.store.reclaim)
+	if err != nil {
+		return nil, err
+	}
+	parts = make([][]byte, len(buffers))
+	for i, buf := range buffers {
+		parts[i] = buf[:r.blockLength(int64(i))]
+		if stored != nil {
+			copy(parts[i], stored.data[i*blockSize:])
+		}
+	}
+	if stored == nil {
+		err = r.downloadSmall(parts)
+	}
+	if err != nil {
+		r.store.pool.put(buffers...)
+	}
+	return parts, err
+}
+
+func (r *request) findSmall() smallEntry {
 	if !r.cacheable {
-		return nil, false
+		return smallEntry{}
 	}
-	if r.disk().ReadSmall(r.key, parts...) {
-		return nil, true
-	}
-	var waitingSince time.Time
 	for {
-		claim, err := r.disk().ClaimSmall(r.key, parts...)
-		if errors.Is(err, diskcache.ErrBusy) && r.waitForClaim(&waitingSince) {
-			continue
+		entry, answered := diskcache.Change(r.disk(), r.readOrClaimSmall, smallEntry.release)
+		if !answered {
+			entry.err = diskcache.ErrOut
 		}
-		if err != nil {
-			r.refuseLoad(err)
+		if errors.Is(entry.err, diskcache.ErrBusy) {
+			patient := r.pauseForClaim()
+			if patient {
+				continue
+			}
 		}
-		return claim, claim == nil && err == nil
+		r.load.refused(entry.err)
+		return entry
 	}
 }
 
-func (r *request) skipAllIfUnwanted() bool {
+func (r *request) readOrClaimSmall() (e smallEntry) {
+	content := newScratch(r.Size)
+	// A reader has just looked, and a claim finds an entry that has come since.
+	found := r.priority != onDemand && r.disk().ReadSmall(r.key, content.data)
+	if !found {
+		e.claim, e.err = r.disk().ClaimSmall(r.key, content.data)
+	}
+	if e.claim == nil && e.err == nil {
+		e.content = content
+	} else {
+		content.release()
+	}
+	return e
+}
+
+func (r *request) skipAllIfUnwanted() (skipped bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, b := range r.pending {
-		if !unwanted(b) {
-			return false
-		}
+	if slices.ContainsFunc(r.pending, (*block).isWanted) {
+		return false
 	}
 	for len(r.pending) > 0 {
-		r.skip(r.pending[0])
+		r.skip()
 	}
 	return true
 }
 
 func (r *request) downloadSmall(parts [][]byte) (err error) {
 	for range smallAttempts {
-		err = r.fromOrigin(func() (first, count int64) { return 0, int64(len(parts)) }, func(body io.Reader) error {
+		err = r.fromOrigin(int64(len(parts)), func(body io.Reader) error {
 			var sum uint32
 			for _, part := range parts {
-				if _, err := io.ReadFull(body, part); err != nil {
+				_, err := io.ReadFull(body, part)
+				if err != nil {
 					return err
 				}
 				sum = checksum.Extend(sum, part)
 			}
 			if sum != r.CRC32C {
-				return r.checksumError()
+				return r.check.mismatch()
 			}
 			return nil
 		})

@@ -3,12 +3,19 @@ package content
 import (
 	"context"
 	"fmt"
-	"os"
-	"strconv"
+	"hash/maphash"
+	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/diskcache"
+)
+
+const (
+	// keptChecksums is how many checksums that listings lacked, at least, a Source remembers.
+	keptChecksums = 1 << 17
+	// provePatience is how long a reader waits for another's proof before it sends its own.
+	provePatience = 200 * time.Millisecond
 )
 
 // Source is a bucket that content is read from. Use it in place of the bucket that it wraps, so
@@ -19,12 +26,14 @@ type Source struct {
 	endpoint, name string
 	// A listing does not prove the right to read, and the disk cache may hold what other credentials
 	// fetched. So nothing is served from it before this mount has been allowed a Stat.
-	proven atomic.Bool
+	proven    atomic.Bool
+	proving   chan struct{} // holds a value while a Stat is under way for that
+	checksums checksums
 }
 
 // Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
 func (s *Store) Source(endpoint, name string, b bucket.Bucket) *Source {
-	return &Source{Bucket: b, store: s, endpoint: endpoint, name: name}
+	return &Source{Bucket: b, store: s, endpoint: endpoint, name: name, proving: make(chan struct{}, 1)}
 }
 
 // Stat implements bucket.Bucket.
@@ -36,84 +45,79 @@ func (src *Source) Stat(ctx context.Context, name string) (*bucket.Object, error
 	return o, err
 }
 
-// Version is what a listing or a Stat tells of a generation's content.
-type Version struct {
-	Generation, Size int64
-	CRC32C           uint32
-	HasCRC32C        bool
-}
-
-// Object is one generation of an object. It is immutable and holds no resources.
-type Object struct {
-	Source *Source
-	Name   string
-	Version
-	key       diskcache.Key
-	cacheable bool
-}
-
-// Object names a generation in the bucket.
-func (src *Source) Object(name string, v Version) *Object {
-	opts := &src.store.opts
-	path := src.name + "/" + name
-	identity := src.endpoint + "\x00" + strconv.FormatInt(v.Generation, 10) + "\x00" + path
-	return &Object{
-		Source: src, Name: name, Version: v,
-		key: diskcache.NewKey(identity, v.Size, v.CRC32C, v.HasCRC32C),
-		cacheable: opts.Disk != nil && v.Size > 0 &&
-			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
-	}
-}
-
-// Small reports whether the object is fetched and verified whole before any of it is served.
-func (o *Object) Small() bool { return o.key.Small() }
-
-// Cacheable reports whether the disk cache is on and takes this object.
-func (o *Object) Cacheable() bool { return o.cacheable }
-
-// Footprint estimates the space that the object takes in the disk cache.
-func (o *Object) Footprint() int64 { return (o.Size+4095)/4096*4096 + 128 }
-
-func (o *Object) blockCount() int64 { return (o.Size + blockSize - 1) / blockSize }
-
-func (o *Object) blockLength(index int64) int64 { return min(blockSize, o.Size-index*blockSize) }
-
-func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
-
-func (o *Object) prove(ctx context.Context) error {
-	if !o.cacheable || o.Source.proven.Load() {
+func (src *Source) prove(ctx context.Context, name string) error {
+	if src.proven.Load() {
 		return nil
 	}
-	if _, err := o.Source.Stat(ctx, o.Name); err != nil {
+	select {
+	case src.proving <- struct{}{}:
+		defer func() { <-src.proving }()
+	case <-time.After(provePatience):
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	if src.proven.Load() {
+		return nil
+	}
+	_, err := src.Stat(ctx, name)
+	if err != nil {
 		return fmt.Errorf("checking the right to read: %w", err)
 	}
 	return nil
 }
 
-// Cached returns how many of the object's bytes are in the disk cache.
-func (o *Object) Cached() int64 {
-	if !o.cacheable {
-		return 0
+// WithChecksum returns the object with the checksum that a listing left out, as one does under a
+// customer-managed key. Without it no download could be checked, nor a cache entry be found. A
+// generation that is gone gives bucket.ErrNotFound.
+func (o *Object) WithChecksum(ctx context.Context) (*Object, error) {
+	if !o.checksumUnknown {
+		return o, nil
 	}
-	return o.disk().Cached(o.key)
+	src := o.Source
+	if again := src.Object(o.Name, o.Version); !again.checksumUnknown {
+		return again, nil
+	}
+	live, err := src.Stat(ctx, o.Name)
+	if err != nil {
+		return o, err
+	}
+	if live.Generation != o.Generation {
+		return o, fmt.Errorf("generation %d of %q: %w", o.Generation, o.Name, bucket.ErrNotFound)
+	}
+	src.checksums.put(o.Name, live.Version)
+	return src.Object(o.Name, live.Version), nil
 }
 
-// Touch records a use that the kernel may serve from its own pages.
-func (o *Object) Touch() {
-	if o.cacheable {
-		o.disk().Touch(o.key)
-	}
+// checksums remembers what Stat said of generations that were listed without a checksum.
+type checksums struct {
+	mu           sync.Mutex
+	newer, older map[generationKey]bucket.Version
 }
 
-// Pin returns the sealed cache file of a large object, or nil. The caller closes it.
-func (o *Object) Pin(ctx context.Context) *os.File {
-	if !o.cacheable || o.Small() {
-		return nil
+type generationKey struct {
+	nameHash   uint64
+	generation int64
+}
+
+func keyOf(name string, generation int64) generationKey {
+	return generationKey{maphash.String(tableSeed, name), generation}
+}
+
+func (c *checksums) get(name string, generation int64) (v bucket.Version, found bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	v, found = c.newer[keyOf(name, generation)]
+	if !found {
+		v, found = c.older[keyOf(name, generation)]
 	}
-	file := o.disk().Pin(o.key)
-	if file != nil && o.prove(ctx) != nil {
-		_ = file.Close()
-		return nil
+	return v, found
+}
+
+func (c *checksums) put(name string, v bucket.Version) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.newer == nil || len(c.newer) == keptChecksums {
+		c.older, c.newer = c.newer, map[generationKey]bucket.Version{}
 	}
-	return file
+	c.newer[keyOf(name, v.Generation)] = v
 }

@@ -4,7 +4,9 @@
 // arrives and hands it to the disk cache behind them. Demand never waits for a download slot,
 // read-ahead takes one only if it is free, and whole-file loads queue for a share of them.
 //
-// Locks: a table shard, then a file, then the pool. None is held across I/O.
+// Calls to the disk cache have a deadline, except its writes, which only their own queue waits for.
+//
+// Locks, in order: a table shard, a file, the pool. None is held across I/O.
 package content
 
 import (
@@ -98,18 +100,22 @@ func (s *Store) Close() {
 	s.startMu.Lock()
 	s.stop()
 	s.startMu.Unlock()
+	patience := closePatience
+	if s.opts.Disk != nil && s.opts.Disk.Trouble() != nil {
+		patience = 0
+	}
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
 		s.tasks.Wait()
 		s.behind.close()
 		s.flushing.Wait()
-		s.files.each(func(f *file) { f.dropKept(func(*block) bool { return true }) })
+		s.files.each(func(f *file) { f.expire(-1) })
 		s.pool.close()
 	}()
 	select {
 	case <-done:
-	case <-time.After(closePatience):
+	case <-time.After(patience):
 	}
 }
 
@@ -122,6 +128,23 @@ func (s *Store) spawn(task func()) bool {
 	}
 	s.tasks.Go(task)
 	return true
+}
+
+func (s *Store) maxRequestBlocks() int64 { return max(s.opts.MaxRequest/blockSize, 1) }
+
+func (s *Store) releaseSlots(p priority) {
+	if p >= ahead {
+		s.slots.Release(1)
+	}
+	if p == background {
+		s.backgroundSlots.Release(1)
+	}
+}
+
+func (s *Store) buffer(ctx context.Context) (buffer, error) {
+	var one [1]buffer
+	err := s.pool.get(ctx, one[:], s.reclaim)
+	return one[0], err
 }
 
 // Stats counts the reads that reached the store. The kernel serves its own hits unseen.

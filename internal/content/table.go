@@ -1,7 +1,6 @@
 package content
 
 import (
-	"context"
 	"hash/maphash"
 	"maps"
 	"slices"
@@ -43,13 +42,12 @@ func (s *Store) open(o *Object) *file {
 		if shard.files == nil {
 			shard.files = map[diskcache.Key]*file{}
 		}
-		f = &file{store: s, Object: o, blocks: map[int64]*block{}}
-		f.ctx, f.cancel = context.WithCancelCause(s.ctx)
+		f = newFile(s, o)
 		shard.files[o.key] = f
 	}
 	f.users.Add(1)
 	shard.Unlock()
-	f.findOnDisk.Do(f.openDisk)
+	f.findEntry()
 	return f
 }
 
@@ -89,7 +87,8 @@ func (s *Store) tidy() {
 		case <-ticker.C:
 		}
 		idle := keepIdle
-		if s.kept.refused.Swap(false) {
+		short := s.kept.refused.Swap(false)
+		if short {
 			idle = keepIdleWhenShort
 		}
 		s.files.each(func(f *file) {
@@ -109,7 +108,7 @@ func (s *Store) retireIfIdle(f *file) {
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if len(f.blocks) == 0 && len(f.streams) == 0 {
+	if len(f.blocks.byIndex) == 0 && len(f.ahead.streams) == 0 {
 		delete(shard.files, f.key)
 		f.cancel(nil)
 	}
@@ -119,7 +118,9 @@ func (s *Store) retireIfIdle(f *file) {
 func (s *Store) reclaim() {
 	wanted := s.kept.limit / 8
 	s.files.each(func(f *file) {
-		f.dropKept(func(b *block) bool {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.blocks.dropKept(func(b *block) bool {
 			if b.data == nil || b.pins > 0 || wanted == 0 {
 				return false
 			}

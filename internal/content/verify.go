@@ -3,6 +3,7 @@ package content
 import (
 	"errors"
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -10,44 +11,24 @@ import (
 )
 
 // The kernel swallows the error of a read that it made ahead, and repeats a read that failed. So a
-// failure stands for a moment: otherwise damage would go unreported, and an outage be waited out twice.
+// failure lasts for a moment: otherwise damage would go unreported, and an outage be waited out twice.
 const (
-	outageStands     = 250 * time.Millisecond
-	damageStands     = time.Second
+	outageLasts = 250 * time.Millisecond
+	damageLasts = time.Second
+	// damageAwaitsRead is how long damage lasts if no reader has been told of it yet.
 	damageAwaitsRead = 10 * time.Second
 )
 
-type failure struct {
-	err    error
-	until  time.Time
-	damage bool
-}
+// checker verifies one file's downloads, and remembers its last failure.
+type checker struct {
+	file      *file
+	anyServed atomic.Bool
+	damages   atomic.Int64
 
-func (x *failure) current() bool { return x.err != nil && time.Now().Before(x.until) }
-
-func (x *failure) noteOutage(err error) {
-	if errors.Is(err, bucket.ErrUnavailable) && !x.current() {
-		*x = failure{err: err, until: time.Now().Add(outageStands)}
-	}
-}
-
-// mayUseDisk reports whether a read is to try the disk cache, if some or all of its blocks are in memory.
-func (x *failure) mayUseDisk(some, all bool) bool {
-	if x.current() {
-		return !x.damage && !all
-	}
-	return !some
-}
-
-// report returns the error for a read. Only damage fails one whose blocks are in memory.
-func (x *failure) report(inMemory bool) error {
-	if !x.current() || inMemory && !x.damage {
-		return nil
-	}
-	if soon := time.Now().Add(damageStands); soon.Before(x.until) {
-		x.until = soon
-	}
-	return x.err
+	// Guarded by the file's lock.
+	sum       runningSum
+	failure   error
+	failUntil time.Time
 }
 
 // runningSum builds an object's checksum from its blocks in any order. Ranges carry no checksum
@@ -58,58 +39,84 @@ type runningSum struct {
 	crc   uint32
 }
 
-// addToSum fails if the block completes a sum that is wrong.
-func (f *file) addToSum(index int64, crc uint32) error {
+// failing, damaged, noteFailure and report require the file's lock.
+
+func (c *checker) failing() bool { return c.failure != nil && time.Now().Before(c.failUntil) }
+
+func (c *checker) damaged() bool { return c.failing() && errors.Is(c.failure, bucket.ErrChecksum) }
+
+func (c *checker) noteFailure(err error) {
+	if errors.Is(err, bucket.ErrUnavailable) && !c.failing() {
+		c.failure, c.failUntil = err, time.Now().Add(outageLasts)
+	}
+}
+
+// report returns the error for a read. Only damage fails one whose blocks are in memory.
+func (c *checker) report(inMemory bool) error {
+	if !c.failing() || inMemory && !c.damaged() {
+		return nil
+	}
+	if soon := time.Now().Add(damageLasts); soon.Before(c.failUntil) {
+		c.failUntil = soon
+	}
+	return c.failure
+}
+
+// add fails if the block completes a sum that is wrong.
+func (c *checker) add(index int64, crc uint32) error {
+	f := c.file
 	if !f.HasCRC32C {
 		return nil
 	}
 	share := checksum.Shift(crc, f.Size-index*blockSize-f.blockLength(index))
 	f.mu.Lock()
-	wrong := false
-	if sum := &f.sum; !sum.seen.has(index) {
-		sum.seen.set(index)
-		sum.crc ^= share
-		if sum.count++; sum.count == f.blockCount() {
-			wrong, *sum = sum.crc != f.CRC32C, runningSum{}
-		}
+	if !c.sum.seen.has(index) {
+		c.sum.seen.set(index)
+		c.sum.crc ^= share
+		c.sum.count++
+	}
+	sum := c.sum
+	complete := sum.count == f.blockCount()
+	if complete {
+		c.sum = runningSum{}
 	}
 	f.mu.Unlock()
-	if wrong {
-		return f.damaged()
+	if complete && sum.crc != f.CRC32C {
+		return c.dropDamaged()
 	}
 	return nil
 }
 
-// serve ends a read, and fails it if damage has been found since it began.
-func (f *file) serve(damagesBefore int64) error {
-	if !f.served.Load() {
-		f.served.Store(true)
+// served ends a read, and fails it if damage has been found since it began.
+func (c *checker) served(damagesBefore int64) error {
+	if !c.anyServed.Load() {
+		c.anyServed.Store(true)
 	}
-	if f.damages.Load() != damagesBefore {
-		return f.checksumError()
+	if c.damages.Load() != damagesBefore {
+		return c.mismatch()
 	}
 	return nil
 }
 
-func (f *file) checksumError() error {
-	return fmt.Errorf("downloading %q: %w", f.Name, bucket.ErrChecksum)
+func (c *checker) mismatch() error {
+	return fmt.Errorf("downloading %q: %w", c.file.Name, bucket.ErrChecksum)
 }
 
-// damaged drops every copy of the object, and fails its readers: they may have seen a wrong byte.
-func (f *file) damaged() error {
-	err := f.checksumError()
+// dropDamaged drops every copy of the object, and fails its readers: they may have seen a wrong byte.
+func (c *checker) dropDamaged() error {
+	f, err := c.file, c.mismatch()
 	f.mu.Lock()
-	if f.damages.Add(1); f.served.Swap(false) {
-		f.failure = failure{err: err, until: time.Now().Add(damageAwaitsRead), damage: true}
+	c.damages.Add(1)
+	hadReaders := c.anyServed.Swap(false)
+	if hadReaders {
+		c.failure, c.failUntil = err, time.Now().Add(damageAwaitsRead)
 	}
-	for _, b := range f.blocks {
-		f.forget(b)
-		f.freeIfUnwanted(b)
-	}
-	f.sum, f.loadErr, f.loadedAt = runningSum{}, err, time.Time{}
+	c.sum = runningSum{}
+	f.blocks.hideAll()
+	f.load.err, f.load.endedAt = err, time.Time{}
 	f.mu.Unlock()
 	if f.cacheable {
-		f.disk().Remove(f.key)
+		f.disk().Write(func() { f.disk().Remove(f.key) })
 	}
 	f.store.opts.Log.Error("a download did not match its checksum and was dropped; read the file again", "bucket", f.Source.name, "object", f.Name)
 	f.store.opts.OnDamage(f.Object)

@@ -20,7 +20,7 @@ type Service interface {
 	// Status reports once or, for a watch, until ctx ends.
 	Status(ctx context.Context, r StatusRequest, report func(Status)) error
 	Warm(ctx context.Context, r WarmRequest, report func(Progress)) error
-	Invalidate(r InvalidateRequest)
+	Invalidate(ctx context.Context, r InvalidateRequest)
 	// Connected is false once the kernel has let go, and may have given the device number to another mount.
 	Connected() bool
 }
@@ -82,6 +82,7 @@ type Status struct {
 	PrefetchedBytes   int64 `json:"prefetched_bytes"`
 	PrefetchUsedBytes int64 `json:"prefetch_used_bytes"`
 	UncommittedFiles  int   `json:"uncommitted_files"`
+	SpoolBytes        int64 `json:"spool_bytes"`
 
 	Advice []string `json:"advice"`
 }
@@ -97,6 +98,8 @@ type FileCacheStatus struct {
 	Evictions      int64  `json:"evictions"`
 	EvictedBytes   int64  `json:"evicted_bytes"`
 	DamagedEntries int64  `json:"damaged_entries"`
+	// Disk is "working", or else says why the disk is being left out.
+	Disk string `json:"disk"`
 }
 
 // MetadataStatus covers the stat and type caches.
@@ -127,4 +130,14 @@ func peerUID(conn net.Conn) (uid int, err error) {
 		return 0, fmt.Errorf("cannot tell who is at the other end of %s", conn.LocalAddr())
 	}
 	return int(cred.Uid), nil
+}
+
+// Listens reports whether some process has the socket of the mount whose device is MAJOR:MINOR.
+func Listens(device string) bool {
+	conn, err := new(net.Dialer).DialContext(context.Background(), "unix", Address(device))
+	if err != nil {
+		return false
+	}
+	_ = conn.Close()
+	return true
 }

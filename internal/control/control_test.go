@@ -38,7 +38,7 @@ func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) erro
 	return nil
 }
 
-func (echo) Invalidate(InvalidateRequest) {}
+func (echo) Invalidate(context.Context, InvalidateRequest) {}
 
 func (echo) Connected() bool { return true }
 

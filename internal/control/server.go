@@ -111,8 +111,8 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("POST /status", streamed(service.Status))
 	mux.Handle("POST /warm", streamed(service.Warm))
-	mux.Handle("POST /invalidate", streamed(func(_ context.Context, r InvalidateRequest, _ func(Progress)) error {
-		service.Invalidate(r)
+	mux.Handle("POST /invalidate", streamed(func(ctx context.Context, r InvalidateRequest, _ func(Progress)) error {
+		service.Invalidate(ctx, r)
 		return nil
 	}))
 	mux.HandleFunc("GET /done", func(w http.ResponseWriter, _ *http.Request) {

@@ -1,10 +1,16 @@
 // Package diskcache keeps immutable content on disk, shared between processes and bounded in size.
 //
 // It uses only files and open-file-description locks, and never waits for a lock without a deadline.
-// Whatever is damaged or missing is a miss. docs/cache-format.md describes the files.
+// Whatever is damaged or missing is a miss. A call to the disk itself can hang, so callers that must
+// not wait go through Read and Change (health.go).
+//
+// Locks, in order: entry.mu, handles.mu, handle.mu. The others are held alone.
+//
+// docs/cache-format.md describes the files.
 package diskcache
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -27,7 +33,8 @@ var (
 )
 
 const (
-	tidyInterval = 500 * time.Millisecond
+	defaultMaxFiles = 4096
+	tidyInterval    = 500 * time.Millisecond
 	// warningGap is how long the cache must work before its next failure is worth a new warning.
 	warningGap = time.Minute
 )
@@ -37,20 +44,25 @@ type Options struct {
 	Dir   string
 	Limit int64 // math.MaxInt64 takes what the disk has, less a floor
 	Epoch bool  // keep a stable share of a data set that does not fit, instead of plain LRU
-	Log   *slog.Logger
+	// MaxFiles bounds the descriptors that stay open; 0 is the default.
+	MaxFiles int
+	Log      *slog.Logger
 	// Fail, if set, is asked before each change to the disk, and its error replaces that call.
 	Fail func(call string) error
 }
 
 // Cache is one process's view of a cache directory.
 type Cache struct {
-	opts    Options
-	home    atomic.Pointer[home]
-	homeMu  sync.Mutex // serialises reopening
-	victims victims
-	recency recency
-	handles handles
-	epoch   *epochPolicy // nil for LRU
+	opts        Options
+	home        atomic.Pointer[home]
+	homeMu      sync.Mutex // serialises reopening
+	victims     victims
+	recency     recency
+	handles     handles
+	epoch       *epochPolicy // nil for LRU
+	health      health
+	smallClaims atomic.Int64
+	lastStats   atomic.Pointer[Stats]
 
 	evictions, evictedBytes, refusals, damaged atomic.Int64
 	lastTrouble                                atomic.Int64
@@ -82,7 +94,10 @@ func attach(opts Options) (*Cache, error) {
 	if opts.Log == nil {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
+	opts.MaxFiles = cmp.Or(opts.MaxFiles, defaultMaxFiles)
 	c := &Cache{opts: opts, rescan: make(chan struct{}, 1)}
+	c.health.logged, c.handles.limit = Working, min(max(opts.MaxFiles/2, 1), maxHandles)
+	c.lastStats.Store(new(Stats))
 	c.ctx, c.stop = context.WithCancel(context.Background())
 	c.home.Store(h)
 	if opts.Epoch {
@@ -92,13 +107,17 @@ func attach(opts Options) (*Cache, error) {
 	return c, nil
 }
 
-// Close saves recency and closes every descriptor.
+// Close saves recency and closes every descriptor, unless the disk hangs.
 func (c *Cache) Close() {
 	c.stop()
-	c.tasks.Wait()
-	c.saveRecency()
-	c.handles.closeIf(func(*handle) bool { return true })
-	c.home.Load().close()
+	finish := func() struct{} {
+		c.tasks.Wait()
+		c.saveRecency()
+		c.handles.closeIf(func(*handle) bool { return true })
+		c.home.Load().close()
+		return struct{}{}
+	}
+	guard(c, &c.health.hungChanges, finish, nil)
 }
 
 // Local reports whether the cache is on a file system of this machine.
@@ -113,16 +132,20 @@ type Stats struct {
 	Evictions, EvictedBytes int64
 	Refusals                int64 // writes that found no room or were not admitted
 	Damaged                 int64
+	Condition               Condition
 }
 
-// Stats never waits for another process.
+// Stats never waits for another process. While the disk is out, it gives the last known space.
 func (c *Cache) Stats() Stats {
-	used, capacity := c.space()
-	return Stats{
-		Used: used, Capacity: capacity,
-		Evictions: c.evictions.Load(), EvictedBytes: c.evictedBytes.Load(),
-		Refusals: c.refusals.Load(), Damaged: c.damaged.Load(),
-	}
+	Read(c, func() (s Stats) {
+		s.Used, s.Capacity = c.space()
+		c.lastStats.Store(&s)
+		return s
+	}, nil)
+	s := *c.lastStats.Load()
+	s.Evictions, s.EvictedBytes, s.Refusals, s.Damaged = c.evictions.Load(), c.evictedBytes.Load(), c.refusals.Load(), c.damaged.Load()
+	s.Condition = c.Condition()
+	return s
 }
 
 func (c *Cache) tidy() {
@@ -133,6 +156,9 @@ func (c *Cache) tidy() {
 		case <-c.ctx.Done():
 			return
 		case <-ticker.C:
+			if c.Condition() == Failing {
+				c.probe()
+			}
 			c.handles.closeIf((*handle).expendable)
 			c.saveRecencyIfDue()
 		}
@@ -156,6 +182,7 @@ func (c *Cache) report(err error) error {
 	case errors.Is(err, ErrNoRoom):
 		c.refusals.Add(1)
 	default:
+		c.noteReadError(err)
 		now := time.Now().UnixNano()
 		if now-c.lastTrouble.Swap(now) > int64(warningGap) {
 			c.opts.Log.Warn("the file cache cannot be written; reads go on from the bucket", "dir", c.opts.Dir, "error", err)

@@ -115,11 +115,32 @@ func (e *entry) readAt(p []byte, off int64) bool {
 			return true
 		}
 		if !errors.Is(err, os.ErrClosed) { // a descriptor may be taken away at any time
-			e.discard(h)
+			e.cache.noteReadError(err)
+			if e.cache.Condition() != Failing {
+				e.discard(h)
+			}
 			break
 		}
 	}
 	return false
+}
+
+// readNow is readAt for what has been checked and lies in the page cache.
+func (e *entry) readNow(p []byte, off int64) bool {
+	h := e.handle.Load()
+	if h == nil {
+		return false
+	}
+	for block := off / BlockSize; block*BlockSize < off+int64(len(p)); block++ {
+		if !h.isChecked(block) {
+			return false
+		}
+	}
+	read := h.readNow(p, off)
+	if read {
+		e.noteRead(h, int64(len(p)))
+	}
+	return read
 }
 
 func (e *entry) noteRead(h *handle, bytes int64) {

@@ -6,7 +6,10 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/checksum"
 )
@@ -23,6 +26,7 @@ var scratchBlocks = sync.Pool{New: func() any { return new([BlockSize]byte) }}
 type handle struct {
 	name   name // as partial or segment, even once sealed
 	file   *os.File
+	raw    syscall.RawConn // of file
 	sealed atomic.Bool
 	closed atomic.Bool
 
@@ -38,6 +42,7 @@ type handle struct {
 
 func newHandle(n name, file *os.File, sealed bool) *handle {
 	h := &handle{name: n, file: file}
+	h.raw, _ = file.SyscallConn() // it fails only for a nil file
 	if h.sealed.Store(sealed); !sealed {
 		h.checked = make([]atomic.Uint64, (n.blocks()+63)/64)
 		h.claimed = map[int64]struct{}{}
@@ -89,6 +94,29 @@ func (h *handle) has(block int64) (bool, error) {
 	return true, nil
 }
 
+// nowRead is a read that does not wait. It is pooled, so that a hit allocates nothing.
+type nowRead struct {
+	parts [1][]byte
+	off   int64
+	got   int
+	call  func(fd uintptr)
+}
+
+var nowReads = sync.Pool{New: func() any {
+	r := new(nowRead)
+	r.call = func(fd uintptr) { r.got, _ = unix.Preadv2(int(fd), r.parts[:], r.off, unix.RWF_NOWAIT) }
+	return r
+}}
+
+func (h *handle) readNow(p []byte, off int64) bool {
+	r := nowReads.Get().(*nowRead)
+	defer nowReads.Put(r)
+	r.parts[0], r.off = p, off
+	err := h.raw.Control(r.call)
+	r.parts[0] = nil
+	return err == nil && r.got == len(p)
+}
+
 func (h *handle) busy() bool {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -102,8 +130,9 @@ func (h *handle) expendable() bool {
 
 // handles bounds the descriptors that entries hold.
 type handles struct {
-	mu   sync.Mutex
-	open map[*handle]struct{}
+	limit int
+	mu    sync.Mutex
+	open  map[*handle]struct{}
 }
 
 func (s *handles) add(h *handle) {
@@ -112,7 +141,7 @@ func (s *handles) add(h *handle) {
 	if s.open == nil {
 		s.open = map[*handle]struct{}{}
 	}
-	for len(s.open) >= maxHandles {
+	for len(s.open) >= s.limit {
 		var oldest *handle
 		for other := range s.open {
 			if (oldest == nil || other.usedAt.Load() < oldest.usedAt.Load()) && !other.busy() {

@@ -16,6 +16,7 @@ type Object struct {
 	cache *Cache
 	key   Key
 	one   *entry // nil when split
+	fits  bool
 
 	mu       sync.Mutex
 	segments map[int64]*entry
@@ -25,9 +26,9 @@ type Object struct {
 func (c *Cache) Object(k Key) *Object {
 	o := &Object{cache: c, key: k}
 	if k.hasCRC && (c.exists(k.name(whole)) || c.exists(k.name(partial)) || c.Fits(k.size)) {
-		o.one = &entry{cache: c, name: k.name(partial)}
+		o.one, o.fits = &entry{cache: c, name: k.name(partial)}, true
 	} else {
-		o.segments = map[int64]*entry{}
+		o.segments, o.fits = map[int64]*entry{}, c.Fits(k.size)
 	}
 	return o
 }
@@ -38,8 +39,8 @@ func (c *Cache) Fits(bytes int64) bool {
 	return bytes <= capacity-capacity/16
 }
 
-// Fits reports whether the whole object can be in the cache at once.
-func (o *Object) Fits() bool { return o.one != nil || o.cache.Fits(o.key.size) }
+// Fits reports whether the whole object can be in the cache at once. It does not go to the disk.
+func (o *Object) Fits() bool { return o.fits }
 
 // locate returns the entry that holds block, and the object's block at which that entry starts.
 func (o *Object) locate(block int64) (e *entry, base int64) {
@@ -57,7 +58,12 @@ func (o *Object) locate(block int64) (e *entry, base int64) {
 }
 
 // ReadAt fills p, which must end within the object, and reports whether all of it was cached.
-func (o *Object) ReadAt(p []byte, off int64) bool {
+func (o *Object) ReadAt(p []byte, off int64) bool { return o.read(p, off, (*entry).readAt) }
+
+// ReadNow is ReadAt for what the kernel has in memory. It never waits for the disk.
+func (o *Object) ReadNow(p []byte, off int64) bool { return o.read(p, off, (*entry).readNow) }
+
+func (o *Object) read(p []byte, off int64, from func(*entry, []byte, int64) bool) bool {
 	if off < 0 || int64(len(p)) > o.key.size-off {
 		return false
 	}
@@ -65,7 +71,7 @@ func (o *Object) ReadAt(p []byte, off int64) bool {
 		e, base := o.locate(off / BlockSize)
 		inner := off - base*BlockSize
 		n := min(int64(len(p)), e.name.size-inner)
-		if !e.readAt(p[:n], inner) {
+		if !from(e, p[:n], inner) {
 			return false
 		}
 		p, off = p[n:], off+n
@@ -129,6 +135,11 @@ func (c *Cache) Pin(k Key) *os.File {
 	n := k.name(whole)
 	file := c.openWhole(n)
 	if file == nil {
+		return nil
+	}
+	works := c.deviceWorks(n)
+	if !works {
+		_ = file.Close()
 		return nil
 	}
 	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early

@@ -29,7 +29,11 @@ func (c *Cache) Touch(k Key) {
 	n := k.name(whole)
 	c.touch(n)
 	// The caller does not know whether k is cached, and the epoch policy must not take a miss for a hit.
-	if c.epoch != nil && c.exists(n) {
+	if c.epoch == nil {
+		return
+	}
+	cached, _ := Read(c, func() bool { return c.exists(n) }, nil)
+	if cached {
 		c.epoch.record(n, n.size, true)
 	}
 }

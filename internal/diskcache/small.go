@@ -1,12 +1,16 @@
 package diskcache
 
 import (
+	"errors"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/checksum"
 )
+
+// resolveCached is RESOLVE_CACHED: open fails instead of waiting for the disk.
+const resolveCached = 0x20
 
 // ReadSmall fills parts, whose lengths add up to k's size, and reports whether they hold k's content.
 func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
@@ -19,7 +23,7 @@ func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
 		return false
 	}
 	defer unix.Close(fd)
-	if !readsRight(fd, n, parts) {
+	if !c.readsRight(fd, n, parts) {
 		return false
 	}
 	c.touch(n)
@@ -27,8 +31,44 @@ func (c *Cache) ReadSmall(k Key, parts ...[]byte) bool {
 	return true
 }
 
-func readsRight(fd int, n name, parts [][]byte) bool {
-	if got, err := unix.Preadv(fd, parts, 0); err != nil || int64(got) != n.size {
+// Outcome is the result of a read that must not wait.
+type Outcome uint8
+
+// The outcomes.
+const (
+	Miss Outcome = iota
+	Hit
+	WouldWait // for the disk, or this kernel or file system cannot tell
+)
+
+// ReadSmallNow is ReadSmall for what the kernel has in memory.
+func (c *Cache) ReadSmallNow(k Key, p []byte) Outcome {
+	n, fd := k.name(whole), -1
+	err := withFd(c.home.Load().dir, func(root int) (err error) {
+		how := unix.OpenHow{Flags: unix.O_RDONLY | unix.O_NONBLOCK | unix.O_NOATIME | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS | resolveCached}
+		fd, err = unix.Openat2(root, n.shard()+"/"+n.String(), &how)
+		return err
+	})
+	if errors.Is(err, unix.ENOENT) {
+		return Miss
+	}
+	if err != nil {
+		return WouldWait
+	}
+	defer unix.Close(fd)
+	got, err := unix.Preadv2(fd, [][]byte{p}, 0, unix.RWF_NOWAIT)
+	if err != nil || got != len(p) || checksum.Of(p) != n.crc {
+		return WouldWait
+	}
+	c.touch(n)
+	c.epoch.record(n, n.size, true)
+	return Hit
+}
+
+func (c *Cache) readsRight(fd int, n name, parts [][]byte) bool {
+	got, err := unix.Preadv(fd, parts, 0)
+	if err != nil || int64(got) != n.size {
+		c.noteReadError(err)
 		return false
 	}
 	var sum uint32
@@ -55,6 +95,9 @@ func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
 	if c.epoch != nil && !c.exists(n) && !c.admits(n, n.size) {
 		return nil, c.report(ErrNoRoom)
 	}
+	if c.smallClaims.Load() >= int64(c.opts.MaxFiles/2) { // each holds a descriptor for as long as its download takes
+		return nil, ErrBusy
+	}
 	for range 2 {
 		file, err := c.create(n)
 		if err != nil {
@@ -66,9 +109,10 @@ func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
 		}
 		st, same := c.names(n, file)
 		if same && st.Size == 0 {
+			c.smallClaims.Add(1)
 			return &SmallClaim{c, n, file}, nil
 		}
-		right := readsRight(int(file.Fd()), n, parts)
+		right := c.readsRight(int(file.Fd()), n, parts)
 		if !right {
 			c.discardDamaged(n, file)
 		}
@@ -90,6 +134,7 @@ func (s *SmallClaim) Write(parts ...[]byte) error {
 		s.Release()
 		return c.report(err)
 	}
+	c.smallClaims.Add(-1)
 	return c.report(s.file.Close())
 }
 
@@ -106,5 +151,6 @@ func (s *SmallClaim) Release() {
 	if _, same := s.cache.names(s.name, s.file); same {
 		s.cache.remove(s.name)
 	}
+	s.cache.smallClaims.Add(-1)
 	_ = s.file.Close()
 }

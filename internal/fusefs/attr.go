@@ -9,10 +9,12 @@ import (
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
 const (
-	// forever is the life of attributes. A node is one generation, so only its name can go stale.
+	// forever is the longest life that the kernel is given for anything.
 	forever = 20 * 365 * 24 * time.Hour
 	// ioSize is st_blksize, which many programs take for the size of their buffers.
 	ioSize = 128 << 10
@@ -20,7 +22,7 @@ const (
 
 var fileTypes = [...]uint32{index.Absent: 0, index.File: syscall.S_IFREG, index.Symlink: syscall.S_IFLNK, index.Dir: syscall.S_IFDIR}
 
-func fillAttr(out *fuse.Attr, a *namespace.Attr) {
+func fillAttr(out *fuse.Attr, a *nodes.Attr) {
 	t := time.Unix(0, a.Mtime)
 	seconds, nanos := uint64(t.Unix()), uint32(t.Nanosecond())
 	*out = fuse.Attr{
@@ -33,62 +35,79 @@ func fillAttr(out *fuse.Attr, a *namespace.Attr) {
 	}
 }
 
+// attrLife makes the kernel ask about an open file again, which may have grown. Of anything else only the name can go stale.
+func attrLife(info *nodes.Info) time.Duration {
+	if info.Kind != index.File {
+		return forever
+	}
+	return min(max(info.Valid, namespace.MinAttrLife), forever)
+}
+
 // fillEntry makes a negative entry of an Info without an ID.
-func (fs *fileSystem) fillEntry(out *fuse.EntryOut, info *namespace.Info) {
+func (fs *fileSystem) fillEntry(out *fuse.EntryOut, info *nodes.Info) {
 	if !fs.opts.NoKernelEntries {
 		out.SetEntryTimeout(min(info.Valid, forever))
 	}
 	if info.ID != 0 {
 		out.NodeId, out.Generation = uint64(info.ID), info.Ino
-		out.SetAttrTimeout(forever)
+		out.SetAttrTimeout(attrLife(info))
 		fillAttr(&out.Attr, &info.Attr)
 	}
 }
 
 func (fs *fileSystem) Lookup(interrupt <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
-	c := fs.begin(opLookup, interrupt, in)
-	info, err := fs.ns.Lookup(c.caller, c.node, name)
-	if fs.fillEntry(out, &info); err == nil && info.ID == 0 {
-		c.end(refusal(syscall.ENOENT))
+	var absent bool
+	status := fs.serve(opLookup, interrupt, in, func(c call) error {
+		info, err := fs.ns.Lookup(c.caller, c.node, name)
+		fs.fillEntry(out, &info)
+		absent = err == nil && info.ID == 0
+		if absent {
+			return refusal(syscall.ENOENT)
+		}
+		return err
+	})
+	if absent { // an entry without a node, which the kernel can cache
 		return fuse.OK
 	}
-	return c.end(err)
+	return status
 }
 
 func (fs *fileSystem) Forget(id, lookups uint64) {
 	start := time.Now()
-	fs.ns.Forget(fs.node(id), uint32(lookups))
+	if n := fs.node(id); n != nil {
+		fs.ns.Forget(n, uint32(lookups))
+	}
 	fs.ops[opForget].Done(start, 0)
 }
 
 func (fs *fileSystem) GetAttr(interrupt <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	c := fs.begin(opGetAttr, interrupt, &in.InHeader)
-	return c.end(c.getAttr(out))
+	return fs.serve(opGetAttr, interrupt, &in.InHeader, func(c call) error {
+		info, err := fs.ns.GetAttr(c.caller, c.node)
+		fillAttrOut(out, &info)
+		return err
+	})
 }
 
-func (c call) getAttr(out *fuse.AttrOut) error {
-	a, err := c.fs.ns.GetAttr(c.caller, c.node)
-	out.SetTimeout(forever)
-	fillAttr(&out.Attr, &a)
-	return err
+func fillAttrOut(out *fuse.AttrOut, info *nodes.Info) {
+	out.SetTimeout(attrLife(info))
+	fillAttr(&out.Attr, &info.Attr)
 }
 
 func (fs *fileSystem) SetAttr(interrupt <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	c := fs.begin(opSetAttr, interrupt, &in.InHeader)
-	if err := c.setAttr(in); err != nil {
-		return c.end(err)
-	}
-	return c.end(c.getAttr(out))
+	return fs.serve(opSetAttr, interrupt, &in.InHeader, func(c call) error {
+		err := c.setAttr(in)
+		info := fs.ns.Nodes.Describe(c.node)
+		fillAttrOut(out, &info)
+		return err
+	})
 }
 
 func (c call) setAttr(in *fuse.SetAttrIn) error {
 	ns, by := c.fs.ns, c.process(0)
 	if size, ok := in.GetSize(); ok {
-		truncate := ns.TruncateClosed
-		if fh, ok := in.GetFh(); ok && handle(fh).access().Write {
-			truncate = ns.Truncate
-		}
-		if err := truncate(c.caller, c.node, int64(size), by); err != nil {
+		fh, _ := in.GetFh()
+		err := c.truncate(openfile.Handle(fh), int64(size), by)
+		if err != nil {
 			return err
 		}
 	}

@@ -3,41 +3,49 @@ package fusefs
 import (
 	"context"
 	"errors"
-	"os"
-	"strconv"
-	"strings"
+	"fmt"
+	"maps"
 	"sync"
 	"time"
 
-	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sys/unix"
-
-	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 const (
-	// The kernel reports only a caller's first signal, so a fatal one that follows must be looked for.
-	killPoll = 100 * time.Millisecond
-	// unseenGrace is how long an interrupted caller waits on, if its signals cannot be seen from here.
-	unseenGrace = 5 * time.Second
+	// watchPoll is how often a waiting caller is looked at once it has had a signal, or its deadline has
+	// passed. The kernel reports only the first signal, so a fatal one that follows must be looked for.
+	watchPoll = 100 * time.Millisecond
+	// The kernel repeats a failed lookup or read at once. Such a repeat gets only this share of the deadline.
+	repeatFollows = 100 * time.Millisecond
+	repeatDivisor = 32
 )
 
-// caller is a context that ends when the thread behind a request is being killed. A signal that the
-// thread handles must not fail its call. Watching has a cost, so it starts only if someone waits.
+// request is what a caller is waiting for.
+type request struct {
+	thread     uint32 // 0 if it has no ID here
+	node       uint64
+	start      time.Time
+	repeatable bool
+}
+
+// caller is a context that ends when the thread behind a request is being killed, or has waited out an
+// outage. A signal that the thread handles must not fail its call. Watching has a cost, so it starts
+// only if someone waits.
 type caller struct {
+	request
+	fs        *fileSystem
 	interrupt <-chan struct{}
-	thread    uint32
 
 	mu      sync.Mutex
 	watched context.Context
-	cancel  context.CancelFunc
+	cancel  context.CancelCauseFunc
 }
 
 var callers = sync.Pool{New: func() any { return new(caller) }}
 
-func newCaller(interrupt <-chan struct{}, thread uint32) *caller {
+func newCaller(fs *fileSystem, interrupt <-chan struct{}, r request) *caller {
 	c := callers.Get().(*caller)
-	c.interrupt, c.thread = interrupt, thread
+	c.request, c.fs, c.interrupt = r, fs, interrupt
 	return c
 }
 
@@ -46,7 +54,7 @@ func (c *caller) release() {
 	if c.current() == context.Background() {
 		callers.Put(c)
 	} else {
-		c.cancel()
+		c.cancel(nil)
 	}
 }
 
@@ -67,60 +75,75 @@ func (c *caller) Done() <-chan struct{} {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.watched == nil {
-		c.watched, c.cancel = context.WithCancel(context.Background())
-		go c.watch()
+		c.watched, c.cancel = context.WithCancelCause(context.Background())
+		go func() { c.cancel(c.watch()) }()
 	}
 	return c.watched.Done()
 }
 
-func (c *caller) watch() {
-	defer c.cancel()
-	select {
-	case <-c.watched.Done():
-		return
-	case <-c.interrupt:
+// watch returns why the caller is to stop waiting.
+func (c *caller) watch() error {
+	repeat := c.repeatable && c.fs.outages.justMet(c.request)
+	patience := c.fs.opts.Deadline
+	if repeat {
+		patience /= repeatDivisor
 	}
-	for since := time.Now(); ; {
-		pending, err := strconv.ParseUint(statusField(c.thread, "SigPnd"), 16, 64)
-		// Whatever signal ends a process, each of its threads gets SIGKILL.
-		if err == nil && pending&(1<<(unix.SIGKILL-1)) != 0 || err != nil && time.Since(since) > unseenGrace {
-			return
-		}
+	look := time.NewTimer(patience - time.Since(c.start))
+	defer look.Stop()
+	if patience == 0 {
+		look.Stop()
+	}
+	for interrupt := c.interrupt; ; look.Reset(watchPoll) {
 		select {
 		case <-c.watched.Done():
-			return
-		case <-time.After(killPoll):
+			return nil
+		case <-interrupt:
+			interrupt = nil
+		case <-look.C:
+		}
+		if interrupt == nil && (beingKilled(c.thread) || !c.fs.connected()) {
+			return context.Canceled
+		}
+		since, failing := c.fs.opts.Outage()
+		overdue := patience > 0 && time.Since(c.start) >= patience
+		if overdue && (repeat || failing && time.Since(since) >= patience) {
+			return fmt.Errorf("%w: no answer within --retry-deadline", bucket.ErrUnavailable)
 		}
 	}
 }
 
-// statusField returns "" if the thread cannot be seen.
-func statusField(thread uint32, name string) string {
-	status, _ := os.ReadFile("/proc/" + strconv.FormatUint(uint64(thread), 10) + "/status")
-	_, rest, _ := strings.Cut(string(status), "\n"+name+":\t")
-	value, _, _ := strings.Cut(rest, "\n")
-	return value
+// explain returns the error of a request, with the cause if that ended its wait.
+func (c *caller) explain(err error) error {
+	if errors.Is(err, context.Canceled) && c.Err() != nil {
+		err = context.Cause(c.current())
+	}
+	if c.repeatable && errors.Is(err, bucket.ErrUnavailable) {
+		c.fs.outages.note(c.request)
+	}
+	return err
 }
 
-// thread returns 0 for a caller that has no ID here.
-func (fs *fileSystem) thread(h *fuse.InHeader) uint32 {
-	if fs.foreignPIDs {
-		return 0
-	}
-	return h.Pid
+// outages remembers which threads have just waited out an outage, and for which node.
+type outages struct {
+	mu     sync.Mutex
+	failed map[[2]uint64]time.Time
 }
 
-// process returns the process of the calling thread. It is quicker if that is likely.
-func (c *caller) process(likely namespace.Process) namespace.Process {
-	if c.thread == 0 || c.thread == uint32(likely) {
-		return namespace.Process(c.thread)
+func (r request) key() [2]uint64 { return [2]uint64{uint64(r.thread), r.node} }
+
+func (o *outages) note(r request) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if o.failed == nil {
+		o.failed = map[[2]uint64]time.Time{}
 	}
-	for _, candidate := range [...]namespace.Process{likely, namespace.Process(c.thread)} {
-		// Signal 0 sends nothing. It only fails with ESRCH unless the thread is that process's.
-		if err := unix.Tgkill(int(candidate), int(c.thread), 0); err == nil || errors.Is(err, unix.EPERM) {
-			return candidate
-		}
-	}
-	id, _ := strconv.ParseUint(statusField(c.thread, "Tgid"), 10, 32)
-	return namespace.Process(id)
+	maps.DeleteFunc(o.failed, func(_ [2]uint64, at time.Time) bool { return time.Since(at) > time.Second })
+	o.failed[r.key()] = time.Now()
+}
+
+func (o *outages) justMet(r request) bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	at, noted := o.failed[r.key()]
+	return noted && r.start.Sub(at) < repeatFollows
 }

@@ -6,7 +6,8 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/opendir"
 )
 
 const (
@@ -17,55 +18,48 @@ const (
 )
 
 func (fs *fileSystem) OpenDir(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	c := fs.begin(opOpenDir, interrupt, &in.InHeader)
-	d := fs.ns.OpenDir(c.node)
-	// Without KEEP_CACHE this open would drop the listing under another reader.
-	if out.OpenFlags = fuse.FOPEN_KEEP_CACHE; d.Cached {
-		out.OpenFlags |= fuse.FOPEN_CACHE_DIR
-	}
-	fs.dirsMu.Lock()
-	fs.lastDir++
-	out.Fh, fs.dirs[fs.lastDir] = fs.lastDir, d
-	fs.dirsMu.Unlock()
-	return c.end(nil)
-}
-
-func (fs *fileSystem) dir(fh uint64) *namespace.Dir {
-	fs.dirsMu.Lock()
-	defer fs.dirsMu.Unlock()
-	return fs.dirs[fh]
+	return fs.serve(opOpenDir, interrupt, &in.InHeader, func(c call) error {
+		h, cached := fs.ns.Dirs.Open(c.node)
+		// Without KEEP_CACHE this open would drop the listing under another reader.
+		out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
+		if cached {
+			out.OpenFlags |= fuse.FOPEN_CACHE_DIR
+		}
+		return nil
+	})
 }
 
 func (fs *fileSystem) ReleaseDir(in *fuse.ReleaseIn) {
-	c := fs.begin(opReleaseDir, nil, &in.InHeader)
-	fs.dir(in.Fh).Close()
-	fs.dirsMu.Lock()
-	delete(fs.dirs, in.Fh)
-	fs.dirsMu.Unlock()
-	c.end(nil)
+	fs.serve(opReleaseDir, nil, &in.InHeader, func(call) error {
+		fs.ns.Dirs.Close(opendir.Handle(in.Fh))
+		return nil
+	})
 }
 
 func (fs *fileSystem) ReadDir(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	c := fs.begin(opReadDir, interrupt, &in.InHeader)
-	return c.end(c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size)}))
+	return fs.serve(opReadDir, interrupt, &in.InHeader, func(c call) error {
+		return c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size)})
+	})
 }
 
 func (fs *fileSystem) ReadDirPlus(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	c := fs.begin(opReadDirPlus, interrupt, &in.InHeader)
-	return c.end(c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size), plus: true}))
+	return fs.serve(opReadDirPlus, interrupt, &in.InHeader, func(c call) error {
+		return c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size), plus: true})
+	})
 }
 
 func (c call) readDir(in *fuse.ReadIn, sink *entrySink) error {
-	d := c.fs.dir(in.Fh)
+	ns := c.fs.ns
 	if in.Offset < dots {
-		own, parent := d.Inos()
-		entries := [dots]fuse.DirEntry{{Name: ".", Ino: own, Off: 1}, {Name: "..", Ino: parent, Off: 2}}
+		dir := ns.Nodes.ViewDir(c.node)
+		entries := [dots]fuse.DirEntry{{Name: ".", Ino: dir.Ino, Off: 1}, {Name: "..", Ino: dir.ParentIno, Off: 2}}
 		for _, e := range entries[in.Offset:] {
 			e.Mode = syscall.S_IFDIR
 			sink.add(e)
 		}
 	}
-	return d.Read(c.caller, int(min(max(in.Offset, dots)-dots, 1<<40)), sink.plus, sink)
+	position := int(min(max(in.Offset, dots)-dots, 1<<40))
+	return ns.Dirs.Get(opendir.Handle(in.Fh), c.node).Read(c.caller, position, sink.plus, sink)
 }
 
 // entrySink fills one reply.
@@ -84,10 +78,10 @@ func (s *entrySink) Fits(name string) bool {
 	return len(s.list.Bytes())+need <= s.size
 }
 
-func (s *entrySink) Add(e namespace.DirEntry, info namespace.Info) {
-	out := s.add(fuse.DirEntry{Name: e.Name, Mode: fileTypes[e.Kind], Ino: e.Ino, Off: uint64(e.Next + dots)})
-	if info.ID != 0 {
-		s.fs.fillEntry(out, &info)
+func (s *entrySink) Add(e nodes.DirEntry, next int) {
+	out := s.add(fuse.DirEntry{Name: e.Name, Mode: fileTypes[e.Kind], Ino: e.Ino, Off: uint64(next + dots)})
+	if e.Info.ID != 0 {
+		s.fs.fillEntry(out, &e.Info)
 	}
 }
 

@@ -10,6 +10,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/dirops"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
 
@@ -23,7 +26,7 @@ var errnos = []struct {
 	err   error
 	errno syscall.Errno
 }{
-	{namespace.ErrStale, syscall.ESTALE},
+	{nodes.ErrStale, syscall.ESTALE},
 	{bucket.ErrPrecondition, syscall.ESTALE},
 	{upload.ErrNoSpace, syscall.ENOSPC},
 	{upload.ErrTooLarge, syscall.EFBIG},
@@ -34,14 +37,16 @@ var errnos = []struct {
 	{bucket.ErrInvalid, syscall.EINVAL},
 	{format.ErrNameTooLong, syscall.ENAMETOOLONG},
 	{format.ErrBadName, syscall.EINVAL},
-	{namespace.ErrCannotMove, syscall.EXDEV},
-	{namespace.ErrBusy, syscall.EBUSY},
+	{dirops.ErrCannotMove, syscall.EXDEV},
+	{openfile.ErrBusy, syscall.EBUSY},
+	{openfile.ErrNotOpen, syscall.EBADF},
 	{namespace.ErrBucketRoot, syscall.EPERM},
 	{namespace.ErrNoAttribute, syscall.ENODATA},
 	{namespace.ErrTooMuch, syscall.ENOSPC},
 	{upload.ErrTooMany, syscall.EMFILE},
 	{upload.ErrSpool, syscall.EIO},
 	{errors.ErrUnsupported, syscall.ENOTSUP},
+	{bucket.ErrUnavailable, syscall.EIO},
 	{context.Canceled, syscall.EINTR},
 }
 

@@ -9,68 +9,70 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/content"
-	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
-// handle is all that is kept of an open file, and the kernel keeps it: the opener's process, then flags.
-type handle uint64
-
-const (
-	forWriting handle = 1 << (32 + iota)
-	forAppending
-	// tracked means that readPaths counts the handle.
-	tracked
-)
-
-func (h handle) opener() namespace.Process { return namespace.Process(h) }
-
-func (h handle) access() namespace.Access {
-	return namespace.Access{Write: h&forWriting != 0, Append: h&forAppending != 0}
-}
-
-func (c call) newHandle(flags uint32, out *fuse.OpenOut) handle {
-	var h handle
-	out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-	if flags&syscall.O_ACCMODE == syscall.O_RDONLY && c.op != opCreate {
-		out.OpenFlags |= fuse.FOPEN_NOFLUSH | c.fs.paths.readerFlags
-	} else if h = forWriting | handle(c.process(0)); flags&syscall.O_APPEND != 0 {
-		h |= forAppending
-	}
-	out.Fh = uint64(h)
-	return h
+func accessOf(flags uint32) openfile.Access {
+	write := flags&syscall.O_ACCMODE != syscall.O_RDONLY
+	return openfile.Access{Write: write, Append: write && flags&syscall.O_APPEND != 0}
 }
 
 func (fs *fileSystem) Create(interrupt <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	c := fs.begin(opCreate, interrupt, &in.InHeader)
-	h := c.newHandle(in.Flags, &out.OpenOut)
-	info, err := fs.ns.Create(c.node, name, ownerOf(&in.InHeader, in.Mode), h.access(), h.opener())
-	fs.fillEntry(&out.EntryOut, &info)
-	return c.end(err)
+	return fs.serve(opCreate, interrupt, &in.InHeader, func(c call) error {
+		f := openfile.NewFile{Parent: c.node, Name: name, Append: in.Flags&syscall.O_APPEND != 0, Exclusive: in.Flags&syscall.O_EXCL != 0, By: c.process(0)}
+		info, h, err := fs.ns.Create(c.caller, f, ownerOf(&in.InHeader, in.Mode))
+		fs.fillEntry(&out.EntryOut, &info)
+		out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
+		return err
+	})
 }
 
 func (fs *fileSystem) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	c := fs.begin(opOpen, interrupt, &in.InHeader)
-	h := c.newHandle(in.Flags, out)
-	if err := fs.ns.Open(c.caller, c.node, h.access()); err != nil {
-		return c.end(err)
-	}
-	if fs.opts.ReadOnly && !fs.paths.open(c, in.NodeId, out) {
-		c.end(nil)
+	goOn := true
+	status := fs.serve(opOpen, interrupt, &in.InHeader, func(c call) (err error) {
+		if in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY || in.Flags&syscall.O_TRUNC != 0 {
+			return c.openToWrite(in.Flags, out)
+		}
+		goOn, err = fs.paths.open(c, out)
+		return err
+	})
+	if status == fuse.OK && !goOn {
 		return fuse.ENOSYS
 	}
-	if in.Flags&syscall.O_TRUNC == 0 {
-		return c.end(nil)
-	}
-	truncate := fs.ns.TruncateClosed
-	if h.access().Write {
-		truncate = fs.ns.Truncate
-	}
-	// A shell closes a copy of the descriptor before anything is written, and that must not empty the object.
-	err := truncate(c.caller, c.node, 0, namespace.Nobody)
+	return status
+}
+
+func (c call) openToWrite(flags uint32, out *fuse.OpenOut) error {
+	files, access := c.fs.ns.Files, accessOf(flags)
+	access.Write = true // O_TRUNC empties even a file that is opened to read
+	h, err := files.Open(c.caller, c.node, access, c.process(0))
 	if err != nil {
-		err = errors.Join(err, fs.ns.Release(c.node, h.access()))
+		return err
 	}
-	return c.end(err)
+	if flags&syscall.O_TRUNC != 0 {
+		// A shell closes a copy of the descriptor before anything is written, and that must not empty the object.
+		err = files.Truncate(c.caller, c.node, 0, openfile.Nobody)
+	}
+	if err != nil {
+		return errors.Join(err, files.Release(h))
+	}
+	out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
+	return nil
+}
+
+// truncate takes a handle, which is 0 if the call came with a name.
+func (c call) truncate(h openfile.Handle, size int64, by openfile.Process) error {
+	files := c.fs.ns.Files
+	if access, _ := files.Describe(h); access.Write {
+		return files.Truncate(c.caller, c.node, size, by)
+	}
+	return files.TruncateByName(c.caller, c.node, size, by)
+}
+
+// user returns the process that makes a call on a descriptor, which is most likely the one that opened it.
+func (c call) user(fh uint64) openfile.Process {
+	_, opener := c.fs.ns.Files.Describe(openfile.Handle(fh))
+	return c.process(opener)
 }
 
 // reply hands the kernel a read's bytes from where they lie.
@@ -98,59 +100,61 @@ func (r *reply) Done() {
 var endOfFile = fuse.ReadResultData(nil)
 
 func (fs *fileSystem) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
-	c, r := fs.begin(opRead, interrupt, &in.InHeader), replies.Get().(*reply)
-	err := fs.ns.Read(c.caller, c.node, buf, int64(in.Offset), &r.result)
-	if err == nil && r.Size() > 0 {
-		return r, c.end(nil)
+	r := replies.Get().(*reply)
+	status := fs.serve(opRead, interrupt, &in.InHeader, func(c call) error {
+		return fs.ns.Files.Read(c.caller, c.node, buf, int64(in.Offset), &r.result)
+	})
+	if status == fuse.OK && r.Size() > 0 {
+		return r, status
 	}
-	if r.Done(); err != nil {
-		return nil, c.end(err) // go-fuse lets the status of a result replace the call's
+	r.Done()
+	if status != fuse.OK {
+		return nil, status // go-fuse lets the status of a result replace the call's
 	}
-	return endOfFile, c.end(nil)
+	return endOfFile, status
 }
 
 func (fs *fileSystem) Write(interrupt <-chan struct{}, in *fuse.WriteIn, data []byte) (uint32, fuse.Status) {
-	c, by := fs.begin(opWrite, interrupt, &in.InHeader), handle(in.Fh).opener()
-	if in.WriteFlags&fuse.WRITE_CACHE != 0 {
-		return uint32(len(data)), c.end(fs.ns.WriteBack(c.caller, c.node, data, int64(in.Offset), by))
-	}
-	return uint32(len(data)), c.end(fs.ns.Write(c.caller, c.node, data, int64(in.Offset), c.process(by)))
+	return uint32(len(data)), fs.serve(opWrite, interrupt, &in.InHeader, func(c call) error {
+		if in.WriteFlags&fuse.WRITE_CACHE == 0 {
+			return fs.ns.Files.Write(c.caller, c.node, data, int64(in.Offset), c.user(in.Fh))
+		}
+		_, opener := fs.ns.Files.Describe(openfile.Handle(in.Fh))
+		return fs.ns.Files.WriteBack(c.caller, c.node, data, int64(in.Offset), opener)
+	})
 }
 
 func (fs *fileSystem) Fallocate(interrupt <-chan struct{}, in *fuse.FallocateIn) fuse.Status {
-	c := fs.begin(opOther, interrupt, &in.InHeader)
-	if in.Mode&^unix.FALLOC_FL_KEEP_SIZE != 0 {
-		return c.end(errors.ErrUnsupported)
-	}
-	a, err := fs.ns.GetAttr(c.caller, c.node)
-	if end := int64(in.Offset + in.Length); err == nil && in.Mode == 0 && end > a.Size {
-		err = fs.ns.Truncate(c.caller, c.node, end, c.process(handle(in.Fh).opener()))
-	}
-	return c.end(err)
+	return fs.serve(opOther, interrupt, &in.InHeader, func(c call) error {
+		if in.Mode&^unix.FALLOC_FL_KEEP_SIZE != 0 {
+			return errors.ErrUnsupported
+		}
+		end := int64(in.Offset + in.Length)
+		if in.Mode != 0 || end <= fs.ns.Nodes.Describe(c.node).Size {
+			return nil
+		}
+		return fs.ns.Files.Truncate(c.caller, c.node, end, c.user(in.Fh))
+	})
 }
 
 func (fs *fileSystem) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.Status {
 	if fs.opts.ReadOnly {
 		return fuse.ENOSYS
 	}
-	c, h := fs.begin(opFlush, interrupt, &in.InHeader), handle(in.Fh)
-	if !h.access().Write {
-		return c.end(nil)
-	}
-	return c.end(fs.ns.Flush(c.node, c.process(h.opener())))
+	return fs.serve(opFlush, interrupt, &in.InHeader, func(c call) error {
+		if access, _ := fs.ns.Files.Describe(openfile.Handle(in.Fh)); !access.Write {
+			return nil
+		}
+		return fs.ns.Files.Flush(c.node, c.user(in.Fh), func() bool { return hasOpen(c.thread, fs.ns.Nodes.Describe(c.node).Ino) })
+	})
 }
 
 func (fs *fileSystem) Fsync(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	c := fs.begin(opSync, interrupt, &in.InHeader)
-	return c.end(fs.ns.Sync(c.node))
+	return fs.serve(opSync, interrupt, &in.InHeader, func(c call) error { return fs.ns.Files.Sync(c.node) })
 }
 
 func (fs *fileSystem) Release(interrupt <-chan struct{}, in *fuse.ReleaseIn) {
-	c, h := fs.begin(opRelease, interrupt, &in.InHeader), handle(in.Fh)
-	if h&tracked != 0 {
-		fs.paths.release(in.NodeId)
-	}
-	c.end(fs.ns.Release(c.node, h.access()))
+	fs.serve(opRelease, interrupt, &in.InHeader, func(call) error { return fs.ns.Files.Release(openfile.Handle(in.Fh)) })
 }
 
 // Ioctl answers the question that Python asks of every file it opens: whether it is a terminal.

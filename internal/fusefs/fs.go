@@ -1,12 +1,14 @@
 // Package fusefs translates between the kernel's FUSE protocol and a namespace. It chooses the
 // errno of each failure, and how much of the reading the kernel does by itself.
+//
+// Locks: each one here guards a few fields, and is held across no call.
 package fusefs
 
 import (
 	"context"
 	"log/slog"
 	"os"
-	"sync"
+	"syscall"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
@@ -14,6 +16,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/metrics"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 )
 
 // op is a kind of request. Its name is gcsfuse's, for the metrics.
@@ -67,16 +70,13 @@ type fileSystem struct {
 	// foreignPIDs means that another process mounted, perhaps in another PID namespace.
 	foreignPIDs bool
 
-	paths readPaths
-
-	dirsMu  sync.Mutex
-	dirs    map[uint64]*namespace.Dir
-	lastDir uint64
+	paths   readPaths
+	outages outages
 }
 
 func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
 	fs := &fileSystem{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), ns: ns, opts: opts, dirs: map[uint64]*namespace.Dir{},
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), ns: ns, opts: opts,
 		trace: opts.Log.Enabled(context.Background(), logging.LevelTrace),
 	}
 	for i, name := range opNames {
@@ -87,37 +87,44 @@ func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
 
 func (fs *fileSystem) Init(server *fuse.Server) {
 	fs.server = server
-	fs.paths.init(server, fs.opts)
+	fs.paths.init(fs)
 	fs.ns.Start(fs)
 }
 
-func (fs *fileSystem) node(id uint64) *namespace.Node { return fs.ns.Node(namespace.ID(id)) }
+func (fs *fileSystem) node(id uint64) *nodes.Node { return fs.ns.Nodes.Get(nodes.ID(id)) }
 
-// call is one request, from begin to end.
+// call is one request, while it is being served.
 type call struct {
 	*caller
-	fs    *fileSystem
 	op    op
-	node  *namespace.Node
+	node  *nodes.Node
 	start time.Time
 }
 
-func (fs *fileSystem) begin(o op, interrupt <-chan struct{}, h *fuse.InHeader) call {
-	return call{caller: newCaller(interrupt, fs.thread(h)), fs: fs, op: o, node: fs.node(h.NodeId), start: time.Now()}
-}
-
-func (c call) end(err error) fuse.Status {
+// serve runs the handler of a request, and counts and logs it.
+func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, handle func(call) error) fuse.Status {
+	c := call{op: o, node: fs.node(h.NodeId), start: time.Now()}
+	if c.node == nil { // a server before this one died before it had recorded the node
+		return fuse.Status(syscall.ESTALE)
+	}
+	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable()})
+	err := c.explain(handle(c))
 	errno := errnoOf(err)
-	c.fs.ops[c.op].Done(c.start, errno)
-	if level := levelOf(errno); level > logging.LevelTrace || c.fs.trace {
+	fs.ops[o].Done(c.start, errno)
+	if level := levelOf(errno); level > logging.LevelTrace || fs.trace {
 		c.log(level, err)
 	}
 	c.release()
 	return fuse.Status(errno)
 }
 
+// repeatable reports whether the kernel may send the request again, within one call, after it has failed.
+func (o op) repeatable() bool {
+	return o == opLookup || o == opGetAttr || o == opOpen || o == opRead || o == opReadDir || o == opReadDirPlus
+}
+
 func (c call) log(level slog.Level, err error) {
-	log := c.fs.opts.Log.With("op", opNames[c.op], "path", c.fs.ns.Path(c.node), "pid", c.thread, "took", time.Since(c.start))
+	log := c.fs.opts.Log.With("op", opNames[c.op], "path", c.fs.ns.URL(c.node), "pid", c.thread, "took", time.Since(c.start))
 	if err != nil {
 		log.Log(context.Background(), level, "a file system call failed", "error", err)
 	} else {

@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"os"
 	"runtime"
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -34,7 +36,12 @@ type Options struct {
 	CheckAtOpen   bool
 	NoPassthrough string // why the file cache rules it out; "" if it does not
 	StackedCache  bool   // the file cache is on an overlay
-	RequestMemory int64  // bounds the buffers of writes that are being served
+	// DiskWorks reports whether the file cache's disk is in use. It is nil without one.
+	DiskWorks func() bool
+	Type      string // what follows "fuse." in the mount table
+	// Deadline is how long a call waits in an outage, and Outage says since when there has been one.
+	Deadline time.Duration
+	Outage   func() (since time.Time, failing bool)
 	// NoKernelEntries makes the kernel look every name up, so that TTLs follow the namespace's clock alone.
 	NoKernelEntries bool
 	Metrics         *metrics.Set
@@ -88,9 +95,12 @@ var mountFlags = map[string]uintptr{
 
 func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	o := fuse.MountOptions{
-		FsName: opts.Source, Name: "cistern", AllowOther: opts.AllowOther,
-		MaxWrite: maxTransfer, MaxReadAhead: int(opts.MaxReadAhead), MaxInflightRequestBytes: int(opts.RequestMemory),
-		MaxBackground: cmp.Or(opts.MaxBackground, max(128, 8*runtime.GOMAXPROCS(0))), CongestionThreshold: opts.CongestionThreshold,
+		FsName: opts.Source, Name: opts.Type, AllowOther: opts.AllowOther,
+		MaxWrite: maxTransfer, MaxReadAhead: int(opts.MaxReadAhead),
+		// Any limit on the requests under way would let those that wait for the bucket hold up the rest. There is
+		// about one for each waiting thread, since past the threshold the kernel reads nothing ahead.
+		MaxBackground:       cmp.Or(opts.MaxBackground, math.MaxUint16),
+		CongestionThreshold: cmp.Or(opts.CongestionThreshold, opts.MaxBackground*3/4, max(96, 6*runtime.GOMAXPROCS(0))),
 		// With ENODATA in place of ENOSYS, ls -l would send a request for each file.
 		DisableXAttrs: !opts.Xattrs, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
 		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
@@ -111,7 +121,7 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 		o.ExtraCapabilities |= fuse.CAP_DIRECT_IO_ALLOW_MMAP
 	}
 	// A mount that offers passthrough counts as stacked, which limits what can be mounted over it.
-	if !opts.ReadOnly || opts.NoPassthrough != "" {
+	if opts.NoPassthrough != "" {
 		o.DisabledCapabilities |= fuse.CAP_PASSTHROUGH
 	} else if opts.StackedCache {
 		o.MaxStackDepth = 2
@@ -150,8 +160,10 @@ func (s *Server) Serve() {
 }
 
 // Connected reports whether the kernel may still send calls.
-func (s *Server) Connected() bool {
-	device, err := s.fs.device.SyscallConn()
+func (s *Server) Connected() bool { return s.fs.connected() }
+
+func (fs *fileSystem) connected() bool {
+	device, err := fs.device.SyscallConn()
 	if err != nil {
 		return true // there is no descriptor to ask
 	}

@@ -1,8 +1,8 @@
 package fusefs
 
 import (
+	"errors"
 	"fmt"
-	"log/slog"
 	"os"
 	"sync"
 	"syscall"
@@ -11,65 +11,57 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
 const (
-	// No-open cannot be undone and ends passthrough, so it waits for this many opens of small files,
-	// and for this many of them to each open of a large one.
+	// No-open cannot be undone and ends passthrough, so it waits until it would have saved more. It saves
+	// two messages at each open of a small file, which matters only if that needs no download. Passthrough
+	// saves about as much for each bytesPerOpen of a large one.
 	smallOpensForNoOpen = 256
-	smallOpensPerLarge  = 16
-	// maxBacking bounds the descriptors that passthrough holds.
-	maxBacking = 4096
+	bytesPerOpen        = 256 << 10
 )
 
 // readPaths chooses how the kernel reads each file.
 type readPaths struct {
-	server      *fuse.Server
-	log         *slog.Logger
-	readerFlags uint32 // for what is opened only to read, on any mount
+	fs          *fileSystem
+	readerFlags uint32 // for what is opened only to read
+	minSize     int64  // of a file that may be passed through
 
-	mu           sync.Mutex
-	path         config.ReadPath
-	reason       string
-	mayEndOpens  bool
-	small, large int
-	files        map[uint64]*largeFile
-	backed       int
+	mu          sync.Mutex
+	path        config.ReadPath
+	reason      string
+	mayEndOpens bool
+	smallOpens  int64 // of files that were cached
+	largeBytes  int64 // in the files opened
 }
 
-// largeFile is one that is open. The kernel fails an open that differs from the others of its file.
-type largeFile struct {
-	handles int
-	backing *os.File // nil if it is read through the page cache
-	id      int32
-}
-
-func (p *readPaths) init(server *fuse.Server, opts Options) {
-	p.server, p.log, p.files = server, opts.Log, map[uint64]*largeFile{}
-	offered := server.KernelSettings().Flags64()
-	if opts.DirectReads && offered&fuse.CAP_DIRECT_IO_ALLOW_MMAP != 0 {
-		p.readerFlags = fuse.FOPEN_DIRECT_IO
-	} else if opts.DirectReads {
-		p.log.Warn("--experimental-o-direct is ignored, since it would break mmap before Linux 6.6")
-	}
+func (p *readPaths) init(fs *fileSystem) {
+	opts, offered := &fs.opts, fs.server.KernelSettings().Flags64()
+	p.fs, p.readerFlags, p.minSize = fs, fuse.FOPEN_KEEP_CACHE|fuse.FOPEN_NOFLUSH, diskcache.SmallSize+1
 	noPassthrough, noNoOpen := opts.NoPassthrough, ""
 	if noPassthrough == "" {
-		noPassthrough = passthroughObstacle(server, offered)
+		noPassthrough = passthroughObstacle(fs.server, offered)
 	}
 	switch {
+	case opts.DirectReads && offered&fuse.CAP_DIRECT_IO_ALLOW_MMAP != 0:
+		p.readerFlags |= fuse.FOPEN_DIRECT_IO
+		noNoOpen = "--experimental-o-direct needs to see every open"
+	case opts.DirectReads:
+		opts.Log.Warn("--experimental-o-direct is ignored, since it would break mmap before Linux 6.6")
+	}
+	switch {
+	case !opts.ReadOnly:
+		p.minSize, noNoOpen = max(p.minSize, opts.WritablePassthroughFrom), "no-open needs -o ro"
 	case opts.CheckAtOpen:
 		noNoOpen = "--strong-consistency-on-open needs to see every open"
-	case p.readerFlags != 0:
-		noNoOpen = "--experimental-o-direct needs to see every open"
 	case offered&fuse.CAP_NO_OPEN_SUPPORT == 0:
 		noNoOpen = "this kernel cannot open files by itself"
 	}
-	const asked = "--kernel-read-path asks for it"
 	switch want := opts.ReadPath; {
-	case !opts.ReadOnly:
-		p.choose(config.ReadPathPageCache, "the mount is writable; the faster paths need -o ro")
 	case want == config.ReadPathPageCache, want == config.ReadPathNoOpen && noNoOpen == "", want == config.ReadPathPassthrough && noPassthrough == "":
-		p.choose(want, asked)
+		p.choose(want, "--kernel-read-path asks for it")
 	case noPassthrough == "":
 		p.mayEndOpens = noNoOpen == ""
 		p.choose(config.ReadPathPassthrough, "the kernel reads large cached files straight from the cache's disk")
@@ -85,15 +77,17 @@ func passthroughObstacle(server *fuse.Server, offered uint64) string {
 		return "passthrough needs Linux 6.9 or later, built with CONFIG_FUSE_PASSTHROUGH"
 	}
 	// The kernel checks privilege before it looks at the descriptor.
-	if _, errno := server.RegisterBackingFd(&fuse.BackingMap{Fd: -1}); errno != syscall.EBADF {
+	_, errno := server.RegisterBackingFd(&fuse.BackingMap{Fd: -1})
+	if errno != syscall.EBADF {
 		return "passthrough needs CAP_SYS_ADMIN"
 	}
 	return ""
 }
 
+// choose requires p.mu once requests are being served.
 func (p *readPaths) choose(path config.ReadPath, reason string) {
 	p.path, p.reason = path, reason
-	p.log.Info("kernel read path", "path", string(path), "reason", reason)
+	p.fs.opts.Log.Info("kernel read path", "path", string(path), "reason", reason)
 }
 
 func (p *readPaths) current() (config.ReadPath, string) {
@@ -102,73 +96,81 @@ func (p *readPaths) current() (config.ReadPath, string) {
 	return p.path, p.reason
 }
 
-// open completes the reply to an open, or reports false if the kernel is to stop sending them.
-func (p *readPaths) open(c call, node uint64, out *fuse.OpenOut) bool {
-	small := c.fs.ns.Size(c.node) <= diskcache.SmallSize
-	var pinned *os.File
-	if path, _ := p.current(); path == config.ReadPathPassthrough && !small {
-		pinned = c.fs.ns.Pin(c.caller, c.node)
+// open opens a file to read, or reports false if the kernel is to stop sending opens.
+func (p *readPaths) open(c call, out *fuse.OpenOut) (goOn bool, err error) {
+	files := p.fs.ns.Files
+	h, err := files.Open(c.caller, c.node, openfile.Access{}, openfile.Nobody)
+	if err != nil {
+		return true, err
 	}
+	v := p.fs.ns.Nodes.View(c.node)
+	offer, closeOffer, err := p.offer(c, &v)
+	if err != nil {
+		return true, errors.Join(err, files.Release(h))
+	}
+	defer closeOffer()
+	cached := p.countsCached(&v) && v.Object().Cached() == v.Size
+
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.count(small)
-	f := p.files[node]
-	if f == nil && !small && p.path == config.ReadPathPassthrough {
-		f = &largeFile{}
-		if p.files[node] = f; pinned != nil && p.register(f, pinned) {
-			pinned = nil
-		}
+	p.count(v.Size, cached)
+	// While a file is passed through, the kernel could not open it again by itself.
+	if p.path == config.ReadPathNoOpen && files.PassedThrough() == 0 {
+		return false, files.Release(h)
 	}
-	if pinned != nil {
-		_ = pinned.Close()
+	if p.path != config.ReadPathPassthrough {
+		offer = nil
 	}
-	if f != nil {
-		f.handles++
-		out.Fh |= uint64(tracked)
+	out.Fh, out.OpenFlags, out.BackingID = uint64(h), p.readerFlags, files.Route(h, offer)
+	if out.BackingID != 0 {
+		out.OpenFlags = fuse.FOPEN_PASSTHROUGH | fuse.FOPEN_NOFLUSH
 	}
-	if f != nil && f.backing != nil {
-		out.OpenFlags, out.BackingID = fuse.FOPEN_PASSTHROUGH|fuse.FOPEN_NOFLUSH, f.id
-		return true
-	}
-	return p.path != config.ReadPathNoOpen || p.backed > 0
+	return true, nil
 }
 
-// count switches only while no file is passed through: the kernel could not open that one again.
-func (p *readPaths) count(small bool) {
-	if !small {
-		p.large++
+// offer returns the cache file that could be passed through, or nil. The kernel keeps its own reference, and with it the pin.
+func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func(), err error) {
+	if path, _ := p.current(); path != config.ReadPathPassthrough || v.Size < p.minSize || v.Drafted {
+		return nil, func() {}, nil
+	}
+	file, generation, err := p.fs.ns.Reader.Pin(c.caller, c.node)
+	if file == nil && err == nil && !p.fs.opts.DiskWorks() {
+		err = p.fs.ns.Files.AvoidPassthrough(c.node)
+	}
+	if file == nil {
+		return nil, func() {}, err
+	}
+	return &openfile.Backing{Generation: generation, Register: func() int32 { return p.register(file) }}, func() { _ = file.Close() }, nil
+}
+
+// countsCached reports whether it matters that a file is cached.
+func (p *readPaths) countsCached(v *nodes.View) bool {
+	path, _ := p.current()
+	return p.mayEndOpens && path == config.ReadPathPassthrough && v.Size <= diskcache.SmallSize
+}
+
+// count and register require p.mu.
+
+func (p *readPaths) count(size int64, cachedAndSmall bool) {
+	if size > diskcache.SmallSize {
+		p.largeBytes += size
+	}
+	if !cachedAndSmall {
 		return
 	}
-	p.small++
-	if p.mayEndOpens && p.path != config.ReadPathNoOpen && p.backed == 0 && p.small >= max(smallOpensForNoOpen, p.large*smallOpensPerLarge) {
-		p.choose(config.ReadPathNoOpen, "most files that are opened are small")
+	p.smallOpens++
+	if p.path == config.ReadPathPassthrough && p.smallOpens >= max(smallOpensForNoOpen, p.largeBytes/bytesPerOpen) && p.fs.ns.Files.PassedThrough() == 0 {
+		p.choose(config.ReadPathNoOpen, "most files that are opened are small, and cached")
 	}
 }
 
-func (p *readPaths) register(f *largeFile, backing *os.File) bool {
-	if p.backed == maxBacking {
-		return false
-	}
-	id, errno := p.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(backing.Fd())})
+func (p *readPaths) register(backing *os.File) int32 {
+	id, errno := p.fs.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(backing.Fd())})
 	if errno == 0 {
-		f.backing, f.id = backing, id
-		p.backed++
-	} else if reason := fmt.Sprintf("the kernel refuses passthrough to the cache's file system (%v)", errno); p.backed == 0 {
-		p.choose(config.ReadPathPageCache, reason)
+		return id
 	}
-	return errno == 0
-}
-
-func (p *readPaths) release(node uint64) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	f := p.files[node]
-	if f.handles--; f.handles > 0 {
-		return
+	if errno != syscall.ENOMEM {
+		p.choose(config.ReadPathPageCache, fmt.Sprintf("the kernel refuses passthrough to the cache's file system (%v)", errno))
 	}
-	if delete(p.files, node); f.backing != nil {
-		_ = p.server.UnregisterBackingFd(f.id)
-		_ = f.backing.Close()
-		p.backed--
-	}
+	return 0
 }

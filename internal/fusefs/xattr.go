@@ -13,61 +13,67 @@ import (
 
 const userPrefix = "user."
 
-// answer follows the protocol of getxattr(2), in which an empty buffer asks for the size.
-func (c call) answer(value string, dest []byte) (uint32, fuse.Status) {
-	if copy(dest, value) < len(value) && len(dest) > 0 {
-		return 0, c.end(refusal(syscall.ERANGE))
-	}
-	return uint32(len(value)), c.end(nil)
+// serveValue follows the protocol of getxattr(2), in which an empty buffer asks for the size.
+func (fs *fileSystem) serveValue(interrupt <-chan struct{}, in *fuse.InHeader, dest []byte, find func(call) (string, error)) (size uint32, status fuse.Status) {
+	status = fs.serve(opOther, interrupt, in, func(c call) error {
+		value, err := find(c)
+		copied := copy(dest, value)
+		if copied < len(value) && len(dest) > 0 {
+			return refusal(syscall.ERANGE)
+		}
+		size = uint32(len(value))
+		return err
+	})
+	return size, status
 }
 
 func (fs *fileSystem) GetXAttr(interrupt <-chan struct{}, in *fuse.InHeader, name string, dest []byte) (uint32, fuse.Status) {
-	c := fs.begin(opOther, interrupt, in)
-	key, ok := strings.CutPrefix(name, userPrefix)
-	if !ok {
-		return 0, c.end(namespace.ErrNoAttribute)
-	}
-	value, err := fs.ns.Xattr(c.node, key)
-	if err != nil {
-		return 0, c.end(err)
-	}
-	return c.answer(value, dest)
+	return fs.serveValue(interrupt, in, dest, func(c call) (string, error) {
+		key, ok := strings.CutPrefix(name, userPrefix)
+		if !ok {
+			return "", namespace.ErrNoAttribute
+		}
+		return fs.ns.Xattr(c.node, key)
+	})
 }
 
 func (fs *fileSystem) ListXAttr(interrupt <-chan struct{}, in *fuse.InHeader, dest []byte) (uint32, fuse.Status) {
-	c := fs.begin(opOther, interrupt, in)
-	var names strings.Builder
-	for _, key := range fs.ns.Xattrs(c.node) {
-		names.WriteString(userPrefix + key + "\x00")
-	}
-	return c.answer(names.String(), dest)
+	return fs.serveValue(interrupt, in, dest, func(c call) (string, error) {
+		var names strings.Builder
+		for _, key := range fs.ns.Xattrs(c.node) {
+			names.WriteString(userPrefix + key + "\x00")
+		}
+		return names.String(), nil
+	})
 }
 
 func (fs *fileSystem) SetXAttr(interrupt <-chan struct{}, in *fuse.SetXAttrIn, name string, value []byte) fuse.Status {
 	if !fs.opts.Xattrs {
 		return fuse.ENOSYS
 	}
-	c := fs.begin(opOther, interrupt, &in.InHeader)
-	key, ok := strings.CutPrefix(name, userPrefix)
-	switch _, absent := fs.ns.Xattr(c.node, key); {
-	case !ok:
-		return c.end(errors.ErrUnsupported)
-	case absent == nil && in.Flags&unix.XATTR_CREATE != 0:
-		return c.end(refusal(syscall.EEXIST))
-	case absent != nil && in.Flags&unix.XATTR_REPLACE != 0:
-		return c.end(absent)
-	}
-	return c.end(fs.ns.SetXattr(c.caller, c.node, key, string(value), c.process(0)))
+	return fs.serve(opOther, interrupt, &in.InHeader, func(c call) error {
+		key, ok := strings.CutPrefix(name, userPrefix)
+		switch _, absent := fs.ns.Xattr(c.node, key); {
+		case !ok:
+			return errors.ErrUnsupported
+		case absent == nil && in.Flags&unix.XATTR_CREATE != 0:
+			return refusal(syscall.EEXIST)
+		case absent != nil && in.Flags&unix.XATTR_REPLACE != 0:
+			return absent
+		}
+		return fs.ns.SetXattr(c.caller, c.node, key, string(value), c.process(0))
+	})
 }
 
 func (fs *fileSystem) RemoveXAttr(interrupt <-chan struct{}, in *fuse.InHeader, name string) fuse.Status {
 	if !fs.opts.Xattrs {
 		return fuse.ENOSYS
 	}
-	c := fs.begin(opOther, interrupt, in)
-	key, ok := strings.CutPrefix(name, userPrefix)
-	if !ok {
-		return c.end(namespace.ErrNoAttribute)
-	}
-	return c.end(fs.ns.RemoveXattr(c.caller, c.node, key, c.process(0)))
+	return fs.serve(opOther, interrupt, in, func(c call) error {
+		key, ok := strings.CutPrefix(name, userPrefix)
+		if !ok {
+			return namespace.ErrNoAttribute
+		}
+		return fs.ns.RemoveXattr(c.caller, c.node, key, c.process(0))
+	})
 }

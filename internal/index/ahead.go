@@ -9,8 +9,10 @@ import (
 )
 
 const (
-	// aheadLife is how old a listing that was made ahead of a walk may be when the walk gets to it.
-	aheadLife = 2 * time.Second
+	// A listing that was made ahead of a walk may be this old when the walk gets to it: little more
+	// than a slow request takes, unless listings are cached anyway.
+	uncachedAheadLife = 500 * time.Millisecond
+	maxAheadLife      = 2 * time.Second
 	// walkEvidence is how many directories must have been entered in listing order, and
 	// descentEvidence how many before the directories listed ahead have their own listed too.
 	walkEvidence    = 2
@@ -38,21 +40,24 @@ type visit struct {
 	usedAt  Stamp
 }
 
-func (t *Tree) aheadLife() time.Duration { return min(aheadLife, max(t.opts.TTL, t.opts.ListTTL)) }
+func (t *Tree) aheadLife() time.Duration {
+	return min(maxAheadLife, max(min(t.opts.TTL, uncachedAheadLife), t.opts.ListTTL))
+}
 
-func (w *walk) adopt(t *Tree, dir string) *Listing {
+// take returns the listing that was made ahead for dir, or nil.
+func (w *walk) take(t *Tree, dir string) *Listing {
 	l := w.listed[dir]
 	if l == nil {
 		return nil
 	}
-	if l.err != nil || t.Left(l.Started, t.aheadLife()) == 0 {
+	if l.err != nil || t.Left(l.started, t.aheadLife()) == 0 {
 		w.discard(dir)
 		return nil
 	}
 	delete(w.listed, dir)
-	l.asked = true
-	if d := t.dirs[dir]; d != nil && l.whole && !l.watch.spoilt {
-		d.listed = max(d.listed, l.Started)
+	l.purpose = ForUser
+	if l.state == finished {
+		l.markListed()
 	}
 	return l
 }
@@ -60,7 +65,7 @@ func (w *walk) adopt(t *Tree, dir string) *Listing {
 func (w *walk) discard(dir string) {
 	if l := w.listed[dir]; l != nil {
 		delete(w.listed, dir)
-		l.close()
+		l.release()
 	}
 }
 
@@ -70,7 +75,7 @@ func (w *walk) enter(t *Tree, l *Listing) {
 		return
 	}
 	now := t.Stamp()
-	w.gap += (min(time.Duration(now-w.last), aheadLife) - w.gap) / time.Duration(min(w.streak+1, 4))
+	w.gap += (min(time.Duration(now-w.last), maxAheadLife) - w.gap) / time.Duration(min(w.streak+1, 4))
 	w.last = now
 	delete(w.visits, l.dir)
 	w.note(l.dir, l.entries, now)
@@ -82,7 +87,8 @@ func (w *walk) enter(t *Tree, l *Listing) {
 		return
 	}
 	i, _ := slices.BinarySearch(v.subdirs, name)
-	if inOrder := i >= v.next-t.opts.ListAhead/4-1 && i <= v.next+1; !inOrder {
+	inOrder := i >= v.next-t.opts.ListAhead/4-1 && i <= v.next+1
+	if !inOrder {
 		w.streak = 0
 	}
 	w.streak++
@@ -96,8 +102,9 @@ func (w *walk) listNext(t *Tree, dir string) {
 	window := min(1<<min(w.streak, 16), t.opts.ListAhead, int(t.aheadLife()/max(2*w.gap, time.Microsecond)))
 	for level := 0; ; level++ {
 		if v := w.visits[dir]; v != nil {
-			// Its siblings are evidence of a walk over a directory only once two have been entered.
-			if v.usedAt = w.last; w.streak >= walkEvidence && (v.entered >= 2 || level <= 1 && w.streak > walkEvidence) {
+			v.usedAt = w.last
+			// Entering one subdirectory does not show that a walk covers the others; entering two does.
+			if w.streak >= walkEvidence && (v.entered >= 2 || level <= 1 && w.streak > walkEvidence) {
 				for i := v.next; i < len(v.subdirs) && window > 0; i, window = i+1, window-1 {
 					w.listAhead(t, dir+v.subdirs[i]+"/", 2*unusedFactor)
 				}
@@ -111,13 +118,13 @@ func (w *walk) listNext(t *Tree, dir string) {
 }
 
 func (w *walk) listAhead(t *Tree, dir string, factor int) {
-	if d := t.dirs[dir]; w.listed[dir] != nil || len(w.listed)/factor >= t.opts.ListAhead || d != nil && t.Left(d.listed, t.opts.ListTTL) > 0 {
+	if w.listed[dir] != nil || len(w.listed)/factor >= t.opts.ListAhead || t.listingIsCached(dir) {
 		return
 	}
-	l := t.newListing(dir, false)
+	l := t.newListing(dir, Speculative)
 	l.want(1)
 	w.listed[dir] = l
-	time.AfterFunc(aheadLife, func() {
+	time.AfterFunc(maxAheadLife, func() {
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		if w.listed[dir] == l {
@@ -131,11 +138,12 @@ func (w *walk) listAhead(t *Tree, dir string, factor int) {
 func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	switch {
 	case t.opts.ListAhead == 0:
-	case l.asked:
-		if w.note(l.dir, entries, w.last); w.streak > walkEvidence {
+	case l.purpose == ForUser:
+		w.note(l.dir, entries, w.last)
+		if w.streak > walkEvidence {
 			w.listNext(t, l.dir)
 		}
-	case w.listed[l.dir] == l && w.streak >= descentEvidence && w.gap < t.aheadLife()/32:
+	case w.listed[l.dir] == l && w.streak >= descentEvidence && w.gap < maxAheadLife/32:
 		for _, e := range entries {
 			if e.Kind == Dir {
 				w.listAhead(t, l.dir+e.Name+"/", unusedFactor)

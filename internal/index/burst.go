@@ -1,18 +1,12 @@
 package index
 
-import (
-	"context"
-	"time"
-)
+import "time"
 
 const (
-	// A list costs as much as twelve gets, and a lookup of an unknown name is one of each.
+	// A job that looks this many files up one by one is taken to read from a manifest. Listing its
+	// directories is then cheaper, since each lookup of an unknown name costs a list and a get.
 	burstLookups = 4
-	burstCreates = 2
-	lookupGap    = time.Minute
-	createGap    = 2 * time.Second
-	// fillEntries bounds a listing that a lookup waits for.
-	fillEntries = 20_000
+	burstGap     = time.Minute
 )
 
 // burst counts events that follow each other closely.
@@ -21,49 +15,32 @@ type burst struct {
 	count int64
 }
 
-func (b *burst) addWithin(at Stamp, gap time.Duration) {
-	if time.Duration(at-b.last) > gap {
+func (b *burst) add(at Stamp) {
+	if time.Duration(at-b.last) > burstGap {
 		b.count = 0
 	}
-	b.last, b.count = at, b.count+1
+	b.last = at
+	b.count++
 }
 
-func (b *burst) add(at Stamp) { b.addWithin(at, createGap) }
+// The methods below require Cache.mu.
 
-// noteFound lists a directory in the background once several of its files have been looked up one
-// by one, as a job with a manifest does. It requires Cache.mu.
-func (t *Tree) noteFound(d *dir, at Stamp) {
-	d.found.addWithin(at, lookupGap)
-	if d.found.count < burstLookups || t.opts.BurstEntries == 0 || t.opts.TTL == 0 || t.opts.StatBytes == 0 || t.Left(d.burstListed, t.opts.TTL) > 0 {
+// inBurst reports whether files are being looked up one by one, and their neighbours can be kept.
+func (t *Tree) inBurst() bool {
+	canKeep := t.opts.BurstEntries > 0 && t.opts.TTL > 0 && t.opts.StatBytes > 0
+	return canKeep && t.fileLookups.count >= burstLookups && t.Left(t.fileLookups.last, burstGap) > 0
+}
+
+// noteFileLookup lists d in the background during a burst.
+func (t *Tree) noteFileLookup(d *dir, at Stamp) {
+	t.fileLookups.add(at)
+	if !t.inBurst() || t.Left(d.prefetched, t.opts.TTL) > 0 {
 		return
 	}
-	d.found, d.burstListed = burst{}, at
-	l := t.newListing(d.path, false)
+	d.prefetched = at
+	l := t.newListing(d.path, Speculative)
 	go func() {
 		defer l.Close()
 		_, _ = l.upTo(t.ctx, t.opts.BurstEntries)
 	}()
-}
-
-// isFilling reports whether this mount is creating one file after another in dir. The kernel looks
-// each new name up first, and one listing answers that for as long as absence may be believed.
-// It requires Cache.mu.
-func (t *Tree) isFilling(dir string) bool {
-	d := t.dirs[dir]
-	return d != nil && !d.tooLarge && t.opts.NegativeTTL > 0 && t.opts.StatBytes > 0 &&
-		d.created.count >= burstCreates && t.Left(d.created.last, createGap) > 0
-}
-
-func (t *Tree) listInPlaceOfLookups(ctx context.Context, dir string) {
-	t.mu.Lock()
-	l := t.newListing(dir, true)
-	t.mu.Unlock()
-	defer l.Close()
-	_, err := l.upTo(ctx, fillEntries)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	slow := t.Left(l.Started, t.opts.NegativeTTL) < t.opts.NegativeTTL/2
-	if d := t.dirs[dir]; d != nil && (err != nil || d.listed < l.Started || slow) {
-		d.tooLarge = true
-	}
 }

@@ -2,8 +2,11 @@
 //
 // A directory is a sorted run of chunks. A chunk counts against the stat cache's limit; when that
 // evicts it, it keeps its names and kinds under the type cache's limit; when that evicts it, it is
-// gone. One lock guards it all and is never held across a request. A request in flight watches its
-// directory, so that its answer cannot undo a change that this mount made meanwhile.
+// gone. A name counts as absent only if the bucket has said so about that very name: a listing adds
+// names and forgets names, but never denies one. A request in flight watches its directory, so that
+// its answer cannot undo a change that this mount made meanwhile.
+//
+// Locks: Cache.mu guards it all. It is never held across a request or a callback.
 package index
 
 import (
@@ -68,26 +71,38 @@ func (c *Cache) Stats() Stats {
 	return Stats{Hits: c.hits.Load(), Misses: c.misses.Load(), StatBytes: c.stats.bytes, TypeBytes: c.types.bytes, Evictions: c.evictions}
 }
 
+// TreeOptions describes a bucket.
+type TreeOptions struct {
+	Hierarchical bool
+	Hidden       string // a directory that listings leave out
+	// OnListed, if set, is told a digest of the names that a whole listing has found in dir.
+	OnListed func(dir string, digest uint64)
+}
+
 // Tree is one bucket's part of a Cache. A directory is named by its prefix: "" or "a/b/".
 type Tree struct {
 	*Cache
-	bucket       bucket.Bucket
-	hierarchical bool
-	hidden       string // a directory that listings leave out
+	TreeOptions
+	bucket bucket.Bucket
 
 	// Guarded by Cache.mu.
-	dirs    map[string]*dir
-	watches map[string][]*watch
-	changes int64
-	flights map[string]*flight
-	walk    walk
+	dirs        map[string]*dir
+	watches     map[string][]*watch
+	changes     int64
+	lookups     map[string]*lookup  // under way, by path
+	latest      map[string]*Listing // the newest open listing that a user asked for, by directory
+	walk        walk
+	fileLookups burst
 }
 
-// Tree starts the index of a bucket. Its listings leave the directory hidden out.
-func (c *Cache) Tree(b bucket.Bucket, hierarchical bool, hidden string) *Tree {
+// Tree starts the index of a bucket.
+func (c *Cache) Tree(b bucket.Bucket, opts TreeOptions) *Tree {
 	return &Tree{
-		Cache: c, bucket: b, hierarchical: hierarchical, hidden: hidden,
-		dirs: map[string]*dir{}, watches: map[string][]*watch{}, flights: map[string]*flight{},
+		Cache: c, TreeOptions: opts, bucket: b,
+		dirs: map[string]*dir{}, watches: map[string][]*watch{}, lookups: map[string]*lookup{}, latest: map[string]*Listing{},
 		walk: walk{visits: map[string]*visit{}, listed: map[string]*Listing{}},
 	}
 }
+
+// Options returns the settings of the cache.
+func (c *Cache) Options() *Options { return &c.opts }

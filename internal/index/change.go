@@ -1,22 +1,26 @@
 package index
 
 import (
+	"maps"
 	"slices"
 	"strings"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
 )
 
-// watch is what happened to a directory since a request about it was sent.
+// watch is what has happened to a directory since a request about it was sent.
 type watch struct {
-	changed map[string]Entry // by this mount
-	voidAt  Stamp            // what was known was thrown away then, so no earlier answer may be kept
-	spoilt  bool             // a name was evicted, so a listing leaves the directory incomplete
+	changed       map[string]Entry // by this mount
+	invalidatedAt Stamp            // no answer that was asked for before this may be kept
+	evicted       bool             // so a listing does not leave all its names in the index
 }
 
-func (w *watch) void() bool { return w.voidAt != 0 }
+func (w *watch) invalidated() bool { return w.invalidatedAt != 0 }
 
-// watch, unwatch and spoilListings require Cache.mu.
+func (w *watch) undisturbed() bool { return !w.invalidated() && len(w.changed) == 0 }
+
+// The unexported methods in this file require Cache.mu.
 
 func (t *Tree) watch(dir string) *watch {
 	w := &watch{}
@@ -25,15 +29,15 @@ func (t *Tree) watch(dir string) *watch {
 }
 
 func (t *Tree) unwatch(dir string, w *watch) {
-	rest := slices.DeleteFunc(t.watches[dir], func(other *watch) bool { return other == w })
-	if t.watches[dir] = rest; len(rest) == 0 {
+	t.watches[dir] = slices.DeleteFunc(t.watches[dir], func(other *watch) bool { return other == w })
+	if len(t.watches[dir]) == 0 {
 		delete(t.watches, dir)
 	}
 }
 
-func (t *Tree) spoilListings(dir string) {
+func (t *Tree) noteEviction(dir string) {
 	for _, w := range t.watches[dir] {
-		w.spoilt = true
+		w.evicted = true
 	}
 }
 
@@ -43,8 +47,7 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	defer t.mu.Unlock()
 	defer t.trim()
 	e := Entry{Name: name, Fetched: t.Stamp(), Stat: s}
-	t.changes++
-	t.walk.discard(dir)
+	t.noteChange(dir)
 	for _, w := range t.watches[dir] {
 		if w.changed == nil {
 			w.changed = map[string]Entry{}
@@ -53,45 +56,39 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	}
 	d := t.dir(dir)
 	if s.Kind == Absent {
-		d.shedAbsent(name)
+		d.dropExpiredAbsences(name)
 	}
-	if d.put(e) == Absent && s.Kind != Absent {
-		d.created.add(e.Fetched)
-	}
+	d.put(e)
 	return e
 }
 
-// KnowEmpty records that this mount made dir at a stamp, and so knows all of it, unless objects
-// without a placeholder may have been hidden there.
-func (t *Tree) KnowEmpty(dir string, made Stamp) {
+// AddChecksum completes the entry of a file that was listed without one.
+func (t *Tree) AddChecksum(dir, name string, v bucket.Version) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.forgetDir(dir); t.opts.ImplicitDirs || t.hierarchical {
-		t.dir(dir).listed = made
-		t.trim()
+	e, complete := t.peek(dir, name)
+	if complete && e.Generation == v.Generation {
+		e.Version = v
+		t.dir(dir).put(e)
 	}
 }
 
-// RemoveDir records that this mount has removed or renamed a directory. A file that it shadowed
-// gets its own name back, and then the result is true.
-func (t *Tree) RemoveDir(dir, name string) (unshadowed bool) {
+// RemoveDir records that this mount has removed or renamed a directory. It reports whether the
+// directory shadowed a file, which now gets its own name back.
+func (t *Tree) RemoveDir(dir, name string) (shadowedFile bool) {
 	shadow, known := t.Peek(dir, name+format.ShadowSuffix)
 	t.mu.Lock()
 	t.forgetDir(dir + name + "/")
 	t.mu.Unlock()
 	t.Put(dir, name, Stat{})
-	if unshadowed = known && shadow.Kind != Absent; unshadowed {
-		t.Forget(dir, name)
-		t.Forget(dir, name+format.ShadowSuffix)
-	}
-	return unshadowed
+	return known && shadow.Kind != Absent
 }
 
 // Forget makes the next lookup of a name, and the next listing of its directory, ask the bucket.
 func (t *Tree) Forget(dir, name string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.void(dir)
+	t.invalidate(dir)
 	if d := t.dirs[dir]; d != nil {
 		c, _, _ := d.locate(name)
 		d.removeIf(d.chunks[c], func(r record) bool { return r.name == name })
@@ -99,42 +96,44 @@ func (t *Tree) Forget(dir, name string) {
 	}
 }
 
+// ForgetDir drops all that is known of the names in dir, but not of what lies deeper.
+func (t *Tree) ForgetDir(dir string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.forgetDir(dir)
+}
+
 // ForgetTree drops all that is known of what lies under dir.
 func (t *Tree) ForgetTree(dir string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	var paths []string
-	for path := range t.dirs {
-		if strings.HasPrefix(path, dir) {
-			paths = append(paths, path)
-		}
-	}
-	for path := range t.watches {
-		if strings.HasPrefix(path, dir) {
-			paths = append(paths, path)
-		}
-	}
-	for path := range t.walk.listed {
-		if strings.HasPrefix(path, dir) {
-			paths = append(paths, path)
-		}
-	}
+	paths := slices.Collect(maps.Keys(t.dirs))
+	paths = slices.AppendSeq(paths, maps.Keys(t.watches))
+	paths = slices.AppendSeq(paths, maps.Keys(t.latest))
 	for _, path := range paths {
-		t.forgetDir(path)
+		if strings.HasPrefix(path, dir) {
+			t.forgetDir(path)
+		}
 	}
 }
 
 func (t *Tree) forgetDir(dir string) {
-	t.void(dir)
+	t.invalidate(dir)
 	if d := t.dirs[dir]; d != nil {
-		d.dropAll()
+		d.evictAll()
 	}
 }
 
-func (t *Tree) void(dir string) {
+func (t *Tree) invalidate(dir string) {
+	t.noteChange(dir)
+	for _, w := range t.watches[dir] {
+		w.invalidatedAt = t.Stamp()
+	}
+}
+
+// noteChange keeps the listings of dir that have begun from being given to anyone else.
+func (t *Tree) noteChange(dir string) {
 	t.changes++
 	t.walk.discard(dir)
-	for _, w := range t.watches[dir] {
-		w.voidAt = t.Stamp()
-	}
+	delete(t.latest, dir)
 }

@@ -10,25 +10,32 @@ import (
 const (
 	chunkEntries = 64
 	recordBytes  = 24
-	statBytes    = 40
+	attrsBytes   = 40
 	// chunkOverhead covers the chunk and, since most directories have just one, its directory.
 	chunkOverhead = 320
+)
+
+// The parts of record.packed.
+const (
+	kindMask   = 0b011
+	hasAttrs   = 0b100
+	stampShift = 3
 )
 
 // record is the type cache's part of an entry.
 type record struct {
 	name   string
-	packed int64 // the stamp, then kindBits of kind
+	packed int64
 }
 
-func (r record) kind() Kind     { return Kind(r.packed & (1<<kindBits - 1)) }
-func (r record) fetched() Stamp { return Stamp(r.packed >> kindBits) }
+func (r record) kind() Kind     { return Kind(r.packed & kindMask) }
+func (r record) fetched() Stamp { return Stamp(r.packed >> stampShift) }
 
 type chunk struct {
 	dir     *dir
 	records []record
-	stats   []Stat // nil, or one for each record; Absent where none is known
-	heap    int64  // bytes that the records and stats point to
+	attrs   []Attrs // nil, or one for each record
+	heap    int64   // bytes that the records and attrs point to
 
 	tier         *tier
 	charged      int64
@@ -36,10 +43,19 @@ type chunk struct {
 }
 
 func (ch *chunk) bytes() int64 {
-	return chunkOverhead + int64(len(ch.dir.path)+cap(ch.records)*recordBytes+cap(ch.stats)*statBytes) + ch.heap
+	return chunkOverhead + int64(len(ch.dir.path)+cap(ch.records)*recordBytes+cap(ch.attrs)*attrsBytes) + ch.heap
 }
 
 func nameBytes(name string) int64 { return int64(len(name)+7) &^ 7 }
+
+// heapOf returns the bytes that record i and its attributes point to.
+func (ch *chunk) heapOf(i int) int64 {
+	bytes := nameBytes(ch.records[i].name)
+	if ch.attrs != nil {
+		bytes += ch.attrs[i].Extra.bytes()
+	}
+	return bytes
+}
 
 // dir is what is known of one directory. Everything here requires Cache.mu, and a change is
 // followed by Cache.trim.
@@ -49,10 +65,11 @@ type dir struct {
 	chunks []*chunk // never empty; only a sole chunk may be
 	// listed is the start of the last whole listing that a user asked for. It is zero once any name
 	// has been evicted or found to differ.
-	listed         Stamp
-	found, created burst
-	burstListed    Stamp
-	tooLarge       bool // to list in place of a lookup
+	listed Stamp
+	// prefetched is when lookups last caused a listing.
+	prefetched Stamp
+	// short means that a user has listed it, and that it had at most shortListing names.
+	short bool
 }
 
 func (t *Tree) dir(path string) *dir {
@@ -73,25 +90,26 @@ func (d *dir) locate(name string) (c, i int, found bool) {
 	return c, i, found
 }
 
-// entry returns a record, and reports whether it is whole: a file's is not without its attributes.
-func (ch *chunk) entry(i int) (e Entry, whole bool) {
+// entry returns a record, and reports whether it is complete: a file's is not without its attributes.
+func (ch *chunk) entry(i int) (e Entry, complete bool) {
 	r := ch.records[i]
 	e = Entry{Name: r.name, Fetched: r.fetched(), Stat: Stat{Kind: r.kind()}}
-	if ch.stats != nil && ch.stats[i].Kind != Absent {
-		e.Stat = ch.stats[i]
+	if r.packed&hasAttrs != 0 {
+		e.Attrs = ch.attrs[i]
 		return e, true
 	}
 	opts := &ch.dir.tree.opts
 	return e, e.Kind == Absent || e.Kind == Dir && !opts.Owners && !opts.Xattrs
 }
 
-func (d *dir) get(name string) (e Entry, whole, found bool) {
+// get returns an entry that is not complete for a name that it does not hold.
+func (d *dir) get(name string) (e Entry, complete bool) {
 	c, i, found := d.locate(name)
-	if found {
-		d.tree.use(d.chunks[c])
-		e, whole = d.chunks[c].entry(i)
+	if !found {
+		return Entry{Name: name}, false
 	}
-	return e, whole, found
+	d.tree.use(d.chunks[c])
+	return d.chunks[c].entry(i)
 }
 
 // put stores e unless something newer is there, and returns the kind that was there.
@@ -108,13 +126,15 @@ func (d *dir) put(e Entry) (was Kind) {
 	default:
 		ch, i = d.insert(c, i, e.Name)
 	}
-	ch.records[i].packed = int64(e.Fetched)<<kindBits | int64(e.Kind)
-	if ch.stats == nil && d.tree.opts.StatBytes > 0 {
-		ch.stats = make([]Stat, len(ch.records), cap(ch.records))
+	ch.records[i].packed = int64(e.Fetched)<<stampShift | int64(e.Kind)
+	if ch.attrs == nil && d.tree.opts.StatBytes > 0 {
+		ch.attrs = make([]Attrs, len(ch.records), cap(ch.records))
 	}
-	if ch.stats != nil {
-		ch.heap += e.Extra.bytes() - ch.stats[i].Extra.bytes()
-		ch.stats[i] = e.Stat
+	if ch.attrs != nil {
+		e.Version = e.Merge(ch.attrs[i].Version)
+		ch.heap += e.Extra.bytes() - ch.attrs[i].Extra.bytes()
+		ch.attrs[i] = e.Attrs
+		ch.records[i].packed |= hasAttrs
 	}
 	d.tree.use(ch)
 	return was
@@ -131,22 +151,23 @@ func (d *dir) insert(c, i int, name string) (*chunk, int) {
 		}
 		next := ch.split(cut)
 		d.chunks = slices.Insert(d.chunks, c+1, next)
-		if d.tree.use(ch); i >= cut {
+		d.tree.use(ch)
+		if i >= cut {
 			ch, i = next, i-cut
 		} else {
 			d.tree.use(next)
 		}
 	}
 	ch.records = slices.Insert(roomFor(ch.records), i, record{name: name})
-	if ch.stats != nil {
-		ch.stats = slices.Insert(roomFor(ch.stats), i, Stat{})
+	if ch.attrs != nil {
+		ch.attrs = slices.Insert(roomFor(ch.attrs), i, Attrs{})
 	}
 	ch.heap += nameBytes(name)
 	return ch, i
 }
 
 // roomFor grows s by less than append would.
-func roomFor[T record | Stat](s []T) []T {
+func roomFor[T record | Attrs](s []T) []T {
 	if len(s) < cap(s) {
 		return s
 	}
@@ -159,13 +180,11 @@ func (ch *chunk) split(cut int) *chunk {
 		return next
 	}
 	next.records, ch.records = slices.Clone(ch.records[cut:]), slices.Clone(ch.records[:cut])
-	if ch.stats != nil {
-		next.stats, ch.stats = slices.Clone(ch.stats[cut:]), slices.Clone(ch.stats[:cut])
+	if ch.attrs != nil {
+		next.attrs, ch.attrs = slices.Clone(ch.attrs[cut:]), slices.Clone(ch.attrs[:cut])
 	}
-	for i, r := range next.records {
-		if next.heap += nameBytes(r.name); next.stats != nil {
-			next.heap += next.stats[i].Extra.bytes()
-		}
+	for i := range next.records {
+		next.heap += next.heapOf(i)
 	}
 	ch.heap -= next.heap
 	return next
@@ -175,20 +194,22 @@ func (ch *chunk) split(cut int) *chunk {
 func (d *dir) removeIf(ch *chunk, unwanted func(record) bool) {
 	kept := 0
 	for i, r := range ch.records {
-		if !unwanted(r) {
-			if ch.records[kept] = r; ch.stats != nil {
-				ch.stats[kept] = ch.stats[i]
-			}
-			kept++
-		} else if ch.heap -= nameBytes(r.name); ch.stats != nil {
-			ch.heap -= ch.stats[i].Extra.bytes()
+		if unwanted(r) {
+			ch.heap -= ch.heapOf(i)
+			continue
 		}
+		ch.records[kept] = r
+		if ch.attrs != nil {
+			ch.attrs[kept] = ch.attrs[i]
+		}
+		kept++
 	}
 	if kept == len(ch.records) {
 		return
 	}
-	if ch.records = slices.Delete(ch.records, kept, len(ch.records)); ch.stats != nil {
-		ch.stats = slices.Delete(ch.stats, kept, len(ch.stats))
+	ch.records = slices.Delete(ch.records, kept, len(ch.records))
+	if ch.attrs != nil {
+		ch.attrs = slices.Delete(ch.attrs, kept, len(ch.attrs))
 	}
 	if kept == 0 && len(d.chunks) > 1 {
 		d.detach(ch)
@@ -197,9 +218,9 @@ func (d *dir) removeIf(ch *chunk, unwanted func(record) bool) {
 	}
 }
 
-// shedAbsent clears expired negative entries near name, which would otherwise pile up in a cache
-// without a limit. An absence that is newer than the listing stays true without its record.
-func (d *dir) shedAbsent(name string) {
+// dropExpiredAbsences clears the negative entries near name that have expired. They would otherwise
+// pile up in a cache without a limit.
+func (d *dir) dropExpiredAbsences(name string) {
 	c, _, _ := d.locate(name)
 	if ch := d.chunks[c]; len(ch.records) == chunkEntries {
 		d.removeIf(ch, func(r record) bool {
@@ -214,30 +235,35 @@ func (d *dir) detach(ch *chunk) {
 	d.chunks = slices.Delete(d.chunks, i, i+1)
 }
 
-// drop evicts a chunk.
-func (d *dir) drop(ch *chunk) {
+func (d *dir) evict(ch *chunk) {
 	d.listed = 0
-	d.tree.spoilListings(d.path)
-	if d.detach(ch); len(d.chunks) == 0 {
+	d.tree.noteEviction(d.path)
+	d.detach(ch)
+	if len(d.chunks) == 0 {
 		delete(d.tree.dirs, d.path)
 	}
 }
 
-func (d *dir) dropAll() {
+func (d *dir) evictAll() {
 	for _, ch := range d.chunks {
 		ch.unlink()
 	}
-	d.tree.spoilListings(d.path)
+	d.tree.noteEviction(d.path)
 	delete(d.tree.dirs, d.path)
 }
 
-// from yields the entries from name on, with whether each is whole. It skips absent names.
+// from yields the entries from name on, with whether each is complete. It skips absent names.
 func (d *dir) from(name string) iter.Seq2[Entry, bool] {
 	return func(yield func(Entry, bool) bool) {
 		c, i, _ := d.locate(name)
 		for ; c < len(d.chunks); c, i = c+1, 0 {
 			for ch := d.chunks[c]; i < len(ch.records); i++ {
-				if e, whole := ch.entry(i); e.Kind != Absent && !yield(e, whole) {
+				e, complete := ch.entry(i)
+				if e.Kind == Absent {
+					continue
+				}
+				more := yield(e, complete)
+				if !more {
 					return
 				}
 			}

@@ -11,28 +11,29 @@ import (
 // Kind is what a name stands for.
 type Kind uint8
 
-// The kinds fit in kindBits.
+// The kinds fit in the two lowest bits of a record.
 const (
 	Absent Kind = iota
 	File
 	Symlink
 	Dir
-
-	kindBits = 2
 )
 
 // Stamp orders what the mount has learnt and done. It counts nanoseconds, but no two are equal.
 // A request is stamped before it is sent and a change after it is made. Zero is older than all.
 type Stamp int64
 
-// Stat is what is kept of an object. For a directory that is its placeholder, if it has one.
+// Stat is what a name stands for, and what is kept of its object.
 type Stat struct {
-	Generation, Size int64
-	Mtime            int64  // nanoseconds since 1970
-	Extra            *Extra // nil for nearly every object
-	CRC32C           uint32
-	HasCRC32C        bool
-	Kind             Kind
+	Kind Kind
+	Attrs
+}
+
+// Attrs is what is kept of an object. For a directory that is its placeholder, if it has one.
+type Attrs struct {
+	bucket.Version
+	Mtime int64  // nanoseconds since 1970
+	Extra *Extra // nil for nearly every object
 }
 
 // Extra is immutable.
@@ -51,20 +52,19 @@ type Entry struct {
 
 // StatOf keeps what the mount's options make use of.
 func (c *Cache) StatOf(o *bucket.Object) Stat {
-	s := Stat{Kind: File, Generation: o.Generation, Size: o.Size, Mtime: format.Mtime(o), CRC32C: o.CRC32C, HasCRC32C: o.HasCRC32C}
+	s := Stat{Kind: File, Attrs: Attrs{Version: o.Version, Mtime: format.Mtime(o)}}
 	if len(o.Metadata) == 0 {
 		return s
 	}
+	s.Extra = c.ExtraOf(o.Metadata)
 	target, isLink := format.Symlink(o)
-	if isLink {
-		s.Kind = Symlink
+	if !isLink {
+		return s
 	}
-	if s.Extra = c.ExtraOf(o.Metadata); isLink && s.Extra == nil {
+	if s.Extra == nil {
 		s.Extra = &Extra{Owner: format.NoOwner}
 	}
-	if isLink {
-		s.Extra.Target = target
-	}
+	s.Kind, s.Extra.Target = Symlink, target
 	return s
 }
 
@@ -88,7 +88,7 @@ func (c *Cache) DirStat(placeholder *bucket.Object) Stat {
 	if placeholder == nil {
 		return Stat{Kind: Dir}
 	}
-	return Stat{Kind: Dir, Extra: c.ExtraOf(placeholder.Metadata)}
+	return Stat{Kind: Dir, Attrs: Attrs{Version: placeholder.Version, Extra: c.ExtraOf(placeholder.Metadata)}}
 }
 
 func (x *Extra) bytes() int64 {
@@ -104,9 +104,12 @@ func (x *Extra) bytes() int64 {
 
 // Stamp returns a stamp later than every earlier one.
 func (c *Cache) Stamp() Stamp {
-	for now := c.now(); ; {
+	now := int64(c.now())
+	for {
 		last := c.lastStamp.Load()
-		if next := max(int64(now), last+1); c.lastStamp.CompareAndSwap(last, next) {
+		next := max(now, last+1)
+		swapped := c.lastStamp.CompareAndSwap(last, next)
+		if swapped {
 			return Stamp(next)
 		}
 	}

@@ -4,67 +4,107 @@ import (
 	"context"
 	"math"
 	"slices"
-	"strings"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/pager"
 )
 
-// entriesAhead keeps the next page on its way while a reader works through this one.
-const entriesAhead = 1500
+const (
+	// entriesAhead keeps the next page on its way while a reader works through this one.
+	entriesAhead = bucket.MaxPage * 9 / 10
+	// gatherTime is the longest that a listing waits for others to share it.
+	gatherTime = 50 * time.Millisecond
+)
 
-// Listing is one pass over a directory. It fetches pages as they are read, and keeps them until it
-// is closed, so a position in it never changes its meaning.
+// Purpose says whom a listing is for. Only a user's may be replayed from the list cache.
+type Purpose bool
+
+// The purposes.
+const (
+	Speculative Purpose = false
+	ForUser     Purpose = true
+)
+
+type listingState uint8
+
+const (
+	gathering listingState = iota // nothing has been sent, so any new reader may share it
+	idle                          // between pages
+	fetching
+	finished
+)
+
+// Listing is one pass over a directory, for one reader or several. It fetches pages as they are
+// read, and keeps them until it is closed, so a position in it never changes its meaning.
 type Listing struct {
-	Started Stamp
-
 	tree   *Tree
 	dir    string
 	ctx    context.Context
 	cancel context.CancelFunc
+	pages  *pager.Pager // used only in the state fetching
 
 	// Guarded by Cache.mu.
-	asked    bool // for by a user, so it may be replayed and may prove a name absent
-	watch    *watch
-	entries  []Entry
-	held     []Entry // files that a directory of a later page may yet shadow
-	token    string
-	wanted   int
-	fetching chan struct{} // closed when the page on its way has arrived
-	done     bool
-	whole    bool // done, and the index holds every name
-	err      error
+	state       listingState
+	purpose     Purpose
+	readers     int
+	started     Stamp
+	watch       *watch // nil for a replay
+	entries     []Entry
+	undecided   []Entry // files that a directory of a later page may yet shadow
+	placeholder *bucket.Object
+	digest      uint64
+	wanted      int
+	progress    chan struct{} // closed when the state gathering or fetching ends
+	err         error         // of the last page
 }
 
-// List starts a listing for a user: a replay if the last one is fresh, or else from the bucket.
+// List starts a listing for a user, or shares one that is at least as fresh as the user may expect.
 func (t *Tree) List(dir string) *Listing {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	l := t.replay(dir)
+	l := t.share(dir)
 	if l == nil {
-		l = t.walk.adopt(t, dir)
+		l = t.replay(dir)
 	}
 	if l == nil {
-		l = t.newListing(dir, true)
-		l.want(1)
+		l = t.walk.take(t, dir)
 	}
+	if l == nil {
+		l = t.listForUser(dir)
+	}
+	t.latest[dir] = l
 	t.walk.enter(t, l)
 	return l
 }
 
-// replay, newListing and want require Cache.mu.
+// The unexported methods that take no context require Cache.mu.
 
-func (t *Tree) replay(dir string) *Listing {
+func (t *Tree) listingIsCached(dir string) bool {
 	d := t.dirs[dir]
-	if d == nil || t.Left(d.listed, t.opts.ListTTL) == 0 {
+	return d != nil && t.Left(d.listed, t.opts.ListTTL) > 0
+}
+
+func (t *Tree) share(dir string) *Listing {
+	l := t.latest[dir]
+	if l == nil || l.err != nil || l.state != gathering && t.Left(l.started, t.opts.ListTTL) == 0 {
 		return nil
 	}
-	l := &Listing{Started: d.listed, tree: t, dir: dir, cancel: func() {}, done: true}
-	for e, whole := range d.from("") {
-		if !whole {
+	l.readers++
+	return l
+}
+
+func (t *Tree) replay(dir string) *Listing {
+	if !t.listingIsCached(dir) {
+		return nil
+	}
+	d := t.dirs[dir]
+	l := &Listing{tree: t, dir: dir, cancel: func() {}, state: finished, purpose: ForUser, readers: 1, started: d.listed}
+	for e, complete := range d.from("") {
+		if !complete {
 			return nil
 		}
-		if e.Kind != Dir || dir+e.Name+"/" != t.hidden {
+		if e.Kind != Dir || dir+e.Name+"/" != t.Hidden {
 			l.entries = append(l.entries, e)
 		}
 	}
@@ -74,17 +114,45 @@ func (t *Tree) replay(dir string) *Listing {
 	return l
 }
 
-func (t *Tree) newListing(dir string, asked bool) *Listing {
-	l := &Listing{Started: t.Stamp(), tree: t, dir: dir, asked: asked, watch: t.watch(dir)}
-	l.ctx, l.cancel = context.WithCancel(t.ctx)
+// listForUser starts a listing. Without a list cache a reader cannot share one that began before it
+// came, so those who come while a first page is on its way wait, and share the next.
+func (t *Tree) listForUser(dir string) *Listing {
+	earlier := t.latest[dir]
+	l := t.newListing(dir, ForUser)
+	if earlier == nil || earlier.state != fetching || len(earlier.entries) > 0 {
+		l.want(1)
+		return l
+	}
+	l.state, l.progress = gathering, make(chan struct{})
+	go l.gather(earlier.progress)
 	return l
 }
 
+func (l *Listing) gather(until <-chan struct{}) {
+	select {
+	case <-until:
+	case <-time.After(gatherTime):
+	}
+	l.tree.mu.Lock()
+	defer l.tree.mu.Unlock()
+	l.state, l.started = idle, l.tree.Stamp()
+	close(l.progress)
+	l.want(1)
+}
+
+func (t *Tree) newListing(dir string, purpose Purpose) *Listing {
+	l := &Listing{tree: t, dir: dir, state: idle, purpose: purpose, readers: 1, started: t.Stamp(), watch: t.watch(dir)}
+	l.ctx, l.cancel = context.WithCancel(t.ctx)
+	l.pages = pager.New(t.bucket, bucket.Query{Prefix: dir, Shallow: true}, func() int64 { return int64(t.Stamp()) })
+	return l
+}
+
+// want fetches pages until the listing has so many entries.
 func (l *Listing) want(entries int) {
 	l.wanted = max(l.wanted, entries)
-	if !l.done && l.err == nil && l.fetching == nil && len(l.entries) < l.wanted {
-		l.fetching = make(chan struct{})
-		go l.fetch(bucket.Query{Prefix: l.dir, Shallow: true, PageToken: l.token})
+	if l.state == idle && l.err == nil && len(l.entries) < l.wanted {
+		l.state, l.progress = fetching, make(chan struct{})
+		go l.fetchPage()
 	}
 }
 
@@ -94,19 +162,25 @@ func (l *Listing) From(ctx context.Context, position int) ([]Entry, error) {
 	return l.from(ctx, position, entriesAhead)
 }
 
+// upTo fetches until the listing ends, and then returns nothing, or until it has limit entries.
+func (l *Listing) upTo(ctx context.Context, limit int) ([]Entry, error) {
+	return l.from(ctx, limit-1, 1)
+}
+
 func (l *Listing) from(ctx context.Context, position, ahead int) ([]Entry, error) {
 	t := l.tree
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for l.want(position + ahead); position >= len(l.entries) && !l.done; l.want(position + ahead) {
-		if err := l.err; err != nil {
-			l.err = nil
-			return nil, err
+	l.err = nil // a failure that nobody waited for is worth another try
+	l.want(position + ahead)
+	for position >= len(l.entries) && l.state != finished {
+		if l.err != nil {
+			return nil, l.err
 		}
-		arrived := l.fetching
+		progress := l.progress
 		t.mu.Unlock()
 		select {
-		case <-arrived:
+		case <-progress:
 		case <-ctx.Done():
 		}
 		t.mu.Lock()
@@ -117,155 +191,31 @@ func (l *Listing) from(ctx context.Context, position, ahead int) ([]Entry, error
 	return slices.Clip(l.entries[min(position, len(l.entries)):]), nil
 }
 
-// upTo fetches until the listing ends or has limit entries.
-func (l *Listing) upTo(ctx context.Context, limit int) ([]Entry, error) {
-	return l.from(ctx, limit-1, 1)
-}
-
-// Done reports whether the last page has arrived.
-func (l *Listing) Done() bool {
+// Progress returns when the listing began, and whether its last page has arrived.
+func (l *Listing) Progress() (started Stamp, done bool) {
 	l.tree.mu.Lock()
 	defer l.tree.mu.Unlock()
-	return l.done
+	return l.started, l.state == finished
 }
 
-// Close ends the listing.
+// Close ends one reader's use of the listing.
 func (l *Listing) Close() {
 	l.tree.mu.Lock()
 	defer l.tree.mu.Unlock()
-	l.close()
+	l.release()
 }
 
-func (l *Listing) close() {
+func (l *Listing) release() {
+	l.readers--
+	if l.readers > 0 {
+		return
+	}
 	l.cancel()
+	if l.tree.latest[l.dir] == l {
+		delete(l.tree.latest, l.dir)
+	}
 	if l.watch != nil {
-		l.watch.voidAt = math.MaxInt64
+		l.watch.invalidatedAt = math.MaxInt64
 		l.tree.unwatch(l.dir, l.watch)
-	}
-}
-
-func (l *Listing) fetch(q bucket.Query) {
-	t := l.tree
-	stamp := t.Stamp()
-	page, err := t.bucket.List(l.ctx, q)
-	var files, dirs []Entry
-	if err == nil {
-		files, dirs = l.convert(page, stamp)
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	close(l.fetching)
-	if l.fetching, l.err = nil, err; err != nil {
-		return
-	}
-	l.token = page.NextToken
-	start := len(l.entries)
-	l.merge(files, dirs, lastKey(page))
-	if l.done = l.token == ""; l.done {
-		l.complete()
-	}
-	t.trim()
-	t.walk.arrived(t, l, l.entries[start:])
-	l.want(0)
-}
-
-// convert returns a page's files and directories, each in the order of their objects' names.
-func (l *Listing) convert(page *bucket.Page, stamp Stamp) (files, dirs []Entry) {
-	t := l.tree
-	files = make([]Entry, 0, len(page.Objects))
-	placeholders := map[string]*bucket.Object{}
-	for i := range page.Objects {
-		o := &page.Objects[i]
-		if name := strings.TrimPrefix(o.Name, l.dir); strings.HasSuffix(name, "/") {
-			placeholders[o.Name] = o
-		} else if format.Mappable(name) {
-			files = append(files, Entry{Name: strings.Clone(name), Fetched: stamp, Stat: t.StatOf(o)})
-		}
-	}
-	for _, prefix := range page.Prefixes {
-		name := strings.TrimSuffix(strings.TrimPrefix(prefix, l.dir), "/")
-		placeholder := placeholders[prefix]
-		if format.Mappable(name) && prefix != t.hidden && (placeholder != nil || t.opts.ImplicitDirs || t.hierarchical) {
-			dirs = append(dirs, Entry{Name: strings.Clone(name), Fetched: stamp, Stat: t.DirStat(placeholder)})
-		}
-	}
-	return files, dirs
-}
-
-func lastKey(page *bucket.Page) (key string) {
-	if n := len(page.Objects); n > 0 {
-		key = page.Objects[n-1].Name
-	}
-	if n := len(page.Prefixes); n > 0 {
-		key = max(key, page.Prefixes[n-1])
-	}
-	return key
-}
-
-// merge appends a page that ends at the object name last. It requires Cache.mu.
-func (l *Listing) merge(files, dirs []Entry, last string) {
-	if len(l.held) > 0 {
-		files, l.held = append(l.held, files...), nil
-	}
-	isDir := make(map[string]bool, len(dirs))
-	for _, d := range dirs {
-		isDir[d.Name] = true
-	}
-	reached := strings.TrimPrefix(last, l.dir)
-	l.entries = slices.Grow(l.entries, len(files)+len(dirs))
-	for _, f := range files {
-		for ; len(dirs) > 0 && dirs[0].Name <= f.Name; dirs = dirs[1:] {
-			l.emit(dirs[0])
-		}
-		switch {
-		case isDir[f.Name]:
-			if f.Name += format.ShadowSuffix; len(f.Name) <= format.MaxName {
-				l.emit(f)
-			}
-		case l.token != "" && (reached == "" || strings.HasPrefix(reached, f.Name) && reached < f.Name+"/"):
-			l.held = append(l.held, f)
-		default:
-			l.emit(f)
-		}
-	}
-	for _, d := range dirs {
-		l.emit(d)
-	}
-}
-
-func (l *Listing) emit(e Entry) {
-	if own, changed := l.watch.changed[e.Name]; changed {
-		e = own
-	} else if e.Fetched < l.watch.voidAt {
-		e.Fetched = 0
-	} else if d := l.tree.dir(l.dir); d.put(e) != e.Kind && !l.asked {
-		d.listed = 0
-	}
-	if e.Kind != Absent {
-		l.entries = append(l.entries, e)
-	}
-}
-
-// complete removes the names that the listing did not find.
-func (l *Listing) complete() {
-	t := l.tree
-	if l.asked { // one made ahead goes on watching, since it may be asked for later
-		t.unwatch(l.dir, l.watch)
-	}
-	if l.watch.void() {
-		return
-	}
-	d := t.dir(l.dir)
-	for _, ch := range slices.Clone(d.chunks) {
-		d.removeIf(ch, func(r record) bool {
-			gone := r.fetched() < l.Started
-			if gone && r.kind() != Absent {
-				d.listed = 0 // or that earlier listing would date the absence to when the name was there
-			}
-			return gone
-		})
-	}
-	if l.whole = !l.watch.spoilt; l.whole && l.asked {
-		d.listed = max(d.listed, l.Started)
 	}
 }

@@ -5,248 +5,136 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
 )
-
-// probeObjects is how many objects a probe for a directory asks for. Their names show the
-// directories below it too, so a deep path does not cost a probe for each level.
-const probeObjects = 32
 
 // Found is the answer to a lookup.
 type Found struct {
 	Entry
+	// Asked is true if the answer is to a request that this very call sent.
+	Asked bool
 	// Contradicts is true if an earlier listing of the directory has turned out to be out of date.
 	Contradicts bool
 }
 
-// flight is a lookup that others may share.
-type flight struct {
-	started Stamp
-	watch   *watch
-	done    chan struct{}
-	found   Found
-	err     error
+// lookup is a question to the bucket, whose answer others may share.
+type lookup struct {
+	dir, name string
+	hint      Kind // what the name stood for when it was last seen
+	started   Stamp
+	changes   int64 // the tree's, at the start
+	watch     *watch
+	done      chan struct{}
+	found     Found
+	err       error
 }
 
 // Peek returns what is known of a name, fresh or not, without a request.
 func (t *Tree) Peek(dir, name string) (e Entry, known bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	e, whole := t.peek(dir, name)
-	return e, whole
+	return t.peek(dir, name)
 }
 
-// peek requires Cache.mu. An entry that is not whole still has the right kind.
-func (t *Tree) peek(dir, name string) (e Entry, whole bool) {
+// peek requires Cache.mu. An entry that is not complete still has the right kind, if one is known.
+func (t *Tree) peek(dir, name string) (e Entry, complete bool) {
 	d := t.dirs[dir]
 	if d == nil {
 		return Entry{Name: name}, false
 	}
-	e, whole, found := d.get(name)
-	if !found || e.Kind == Absent && e.Fetched < d.listed {
-		return Entry{Name: name, Fetched: d.listed}, d.listed != 0
-	}
-	return e, whole
+	return d.get(name)
 }
 
 // Lookup returns what a name stands for, asking the bucket unless the answer is fresh.
 func (t *Tree) Lookup(ctx context.Context, dir, name string) (Found, error) {
+	return t.lookUp(ctx, dir, name, 0)
+}
+
+// Refresh is Lookup with an answer that the bucket gives after the call began.
+func (t *Tree) Refresh(ctx context.Context, dir, name string) (Found, error) {
+	return t.lookUp(ctx, dir, name, t.Stamp())
+}
+
+func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found, error) {
 	if format.CheckName(format.ObjectName(dir, name), false) != nil || !format.Mappable(strings.TrimSuffix(name, format.ShadowSuffix)) {
 		return Found{Entry: Entry{Name: name, Fetched: t.Stamp()}}, nil
 	}
-	for mayList := true; ; mayList = false {
+	for {
 		t.mu.Lock()
-		known, whole := t.peek(dir, name)
-		if whole && t.Fresh(&known) > 0 {
+		known, complete := t.peek(dir, name)
+		if complete && known.Fetched > after && t.Fresh(&known) > 0 {
 			t.mu.Unlock()
 			t.hits.Add(1)
 			return Found{Entry: known}, nil
 		}
-		if mayList && known.Kind == Absent && t.isFilling(dir) {
-			t.mu.Unlock()
-			t.listInPlaceOfLookups(ctx, dir)
-			continue
-		}
-		f, leader := t.join(dir, name)
+		l, own := t.joinLookup(dir, known, after)
 		t.mu.Unlock()
-		if leader {
+		if own {
 			t.misses.Add(1)
-			t.fly(ctx, f, dir, name, known.Kind)
+			t.ask(ctx, l)
 		}
 		select {
-		case <-f.done:
+		case <-l.done:
 		case <-ctx.Done():
 			return Found{}, ctx.Err()
 		}
-		if again := f.err == nil && f.watch.void() || !leader && errors.Is(f.err, context.Canceled); !again {
-			return f.found, f.err
+		outdated := l.err == nil && l.watch.invalidated()
+		abandoned := !own && errors.Is(l.err, context.Canceled)
+		if !outdated && !abandoned {
+			found := l.found
+			found.Asked = own
+			return found, l.err
 		}
 	}
 }
 
-// join requires Cache.mu.
-func (t *Tree) join(dir, name string) (f *flight, leader bool) {
-	if f := t.flights[dir+name]; f != nil && t.Left(f.started, min(t.opts.TTL, t.opts.NegativeTTL)) > 0 {
-		return f, false
+// joinLookup returns the lookup of a name that is under way, or else a new one for the caller to
+// make. It requires Cache.mu.
+func (t *Tree) joinLookup(dir string, known Entry, after Stamp) (l *lookup, own bool) {
+	l = t.lookups[dir+known.Name]
+	if l != nil && l.started > after && t.Left(l.started, min(t.opts.TTL, t.opts.NegativeTTL)) > 0 {
+		return l, false
 	}
-	f = &flight{started: t.Stamp(), watch: t.watch(dir), done: make(chan struct{})}
-	t.flights[dir+name] = f
-	return f, true
+	l = &lookup{dir: dir, name: known.Name, hint: known.Kind, started: t.Stamp(), changes: t.changes, watch: t.watch(dir), done: make(chan struct{})}
+	t.lookups[dir+known.Name] = l
+	return l, true
 }
 
-func (t *Tree) fly(ctx context.Context, f *flight, dir, name string, hint Kind) {
-	defer close(f.done)
-	t.mu.Lock()
-	changes := t.changes
-	t.mu.Unlock()
-
-	s, below, err := t.fetch(ctx, dir, name, hint)
+func (t *Tree) ask(ctx context.Context, l *lookup) {
+	defer close(l.done)
+	a := t.fetch(ctx, l.dir, l.name, l.hint)
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.trim()
-	t.unwatch(dir, f.watch)
-	if t.flights[dir+name] == f {
-		delete(t.flights, dir+name)
+	t.unwatch(l.dir, l.watch)
+	if t.lookups[l.dir+l.name] == l {
+		delete(t.lookups, l.dir+l.name)
 	}
-	if f.err = err; err != nil || f.watch.void() {
+	l.err = a.err
+	if l.err != nil || l.watch.invalidated() {
 		return
 	}
-	if own, changed := f.watch.changed[name]; changed {
-		f.found.Entry = own
+	if own, changed := l.watch.changed[l.name]; changed {
+		l.found.Entry = own
 		return
 	}
-	f.found.Entry = Entry{Name: name, Fetched: f.started, Stat: s}
-	d := t.dir(dir)
-	if s.Kind == Absent {
-		d.shedAbsent(name)
+	l.found.Entry = Entry{Name: l.name, Fetched: l.started, Stat: a.Stat}
+	d := t.dir(l.dir)
+	if a.Kind == Absent {
+		d.dropExpiredAbsences(l.name)
 	}
-	if was := d.put(f.found.Entry); was != s.Kind {
-		f.found.Contradicts, d.listed = d.listed != 0, 0
-		t.walk.discard(dir)
+	was := d.put(l.found.Entry)
+	if was != a.Kind {
+		l.found.Contradicts = d.listed != 0
+		d.listed = 0
+		t.walk.discard(l.dir)
+		delete(t.latest, l.dir)
 	}
-	if s.Kind == File {
-		t.noteFound(d, f.started)
+	if a.Kind == File {
+		t.noteFileLookup(d, l.started)
 	}
-	if t.changes == changes {
-		t.learnDirs(dir+name+"/", below, f.started)
+	if a.below != nil && t.changes == l.changes {
+		t.learn(l.dir+l.name+"/", a.below, l.started)
 	}
-}
-
-// fetch asks first about the kind that the name had, and about both at once if it had none.
-func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) (s Stat, below []bucket.Object, err error) {
-	object := format.ObjectName(dir, name)
-	shadowed := len(object) < len(dir)+len(name)
-	if hint == File || hint == Symlink || shadowed {
-		if s, err = t.statFile(ctx, object); err != nil || !shadowed && s.Kind != Absent {
-			return s, nil, err
-		}
-		asDir, below, err := t.probe(ctx, object+"/")
-		if !shadowed {
-			return asDir, below, err
-		}
-		if asDir.Kind == Absent {
-			s = Stat{}
-		}
-		return s, nil, err
-	}
-	type answer struct {
-		Stat
-		err error
-	}
-	asFile := make(chan answer, 1)
-	askFile := func() {
-		s, err := t.statFile(ctx, object)
-		asFile <- answer{s, err}
-	}
-	if hint != Dir {
-		go askFile()
-	}
-	s, below, err = t.probe(ctx, object+"/")
-	if hint == Dir && s.Kind == Dir || err != nil && hint == Dir {
-		return s, below, err
-	}
-	if hint == Dir {
-		askFile()
-	}
-	file := <-asFile
-	if s.Kind == Dir || err != nil && (file.Kind == Absent || !errors.Is(err, bucket.ErrPermission)) {
-		return s, below, err
-	}
-	return file.Stat, nil, file.err
-}
-
-func (t *Tree) statFile(ctx context.Context, object string) (Stat, error) {
-	o, err := t.bucket.Stat(ctx, object)
-	if err != nil {
-		return Stat{}, unlessNotFound(err)
-	}
-	return t.StatOf(o), nil
-}
-
-// probe returns the Stat of a directory, and the first objects under it if it had to list them.
-func (t *Tree) probe(ctx context.Context, dir string) (Stat, []bucket.Object, error) {
-	switch {
-	case format.CheckName(dir, t.hierarchical) != nil:
-		return Stat{}, nil, nil
-	case t.hierarchical:
-		if err := t.bucket.StatFolder(ctx, dir); err != nil {
-			return Stat{}, nil, unlessNotFound(err)
-		}
-		return t.DirStat(nil), nil, nil
-	case !t.opts.ImplicitDirs:
-		placeholder, err := t.bucket.Stat(ctx, dir)
-		if err != nil {
-			return Stat{}, nil, unlessNotFound(err)
-		}
-		return t.DirStat(placeholder), nil, nil
-	}
-	for q := (bucket.Query{Prefix: dir, Limit: probeObjects}); ; {
-		page, err := t.bucket.List(ctx, q)
-		switch {
-		case err != nil:
-			return Stat{}, nil, err
-		case len(page.Objects) > 0 && page.Objects[0].Name == dir:
-			return t.DirStat(&page.Objects[0]), page.Objects, nil
-		case len(page.Objects) > 0:
-			return t.DirStat(nil), page.Objects, nil
-		case page.NextToken == "":
-			return Stat{}, nil, nil
-		}
-		q.PageToken = page.NextToken
-	}
-}
-
-// learnDirs records the directories that the names of objects under top pass through. It requires Cache.mu.
-func (t *Tree) learnDirs(top string, objects []bucket.Object, at Stamp) {
-	previous := ""
-	for i := range objects {
-		o := &objects[i]
-		for end := len(top); ; {
-			name, _, nested := strings.Cut(o.Name[end:], "/")
-			if !nested || !format.Mappable(name) {
-				break
-			}
-			parent := o.Name[:end]
-			if end += len(name) + 1; strings.HasPrefix(previous, o.Name[:end]) {
-				continue
-			}
-			s := t.DirStat(nil)
-			if end == len(o.Name) {
-				s = t.DirStat(o)
-			}
-			if d := t.dir(parent); d.listed == 0 {
-				d.put(Entry{Name: strings.Clone(name), Fetched: at, Stat: s})
-			}
-		}
-		previous = o.Name
-	}
-}
-
-func unlessNotFound(err error) error {
-	if errors.Is(err, bucket.ErrNotFound) {
-		return nil
-	}
-	return err
 }

@@ -39,8 +39,8 @@ func listed(t *testing.T, statBytes, typeBytes int64) (*Cache, int64) {
 	t.Cleanup(client.Close)
 	c := New(Options{TTL: time.Hour, StatBytes: statBytes, TypeBytes: typeBytes, ImplicitDirs: true, Now: time.Now})
 	t.Cleanup(c.Close)
-	tree := c.Tree(client.Bucket("data"), false, "")
-	if err := tree.Scan(t.Context(), "", true, func(string, []Entry) error { return nil }); err != nil {
+	tree := c.Tree(client.Bucket("data"), TreeOptions{})
+	if err := tree.Scan(t.Context(), "", ForUser, func(string, []Entry) error { return nil }); err != nil {
 		t.Fatal(err)
 	}
 	stats, with := c.Stats(), liveHeap()

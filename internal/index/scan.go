@@ -12,16 +12,17 @@ const scanWorkers = 32
 // Visit is given the entries of a directory, a part at a time and from several goroutines.
 type Visit func(dir string, entries []Entry) error
 
-// Scan lists everything under dir, in parallel. If asked is set the listings count as a user's.
-func (t *Tree) Scan(ctx context.Context, dir string, asked bool, visit Visit) error {
+// Scan lists everything under dir, in parallel.
+func (t *Tree) Scan(ctx context.Context, dir string, purpose Purpose, visit Visit) error {
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(scanWorkers)
 	var scan func(dir string) error
 	scan = func(dir string) error {
-		subdirs, err := t.scanOne(ctx, dir, asked, visit)
-		for _, sub := range subdirs {
-			if err == nil && !group.TryGo(func() error { return scan(sub) }) {
-				err = scan(sub)
+		subdirs, err := t.scanOne(ctx, dir, purpose, visit)
+		for i := 0; i < len(subdirs) && err == nil; i++ {
+			started := group.TryGo(func() error { return scan(subdirs[i]) })
+			if !started {
+				err = scan(subdirs[i])
 			}
 		}
 		return err
@@ -30,11 +31,11 @@ func (t *Tree) Scan(ctx context.Context, dir string, asked bool, visit Visit) er
 	return group.Wait()
 }
 
-func (t *Tree) scanOne(ctx context.Context, dir string, asked bool, visit Visit) (subdirs []string, err error) {
+func (t *Tree) scanOne(ctx context.Context, dir string, purpose Purpose, visit Visit) (subdirs []string, err error) {
 	t.mu.Lock()
 	l := t.replay(dir)
 	if l == nil {
-		l = t.newListing(dir, asked)
+		l = t.newListing(dir, purpose)
 	}
 	t.mu.Unlock()
 	defer l.Close()
@@ -48,7 +49,8 @@ func (t *Tree) scanOne(ctx context.Context, dir string, asked bool, visit Visit)
 				subdirs = append(subdirs, dir+e.Name+"/")
 			}
 		}
-		if err := visit(dir, entries); err != nil {
+		err = visit(dir, entries)
+		if err != nil {
 			return nil, err
 		}
 		position += len(entries)
@@ -67,7 +69,8 @@ func (t *Tree) ScanKnown(dir string, visit Visit) error {
 	}
 	t.mu.Unlock()
 	for _, path := range paths {
-		if err := visit(path, t.known(path)); err != nil {
+		err := visit(path, t.known(path))
+		if err != nil {
 			return err
 		}
 	}
@@ -78,8 +81,8 @@ func (t *Tree) known(dir string) (entries []Entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if d := t.dirs[dir]; d != nil {
-		for e, whole := range d.from("") {
-			if whole {
+		for e, complete := range d.from("") {
+			if complete {
 				entries = append(entries, e)
 			}
 		}
@@ -87,18 +90,19 @@ func (t *Tree) known(dir string) (entries []Entry) {
 	return entries
 }
 
-// Files returns the files of dir, if all of them are known.
-func (t *Tree) Files(dir string) (files []Entry, all bool) {
+// Files returns the files of dir, if all of them are known and they are at most limit.
+func (t *Tree) Files(dir string, limit int) (files []Entry, all bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	d := t.dirs[dir]
 	if d == nil || d.listed == 0 {
 		return nil, false
 	}
-	for e, whole := range d.from("") {
-		if !whole {
+	for e, complete := range d.from("") {
+		if !complete || len(files) == limit {
 			return nil, false
-		} else if e.Kind == File {
+		}
+		if e.Kind == File {
 			files = append(files, e)
 		}
 	}
@@ -114,8 +118,8 @@ func (t *Tree) Following(dir, name string, limit int) (files []Entry) {
 		return nil
 	}
 	skipped := 0
-	for e, whole := range d.from(name + "\x00") {
-		if e.Kind == File && whole {
+	for e, complete := range d.from(name + "\x00") {
+		if e.Kind == File && complete {
 			files = append(files, e)
 		} else {
 			skipped++
@@ -137,9 +141,10 @@ func (t *Tree) Subdirs(dir string, limit int) (count int, known bool) {
 	}
 	for e := range d.from("") {
 		if e.Kind == Dir {
-			if count++; count > limit {
-				break
-			}
+			count++
+		}
+		if count > limit {
+			break
 		}
 	}
 	return count, true

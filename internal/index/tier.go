@@ -22,7 +22,7 @@ func (ch *chunk) unlink() {
 func (c *Cache) use(ch *chunk) {
 	ch.unlink()
 	t := &c.types
-	if ch.stats != nil {
+	if ch.attrs != nil {
 		t = &c.stats
 	}
 	ch.tier, ch.charged = t, ch.bytes()
@@ -35,15 +35,16 @@ func (c *Cache) use(ch *chunk) {
 func (c *Cache) trim() {
 	for c.stats.bytes > c.stats.limit {
 		ch := c.stats.ring.newer
-		for _, s := range ch.stats {
-			ch.heap -= s.Extra.bytes()
+		for i, a := range ch.attrs {
+			ch.heap -= a.Extra.bytes()
+			ch.records[i].packed &^= hasAttrs
 		}
-		c.evictions += int64(len(ch.stats))
-		ch.stats = nil
+		c.evictions += int64(len(ch.attrs))
+		ch.attrs = nil
 		c.use(ch)
 	}
 	for c.types.bytes > c.types.limit {
 		ch := c.types.ring.newer
-		ch.dir.drop(ch)
+		ch.dir.evict(ch)
 	}
 }

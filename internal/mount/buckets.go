@@ -1,9 +1,11 @@
 package mount
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
@@ -14,7 +16,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/format"
-	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/namespace/volume"
 	"github.com/cistern-fs/cistern/internal/prefetch"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
@@ -39,7 +42,8 @@ func (m *Mount) connect(ctx context.Context) (*buckets, error) {
 	client, err := gcs.NewClient(context.WithoutCancel(ctx), gcs.Options{
 		Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: strings.TrimSpace("cistern/" + m.opts.Version + " " + conn.AppName),
 		Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
-		LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: conn.MaxConns, MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
+		LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), m.limits.sockets),
+		MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
 	})
 	if err != nil {
 		return nil, err
@@ -47,7 +51,7 @@ func (m *Mount) connect(ctx context.Context) (*buckets, error) {
 	m.onClose(client.Close)
 	return &buckets{Mount: m, client: client, limiter: limit.New(conn.OpsPerSec, conn.BytesPerSec), policy: retry.Policy{
 		Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
-		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall,
+		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &m.health,
 		OnRetry: func(method string, err error, stalled bool) {
 			m.metrics.Retry(stalled)
 			m.opts.Log.Debug("trying a request again", "method", method, "error", err)
@@ -56,7 +60,7 @@ func (m *Mount) connect(ctx context.Context) (*buckets, error) {
 }
 
 // attach builds the layers between the namespace and one bucket.
-func (b *buckets) attach(ctx context.Context, name string) (*namespace.Volume, error) {
+func (b *buckets) attach(ctx context.Context, name string) (*volume.Volume, error) {
 	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
 		return nil, bucket.ErrNotFound
 	}
@@ -67,11 +71,11 @@ func (b *buckets) attach(ctx context.Context, name string) (*namespace.Volume, e
 	}
 	root, files := b.cfg.FileSystem.OnlyDir, &b.cfg.FileCache
 	source := b.store.Source(b.cfg.Connection.Endpoint, name, b.limiter.Wrap(retry.Wrap(metered, b.policy)))
-	v := &namespace.Volume{
-		Root: root, Source: source, Tree: b.index.Tree(source, hierarchical, root+format.TempDir),
+	v := &volume.Volume{
+		Root: root, Source: source, Tree: b.index.Tree(source, index.TreeOptions{Hierarchical: hierarchical, Hidden: root + format.TempDir}),
 		Remote: &upload.Remote{Bucket: source, Name: name, TempDir: root + format.TempDir, Hierarchical: hierarchical, Log: b.opts.Log},
 	}
-	opts := prefetch.Options{Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
+	opts := prefetch.Options{Bucket: name, Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
 	if files.Prefetch == config.PrefetchDataset && b.disk != nil {
 		opts.Fits = b.disk.Fits
 	} else if opts.Siblings && b.disk != nil {

@@ -21,15 +21,15 @@ func (m *Mount) serveMetrics(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("cannot serve metrics (%w); choose another --prometheus-port", err)
 	}
-	m.metrics.SetHealth(m.health)
+	m.metrics.SetHealth(m.healthCheck)
 	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
 	go func() { _ = server.Serve(l) }()
 	m.onClose(func() { _ = server.Close() })
 	return nil
 }
 
-// health stays good in an outage: a restart would cure nothing, and break every open file.
-func (m *Mount) health() error {
+// healthCheck stays good in an outage: a restart would cure nothing, and break every open file.
+func (m *Mount) healthCheck() error {
 	switch phase(m.phase.Load()) {
 	case starting:
 		return errors.New("not mounted yet")
@@ -67,9 +67,20 @@ func (m *Mount) registerMetrics() {
 	counter("metadata_cache_hits", "Lookups that the metadata caches answered.", func() int64 { return m.index.Stats().Hits })
 	counter("metadata_cache_misses", "Lookups that went to the bucket.", func() int64 { return m.index.Stats().Misses })
 	counter("metadata_cache_evictions", "Entries that the stat cache has evicted.", func() int64 { return m.index.Stats().Evictions })
-	gauge("inodes", "Files and directories that the kernel holds.", func() int64 { return int64(m.ns.Nodes()) })
-	gauge("uncommitted_files", "Open files with changes that the bucket does not hold yet.", func() int64 {
-		dirty, _ := m.ns.Activity()
-		return int64(dirty)
+	gauge("inodes", "Files and directories that the kernel holds.", func() int64 {
+		count, _ := m.ns.Nodes.Usage()
+		return int64(count)
+	})
+	gauge("inode_bytes", "Memory for the files and directories that the kernel holds.", func() int64 {
+		_, bytes := m.ns.Nodes.Usage()
+		return bytes
+	})
+	gauge("uncommitted_files", "Open files with changes that the bucket does not hold yet.", func() int64 { return int64(m.ns.Files.Uncommitted()) })
+	gauge("spool_bytes", "Disk space that staged writes take.", m.spooler.Bytes)
+	gauge("file_cache_disk_out", "1 while the cache disk hangs or fails, and is left out.", func() int64 {
+		if m.disk != nil && m.disk.Trouble() != nil {
+			return 1
+		}
+		return 0
 	})
 }

@@ -1,4 +1,6 @@
 // Package mount puts one mount together, runs it, and answers the commands that are sent to it.
+//
+// Locks: those of one command guard its own counts, and are held across no request.
 package mount
 
 import (
@@ -8,14 +10,11 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
-	"runtime"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/KimMachineGun/automemlimit/memlimit"
-
+	"github.com/cistern-fs/cistern/internal/bucket/retry"
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
@@ -25,6 +24,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/metrics"
 	"github.com/cistern-fs/cistern/internal/mounttable"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
 
@@ -40,6 +40,7 @@ type Options struct {
 	MountPoint string
 	Config     *config.Config
 	Version    string
+	Type       string // what follows "fuse." in the mount table
 	Log        *slog.Logger
 	Hooks      Hooks
 }
@@ -69,6 +70,9 @@ type Mount struct {
 	disk    *diskcache.Cache // nil without a file cache
 	store   *content.Store
 	index   *index.Cache
+	spooler *upload.Spooler
+	health  retry.Health
+	limits  limits
 	ns      *namespace.Namespace
 	server  *fusefs.Server
 	control *control.Server // nil if the mount's device is unknown
@@ -86,11 +90,11 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 	if opts.Hooks.Now == nil {
 		opts.Hooks.Now = time.Now
 	}
-	m := &Mount{opts: opts, cfg: opts.Config, metrics: metrics.New(), served: make(chan struct{})}
+	m := &Mount{opts: opts, cfg: opts.Config, metrics: metrics.New(), limits: chooseLimits(opts.Config), served: make(chan struct{})}
 	m.ctx, m.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	defer func() {
 		if err != nil {
-			m.close()
+			m.close(context.WithoutCancel(ctx))
 		}
 	}()
 	if m.point, err = fusefs.Prepare(opts.MountPoint, opts.Log); err != nil {
@@ -131,7 +135,8 @@ func (m *Mount) openCaches(context.Context) (err error) {
 	files, meta := &m.cfg.FileCache, &m.cfg.Metadata
 	if files.Dir != "" {
 		m.disk, err = diskcache.Open(diskcache.Options{
-			Dir: files.Dir, Limit: files.MaxSize, Epoch: files.Eviction == config.EvictionEpoch, Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
+			Dir: files.Dir, Limit: files.MaxSize, Epoch: files.Eviction == config.EvictionEpoch, MaxFiles: m.limits.cacheFiles,
+			Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
 		})
 		if err != nil {
 			return fmt.Errorf("%w; give --cache-dir a directory that this user may write to", err)
@@ -140,7 +145,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 	}
 	m.store, err = content.NewStore(content.Options{
 		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
-		Memory: m.bufferMemory() - m.requestMemory(), MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
+		Memory: m.limits.buffers, MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
 		Metrics: m.metrics, Log: m.opts.Log, OnDamage: func(o *content.Object) { m.ns.Damaged(o) },
 	})
 	if err != nil {
@@ -161,30 +166,15 @@ func (m *Mount) openCaches(context.Context) (err error) {
 	return nil
 }
 
-// bufferMemory gives each core enough for a few streams, and leaves most of a container's memory to the job.
-func (m *Mount) bufferMemory() int64 {
-	if m.cfg.BufferMemory > 0 {
-		return m.cfg.BufferMemory
-	}
-	bytes := max(64*mib*int64(runtime.GOMAXPROCS(0)), 160*mib)
-	if limit, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)(); err == nil {
-		bytes = min(bytes, max(int64(limit/8), 16*mib))
-	}
-	return bytes
-}
-
-// requestMemory is the share of the buffers that holds the kernel's requests, writes above all.
-func (m *Mount) requestMemory() int64 { return m.bufferMemory() / 5 }
-
 func (m *Mount) openNamespace(ctx context.Context) error {
 	cfg, fs := m.cfg, &m.cfg.FileSystem
-	spooler := upload.New(upload.Options{
-		TempDir: cfg.Write.TempDir, Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads,
-		Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
+	m.spooler = upload.New(upload.Options{
+		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles),
+		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	})
 	if !cfg.Mount.ReadOnly {
 		// A container that only reads may have no /tmp that it can write to.
-		if err := spooler.Prepare(); err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) {
+		if err := m.spooler.Prepare(); err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) {
 			return fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
 		} else if err != nil {
 			m.opts.Log.Warn("files cannot be written until --temp-dir can", "error", err)
@@ -194,16 +184,13 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	m.onClose(m.spooler.Close)
 	m.ns, err = namespace.New(ctx, namespace.Options{
-		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: spooler,
-		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, Owners: fs.PosixMetadata,
-		TTL: cfg.Metadata.TTL, ListTTL: cfg.Mount.ListCacheTTL, NoStatCache: cfg.Metadata.StatCacheSize == 0,
-		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks,
-		RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Now: m.opts.Hooks.Now, Log: m.opts.Log,
+		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: m.spooler,
+		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, NodeBytes: m.limits.nodes,
+		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
+		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Log: m.opts.Log,
 	})
-	if err == nil {
-		m.onClose(m.ns.Close)
-	}
 	return err
 }
 
@@ -228,15 +215,18 @@ func (m *Mount) listOnMount(ctx context.Context) error {
 func (m *Mount) mount(context.Context) (err error) {
 	opts := fusefs.Options{
 		Mount: m.cfg.Mount, Source: cmp.Or(m.opts.Bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
-		RequestMemory: m.requestMemory(), NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Log: m.opts.Log,
+		Type: cmp.Or(m.opts.Type, "cistern"), Deadline: m.cfg.Retry.Deadline, Outage: m.health.Failing,
+		NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Log: m.opts.Log,
 	}
 	switch {
 	case m.disk == nil:
 		opts.NoPassthrough = "passthrough needs a file cache"
 	case !m.disk.Local():
 		opts.NoPassthrough = "passthrough needs a cache on a local disk"
+	case !m.cfg.Mount.ReadOnly && m.cfg.Mount.WritablePassthroughFrom == config.Unlimited:
+		opts.NoPassthrough = "--writable-passthrough-min-size-mb turns passthrough off"
 	default:
-		opts.StackedCache = m.disk.Stacked()
+		opts.StackedCache, opts.DiskWorks = m.disk.Stacked(), m.disk.Readable
 	}
 	if m.server, err = fusefs.Mount(m.point, m.ns, opts); err != nil {
 		return err
@@ -251,17 +241,4 @@ func (m *Mount) mount(context.Context) (err error) {
 		m.server.Serve()
 	}()
 	return nil
-}
-
-func (m *Mount) close() {
-	m.closeOnce.Do(func() {
-		if m.control != nil {
-			m.control.Refuse()
-			defer m.control.Close()
-		}
-		m.cancel()
-		for _, closer := range slices.Backward(m.closers) {
-			closer()
-		}
-	})
 }

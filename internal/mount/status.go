@@ -13,6 +13,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/index"
 )
 
 const (
@@ -94,7 +96,7 @@ func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*cens
 	c := &census{complete: true, keep: r.Watch, taken: time.Now()}
 	scopes, err := m.ns.Locate(ctx, r.Path, false)
 	for i := 0; i < len(scopes) && err == nil; i++ {
-		err = scopes[i].Each(ctx, false, func(o *content.Object) error {
+		err = scopes[i].Each(ctx, index.Speculative, func(o *content.Object) error {
 			stalled.Reset(listPatience)
 			return c.add(o)
 		})
@@ -103,20 +105,19 @@ func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*cens
 }
 
 func (m *Mount) status(inside string, c *census) control.Status {
-	disk, store, index := m.diskStats(), m.store.Stats(), m.index.Stats()
+	disk, store, names := m.diskStats(), m.store.Stats(), m.index.Stats()
 	readPath, reason := m.server.ReadPath()
-	dirty, _ := m.ns.Activity()
 	s := control.Status{
 		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.opts.Bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
 		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
 		ReadPath: string(readPath), ReadPathReason: reason,
 		FileCache: control.FileCacheStatus{
 			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
-			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged,
+			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged, Disk: string(disk.Condition),
 		},
-		Metadata: control.MetadataStatus{UsedBytes: index.StatBytes + index.TypeBytes, Hits: index.Hits, Misses: index.Misses, Evictions: index.Evictions},
-		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + index.Hits, DownloadedBytes: store.DownloadedBytes,
-		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, UncommittedFiles: dirty,
+		Metadata: control.MetadataStatus{UsedBytes: names.StatBytes + names.TypeBytes, Hits: names.Hits, Misses: names.Misses, Evictions: names.Evictions},
+		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
+		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, UncommittedFiles: m.ns.Files.Uncommitted(), SpoolBytes: m.spooler.Bytes(),
 	}
 	s.Advice = advise(m.cfg, &s)
 	return s
@@ -127,6 +128,8 @@ func advise(cfg *config.Config, s *control.Status) []string {
 	switch thrashing := files.EvictedBytes > files.LimitBytes; {
 	case files.Dir == "":
 		advice = append(advice, "There is no file cache. Mount with --cache-dir to keep what is read.")
+	case files.Disk != string(diskcache.Working):
+		advice = append(advice, "The cache disk "+files.Disk+", and is left out until it recovers. Reads go on from the bucket.")
 	case thrashing && cfg.FileCache.Eviction == config.EvictionLRU:
 		advice = append(advice, "The cache has evicted more than it can hold. Give it more room or, for repeated passes over one data set, use --file-cache-eviction=epoch.")
 	case thrashing:

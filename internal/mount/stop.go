@@ -3,6 +3,7 @@ package mount
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -12,6 +13,8 @@ const (
 	readerGrace = time.Second
 	writerGrace = 30 * time.Second
 	stopPoll    = 20 * time.Millisecond
+	// lastEffort bounds each step of a stop that has been asked for twice.
+	lastEffort = time.Second
 )
 
 // Unmounted is closed when the mount has been removed and its last file closed.
@@ -20,7 +23,7 @@ func (m *Mount) Unmounted() <-chan struct{} { return m.served }
 // Close unmounts, if that is still to do, and lets writers finish unless ctx ends. What they have
 // not committed by then is kept on disk.
 func (m *Mount) Close(ctx context.Context) error {
-	defer m.close()
+	defer m.close(ctx)
 	m.phase.Store(int32(stopping))
 	select {
 	case <-m.served:
@@ -32,35 +35,82 @@ func (m *Mount) Close(ctx context.Context) error {
 	if err != nil {
 		err = fmt.Errorf("cannot unmount %s: %w", m.point, err)
 	}
+	m.ns.Files.FetchMapped(ctx)
+	m.ns.Files.Preserve()
+	unmounted := m.awaitUsers(ctx)
+	if unmounted {
+		m.afterUnmount(ctx)
+		return err
+	}
+	// Even someone who has asked twice wants the last changes to a mapping kept.
+	briefly, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastEffort)
+	defer cancel()
+	m.ns.Files.FetchMapped(briefly)
+	if ctx.Err() == nil {
+		waitOrGiveUp(ctx, m.ns.Files.SyncWhole)
+	}
+	m.opts.Log.Info("stopped while files were open", "dir", m.point.String(), "uncommitted", m.ns.Files.Uncommitted())
+	return err
+}
+
+// awaitUsers reports whether the last file was closed before the grace or ctx ended.
+func (m *Mount) awaitUsers(ctx context.Context) (unmounted bool) {
+	go m.ns.Files.SyncWhole()
 	for since := time.Now(); ; {
 		select {
 		case <-m.served:
-			m.afterUnmount(ctx)
-			return err
+			return true
 		case <-ctx.Done():
-			return err
+			return false
 		case <-time.After(stopPoll):
 		}
-		dirty, underWay := m.ns.Activity()
-		if waited := time.Since(since); underWay == 0 && waited > readerGrace && (dirty == 0 || waited > writerGrace) {
-			m.opts.Log.Info("stopped while files were open", "dir", m.point.String(), "uncommitted", dirty)
-			return err
+		waited := time.Since(since)
+		if m.ns.ChangesUnderWay() == 0 && waited > readerGrace && (m.ns.Files.Uncommitted() == 0 || waited > writerGrace) {
+			return false
 		}
 	}
+}
+
+// waitOrGiveUp runs work, and returns when that or ctx ends.
+func waitOrGiveUp(ctx context.Context, work func()) {
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		work()
+	}()
+	select {
+	case <-done:
+	case <-ctx.Done():
+	}
+}
+
+// close keeps what is uncommitted on disk, and then frees the rest. Once ctx has ended, that gets only a moment.
+func (m *Mount) close(ctx context.Context) {
+	m.closeOnce.Do(func() {
+		if m.control != nil {
+			m.control.Refuse()
+			defer m.control.Close()
+		}
+		m.cancel()
+		if m.ns != nil {
+			m.ns.Close()
+		}
+		patience, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		stopWatching := context.AfterFunc(ctx, func() { time.AfterFunc(lastEffort, cancel) })
+		defer stopWatching()
+		waitOrGiveUp(patience, func() {
+			for _, closer := range slices.Backward(m.closers) {
+				closer()
+			}
+		})
+	})
 }
 
 // afterUnmount finishes what the last closes began, unless the connection was aborted under open files.
 func (m *Mount) afterUnmount(ctx context.Context) {
 	if !m.server.Attached() {
-		released := make(chan struct{})
-		go func() {
-			defer close(released)
-			m.ns.ReleaseAll()
-		}()
-		select {
-		case <-released:
-		case <-ctx.Done():
-		}
+		waitOrGiveUp(ctx, m.ns.Files.ReleaseAll)
 	}
 	m.opts.Log.Info("unmounted", "dir", m.point.String())
 }

@@ -17,6 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/index"
 )
 
 const (
@@ -101,7 +102,7 @@ func (w *warming) list(ctx context.Context) error {
 			return nil
 		}
 		for _, s := range scopes {
-			err = cmp.Or(err, s.Each(ctx, true, w.add))
+			err = cmp.Or(err, s.Each(ctx, index.ForUser, w.add))
 		}
 		return err
 	})
@@ -187,8 +188,8 @@ func forEach[T string | *content.Object](ctx context.Context, items []T, atOnce 
 func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 
 // Invalidate implements control.Service.
-func (m *Mount) Invalidate(r control.InvalidateRequest) {
+func (m *Mount) Invalidate(ctx context.Context, r control.InvalidateRequest) {
 	for _, path := range r.Paths {
-		m.ns.Invalidate(path)
+		m.ns.Invalidate(ctx, path)
 	}
 }

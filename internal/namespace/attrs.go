@@ -9,7 +9,8 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
-	"github.com/cistern-fs/cistern/internal/upload"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
 // maxXattrBytes leaves room in an object's metadata for the keys of the formats.
@@ -17,35 +18,31 @@ const maxXattrBytes = bucket.MaxMetadataBytes - 256
 
 // SetAttr changes the time, if mtime is set, and the owner. An owner that the mount does not keep
 // is ignored, since cp -a and tar take a refusal for a failure. A directory's time is not stored.
-func (ns *Namespace) SetAttr(ctx context.Context, n *Node, mtime *int64, owner format.Owner, by Process) error {
+func (ns *Namespace) SetAttr(ctx context.Context, n *nodes.Node, mtime *int64, owner format.Owner, by openfile.Process) error {
 	p := bucket.Patch{Set: ns.ownerMetadata(owner)}
-	if mtime != nil && n.dir == nil {
-		p.Set[format.KeyMtime] = format.MtimeText(*mtime)
+	if mtime != nil && n.IsDir() {
+		ns.Nodes.SetDirTime(n, *mtime)
 	} else if mtime != nil {
-		ns.mu.Lock()
-		n.dir.mtime = *mtime
-		ns.mu.Unlock()
+		p.Set[format.KeyMtime] = format.MtimeText(*mtime)
 	}
 	if len(p.Set) == 0 {
 		return nil
 	}
-	return unless(ns.patch(ctx, n, p, by), errors.ErrUnsupported)
+	return bucket.Unless(ns.patch(ctx, n, p, by), errors.ErrUnsupported)
 }
 
 // Xattrs returns the names of a node's extended attributes, in order.
-func (ns *Namespace) Xattrs(n *Node) []string { return slices.Sorted(maps.Keys(ns.xattrs(n))) }
+func (ns *Namespace) Xattrs(n *nodes.Node) []string { return slices.Sorted(maps.Keys(ns.xattrs(n))) }
 
-func (ns *Namespace) xattrs(n *Node) map[string]string {
-	ns.mu.RLock()
-	defer ns.mu.RUnlock()
-	if n.entry.Extra == nil {
-		return nil
+func (ns *Namespace) xattrs(n *nodes.Node) map[string]string {
+	if extra := ns.Nodes.View(n).Extra; extra != nil {
+		return extra.Xattrs
 	}
-	return n.entry.Extra.Xattrs
+	return nil
 }
 
 // Xattr returns the value of an extended attribute.
-func (ns *Namespace) Xattr(n *Node, key string) (string, error) {
+func (ns *Namespace) Xattr(n *nodes.Node, key string) (string, error) {
 	value, ok := ns.xattrs(n)[key]
 	if !ok {
 		return "", ErrNoAttribute
@@ -54,7 +51,7 @@ func (ns *Namespace) Xattr(n *Node, key string) (string, error) {
 }
 
 // SetXattr takes only text, which is all that metadata can hold.
-func (ns *Namespace) SetXattr(ctx context.Context, n *Node, key, value string, by Process) error {
+func (ns *Namespace) SetXattr(ctx context.Context, n *nodes.Node, key, value string, by openfile.Process) error {
 	if key == "" || format.Reserved(key) || !utf8.ValidString(key) || !utf8.ValidString(value) {
 		return format.ErrBadName
 	}
@@ -71,96 +68,64 @@ func (ns *Namespace) SetXattr(ctx context.Context, n *Node, key, value string, b
 }
 
 // RemoveXattr removes an extended attribute.
-func (ns *Namespace) RemoveXattr(ctx context.Context, n *Node, key string, by Process) error {
-	if _, err := ns.Xattr(n, key); err != nil {
+func (ns *Namespace) RemoveXattr(ctx context.Context, n *nodes.Node, key string, by openfile.Process) error {
+	_, err := ns.Xattr(n, key)
+	if err != nil {
 		return err
 	}
 	return ns.patch(ctx, n, bucket.Patch{Set: map[string]string{}, Remove: []string{key}}, by)
 }
 
 // patch changes metadata: with the next commit if the file has changes, and otherwise now.
-func (ns *Namespace) patch(ctx context.Context, n *Node, p bucket.Patch, by Process) error {
-	if n.dir != nil {
-		return ns.patchDir(ctx, n, p)
-	}
-	release, err := ns.claimNode(ctx, n, false)
-	if err != nil {
-		return err
-	}
-	defer release()
-	ns.mu.RLock()
-	var draft *upload.Writer
-	f, o, v, mtime := ns.open[n], ns.object(n), n.volume(), n.entry.Mtime
-	if f != nil {
-		draft = f.draft
-	}
-	unlinked := f != nil && f.unlinked
-	ns.mu.RUnlock()
-
-	if draft != nil {
-		metadata, dirty, err := draft.Annotate(ctx, p)
-		if dirty {
-			ns.mu.Lock()
-			defer ns.mu.Unlock()
-			n.entry.Extra = ns.opts.Index.ExtraOf(metadata)
-			f.changedBy(by, byAttribute)
-		}
-		if dirty || err != nil {
-			return err
-		}
-	}
-	if unlinked {
-		return nil
-	}
-	// Without the key the time is that of the last update, which this patch would move.
-	if _, ok := p.Set[format.KeyMtime]; !ok {
-		p.Set[format.KeyMtime] = format.MtimeText(mtime)
-	}
-	p.Source = bucket.Source{Name: o.Name, Generation: o.Generation}
-	patched, err := v.Remote.Patch(ns.ctx, p)
-	if err != nil {
-		return ns.conflict(err, n)
-	}
-	ns.mu.Lock()
-	n.entry = ns.record(n.parent, n.entry.Name, ns.opts.Index.StatOf(patched))
-	if f = ns.open[n]; f != nil {
-		f.attrs, draft = patched.Attrs, f.draft
-	}
-	ns.mu.Unlock()
-	if draft != nil {
-		draft.Patched(patched.Attrs)
-	}
-	return nil
-}
-
-// patchDir changes a directory's placeholder, and makes one if need be. A folder has no metadata.
-func (ns *Namespace) patchDir(ctx context.Context, n *Node, p bucket.Patch) error {
-	ns.mu.RLock()
-	v, top := n.dir.volume, n.isTop()
-	ns.mu.RUnlock()
-	if top || v.Remote.Hierarchical {
+func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, by openfile.Process) error {
+	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Remote.Hierarchical) { // a folder has no metadata
 		return errors.ErrUnsupported
 	}
-	release, err := ns.claim(ctx, v, false, func() []string {
-		p.Name = n.dir.path
-		return []string{p.Name}
-	})
+	release, err := ns.Files.Claim(ctx, n)
 	if err != nil {
 		return err
 	}
 	defer release()
-	o, err := v.Remote.Stat(ctx, p.Name)
+	pending, err := ns.Files.Annotate(ctx, n, p, by)
+	v := ns.Nodes.View(n)
+	if pending || err != nil || v.Fate == nodes.Unlinked {
+		return err
+	}
+	changing, done := ns.uninterrupted(ctx)
+	defer done()
+	if n.IsDir() {
+		err = ns.patchPlaceholder(changing, n, &v, p)
+	} else {
+		err = ns.patchObject(changing, n, &v, p)
+	}
+	return ns.failed(err, oneName(v.Parent, v.Name))
+}
+
+func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
+	// Without the key the time is that of the last update, which this patch would move.
+	if _, setsTime := p.Set[format.KeyMtime]; !setsTime {
+		p.Set[format.KeyMtime] = format.MtimeText(v.Mtime)
+	}
+	p.Source = bucket.Source{Name: v.Path, Generation: v.Generation}
+	patched, err := v.Volume.Remote.Patch(ctx, p)
 	if err == nil {
-		p.Generation = o.Generation
-		o, err = v.Remote.Patch(ns.ctx, p)
+		ns.Nodes.Stored(n, ns.opts.Index.StatOf(patched))
+	}
+	return err
+}
+
+// patchPlaceholder makes one if need be.
+func (ns *Namespace) patchPlaceholder(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
+	remote := v.Volume.Remote
+	o, err := remote.Stat(ctx, v.Path)
+	if err == nil {
+		p.Source = bucket.Source{Name: v.Path, Generation: o.Generation}
+		o, err = remote.Patch(ctx, p)
 	} else if errors.Is(err, bucket.ErrNotFound) {
-		o, err = ns.put(v, p.Name, p.Set, "")
+		o, err = remote.PutText(ctx, v.Path, "", p.Set, ns.caches.Now())
 	}
-	if err != nil {
-		return ns.conflict(err, n)
+	if err == nil {
+		ns.Nodes.Stored(n, ns.opts.Index.DirStat(o))
 	}
-	ns.mu.Lock()
-	defer ns.mu.Unlock()
-	n.entry = ns.record(n.parent, n.entry.Name, v.Tree.DirStat(o))
-	return nil
+	return err
 }

@@ -8,91 +8,106 @@ import (
 	"unicode/utf8"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/checksum"
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
+	"github.com/cistern-fs/cistern/internal/upload"
 )
 
+// Create makes a file and opens it. If the bucket turns out to have the name, it gives nodes.ErrStale,
+// so that the kernel opens that instead, or bucket.ErrExists.
+func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner format.Owner) (nodes.Info, openfile.Handle, error) {
+	err := ns.checkName(f.Parent, f.Name)
+	if err == nil && !ns.Nodes.JustFoundAbsent(f.Parent, f.Name) {
+		err = ns.checkFree(ctx, f.Parent, f.Name)
+	}
+	if errors.Is(err, bucket.ErrExists) && !f.Exclusive {
+		err = nodes.ErrStale
+	}
+	if err != nil {
+		return nodes.Info{}, 0, err
+	}
+	f.Metadata = ns.ownerMetadata(owner)
+	info, h := ns.Files.Create(f)
+	return info, h, nil
+}
+
+// checkFree asks the bucket about a name that a cache says is absent.
+func (ns *Namespace) checkFree(ctx context.Context, parent *nodes.Node, name string) error {
+	dir := ns.Nodes.ViewDir(parent)
+	found, err := dir.Volume.Tree.Refresh(ctx, dir.Path, name)
+	if err != nil || found.Kind == index.Absent {
+		return err
+	}
+	ns.Nodes.Changed(oneName(parent, name))
+	return bucket.ErrExists
+}
+
 // Mkdir makes a placeholder object or, in a hierarchical bucket, a folder.
-func (ns *Namespace) Mkdir(ctx context.Context, parent *Node, name string, owner format.Owner) (Info, error) {
-	return ns.make(ctx, parent, name+"/", func(v *Volume, path string) (index.Stat, error) {
-		if v.Remote.Hierarchical {
-			return v.Tree.DirStat(nil), v.Remote.CreateFolder(ns.ctx, path)
+func (ns *Namespace) Mkdir(ctx context.Context, parent *nodes.Node, name string, owner format.Owner) (nodes.Info, error) {
+	return ns.make(ctx, parent, name+"/", func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error) {
+		if remote.Hierarchical {
+			return ns.opts.Index.DirStat(nil), remote.CreateFolder(ctx, path)
 		}
-		o, err := ns.put(v, path, ns.ownerMetadata(owner), "")
-		return v.Tree.DirStat(o), err
+		o, err := remote.PutText(ctx, path, "", ns.ownerMetadata(owner), ns.caches.Now())
+		return ns.opts.Index.DirStat(o), err
 	})
 }
 
 // Symlink makes a symbolic link.
-func (ns *Namespace) Symlink(ctx context.Context, parent *Node, name, target string, owner format.Owner) (Info, error) {
+func (ns *Namespace) Symlink(ctx context.Context, parent *nodes.Node, name, target string, owner format.Owner) (nodes.Info, error) {
 	// The target is kept in metadata too, which is JSON text.
 	if !utf8.ValidString(target) {
-		return Info{}, format.ErrBadName
+		return nodes.Info{}, format.ErrBadName
 	}
-	return ns.make(ctx, parent, name, func(v *Volume, path string) (index.Stat, error) {
-		metadata, body := format.NewSymlink(target, ns.opts.StandardSymlinks)
-		maps.Copy(metadata, ns.ownerMetadata(owner))
-		o, err := ns.put(v, path, metadata, body)
-		if err != nil {
-			return index.Stat{}, err
-		}
-		return v.Tree.StatOf(o), nil
-	})
+	metadata, body := format.NewSymlink(target, ns.opts.StandardSymlinks)
+	maps.Copy(metadata, ns.ownerMetadata(owner))
+	return ns.makeObject(ctx, parent, name, body, metadata)
 }
 
 // Mknod makes an empty file.
-func (ns *Namespace) Mknod(ctx context.Context, parent *Node, name string, owner format.Owner) (Info, error) {
-	return ns.make(ctx, parent, name, func(v *Volume, path string) (index.Stat, error) {
-		metadata := ns.ownerMetadata(owner)
-		metadata[format.KeyMtime] = format.MtimeText(format.Nanos(ns.opts.Now()))
-		o, err := ns.put(v, path, metadata, "")
+func (ns *Namespace) Mknod(ctx context.Context, parent *nodes.Node, name string, owner format.Owner) (nodes.Info, error) {
+	return ns.makeObject(ctx, parent, name, "", ns.ownerMetadata(owner))
+}
+
+func (ns *Namespace) makeObject(ctx context.Context, parent *nodes.Node, name, body string, metadata map[string]string) (nodes.Info, error) {
+	return ns.make(ctx, parent, name, func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error) {
+		o, err := remote.PutText(ctx, path, body, metadata, ns.caches.Now())
 		if err != nil {
 			return index.Stat{}, err
 		}
-		return v.Tree.StatOf(o), nil
+		return ns.opts.Index.StatOf(o), nil
 	})
 }
 
-func (ns *Namespace) put(v *Volume, path string, metadata map[string]string, body string) (*bucket.Object, error) {
-	target := bucket.Target{Name: path, Attrs: bucket.Attrs{Metadata: metadata}}
-	return v.Remote.Put(ns.ctx, target, strings.NewReader(body), bucket.Content{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body))})
-}
+type storeFunc func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error)
 
-// make gives a node to what create stores under a new name. A directory's name ends in a slash.
-func (ns *Namespace) make(ctx context.Context, parent *Node, name string, create func(*Volume, string) (index.Stat, error)) (Info, error) {
-	ns.mu.RLock()
-	v, err := parent.dir.volume, checkName(parent, name)
-	ns.mu.RUnlock()
+// make gives a node to what store puts under a new name. A directory's name ends in a slash.
+func (ns *Namespace) make(ctx context.Context, parent *nodes.Node, name string, store storeFunc) (nodes.Info, error) {
+	err := ns.checkName(parent, name)
 	if err != nil {
-		return Info{}, err
+		return nodes.Info{}, err
 	}
-	var path string
-	release, err := ns.claim(ctx, v, false, func() []string {
-		path = parent.dir.path + name
-		return []string{path}
+	var dir nodes.View
+	release, err := ns.claims.Acquire(ctx, func() []string {
+		dir = ns.Nodes.View(parent)
+		return []string{dir.ClaimPath() + name}
 	})
 	if err != nil {
-		return Info{}, err
+		return nodes.Info{}, err
 	}
 	defer release()
-	s, err := create(v, path)
+	changing, done := ns.uninterrupted(ctx)
+	defer done()
+	s, err := store(changing, dir.Volume.Remote, dir.Path+name)
 	name = strings.TrimSuffix(name, "/")
-	ns.unsettle(err, parent, name)
-
-	ns.mu.Lock()
-	defer ns.mu.Unlock()
+	if err == nil {
+		return ns.Nodes.Made(parent, name, s), nil
+	}
 	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrExists) {
-		ns.doubt(parent, name)
-		go ns.kernel.DropEntry(parent.id, name)
-		return Info{}, bucket.ErrExists
-	} else if err != nil {
-		return Info{}, err
+		ns.Nodes.Changed(oneName(parent, name))
+		return nodes.Info{}, bucket.ErrExists
 	}
-	e := ns.record(parent, name, s)
-	if s.Kind == index.Dir {
-		v.Tree.KnowEmpty(path, e.Fetched)
-	}
-	ns.touch(parent)
-	return ns.info(ns.newNode(parent, e)), nil
+	return nodes.Info{}, ns.failed(err, oneName(parent, name))
 }

@@ -1,11 +1,9 @@
-// Package namespace is the file system as the kernel sees it: nodes, open files and the operations on them.
+// Package namespace is the file system as the kernel sees it. Each operation is a few calls on the
+// parts below it, which own their state and their locks.
 //
-// A file's node stands for one generation of its object. A change by another client gives the name
-// a new node, so no descriptor and no cached page mixes two generations. This mount's own commits
-// and renames carry the node over to the new generation.
-//
-// Locks, in order: a claim on a path, a writer's lock, Namespace.mu, the index's lock. The last two
-// are never held across a request or a call to the kernel.
+// Locks, in order: a claim (package claims), an upload.Writer's lock, then those of openfile, nodes and
+// the index. Only the first two are held across a request, and none across a call to the kernel that
+// could wait for it. This package has no lock of its own.
 package namespace
 
 import (
@@ -15,19 +13,25 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
-	"github.com/cistern-fs/cistern/internal/prefetch"
+	"github.com/cistern-fs/cistern/internal/namespace/claims"
+	"github.com/cistern-fs/cistern/internal/namespace/dirops"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/notify"
+	"github.com/cistern-fs/cistern/internal/namespace/opendir"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
+	"github.com/cistern-fs/cistern/internal/namespace/reading"
+	"github.com/cistern-fs/cistern/internal/namespace/volume"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
 
+// prunePause lets the kernel's answers to one round of pruning arrive before the next.
+const prunePause = 10 * time.Millisecond
+
 // Errors of the operations, besides those of the packages below.
 var (
-	ErrStale       = errors.New("the object was replaced or removed by another client")
-	ErrCannotMove  = errors.New("cannot be moved in place")
-	ErrMovedInPart = errors.New("moved only in part")
-	ErrBusy        = errors.New("the file is being streamed under its present name")
 	ErrBucketRoot  = errors.New("buckets cannot be made, removed or renamed")
 	ErrNoAttribute = errors.New("no such attribute")
 	ErrTooMuch     = errors.New("more metadata than an object can have")
@@ -35,116 +39,194 @@ var (
 
 // Kernel drops what the kernel has cached. A call may wait for any operation that is under way.
 type Kernel interface {
-	DropEntry(parent ID, name string)
-	// ExpireEntry makes the kernel look a name up before it uses it again, if this kernel can.
-	ExpireEntry(parent ID, name string)
-	// DropContent drops attributes, and pages or a listing.
-	DropContent(id ID)
+	Notify(notify.Notice)
+	// Prune asks the kernel to forget those of the nodes that nobody is using.
+	Prune([]nodes.Victim)
+	CloseBacking(id int32)
 }
 
 // Options configures a Namespace.
 type Options struct {
-	Bucket string // "" shows every bucket under the root
-	// Attach connects to a bucket, or returns bucket.ErrNotFound.
-	Attach  func(ctx context.Context, name string) (*Volume, error)
+	Bucket  string // "" shows every bucket under the root
+	Attach  volume.Attach
 	Index   *index.Cache
 	Spooler *upload.Spooler
 
 	UID, GID          uint32
 	FileMode, DirMode uint32
-	TTL, ListTTL      time.Duration
-	NoStatCache       bool
+	NodeBytes         int64 // the memory past which the kernel is asked to forget nodes
 	ReadOnly          bool
-	Owners            bool // modes and owners are kept in metadata
 	CheckAtOpen       bool
 	StandardSymlinks  bool
-	RenameDirLimit    int
-	CommitInterval    time.Duration // for files open for appending; 0 is off
-	Now               func() time.Time
-	Log               *slog.Logger
-}
-
-// Volume is the mounted part of one bucket.
-type Volume struct {
-	Remote  *upload.Remote
-	Source  *content.Source
-	Tree    *index.Tree
-	Watcher *prefetch.Watcher
-	Root    string // "" or "a/b/"
+	// NoKernelEntries says that the kernel looks every name up, even one that it has just been told.
+	NoKernelEntries bool
+	Hidden          dirops.Hidden
+	RenameDirLimit  int
+	CommitInterval  time.Duration // for files open for appending; 0 is off
+	Log             *slog.Logger
 }
 
 // Namespace is safe for concurrent use.
 type Namespace struct {
-	opts   Options
-	kernel Kernel
-	root   *Node
-	born   int64
-	// ctx is for requests that change the bucket, which an interrupt must not leave half done.
-	ctx   context.Context
+	Nodes  *nodes.Table
+	Files  *openfile.Table
+	Dirs   *opendir.Table
+	Reader *reading.Reader
+
+	opts    Options
+	caches  *index.Options
+	volumes *volume.Set
+	claims  claims.Table
+	kernel  Kernel
+
+	ctx   context.Context // of the requests that outlive their callers
 	stop  context.CancelFunc
 	tasks sync.WaitGroup
-
-	mu      sync.RWMutex // guards the rest, and every node and open file
-	nodes   table
-	open    map[*Node]*openFile
-	claims  []*claim
-	volumes map[string]*Volume
 }
 
 // New attaches the bucket of a static mount.
 func New(ctx context.Context, opts Options) (*Namespace, error) {
-	ns := &Namespace{opts: opts, born: format.Nanos(opts.Now()), open: map[*Node]*openFile{}, volumes: map[string]*Volume{}}
-	ns.root = &Node{entry: index.Entry{Fetched: opts.Index.Stamp(), Stat: index.Stat{Kind: index.Dir}}, dir: &directory{}, lookups: 1}
-	ns.nodes.add(ns.root)
-	if opts.Bucket != "" {
-		v, err := ns.volume(ctx, opts.Bucket)
-		if err != nil {
-			return nil, err
-		}
-		ns.root.dir.volume, ns.root.dir.path = v, v.Root
-	}
+	ns := &Namespace{opts: opts, caches: opts.Index.Options()}
 	ns.ctx, ns.stop = context.WithCancel(context.WithoutCancel(ctx))
+	ns.volumes = volume.NewSet(ns.ctx, ns.attach)
+	var v *volume.Volume
+	var err error
+	if opts.Bucket != "" {
+		v, err = ns.volumes.Get(ctx, opts.Bucket)
+	}
+	if err != nil {
+		ns.stop()
+		return nil, err
+	}
+	ns.Nodes = nodes.New(nodes.Options{
+		Index: opts.Index, UID: opts.UID, GID: opts.GID, FileMode: opts.FileMode, DirMode: opts.DirMode,
+		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: func(n notify.Notice) { ns.kernel.Notify(n) },
+	}, v)
+	ns.Reader = reading.New(ns.ctx, ns.Nodes)
+	ns.Files = openfile.New(ns.ctx, openfile.Options{
+		Nodes: ns.Nodes, Claims: &ns.claims, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
+		CloseBacking: func(id int32) { ns.kernel.CloseBacking(id) }, Log: opts.Log,
+	})
+	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, 0)
 	return ns, nil
+}
+
+func (ns *Namespace) attach(ctx context.Context, name string) (*volume.Volume, error) {
+	v, err := ns.opts.Attach(ctx, name)
+	if err == nil {
+		v.Tree.OnListed = func(dir string, digest uint64) { ns.Nodes.Listed(v, dir, digest) }
+	}
+	return v, err
 }
 
 // Start comes before the first operation.
 func (ns *Namespace) Start(kernel Kernel) {
 	ns.kernel = kernel
+	go ns.prune() // not waited for, since the kernel may hold it up
 	if ns.opts.CommitInterval > 0 {
 		ns.tasks.Go(ns.commitPeriodically)
 	}
 }
 
-// Activity returns the number of files that have uncommitted changes, and of changes on their way to the bucket.
-func (ns *Namespace) Activity() (dirty, underWay int) {
-	dirty = len(ns.drafts((*openFile).dirty))
-	ns.mu.RLock()
-	defer ns.mu.RUnlock()
-	return dirty, len(ns.claims)
+func (ns *Namespace) prune() {
+	for {
+		select {
+		case <-ns.ctx.Done():
+			return
+		case <-ns.Nodes.TooLarge():
+		}
+		ns.kernel.Prune(ns.Nodes.Victims())
+		select {
+		case <-ns.ctx.Done():
+		case <-time.After(prunePause):
+		}
+	}
 }
 
-// Nodes returns how many files and directories the kernel holds.
-func (ns *Namespace) Nodes() int {
-	ns.mu.RLock()
-	defer ns.mu.RUnlock()
-	return ns.nodes.count()
+func (ns *Namespace) commitPeriodically() {
+	for {
+		select {
+		case <-ns.ctx.Done():
+			return
+		case <-time.After(ns.opts.CommitInterval):
+			ns.Files.SyncAppenders()
+		}
+	}
 }
 
-func (ns *Namespace) volume(ctx context.Context, name string) (*Volume, error) {
-	ns.mu.RLock()
-	v := ns.volumes[name]
-	ns.mu.RUnlock()
-	if v != nil {
-		return v, nil
+// Forget takes back references that lookups gave out.
+func (ns *Namespace) Forget(n *nodes.Node, lookups uint32) {
+	gone := ns.Nodes.Forget(n, lookups)
+	switch {
+	case gone && n.IsDir():
+		ns.Dirs.Forgotten(n)
+	case gone && ns.opts.ReadOnly:
+		ns.Files.Forgotten(n)
 	}
-	v, err := ns.opts.Attach(ctx, name)
-	if err != nil {
-		return nil, err
+}
+
+// ChangesUnderWay returns the number of changes that are on their way to the bucket.
+func (ns *Namespace) ChangesUnderWay() int { return ns.claims.Count() }
+
+// Close ends every request, and keeps on disk what has not been committed.
+func (ns *Namespace) Close() {
+	ns.stop()
+	ns.Files.Close()
+	ns.tasks.Wait()
+	ns.Nodes.Kernel.Drain(context.Background())
+}
+
+// uninterrupted returns the context of a change to the bucket. An interrupt must not leave that half
+// done, so it ends with its caller only if the caller has waited out an outage.
+func (ns *Namespace) uninterrupted(caller context.Context) (ctx context.Context, done func()) {
+	ctx, cancel := context.WithCancelCause(ns.ctx)
+	stopWatching := context.AfterFunc(caller, func() {
+		if cause := context.Cause(caller); errors.Is(cause, bucket.ErrUnavailable) {
+			cancel(cause)
+		}
+	})
+	return ctx, func() {
+		stopWatching()
+		cancel(nil)
 	}
-	ns.mu.Lock()
-	defer ns.mu.Unlock()
-	if ns.volumes[name] == nil {
-		ns.volumes[name] = v
+}
+
+// checkName says whether a name can be made in parent. A directory's ends in a slash.
+func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
+	dir := ns.Nodes.ViewDir(parent)
+	if dir.Volume == nil {
+		return ErrBucketRoot
 	}
-	return ns.volumes[name], nil
+	return format.CheckName(dir.Path+name, dir.Volume.Remote.Hierarchical)
+}
+
+func (ns *Namespace) ownerMetadata(owner format.Owner) map[string]string {
+	metadata := map[string]string{}
+	if ns.caches.Owners {
+		owner.AddTo(metadata)
+	}
+	return metadata
+}
+
+// failed deals with the error of a change to some names, and returns the one for the caller. If the
+// names were not as the mount believed, that is nodes.ErrStale, so that the kernel looks them up and tries again.
+func (ns *Namespace) failed(err error, names ...nodes.Change) error {
+	conflict := errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrExists)
+	mayHaveChanged := errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, dirops.ErrMovedInPart)
+	for _, c := range names {
+		if mayHaveChanged {
+			c.Extent = nodes.WholeTree
+		}
+		if conflict || mayHaveChanged {
+			ns.Nodes.Changed(c)
+		}
+	}
+	if conflict {
+		return nodes.ErrStale
+	}
+	return err
+}
+
+func oneName(parent *nodes.Node, name string) nodes.Change {
+	return nodes.ChangeIn(parent, name, nodes.OneName)
 }

@@ -5,193 +5,172 @@ import (
 	"errors"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
-	"github.com/cistern-fs/cistern/internal/upload"
+	"github.com/cistern-fs/cistern/internal/namespace/dirops"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
-// renaming is a rename whose paths are claimed.
+// renaming is one rename.
 type renaming struct {
-	volume           *Volume
-	node, target     *Node // target is nil if the new name is free
-	from, to         *Node // the directories
-	oldName, newName string
-	oldPath, newPath string
+	*Namespace
+	node, target *nodes.Node // target is nil if the new name is free
+	to           *nodes.Node // the new directory
+	newName      string
+
+	// Once the paths are claimed:
+	source  nodes.View
+	newPath string
 }
 
-// Rename replaces what has the new name. It gives ErrStale if another client has changed either
-// object, so that the kernel looks both names up and tries again.
-func (ns *Namespace) Rename(ctx context.Context, from *Node, oldName string, to *Node, newName string, replace bool) error {
-	r := &renaming{volume: from.dir.volume, from: from, to: to, oldName: oldName, newName: newName}
+// Rename replaces what has the new name, if replace is set. It gives nodes.ErrStale if another client
+// has changed either name, so that the kernel looks both up and tries again.
+func (ns *Namespace) Rename(ctx context.Context, from *nodes.Node, oldName string, to *nodes.Node, newName string, replace bool) error {
+	fromVolume, toVolume := ns.Nodes.ViewDir(from).Volume, ns.Nodes.ViewDir(to).Volume
 	switch {
-	case r.volume == nil || to.dir.volume == nil:
+	case fromVolume == nil || toVolume == nil:
 		return ErrBucketRoot
-	case r.volume != to.dir.volume:
-		return ErrCannotMove
+	case fromVolume != toVolume:
+		return dirops.ErrCannotMove
 	}
-	var err error
-	if r.node, err = ns.child(ctx, from, oldName); err != nil {
+	n, err := ns.child(ctx, from, oldName)
+	if err != nil {
 		return err
 	}
-	defer ns.Forget(r.node, 1)
-	suffix := ""
-	if r.node.dir != nil {
-		suffix = "/"
+	defer ns.Forget(n, 1)
+	r := &renaming{Namespace: ns, node: n, to: to, newName: newName}
+	target := ns.Nodes.Find(to, newName).Node
+	_, held := ns.Nodes.Hold(to, newName, target)
+	if held {
+		r.target = target
+		defer ns.Forget(target, 1)
 	}
-	ns.mu.Lock()
-	err = checkName(to, newName+suffix)
-	if r.target = to.dir.children[newName]; r.target != nil {
-		r.target.lookups++
-		defer ns.Forget(r.target, 1)
+	err = r.prepare(replace)
+	if err != nil {
+		return err
 	}
-	ns.mu.Unlock()
+	err = r.run(ctx)
+	if errors.Is(err, bucket.ErrNotEmpty) && r.target != nil {
+		ns.Nodes.Changed(nodes.ChangeIn(r.target, "", nodes.Listing))
+	} else if errors.Is(err, bucket.ErrNotEmpty) {
+		ns.Nodes.Changed(oneName(to, newName))
+	}
+	return ns.failed(err, oneName(from, oldName), oneName(to, newName))
+}
+
+// suffix ends the path of a directory.
+func (r *renaming) suffix() string {
+	if r.node.IsDir() {
+		return "/"
+	}
+	return ""
+}
+
+func (r *renaming) prepare(replace bool) error {
+	err := r.checkName(r.to, r.newName+r.suffix())
 	switch {
 	case err != nil:
 		return err
 	case r.target == nil:
 	case !replace:
 		return bucket.ErrExists
-	case (r.target.dir == nil) != (r.node.dir == nil):
-		return ErrStale
+	case r.target.IsDir() != r.node.IsDir():
+		return nodes.ErrStale
 	default:
-		ns.awaitClose(r.target)
+		r.Files.AwaitClose(r.target)
 	}
-	if err := ns.commitOverOld(r.node); err != nil {
-		return err
-	}
+	return r.Files.SyncIfStored(r.node)
+}
 
-	release, err := ns.claim(ctx, r.volume, true, func() []string {
-		r.oldPath, r.newPath = r.node.path(), to.dir.path+newName+suffix
-		return []string{r.oldPath, r.newPath}
+func (r *renaming) run(ctx context.Context) error {
+	release, err := r.claims.Acquire(ctx, func() []string {
+		dir := r.Nodes.View(r.to)
+		r.source, r.newPath = r.Nodes.View(r.node), dir.Path+r.newName+r.suffix()
+		return []string{r.source.ClaimPath(), dir.ClaimPath() + r.newName + r.suffix()}
 	})
 	if err != nil {
 		return err
 	}
 	defer release()
-	letGo, err := ns.keepMovable(r.node)
+	endMove := r.Nodes.BeginMove(r.node, r.target)
+	defer endMove()
+	r.source = r.Nodes.View(r.node) // nothing can change it from here on
+	if !r.source.Attached {
+		return nodes.ErrStale
+	}
+	letGo, err := r.Files.KeepMovable(&r.source)
 	if err != nil {
 		return err
 	}
 	defer letGo()
-	if r.node.dir != nil {
-		err = ns.renameDir(ctx, r)
-	} else {
-		err = ns.renameFile(r)
+	changing, done := r.uninterrupted(ctx)
+	defer done()
+	if r.node.IsDir() {
+		return r.moveDir(ctx, changing)
 	}
-	ns.unsettle(err, from, oldName)
-	ns.unsettle(err, to, newName)
-	return err
+	return r.moveFile(changing)
 }
 
-// commitOverOld commits a changed file whose object is older, since the rename would otherwise
-// publish that under the new name.
-func (ns *Namespace) commitOverOld(n *Node) error {
-	ns.mu.RLock()
-	f := ns.open[n]
-	due := f.dirty() && n.entry.Generation != 0 && !f.borrowed
-	ns.mu.RUnlock()
-	if !due {
-		return nil
-	}
-	return ns.Sync(n)
-}
-
-// keepMovable holds the drafts under a node that still has its name, until release is called.
-func (ns *Namespace) keepMovable(top *Node) (release func(), err error) {
-	var drafts []*upload.Writer
-	ns.mu.RLock()
-	for n, f := range ns.open {
-		if f.draft != nil && n.volume() == top.volume() && covers(top.path(), n.path()) {
-			drafts = append(drafts, f.draft)
-		}
-	}
-	attached := top.attached()
-	ns.mu.RUnlock()
-	if !attached {
-		return nil, ErrStale
-	}
-	var held []func()
-	release = func() {
-		for _, releaseOne := range held {
-			releaseOne()
-		}
-	}
-	for _, draft := range drafts {
-		releaseOne, movable := draft.KeepMovable()
-		if !movable {
-			release()
-			return nil, ErrBusy
-		}
-		held = append(held, releaseOne)
-	}
-	return release, nil
-}
-
-func (ns *Namespace) renameFile(r *renaming) error {
-	var replaced *removal
+func (r *renaming) moveFile(ctx context.Context) (err error) {
+	var replaced *openfile.Removal
 	var replacedGeneration int64
 	if r.target != nil {
-		replaced = ns.prepareRemoval(r.target)
-		replacedGeneration = replaced.object.Generation
+		replacedGeneration = r.Nodes.View(r.target).Generation
+		replaced = r.Files.PrepareRemoval(ctx, r.target)
 	}
-	n := r.node
-	ns.mu.RLock()
-	old, f := ns.object(n), ns.open[n]
-	unstored := old.Generation == 0 || f != nil && f.borrowed
-	ns.mu.RUnlock()
-
-	source := bucket.Source{Name: r.oldPath, Generation: old.Generation}
 	var moved *bucket.Object
-	var err error
-	if !unstored {
-		moved, err = r.volume.Remote.Move(ns.ctx, bucket.Move{
-			Name: r.oldPath, Version: bucket.Version(old.Version), To: r.newPath, IfGeneration: replacedGeneration,
-		})
-	} else if old.Generation != 0 {
-		if err = r.volume.Remote.Delete(ns.ctx, source); errors.Is(err, bucket.ErrNotFound) {
-			err = nil
-		}
+	if r.Files.NeverStored(r.node) {
+		err = deleteObject(ctx, &r.source) // one that an earlier rename left for it to replace
+	} else {
+		moved, err = r.source.Volume.Remote.Move(ctx, bucket.Move{Name: r.source.Path, Version: r.source.Version, To: r.newPath, IfGeneration: replacedGeneration})
 	}
 	if err != nil {
-		ns.cancelRemoval(replaced)
-		if err = ns.conflict(err, n, r.target); errors.Is(err, ErrStale) && r.target == nil {
-			ns.mu.Lock()
-			defer ns.mu.Unlock()
-			ns.doubt(r.to, r.newName)
-		}
+		replaced.Cancel()
 		return err
 	}
-
-	ns.mu.Lock()
-	if replaced != nil {
-		ns.remove(replaced)
-	}
-	ns.record(r.from, r.oldName, index.Stat{})
-	ns.move(r)
-	if unstored {
-		n.entry.Generation, f.borrowed = replacedGeneration, replacedGeneration != 0
-	} else {
-		extra := n.entry.Extra
-		n.entry = ns.record(r.to, r.newName, ns.opts.Index.StatOf(moved))
-		if f.dirty() { // the draft's owner and attributes are newer
-			n.entry.Extra = extra
-		}
-	}
-	now := ns.object(n)
-	ns.mu.Unlock()
-	if replaced != nil {
-		ns.finishRemoval(replaced)
-	}
-	if !unstored {
-		old.MovedTo(now)
+	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedGeneration)
+	replaced.Finish()
+	if moved != nil {
+		r.source.Object().MovedTo(r.source.Volume.Source.Object(moved.Name, moved.Version))
 	}
 	return nil
 }
 
-// move gives the node its new name. It requires Namespace.mu.
-func (ns *Namespace) move(r *renaming) {
-	r.node.detach()
-	r.node.attach(r.to, r.newName)
-	r.node.object.Store(nil)
-	ns.touch(r.from)
-	ns.touch(r.to)
+func (r *renaming) moveDir(waiting, changing context.Context) error {
+	if r.target != nil && len(r.Nodes.OwnNames(r.target)) > 0 {
+		return bucket.ErrNotEmpty
+	}
+	v := r.source.Volume
+	rename := &dirops.Rename{
+		Remote: v.Remote, From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
+		Hidden: r.opts.Hidden, Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
+	}
+	if v.Remote.Hierarchical {
+		rename.Held, rename.Known = r.Nodes.FilesUnder(r.node), knownFiles(v.Tree, r.source.Path)
+	}
+	moves, err := rename.Run(waiting, changing)
+	for name, m := range moves {
+		if to := m.From; m.To != 0 {
+			to.Generation = m.To
+			v.Source.Object(name, m.From).MovedTo(v.Source.Object(rename.Renamed(name), to))
+		}
+	}
+	if err == nil {
+		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
+	}
+	return err
+}
+
+func knownFiles(tree *index.Tree, top string) map[string]bucket.Version {
+	files := map[string]bucket.Version{}
+	_ = tree.ScanKnown(top, func(dir string, entries []index.Entry) error {
+		for i := range entries {
+			if e := &entries[i]; e.Kind != index.Dir {
+				files[format.ObjectName(dir, e.Name)] = e.Version
+			}
+		}
+		return nil
+	})
+	return files
 }

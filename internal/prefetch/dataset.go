@@ -14,6 +14,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/index"
 )
 
 const (
@@ -49,10 +50,12 @@ func (w *Watcher) count(dir string) {
 			t = &tally{}
 			w.tallies[strings.Clone(dir)] = t
 		}
-		if t.add(child); w.consumed(dir, t) {
+		t.add(child)
+		if w.consumed(dir, t) {
 			consumed, found = dir, true
 		}
-		if child = t; len(dir) <= len(w.root.Dir) {
+		child = t
+		if len(dir) <= len(w.root.Dir) {
 			break
 		}
 	}
@@ -67,7 +70,8 @@ func (t *tally) add(child *tally) {
 		t.own++
 		return
 	}
-	if t.busiest = max(t.busiest, child.reads); child.reads == 1 {
+	t.busiest = max(t.busiest, child.reads)
+	if child.reads == 1 {
 		t.subdirs++
 	}
 }
@@ -102,12 +106,15 @@ func (w *Watcher) load(dir string) {
 	go func() {
 		defer cancel()
 		// Demand reads meet the cause of a failure, and report it.
-		if err := w.loadTree(ctx, scope); err != nil && !errors.Is(err, errCacheFull) && gax.Sleep(ctx, retryAfter) == nil {
-			w.mu.Lock()
-			defer w.mu.Unlock()
-			if ctx.Err() == nil { // no larger tree has taken its place
-				delete(w.loads, dir)
-			}
+		err := w.loadTree(ctx, scope)
+		if err == nil || errors.Is(err, errCacheFull) {
+			return
+		}
+		_ = gax.Sleep(ctx, retryAfter)
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if ctx.Err() == nil { // no larger tree has taken its place
+			delete(w.loads, dir)
 		}
 	}()
 }
@@ -116,15 +123,17 @@ func (w *Watcher) loadTree(ctx context.Context, scope Scope) error {
 	loads, running := errgroup.WithContext(ctx)
 	loads.SetLimit(w.opts.Loads)
 	var total atomic.Int64
-	err := scope.Each(running, false, func(o *content.Object) error {
+	err := scope.Each(running, index.Speculative, func(o *content.Object) error {
 		if !o.Cacheable() {
 			return nil
 		}
-		if !w.opts.Fits(total.Add(o.Footprint())) {
+		needed := total.Add(o.Footprint())
+		if !w.opts.Fits(needed) {
 			return errCacheFull
 		}
 		loads.Go(func() error {
-			switch err := o.Load(running, func(int64) {}); {
+			err := o.Load(running, func(int64) {})
+			switch {
 			case errors.Is(err, bucket.ErrNotFound), errors.Is(err, content.ErrBusy):
 				return nil
 			case errors.Is(err, content.ErrNoRoom):

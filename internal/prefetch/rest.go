@@ -1,6 +1,7 @@
 package prefetch
 
 import (
+	"math"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
@@ -23,7 +24,7 @@ type consumption struct {
 }
 
 // consume records such a file, and reports whether its directory is due for a look. It requires w.mu.
-func (w *Watcher) consume(dir string, size int64) (so consumption, due bool) {
+func (w *Watcher) consume(dir string, size int64) (read consumption, due bool) {
 	c := w.consumptions[dir]
 	if c == nil {
 		if len(w.consumptions) == maxDirs {
@@ -38,7 +39,7 @@ func (w *Watcher) consume(dir string, size int64) (so consumption, due bool) {
 
 // loadRestIfRead loads the files of a directory that has mostly been read, as far as the cache has free room.
 func (w *Watcher) loadRestIfRead(dir string, read consumption) {
-	entries, whole := w.root.Tree.Files(dir)
+	entries, whole := w.root.Tree.Files(dir, math.MaxInt)
 	var bytes int64
 	for i := range entries {
 		bytes += entries[i].Size
@@ -62,7 +63,11 @@ func (w *Watcher) loadRest(dir string, entries []index.Entry) {
 		if !o.Cacheable() || o.Cached() == o.Size {
 			continue
 		}
-		if o.Footprint() > w.opts.Room()/2 || w.restSlots.Acquire(running, 1) != nil {
+		if o.Footprint() > w.opts.Room()/2 {
+			break
+		}
+		err := w.restSlots.Acquire(running, 1)
+		if err != nil {
 			break
 		}
 		loads.Go(func() error {

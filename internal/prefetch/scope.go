@@ -15,12 +15,12 @@ type Scope struct {
 	File   *index.Entry
 }
 
-// Each lists the scope and visits its files, from several goroutines. If asked is set, the listings count as a user's.
-func (s Scope) Each(ctx context.Context, asked bool, visit func(*content.Object) error) error {
+// Each lists the scope and visits its files, from several goroutines.
+func (s Scope) Each(ctx context.Context, purpose index.Purpose, visit func(*content.Object) error) error {
 	if s.File != nil {
 		return s.EachKnown(visit)
 	}
-	return s.Tree.Scan(ctx, s.Dir, asked, s.files(visit))
+	return s.Tree.Scan(ctx, s.Dir, purpose, s.files(visit))
 }
 
 // EachKnown visits the files that the index holds, without a request.
@@ -37,7 +37,8 @@ func (s Scope) files(visit func(*content.Object) error) index.Visit {
 			if entries[i].Kind != index.File {
 				continue
 			}
-			if err := visit(Object(s.Source, dir, &entries[i])); err != nil {
+			err := visit(Object(s.Source, dir, &entries[i]))
+			if err != nil {
 				return err
 			}
 		}

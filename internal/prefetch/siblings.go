@@ -2,7 +2,9 @@ package prefetch
 
 import (
 	"slices"
+	"strings"
 
+	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
 )
 
@@ -18,70 +20,124 @@ const (
 	disorder = 16
 )
 
-// run is reads that go through a directory in listing order.
+// run is reads that go through a directory in some order.
 type run struct {
+	order            order
 	last, frontier   string // the furthest names read and fetched
 	streak, finished int
 	onDisk, atEnd    bool
+
+	// firstInodes holds the inode numbers of the first files read, for as long as those have risen.
+	firstInodes []uint64
 }
 
-// follow records a read and returns the files to fetch. It requires w.mu.
-func (w *Watcher) follow(dir, name string) []index.Entry {
+// The methods below require w.mu, unless they take it.
+
+func (w *Watcher) inode(dir string, e *index.Entry) uint64 {
+	return format.Inode(w.opts.Bucket, dir, e.Name, e.Generation)
+}
+
+func (w *Watcher) runIn(dir string) *run {
 	r := w.runs[dir]
 	if r == nil {
 		if len(w.runs) == maxDirs {
 			clear(w.runs)
 		}
-		r = &run{}
-		w.runs[dir] = r
+		r = &run{order: byName{w.root.Tree, dir}, firstInodes: []uint64{}}
+		w.runs[strings.Clone(dir)] = r
 	}
-	// A file that is passed over takes one off the streak, and gives it back if it is read late. So
-	// threads count as one reader, while a reader of every other file earns nothing.
-	switch skipped := w.distance(dir, r.last, name); {
-	case name == r.last:
+	return r
+}
+
+// follow records a read and returns the files to fetch.
+func (w *Watcher) follow(dir string, e *index.Entry) []index.Entry {
+	r := w.runIn(dir)
+	if e.Name == r.last {
 		return nil
-	case skipped == 0 && r.last == "" && w.lastRun != nil && w.lastRun.atEnd:
-		*r = run{last: name, streak: w.lastRun.streak + 1, finished: w.lastRun.finished, onDisk: w.lastRun.onDisk}
-	case skipped >= 0 && r.last != "":
-		r.last, r.streak = name, max(r.streak+1-skipped, -disorder)
-	case name < r.last && w.distance(dir, name, r.last) >= 0:
-		r.streak += 2
-	default:
-		*r = run{last: name, streak: 1}
 	}
-	r.streak, w.lastRun = min(r.streak, maxStreak+1), r
+	w.chooseOrder(r, dir, e)
+	r.advance(e.Name, w.lastRun)
+	w.lastRun = r
 
 	window := min(2*(min(r.streak-1, r.finished)-siblingEvidence+1), maxSiblings)
-	next := w.root.Tree.Following(dir, r.last, max(window, 1))
-	if r.atEnd = len(next) == 0; window <= 0 || r.onDisk {
+	next := r.order.following(r.last, max(window, 1))
+	r.atEnd = len(next) == 0
+	if r.atEnd {
+		r.order = byName{w.root.Tree, dir} // a sorted copy is of no more use
+	}
+	if window <= 0 || r.onDisk {
 		return nil
 	}
 	var wanted []index.Entry
 	var bytes int64
 	for _, e := range next {
-		if bytes += min(e.Size, siblingHead); bytes > siblingBytes {
+		bytes += min(e.Size, siblingHead)
+		if bytes > siblingBytes {
 			break
 		}
-		if e.Name > r.frontier {
+		if r.order.before(r.frontier, e.Name) {
 			wanted, r.frontier = append(wanted, e), e.Name
 		}
 	}
 	return wanted
 }
 
-// distance returns how many files lie between two, or -1 if to does not closely follow from.
-func (w *Watcher) distance(dir, from, to string) int {
-	if to <= from {
-		return -1
+// chooseOrder changes to the order of inode numbers if the directory's first reads are its first in that order.
+func (w *Watcher) chooseOrder(r *run, dir string, e *index.Entry) {
+	if r.firstInodes == nil {
+		return
 	}
-	return slices.IndexFunc(w.root.Tree.Following(dir, from, disorder), func(e index.Entry) bool { return e.Name == to })
+	inode, count := w.inode(dir, e), len(r.firstInodes)
+	if count > 0 && inode < r.firstInodes[count-1] {
+		r.firstInodes = nil
+		return
+	}
+	r.firstInodes = append(r.firstInodes, inode)
+	goesOn := count == 0 && w.lastRun != nil && w.lastRun.atEnd && w.lastByInode
+	if count+1 < inodeEvidence && !goesOn {
+		return
+	}
+	r.firstInodes = nil
+	sorted := w.sortByInode(dir)
+	w.lastByInode = sorted != nil && sorted.place[e.Name] == count+1
+	if !w.lastByInode {
+		return
+	}
+	*r = run{order: sorted, streak: count, finished: count, onDisk: r.onDisk}
+	if count > 0 {
+		r.last = sorted.files[count-1].Name
+	}
 }
 
-// retreat makes the next read try again from a file for which there was no room.
-func (w *Watcher) retreat(dir, name string) {
+// advance adds a read to the run. A file that is passed over takes one off the streak, and gives it back
+// if it is read late. So threads count as one reader, while a reader of every other file earns nothing.
+func (r *run) advance(name string, previous *run) {
+	switch skipped := r.distance(r.last, name); {
+	case skipped == 0 && r.last == "" && previous != nil && previous.atEnd:
+		r.last, r.streak, r.finished, r.onDisk = name, previous.streak+1, previous.finished, previous.onDisk
+	case skipped >= 0 && r.last != "":
+		r.last, r.streak = name, max(r.streak+1-skipped, -disorder)
+	case r.distance(name, r.last) >= 0:
+		r.streak += 2
+	default:
+		*r = run{order: r.order, last: name, streak: 1, firstInodes: r.firstInodes}
+	}
+	r.streak = min(r.streak, maxStreak+1)
+}
+
+// distance returns how many files lie between two, or -1 if to does not closely follow from.
+func (r *run) distance(from, to string) int {
+	if !r.order.before(from, to) {
+		return -1
+	}
+	return slices.IndexFunc(r.order.following(from, disorder), func(e index.Entry) bool { return e.Name == to })
+}
+
+// retreat takes w.mu, and makes the next read try again from the file after last, for which there was no room.
+func (w *Watcher) retreat(dir, last string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if r := w.runs[dir]; r != nil {
-		r.frontier = min(r.frontier, name[:len(name)-1])
+	if r := w.runs[dir]; r != nil && r.order.before(last, r.frontier) {
+		r.frontier = last
 	}
 }

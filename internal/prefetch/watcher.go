@@ -1,5 +1,7 @@
 // Package prefetch fetches files before they are opened, when reads show that they will be.
 // It changes only what is cached, never what a user sees.
+//
+// Locks, in order: Watcher.mu, then the index's. Neither is held across a request.
 package prefetch
 
 import (
@@ -18,6 +20,7 @@ const maxDirs = 1 << 16
 
 // Options configures a Watcher.
 type Options struct {
+	Bucket   string
 	Siblings bool
 	// Fits, if set, turns the loading of data sets on. It reports whether the cache can hold so many bytes.
 	Fits func(bytes int64) bool
@@ -38,6 +41,7 @@ type Watcher struct {
 	mu           sync.Mutex
 	runs         map[string]*run
 	lastRun      *run
+	lastByInode  bool // the last directory whose order was tried is being read in that of inode numbers
 	consumptions map[string]*consumption
 	tallies      map[string]*tally
 	loads        map[string]context.CancelFunc // by the tree that is, or was, being loaded
@@ -52,21 +56,24 @@ func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 }
 
 // Began is told that a read of the start of a file is about to be served.
-func (w *Watcher) Began(dir, name string) {
+func (w *Watcher) Began(dir string, file *index.Entry) {
 	w.mu.Lock()
 	var next []index.Entry
 	if w.opts.Fits != nil {
 		w.count(dir)
 	}
 	if w.opts.Siblings {
-		next = w.follow(dir, name)
+		next = w.follow(dir, file)
 	}
 	w.mu.Unlock()
-	for i, e := range next {
-		if !Object(w.root.Source, dir, &e).Prefetch(siblingHead) {
-			w.retreat(dir, next[i].Name)
+	last := file.Name
+	for i := range next {
+		started := Object(w.root.Source, dir, &next[i]).Prefetch(siblingHead)
+		if !started {
+			w.retreat(dir, last)
 			return
 		}
+		last = next[i].Name
 	}
 }
 
@@ -81,7 +88,8 @@ func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 	r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
 	// Of a large file, only the end may have been read.
 	if w.opts.Room != nil && !fromDisk && r.streak <= siblingEvidence && o.Cacheable() && o.Small() {
-		if read, due := w.consume(dir, o.Size); due {
+		read, due := w.consume(dir, o.Size)
+		if due {
 			go w.loadRestIfRead(dir, read)
 		}
 	}
@@ -89,5 +97,5 @@ func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 
 // Object returns the content behind a file's entry.
 func Object(source *content.Source, dir string, e *index.Entry) *content.Object {
-	return source.Object(format.ObjectName(dir, e.Name), content.Version{Generation: e.Generation, Size: e.Size, CRC32C: e.CRC32C, HasCRC32C: e.HasCRC32C})
+	return source.Object(format.ObjectName(dir, e.Name), e.Version)
 }

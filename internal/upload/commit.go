@@ -4,227 +4,248 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"mime"
-	"net/http"
-	"path"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/checksum"
-	"github.com/cistern-fs/cistern/internal/format"
 )
 
-// sendAttempts covers an upload that was damaged on its way, and one whose session or parts were lost.
-const sendAttempts = 3
+const (
+	// sendAttempts covers an upload that was damaged on its way, and one whose session or parts were lost.
+	sendAttempts = 3
+	// maxEdits is how often in a row a commit gives way to another client's edit of the attributes.
+	maxEdits = 8
+)
 
-// attempt is what a commit tried to store.
-type attempt struct {
-	bucket.Target
-	bucket.Content
+// Publish is told of each generation that a commit finds to be the file's, before any other call
+// goes on. If current is false it is that of an earlier commit, and lacks the latest changes.
+type Publish func(o *bucket.Object, current bool)
+
+// commit is one call of Commit.
+type commit struct {
+	*Writer
+	ctx     context.Context
+	senders []sender // that may have left something in the service
 }
 
-// Commit makes the file's content its object's. It passes publish each generation that it finds to be
-// its own, and whether that holds all the changes, before any other call goes on. The file must not
-// be renamed meanwhile. After bucket.ErrPrecondition no commit can succeed.
-func (w *Writer) Commit(ctx context.Context, publish func(o *bucket.Object, current bool)) error {
-	if err := w.enter(ctx); err != nil {
+// Commit makes the file's content its object's. The file must not be renamed meanwhile. After
+// bucket.ErrPrecondition, only a commit of the very bytes that the other client wrote can succeed.
+func (w *Writer) Commit(ctx context.Context, publish Publish) error {
+	err := w.enter(ctx)
+	if err != nil {
 		return err
 	}
-	defer w.leave()
-	name := w.file.Stored().Name
-	if !w.Dirty() || name == "" {
+	c := &commit{Writer: w, ctx: ctx}
+	err = c.perform(publish)
+	w.leave()
+	if len(c.senders) == 0 {
+		return err
+	}
+	wait := w.spooler.CleanUp(func(ctx context.Context) {
+		for _, s := range c.senders {
+			s.discard(ctx)
+		}
+	})
+	if !errors.Is(err, bucket.ErrUnavailable) && ctx.Err() == nil {
+		wait()
+	}
+	return err
+}
+
+func (c *commit) perform(publish Publish) error {
+	if !c.Dirty() || c.file.Stored().Name == "" {
 		return nil
 	}
-	o, err := w.store(ctx, publish)
+	o, err := c.store(publish)
 	if errors.Is(err, bucket.ErrNotFound) {
 		err = fmt.Errorf("%w: %w", bucket.ErrPrecondition, err)
 	}
 	if err != nil {
-		w.rescue(name, err)
-		if !w.Movable() {
-			w.end(err)
+		c.publishOnDisk()
+		c.Rescue(err)
+		if c.currentState() == streamOnly {
+			c.end(lost, err)
 		}
 		return err
 	}
 	publish(o, true)
-	if w.spool != nil {
-		w.spool.saved()
+	c.neverStored.Store(false)
+	c.apply(committed)
+	if c.spool != nil {
+		c.spool.dropRescued()
 	}
-	if w.dropped > w.base {
-		w.unspooled = w.dropped
+	if c.freedTo > c.appendAt {
+		c.spooledFrom = c.freedTo
 	}
-	w.attrs = o.Attrs
-	w.rebase(o.Size, o.HasCRC32C)
-	w.dirty.Store(false)
+	c.attrs, c.exclusive, c.unconfirmed = attributes{}, false, nil
+	c.attrs.observe(o)
+	c.startRun(c.appendOffset(o.Version))
 	return nil
 }
 
-func (w *Writer) store(ctx context.Context, publish func(*bucket.Object, bool)) (*bucket.Object, error) {
-	if err := w.settle(ctx, publish); err != nil {
+func (c *commit) store(publish Publish) (*bucket.Object, error) {
+	err := c.confirmEarlier(publish)
+	if err != nil {
 		return nil, err
 	}
-	o, err := w.send(ctx)
+	o, err := c.send()
 	// The parts may not be of the object's storage class, or this role may not make them.
-	if refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission); !refused || !errors.Is(err, errComposing) || !w.Movable() {
+	refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission)
+	if !refused || !errors.Is(err, errComposing) || !c.Movable() {
 		return o, err
 	}
-	if w.sendWhole(ctx) != nil {
+	spoolErr := c.spoolAll()
+	if spoolErr != nil {
 		return nil, err
 	}
-	w.noCompose = true
-	return w.send(ctx)
+	c.composeRefused = true
+	return c.send()
 }
 
-// settle finds out whether an earlier commit has landed, so that this one does not take it for another client's.
-func (w *Writer) settle(ctx context.Context, publish func(*bucket.Object, bool)) error {
-	tried, to := w.unsure, w.file.Stored()
-	if tried == nil || tried.Name != to.Name || !w.Movable() {
+// confirmEarlier finds out whether a commit that failed has landed, so that this one does not take
+// it for another client's.
+func (c *commit) confirmEarlier(publish Publish) error {
+	earlier, to := c.unconfirmed, c.file.Stored()
+	if earlier == nil || earlier.Name != to.Name || !c.Movable() {
 		return nil
 	}
-	o, err := w.remote.Stat(ctx, to.Name)
-	if err != nil && !errors.Is(err, bucket.ErrNotFound) {
-		return err
+	live, err := c.remote.Stat(c.ctx, to.Name)
+	if err != nil || !earlier.Landed(live) {
+		return bucket.Unless(err, bucket.ErrNotFound)
 	}
-	if err != nil || o.Generation == tried.IfGeneration || o.Size != tried.Size || o.CRC32C != tried.CRC32C {
-		return nil
+	if live.Generation != to.Generation {
+		publish(live, false)
 	}
-	if o.Generation != to.Generation {
-		publish(o, false)
-	}
-	return w.sendWhole(ctx)
+	c.neverStored.Store(false)
+	c.attrs.observe(live)
+	return c.spoolAll()
 }
 
-// sendWhole makes the next commit independent of the stored object.
-func (w *Writer) sendWhole(ctx context.Context) error {
-	if w.spool == nil {
+// spoolAll makes the next send independent of the stored object.
+func (c *commit) spoolAll() error {
+	if c.spool == nil {
 		return nil
 	}
-	if err := w.fetch(ctx, w.unspooled, w.spool.write); err != nil {
-		_ = w.spool.punch(0, w.unspooled)
+	err := c.spoolStored(c.ctx, c.spooledFrom, c.spool.write)
+	if err != nil {
+		_ = c.spool.punch(0, c.spooledFrom)
 		return err
 	}
-	w.abortStream()
-	w.unspooled = 0
-	w.rebase(0, false)
+	c.abortStream()
+	c.spooledFrom = 0
+	c.startRun(0)
 	return nil
 }
 
-func (w *Writer) send(ctx context.Context) (o *bucket.Object, err error) {
+// content returns the size and checksum of the whole file.
+func (c *commit) content(to Stored) (bucket.Content, error) {
 	// A copy, since after a failure the program may go on writing where its run ended.
-	to, whole := w.file.Stored(), w.run
-	if err := whole.catchUp(w.spool, w.Size()); err != nil {
-		return nil, fmt.Errorf("%w: %w", ErrSpool, err)
+	whole := c.run
+	err := whole.catchUp(c.spool, c.Size())
+	if err != nil {
+		return bucket.Content{}, fmt.Errorf("%w: %w", ErrSpool, err)
 	}
-	content := bucket.Content{Size: w.Size(), CRC32C: whole.sum}
-	if w.base > 0 {
-		content.CRC32C = checksum.Join(to.CRC32C, whole.sum, w.Size()-w.base)
+	if c.appendAt > 0 {
+		whole.sum = checksum.Join(to.CRC32C, whole.sum, c.Size()-c.appendAt)
 	}
-	target := w.target(to)
-	s, err := w.takeStream(ctx, to)
+	return bucket.Content{Size: c.Size(), CRC32C: whole.sum}, nil
+}
+
+func (c *commit) send() (o *bucket.Object, err error) {
+	to := c.file.Stored()
+	content, err := c.content(to)
+	if err != nil {
+		return nil, err
+	}
+	s, err := c.takeStream(to)
+	if errors.Is(err, bucket.ErrUnavailable) || c.ctx.Err() != nil {
+		return nil, errors.Join(err, c.ctx.Err())
+	}
 	for range sendAttempts {
-		if s == nil && !w.Movable() {
+		if s == nil && !c.Movable() {
 			return nil, fmt.Errorf("%w: %w", errStreamedAway, err)
 		}
 		if s == nil {
-			s = w.newSender(to, content.Size)
+			s = c.newSender(to, content.Size)
+			c.senders = append(c.senders, s)
 		}
-		o, err = s.finish(ctx, target, content)
-		s.discard(ctx)
-		if s = nil; err == nil {
-			w.unsure = nil
-			return w.correct(ctx, o, target.Metadata), nil
-		}
+		o, err = c.finish(s, to, content)
 		if !errors.Is(err, bucket.ErrChecksum) && !errors.Is(err, bucket.ErrNotFound) {
 			break
 		}
+		s = nil
 	}
-	if errors.Is(err, bucket.ErrUnavailable) {
-		w.unsure = &attempt{target, content}
-	}
-	return nil, err
+	return o, err
 }
 
 // takeStream returns the stream's sender, or else why it is of no use.
-func (w *Writer) takeStream(ctx context.Context, to Stored) (sender, error) {
-	s := w.stream
+func (c *commit) takeStream(to Stored) (sender, error) {
+	s := c.stream
 	if s == nil || s.to != to {
-		w.abortStream()
+		c.abortStream()
 		return nil, errors.New("the file was renamed")
 	}
-	w.stream = nil
-	if err := s.halt(); err != nil {
-		s.sender.discard(ctx)
+	c.stream = nil
+	c.senders = append(c.senders, s.sender)
+	err := s.halt(c.ctx)
+	if err != nil {
 		return nil, err
 	}
 	return s.sender, nil
 }
 
-func (w *Writer) target(to Stored) bucket.Target {
-	t := bucket.Target{Name: to.Name, IfGeneration: to.Generation, Attrs: w.attrs}
-	t.Metadata = map[string]string{}
-	maps.Copy(t.Metadata, w.attrs.Metadata)
-	t.Metadata[format.KeyMtime] = format.MtimeText(w.Mtime())
-	if t.ContentType == "" {
-		t.ContentType = mime.TypeByExtension(path.Ext(to.Name))
-	}
-	if t.ContentType == "" {
-		head := make([]byte, min(512, w.Size())) // all that DetectContentType looks at
-		if len(head) > 0 {
-			_, _ = w.spool.ReadAt(head, 0)
+// finish publishes the object, and deals with what another client has done to its name meanwhile.
+func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.Object, err error) {
+	if !c.NeverStored() && !s.guardsAttrs(content.Size) {
+		live, err := c.remote.Stat(c.ctx, to.Name)
+		if errors.Is(err, bucket.ErrUnavailable) {
+			return nil, err
 		}
-		t.ContentType = http.DetectContentType(head)
+		if err == nil && live.Generation == to.Generation {
+			c.attrs.observe(live)
+		}
 	}
-	return t
+	for range maxEdits {
+		target := c.target(to)
+		o, err = s.finish(c.ctx, target, content)
+		sent := s.sentAs(target)
+		switch {
+		case err == nil:
+			return c.correctAttrs(c.ctx, o, sent.Attrs, target.Attrs), nil
+		case errors.Is(err, bucket.ErrUnavailable):
+			c.unconfirmed = new(bucket.WriteOf(sent, content))
+			return nil, err
+		case !errors.Is(err, bucket.ErrPrecondition) && !errors.Is(err, bucket.ErrNotFound):
+			return nil, err
+		}
+		live, statErr := c.remote.Stat(c.ctx, to.Name)
+		switch {
+		case statErr != nil:
+			return nil, err
+		case live.Generation == to.Generation && sent.IfMetageneration != 0 && live.Metageneration != sent.IfMetageneration:
+			c.attrs.observe(live)
+		case live.Generation != to.Generation && live.Holds(content) && !c.exclusive:
+			return c.acceptTwin(live), nil
+		default:
+			return nil, err
+		}
+	}
+	return nil, err
 }
 
-// correct gives a streamed object the metadata that it gained after its upload began. The bytes
-// are safe by now, and a role may allow creating but not updating, so a failure is only logged.
-func (w *Writer) correct(ctx context.Context, o *bucket.Object, want map[string]string) *bucket.Object {
-	if maps.Equal(o.Metadata, want) {
-		return o
-	}
-	patch := bucket.Patch{Source: bucket.Source{Name: o.Name, Generation: o.Generation}, Set: want}
-	for key := range o.Metadata {
-		if _, wanted := want[key]; !wanted {
-			patch.Remove = append(patch.Remove, key)
-		}
-	}
-	patched, err := w.remote.Patch(ctx, patch)
+// acceptTwin takes another client's object with the same bytes for this commit's result.
+func (c *commit) acceptTwin(live *bucket.Object) *bucket.Object {
+	c.attrs.observe(live)
+	want := live.Attrs
+	want.Metadata = c.attrs.metadata()
+	return c.correctAttrs(c.ctx, live, live.Attrs, want)
+}
+
+// MayHaveWritten reports whether live is the object of an earlier commit whose reply was lost.
+func (w *Writer) MayHaveWritten(ctx context.Context, live *bucket.Object) bool {
+	err := w.enter(ctx)
 	if err != nil {
-		w.spooler.opts.Log.Warn("the file is stored, with the time and attributes that it had when its upload began",
-			"bucket", w.remote.Name, "object", o.Name, "error", err)
-		return o
-	}
-	return patched
-}
-
-// Annotate changes the metadata that the next commit writes, and returns all of it. It changes
-// nothing and returns false if there is nothing to commit.
-func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[string]string, dirty bool, err error) {
-	if err := w.enter(ctx); err != nil {
-		return nil, false, err
+		return false
 	}
 	defer w.leave()
-	if !w.Dirty() {
-		return nil, false, nil
-	}
-	if _, ok := p.Set[format.KeyMtime]; ok {
-		w.mtime.Store(format.Mtime(&bucket.Object{Attrs: bucket.Attrs{Metadata: p.Set}}))
-	}
-	metadata = map[string]string{}
-	maps.Copy(metadata, w.attrs.Metadata)
-	maps.Copy(metadata, p.Set)
-	for _, key := range p.Remove {
-		delete(metadata, key)
-	}
-	w.attrs.Metadata = metadata
-	return metadata, true, nil
-}
-
-// Patched tells the writer that its object's attributes were changed in the bucket.
-func (w *Writer) Patched(attrs bucket.Attrs) {
-	if w.enter(context.Background()) == nil {
-		w.attrs = attrs
-		w.leave()
-	}
+	return w.unconfirmed != nil && w.unconfirmed.Landed(live)
 }

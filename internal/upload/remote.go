@@ -4,8 +4,8 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
-	"errors"
 	"log/slog"
+	"maps"
 	"regexp"
 	"strings"
 	"sync"
@@ -14,6 +14,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/checksum"
+	"github.com/cistern-fs/cistern/internal/format"
 )
 
 const (
@@ -51,11 +53,18 @@ func (r *Remote) noteTemp(s bucket.Source) {
 	r.temps[s.Name] = s.Generation
 }
 
-// Duplicate copies an object, within the service, to a temporary one.
+// PutText creates a small object. The time in its metadata tells it from another client's like one.
+func (r *Remote) PutText(ctx context.Context, name, body string, metadata map[string]string, now time.Time) (*bucket.Object, error) {
+	target := bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(now))}}}
+	maps.Copy(target.Metadata, metadata)
+	return r.Put(ctx, target, strings.NewReader(body), bucket.Content{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body))})
+}
+
+// Duplicate copies an object whose checksum is known, within the service, to a temporary one.
 func (r *Remote) Duplicate(ctx context.Context, s Stored) (*bucket.Object, error) {
 	name := r.tempName()
 	sources := []bucket.Source{{Name: s.Name, Generation: s.Generation}}
-	o, err := r.Compose(ctx, bucket.Target{Name: name}, sources, bucket.Content{Size: s.Size, CRC32C: s.CRC32C})
+	o, err := r.Compose(ctx, bucket.Target{Name: name}, sources, s.Content())
 	if err != nil {
 		return nil, err
 	}
@@ -79,27 +88,24 @@ func (r *Remote) RemoveTemps(ctx context.Context, names ...string) {
 	for i, name := range names {
 		group.Go(func() error { return r.removeTemp(removing, bucket.Source{Name: name, Generation: generations[i]}) })
 	}
-	if err := group.Wait(); err != nil {
+	err := group.Wait()
+	if err != nil {
 		r.Log.Warn("temporary objects are left for a later sweep", "bucket", r.Name, "prefix", r.TempDir, "error", err)
 	} else if r.Hierarchical && last && len(names) > 0 {
 		_ = r.DeleteFolder(ctx, r.TempDir)
 	}
 }
 
-func (r *Remote) removeTemp(ctx context.Context, s bucket.Source) (err error) {
-	if s.Generation == 0 {
-		var o *bucket.Object
-		if o, err = r.Stat(ctx, s.Name); err == nil {
-			s.Generation = o.Generation
+func (r *Remote) removeTemp(ctx context.Context, s bucket.Source) error {
+	if s.Generation == 0 { // its reply never came
+		o, err := r.Stat(ctx, s.Name)
+		if err != nil {
+			return bucket.Unless(err, bucket.ErrNotFound)
 		}
+		s.Generation = o.Generation
 	}
-	if s.Disposable = true; err == nil {
-		err = r.Delete(ctx, s)
-	}
-	if errors.Is(err, bucket.ErrNotFound) {
-		return nil
-	}
-	return err
+	s.Disposable = true
+	return bucket.Unless(r.Delete(ctx, s), bucket.ErrNotFound)
 }
 
 // Sweep removes the temporary objects that mounts which died have left.
@@ -116,11 +122,13 @@ func (r *Remote) Sweep(ctx context.Context, now time.Time) error {
 			if own || now.Sub(o.Updated) < abandonedAfter || !tempSuffix.MatchString(strings.TrimPrefix(o.Name, r.TempDir)) {
 				continue
 			}
-			if err := r.removeTemp(ctx, bucket.Source{Name: o.Name, Generation: o.Generation}); err != nil {
+			err := r.removeTemp(ctx, bucket.Source{Name: o.Name, Generation: o.Generation})
+			if err != nil {
 				return err
 			}
 		}
-		if q.PageToken = page.NextToken; q.PageToken == "" {
+		q.PageToken = page.NextToken
+		if q.PageToken == "" {
 			return nil
 		}
 	}

@@ -1,45 +1,86 @@
 package upload
 
-import "context"
+import (
+	"context"
+	"log/slog"
 
-// Rescue keeps uncommitted content on disk, and logs where.
+	"github.com/cistern-fs/cistern/internal/rescue"
+)
+
+// Rescue keeps uncommitted content on disk, and logs where. It waits for no request, and a later
+// commit that succeeds removes what it kept.
 func (w *Writer) Rescue(reason error) {
-	if w.enter(context.Background()) != nil {
+	w.keep(slog.LevelError, "the file was not stored", reason)
+}
+
+// Preserve is Rescue for a mount that is stopping, and may be killed before its commits end.
+func (w *Writer) Preserve(reason error) {
+	w.keep(slog.LevelWarn, "the file is not stored yet", reason)
+}
+
+func (w *Writer) keep(level slog.Level, headline string, reason error) {
+	disk, to, state := w.onDisk.Load(), w.file.Stored(), w.currentState()
+	if to.Name == "" || state != dirty && state != streamOnly {
 		return
 	}
-	defer w.leave()
-	if name := w.file.Stored().Name; name != "" && w.Dirty() {
-		w.rescue(name, reason)
+	log := w.spooler.opts.Log.With("bucket", w.remote.Name, "object", to.Name, "error", reason)
+	if disk.spool == nil {
+		log.Log(context.Background(), level, headline+"; it is empty")
+		return
+	}
+	record := rescue.Record{
+		Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation, Offset: disk.from,
+		Time: w.spooler.opts.Now().UTC(), Reason: reason.Error(),
+	}
+	path, err := disk.spool.keep(record, w.Dirty)
+	switch {
+	case err != nil:
+		log.Error(headline+", and no copy could be kept", "cause", err)
+	case path == "":
+	case disk.from > 0:
+		log.Log(context.Background(), level, headline+"; its end is kept on disk, at its own offset", "kept", path, "offset", disk.from)
+	default:
+		log.Log(context.Background(), level, headline+"; its content is kept on disk", "kept", path)
 	}
 }
 
 // Lose is for a change that has failed, and that nobody will repeat: the rest must not be committed without it.
 func (w *Writer) Lose(reason error) {
-	w.Rescue(reason)
-	if w.enter(context.Background()) == nil {
-		w.dirty.Store(true)
-		w.end(reason)
-		w.leave()
-	}
-}
-
-func (w *Writer) rescue(object string, reason error) {
-	log := w.spooler.opts.Log.With("bucket", w.remote.Name, "object", object, "error", reason)
-	if w.spool == nil {
-		log.Error("an empty file was not stored")
+	err := w.enter(context.Background())
+	if err != nil {
 		return
 	}
-	kept, err := w.spool.rescue(object)
-	missing := w.unspooled
-	if w.dropped > w.base {
-		missing = w.dropped
+	defer w.leave()
+	w.Rescue(reason)
+	w.end(lost, reason)
+}
+
+// keep links the file among the rescued ones, unless a commit has just made that needless.
+func (s *spool) keep(record rescue.Record, needed func() bool) (path string, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !needed() {
+		return "", nil
 	}
-	switch {
-	case kept == "":
-		log.Error("the file was not stored, and no copy could be kept", "cause", err)
-	case missing > 0:
-		log.Error("the file was not stored; its end is kept on disk, at its own offset", "kept", kept, "offset", missing)
-	default:
-		log.Error("the file was not stored; its content is kept on disk", "kept", kept)
+	dir := rescue.Dir(s.spooler.opts.TempDir)
+	if s.rescued == "" {
+		s.rescued, err = dir.Link(s.Name(), record.Object)
+	}
+	if err != nil {
+		return "", err
+	}
+	// The content has its name by now, and is worth reporting whatever else fails.
+	_ = s.Sync()
+	_ = dir.Describe(s.rescued, record)
+	return dir.Path(s.rescued), nil
+}
+
+// dropRescued removes the rescued copy of content that has reached the bucket after all.
+func (s *spool) dropRescued() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rescued != "" {
+		_ = rescue.Dir(s.spooler.opts.TempDir).Remove(s.rescued)
+		s.rescued = ""
 	}
 }

@@ -11,7 +11,7 @@ const copyBytes = 1 << 20
 
 var copyBuffers = sync.Pool{New: func() any { return new([copyBytes]byte) }}
 
-// run is the bytes that were written in order from a writer's base. Their checksum is taken before
+// run is the bytes that were written in order from where a writer appends. Their checksum is taken before
 // they reach the spool, so it covers that disk too.
 type run struct {
 	end       int64
@@ -32,7 +32,8 @@ func (r *run) catchUp(data io.ReaderAt, end int64) error {
 	defer copyBuffers.Put(buf)
 	for r.end < end {
 		p := buf[:min(end-r.end, copyBytes)]
-		if _, err := data.ReadAt(p, r.end); err != nil {
+		_, err := data.ReadAt(p, r.end)
+		if err != nil {
 			return err
 		}
 		r.add(p)

@@ -22,7 +22,11 @@ var errComposing = errors.New("making the object from parts")
 type sender interface {
 	// send returns once the service holds every byte before end.
 	send(ctx context.Context, end int64) error
+	// guardsAttrs reports whether finish would honour the target's IfMetageneration for such a file.
+	guardsAttrs(size int64) bool
 	finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error)
+	// sentAs returns the target that finish used in place of t.
+	sentAs(t bucket.Target) bucket.Target
 	// discard removes what is left in the service, after a success too.
 	discard(ctx context.Context)
 }
@@ -30,12 +34,12 @@ type sender interface {
 // newSender chooses how to send a file of at least size bytes. It requires the writer's lock.
 func (w *Writer) newSender(to Stored, size int64) sender {
 	streams := max(w.spooler.opts.Parallel, 1)
-	if w.base == 0 && (streams == 1 || size < parallelFrom || w.noCompose) {
+	if w.appendAt == 0 && (streams == 1 || size < parallelFrom || w.composeRefused) {
 		return &direct{remote: w.remote, data: w.spool, target: w.target(to)}
 	}
-	c := &composite{remote: w.remote, data: w.spool, streams: streams, end: w.base}
-	if w.base > 0 {
-		c.pieces = []piece{{bucket.Source{Name: to.Name, Generation: to.Generation}, bucket.Content{Size: to.Size, CRC32C: to.CRC32C}}}
+	c := &composite{remote: w.remote, data: w.spool, class: w.attrs.stored.StorageClass, key: w.attrs.stored.KMSKey, streams: streams, end: w.appendAt}
+	if w.appendAt > 0 {
+		c.pieces = []piece{{bucket.Source{Name: to.Name, Generation: to.Generation}, to.Content()}}
 	}
 	return c
 }
@@ -50,36 +54,41 @@ type direct struct {
 	finished bool
 }
 
-func (d *direct) start(ctx context.Context) (err error) {
+func (d *direct) send(ctx context.Context, end int64) (err error) {
 	if d.upload == nil {
+		// The precondition could not be changed later, and an edit of metadata must not cost the upload.
+		d.target.IfMetageneration = 0
 		d.upload, err = d.remote.StartUpload(ctx, d.target)
+	}
+	for err == nil && d.sent < end {
+		next := min(d.sent+maxSend, end)
+		err = d.upload.Send(ctx, d.data, next)
+		if err == nil {
+			d.sent = next
+		}
 	}
 	return err
 }
 
-func (d *direct) send(ctx context.Context, end int64) error {
-	if err := d.start(ctx); err != nil {
-		return err
-	}
-	for ; d.sent < end; d.sent = min(d.sent+maxSend, end) {
-		if err := d.upload.Send(ctx, d.data, min(d.sent+maxSend, end)); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+func (d *direct) guardsAttrs(size int64) bool { return d.upload == nil && size <= streamFrom }
 
 func (d *direct) finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
-	if d.target = t; d.upload == nil && c.Size <= streamFrom {
+	if d.upload == nil {
+		d.target = t
+	}
+	if d.guardsAttrs(c.Size) {
 		return d.remote.Put(ctx, t, d.data, c)
 	}
-	if err := d.send(ctx, (c.Size-1)/maxSend*maxSend); err != nil {
+	err := d.send(ctx, (c.Size-1)/maxSend*maxSend)
+	if err != nil {
 		return nil, err
 	}
 	o, err := d.upload.Finish(ctx, d.data, c)
 	d.finished = err == nil
 	return o, err
 }
+
+func (d *direct) sentAs(bucket.Target) bucket.Target { return d.target }
 
 func (d *direct) discard(ctx context.Context) {
 	if d.upload != nil && !d.finished {
@@ -89,12 +98,14 @@ func (d *direct) discard(ctx context.Context) {
 
 // composite writes temporary objects and joins them, after the stored object if this is an append.
 type composite struct {
-	remote  *Remote
-	data    io.ReaderAt
-	streams int
-	pieces  []piece
-	end     int64
-	temps   []string // every name that was tried, since a failed request may have taken effect
+	remote *Remote
+	data   io.ReaderAt
+	// The parts must be of the class of the object, and are as secret as it is.
+	class, key string
+	streams    int
+	pieces     []piece
+	end        int64
+	temps      []string // every name that was tried, since a failed request may have taken effect
 }
 
 type piece struct {
@@ -111,15 +122,16 @@ func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i 
 		name := c.remote.tempName()
 		c.temps = append(c.temps, name)
 		group.Go(func() error {
-			o, err := write(i, bucket.Target{Name: name})
+			o, err := write(i, bucket.Target{Name: name, Attrs: bucket.Attrs{StorageClass: c.class, KMSKey: c.key}})
 			if err == nil {
-				made[i] = piece{bucket.Source{Name: name, Generation: o.Generation}, bucket.Content{Size: o.Size, CRC32C: o.CRC32C}}
+				made[i] = piece{bucket.Source{Name: name, Generation: o.Generation}, o.Content()}
 				c.remote.noteTemp(made[i].Source)
 			}
 			return err
 		})
 	}
-	if err := group.Wait(); err != nil {
+	err := group.Wait()
+	if err != nil {
 		return nil, err
 	}
 	return made, ctx.Err()
@@ -132,7 +144,8 @@ func (c *composite) send(ctx context.Context, end int64) error {
 		off := start + int64(i)*size
 		part := io.NewSectionReader(c.data, off, min(size, end-off))
 		var r run
-		if err := r.catchUp(part, part.Size()); err != nil {
+		err := r.catchUp(part, part.Size())
+		if err != nil {
 			return nil, fmt.Errorf("%w: %w", ErrSpool, err)
 		}
 		return c.remote.Put(ctx, t, part, bucket.Content{Size: r.end, CRC32C: r.sum})
@@ -143,6 +156,10 @@ func (c *composite) send(ctx context.Context, end int64) error {
 	return err
 }
 
+func (*composite) guardsAttrs(int64) bool { return true }
+
+func (*composite) sentAs(t bucket.Target) bucket.Target { return t }
+
 func (c *composite) finish(ctx context.Context, t bucket.Target, want bucket.Content) (*bucket.Object, error) {
 	o, err := c.compose(ctx, t, want)
 	if err != nil {
@@ -152,7 +169,8 @@ func (c *composite) finish(ctx context.Context, t bucket.Target, want bucket.Con
 }
 
 func (c *composite) compose(ctx context.Context, t bucket.Target, want bucket.Content) (*bucket.Object, error) {
-	if err := c.send(ctx, want.Size); err != nil {
+	err := c.send(ctx, want.Size)
+	if err != nil {
 		return nil, err
 	}
 	// The service checks no checksum before it publishes a composite.

@@ -5,10 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path"
 	"path/filepath"
-	"strings"
-	"time"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -16,143 +14,136 @@ import (
 )
 
 const (
-	spoolDir  = "spool"
-	rescueDir = "rescued"
-	// orphanAge outlasts the moment between the creation of a spool file and its lock.
-	orphanAge = time.Minute
-	// The share of the disk, and the most, that a streamed file leaves free for other programs.
-	floorDivisor = 20
-	maxFloor     = 256 << 20
+	spoolDir = "spool"
+	// measureEvery is how much may be written to a spool file before the disk is looked at again.
+	measureEvery = 256 << 10
+	// Of the space that the disk could give the spool, streamed files make do with the first share, and
+	// no write may pass the second. The rest is for other programs.
+	crowdedPercent = 66
+	fullPercent    = 90
 )
 
-// Prepare checks that files can be spooled, and removes those of mounts that have died.
-func (s *Spooler) Prepare() error {
-	dir, err := privatedir.Open(s.opts.TempDir, spoolDir)
-	if err != nil {
-		return err
-	}
-	defer dir.Close()
-	files, err := os.ReadDir(dir.Name())
-	for _, file := range files {
-		fd, err := unix.Openat(int(dir.Fd()), file.Name(), unix.O_RDWR|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-		if err != nil {
-			continue
-		}
-		if info, err := file.Info(); err == nil && time.Since(info.ModTime()) > orphanAge && unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) == nil {
-			_ = unix.Unlinkat(int(dir.Fd()), file.Name(), 0)
-		}
-		_ = unix.Close(fd)
-	}
-	return err
-}
+var errSpoolLimit = fmt.Errorf("%w: the spool has reached its limit; see --write-spool-max-size-mb", ErrNoSpace)
 
-// call runs one change to the disk.
-func (s *Spooler) call(label string, change func() error) error {
-	if s.opts.Fail != nil {
-		if err := s.opts.Fail(label); err != nil {
-			return err
-		}
-	}
-	return change()
-}
+// room says how near the spool is to its limits.
+type room int
+
+const (
+	roomy   room = iota
+	crowded      // a file that is being streamed should free what the service holds
+	full
+)
 
 // spool is a sparse file that holds a file's bytes at their own offsets. Its lock shows that its mount lives.
 type spool struct {
 	*os.File
 	spooler *Spooler
-	rescued string // a second link, which outlasts the mount
+
+	// Guarded by the writer's lock.
+	charged    int64 // to Spooler.bytes
+	unmeasured int64
+	room       room
+
+	mu      sync.Mutex
+	rescued string // the name of a second link, which outlasts the mount
 }
 
 func (s *Spooler) newSpool() (*spool, error) {
-	if !s.descriptors.TryAcquire(1) {
+	allowed := s.files.TryAcquire(1)
+	if !allowed {
 		return nil, ErrTooMany
 	}
-	sp := &spool{spooler: s}
-	err := s.call("spool-create", func() error {
-		dir, err := privatedir.Open(s.opts.TempDir, spoolDir)
-		if err != nil {
-			return err
-		}
-		defer dir.Close()
-		name := rand.Text()
-		fd, err := unix.Openat(int(dir.Fd()), name, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
-		if err != nil {
-			return &os.PathError{Op: "create in", Path: dir.Name(), Err: err}
-		}
-		_ = unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) // without it the file may lose its name, but not its bytes
-		sp.File = os.NewFile(uintptr(fd), filepath.Join(dir.Name(), name))
-		return nil
-	})
+	sp := &spool{spooler: s, unmeasured: measureEvery}
+	err := s.call("spool-create", sp.create)
 	if err != nil {
-		s.descriptors.Release(1)
+		s.files.Release(1)
+		return nil, err
 	}
-	return sp, err
+	return sp, nil
+}
+
+func (s *spool) create() error {
+	dir, err := privatedir.Open(s.spooler.opts.TempDir, spoolDir)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	name := rand.Text()
+	fd, err := unix.Openat(int(dir.Fd()), name, unix.O_RDWR|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return &os.PathError{Op: "create in", Path: dir.Name(), Err: err}
+	}
+	_ = unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB) // without it the file may lose its name, but not its bytes
+	s.File = os.NewFile(uintptr(fd), filepath.Join(dir.Name(), name))
+	return nil
 }
 
 func (s *spool) write(p []byte, off int64) error {
+	s.unmeasured += int64(len(p))
+	if s.unmeasured >= measureEvery || s.room == full {
+		s.measure(int64(len(p)))
+	}
+	if s.room == full {
+		return errSpoolLimit
+	}
 	return s.spooler.call("spool-write", func() error {
 		_, err := s.WriteAt(p, off)
 		return err
 	})
 }
 
+// measure charges the file's space and that of a coming write, and compares the total with the limits.
+func (s *spool) measure(coming int64) {
+	var file unix.Stat_t
+	var disk unix.Statfs_t
+	err := errors.Join(unix.Fstat(int(s.Fd()), &file), unix.Fstatfs(int(s.Fd()), &disk))
+	if err != nil {
+		return // the write will fail too
+	}
+	total := s.charge(file.Blocks*512 + coming)
+	limit := s.spooler.opts.MaxBytes
+	available := total - coming + int64(disk.Bavail)*disk.Bsize
+	if disk.Blocks == 0 { // a file system that states no size
+		available = limit
+	}
+	switch {
+	case total > min(limit, available/100*fullPercent):
+		s.room = full
+	case total > min(limit, available)/100*crowdedPercent:
+		s.room = crowded
+	default:
+		s.room = roomy
+	}
+	s.unmeasured = 0
+}
+
+// charge sets the file's share of the spool's space, and returns the total.
+func (s *spool) charge(bytes int64) int64 {
+	total := s.spooler.bytes.Add(bytes - s.charged)
+	s.charged = bytes
+	return total
+}
+
 func (s *spool) resize(size int64) error {
+	defer s.measure(0)
 	return s.spooler.call("spool-size", func() error { return s.Truncate(size) })
 }
 
 func (s *spool) punch(from, to int64) error {
+	defer s.measure(0)
 	return s.spooler.call("spool-punch", func() error {
 		return unix.Fallocate(int(s.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, from, to-from)
 	})
 }
 
-// crowds reports whether the disk is nearly full, and the held bytes are much of the reason.
-func (s *spool) crowds(held int64) bool {
-	var fs unix.Statfs_t
-	if unix.Fstatfs(int(s.Fd()), &fs) != nil || fs.Blocks == 0 {
-		return false
-	}
-	free := int64(fs.Bavail) * fs.Bsize
-	return free < min(int64(fs.Blocks)*fs.Bsize/floorDivisor, maxFloor, held)
-}
-
-// rescue keeps the content under a name that recalls the object's, and returns its path.
-func (s *spool) rescue(object string) (string, error) {
-	if s.rescued == "" {
-		dir, err := privatedir.Open(s.spooler.opts.TempDir, rescueDir)
-		if err != nil {
-			return "", err
-		}
-		defer dir.Close()
-		name := fmt.Sprintf("%s-%.6s-%.100s", time.Now().UTC().Format("20060102T150405Z"), rand.Text(), strings.Map(plain, path.Base(object)))
-		if err := unix.Linkat(unix.AT_FDCWD, s.Name(), int(dir.Fd()), name, 0); err != nil {
-			return "", &os.PathError{Op: "link into", Path: dir.Name(), Err: err}
-		}
-		s.rescued = filepath.Join(dir.Name(), name)
-	}
-	return s.rescued, s.Sync()
-}
-
-func plain(r rune) rune {
-	if r >= 'a' && r <= 'z' || r >= 'A' && r <= 'Z' || r >= '0' && r <= '9' || r == '.' || r == '-' {
-		return r
-	}
-	return '_'
-}
-
-// saved drops the rescued copy of content that has reached the bucket after all.
-func (s *spool) saved() {
-	if s.rescued != "" {
-		_ = os.Remove(s.rescued)
-		s.rescued = ""
-	}
-}
-
-// surrender returns the file, which no longer has a name, for the caller to close.
-func (s *spool) surrender() *os.File {
+// detach returns the file, which no longer has a name, for the caller to close.
+func (s *spool) detach() *os.File {
 	_ = os.Remove(s.Name())
-	s.spooler.descriptors.Release(1)
+	s.charge(0)
+	s.spooler.files.Release(1)
 	return s.File
 }
 
-func isFull(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
+func isFull(err error) bool {
+	return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) || errors.Is(err, errSpoolLimit)
+}

@@ -24,7 +24,7 @@ type stream struct {
 	cancel context.CancelFunc
 
 	ready, held atomic.Int64 // the ends of what may be sent, and of what the service holds
-	urgent      atomic.Bool
+	urgent      atomic.Bool  // the spool is short of room, so even a little is worth sending
 	wake, sent  chan struct{}
 	outages     atomic.Int64 // sends that gave up, but may be repeated
 	stop, done  chan struct{}
@@ -38,29 +38,38 @@ func signal(c chan struct{}) {
 	}
 }
 
+func (s *stream) stopped() bool {
+	select {
+	case <-s.stop:
+		return true
+	default:
+		return false
+	}
+}
+
 func (s *stream) run(ctx context.Context) {
 	defer close(s.done)
-	for s.err == nil && ctx.Err() == nil {
+	for s.err == nil {
 		select {
 		case <-s.stop:
-			return
 		case <-s.wake:
 		}
-		select {
-		case <-s.stop:
+		if s.stopped() {
 			return
-		default:
 		}
 		held := s.held.Load()
 		end := min(s.ready.Load(), held+maxSend*s.width) / bucket.ChunkAlignment * bucket.ChunkAlignment
 		if end <= held || end-held < streamFrom && !s.urgent.Load() {
 			continue
 		}
-		switch err := s.sender.send(ctx, end); {
+		err := s.sender.send(ctx, end)
+		switch {
 		case err == nil:
 			s.held.Store(end)
 			signal(s.wake)
-		case errors.Is(err, bucket.ErrUnavailable): // the service may hold the only copy of the start
+		// The service may hold the only copy of the start, so the stream goes on. But a commit that
+		// has waited for this send is not made to wait out the outage a second time.
+		case errors.Is(err, bucket.ErrUnavailable) && !s.stopped():
 			s.outages.Add(1)
 		default:
 			s.err = err
@@ -70,18 +79,20 @@ func (s *stream) run(ctx context.Context) {
 }
 
 // halt waits for the request under way, and returns the error that ended the stream, if any did.
-func (s *stream) halt() error {
+func (s *stream) halt(ctx context.Context) error {
+	defer s.cancel()
+	stopWatching := context.AfterFunc(ctx, s.cancel)
+	defer stopWatching()
 	close(s.stop)
 	<-s.done
-	s.cancel()
 	return s.err
 }
 
 // The methods below require the writer's lock.
 
-// advanceStream follows the growth of the run from before.
-func (w *Writer) advanceStream(ctx context.Context, before int64) {
-	if w.stream == nil && w.run.end-w.base >= w.streamThreshold() {
+// advanceStream follows the growth of the run.
+func (w *Writer) advanceStream(ctx context.Context) {
+	if w.stream == nil && w.run.end-w.appendAt >= w.streamThreshold() {
 		w.startStream()
 	}
 	if w.stream == nil {
@@ -89,8 +100,8 @@ func (w *Writer) advanceStream(ctx context.Context, before int64) {
 	}
 	w.stream.ready.Store(w.run.end)
 	signal(w.stream.wake)
-	if before/streamFrom != w.run.end/streamFrom && w.spool.crowds(w.run.end-w.dropped) {
-		w.makeRoom(ctx)
+	if w.spool.room != roomy && w.run.end-w.freedTo >= streamFrom {
+		w.freeSpool(ctx)
 	}
 }
 
@@ -113,26 +124,27 @@ func (w *Writer) startStream() {
 		to: to, sender: w.newSender(to, w.streamThreshold()), width: int64(max(w.spooler.opts.Parallel, 1)),
 		wake: make(chan struct{}, 1), sent: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
 	}
-	s.held.Store(w.base)
+	s.held.Store(w.appendAt)
 	s.ready.Store(w.run.end)
 	var ctx context.Context
-	ctx, s.cancel = context.WithCancel(context.Background())
+	ctx, s.cancel = context.WithCancel(w.spooler.ctx)
 	w.stream = s
 	go s.run(ctx)
 }
 
 func (w *Writer) abortStream() {
-	if s := w.stream; s != nil {
-		w.stream = nil
-		s.cancel()
-		_ = s.halt()
-		s.sender.discard(context.Background())
+	s := w.stream
+	if s == nil {
+		return
 	}
+	w.stream = nil
+	s.cancel()
+	_ = s.halt(context.Background())
+	w.spooler.CleanUp(s.sender.discard)
 }
 
-// makeRoom frees the spooled bytes that the service holds, waiting for some if need be.
-// From then on the file depends on this one stream.
-func (w *Writer) makeRoom(ctx context.Context) bool {
+// freeSpool frees the spooled bytes that the service holds, waiting for some if need be.
+func (w *Writer) freeSpool(ctx context.Context) (freed bool) {
 	if w.stream != nil && w.Movable() && w.stream.to != w.file.Stored() {
 		w.abortStream()
 	}
@@ -143,11 +155,34 @@ func (w *Writer) makeRoom(ctx context.Context) bool {
 	if s == nil {
 		return false
 	}
+	advanced := w.awaitStream(ctx, s)
+	if !advanced {
+		return false
+	}
+	w.moving.Lock()
+	if s.to != w.file.Stored() && w.Movable() { // it was renamed meanwhile
+		w.moving.Unlock()
+		return w.freeSpool(ctx)
+	}
+	defer w.moving.Unlock()
+	held := s.held.Load()
+	err := w.spool.punch(w.freedTo, held)
+	if err != nil {
+		return false
+	}
+	w.freedTo = held
+	w.apply(spoolFreed)
+	return true
+}
+
+// awaitStream reports whether the service has come to hold bytes that the spool still has.
+func (w *Writer) awaitStream(ctx context.Context, s *stream) bool {
 	s.urgent.Store(true)
 	defer s.urgent.Store(false)
 	signal(s.wake)
-	for outages := s.outages.Load(); s.held.Load() <= w.dropped; {
-		if w.run.end/bucket.ChunkAlignment*bucket.ChunkAlignment <= w.dropped || s.outages.Load() > outages {
+	for outages := s.outages.Load(); s.held.Load() <= w.freedTo; {
+		nothingToSend := w.run.end/bucket.ChunkAlignment*bucket.ChunkAlignment <= w.freedTo
+		if nothingToSend || s.outages.Load() > outages {
 			return false
 		}
 		select {
@@ -158,17 +193,5 @@ func (w *Writer) makeRoom(ctx context.Context) bool {
 			return false
 		}
 	}
-	w.moving.Lock()
-	if s.to != w.file.Stored() && w.Movable() { // it was renamed meanwhile
-		w.moving.Unlock()
-		return w.makeRoom(ctx)
-	}
-	defer w.moving.Unlock()
-	held := s.held.Load()
-	if w.spool.punch(w.dropped, held) != nil {
-		return false
-	}
-	w.dropped = held
-	w.leaning.Store(true)
 	return true
 }

@@ -1,0 +1,109 @@
+package content
+
+import (
+	"sync"
+
+	"github.com/cistern-fs/cistern/internal/diskcache"
+)
+
+// scratch takes a read from the disk that may hang. If it does, the call keeps the buffer until it
+// returns, and so cannot write into one that is in use again. The first sizes spare small files a large one.
+type scratch struct{ data []byte }
+
+var (
+	scratchSizes = [...]int64{blockSize / 2, 2 * blockSize, maxRead}
+	scratchPools [len(scratchSizes)]sync.Pool
+)
+
+func scratchClass(size int64) (class int) {
+	for size > scratchSizes[class] {
+		class++
+	}
+	return class
+}
+
+func newScratch(size int64) *scratch {
+	class := scratchClass(size)
+	s, reused := scratchPools[class].Get().(*scratch)
+	if !reused {
+		s = &scratch{data: make([]byte, scratchSizes[class])}
+	}
+	s.data = s.data[:size]
+	return s
+}
+
+// release does nothing on nil.
+func (s *scratch) release() {
+	if s != nil {
+		scratchPools[scratchClass(int64(cap(s.data)))].Put(s)
+	}
+}
+
+// readGuarded returns the bytes with which fill has filled a buffer, or nil if it failed or the disk is out.
+func readGuarded(disk *diskcache.Cache, size int64, fill func(p []byte) bool) *scratch {
+	s, _ := diskcache.Read(disk, func() *scratch {
+		s := newScratch(size)
+		filled := fill(s.data)
+		if !filled {
+			s.release()
+			return nil
+		}
+		return s
+	}, (*scratch).release)
+	return s
+}
+
+// fromDisk reports whether the disk cache has served the read. What is in the page cache is read at
+// once, and only the rest takes the way that has a deadline.
+func (r *read) fromDisk() bool {
+	var data []byte
+	if r.Small() {
+		data = r.smallFromDisk()
+	} else {
+		data = r.largeFromDisk()
+	}
+	if data != nil {
+		r.result.Slices, r.result.FromDisk = append(r.result.Slices, data), true
+	}
+	return data != nil
+}
+
+func (r *read) largeFromDisk() []byte {
+	entry, off := r.entry.Load(), r.off
+	if entry == nil {
+		return nil
+	}
+	done := entry.ReadNow(r.buf, off)
+	if done {
+		return r.buf
+	}
+	r.result.scratch = readGuarded(r.disk(), int64(len(r.buf)), func(p []byte) bool { return entry.ReadAt(p, off) })
+	if r.result.scratch == nil {
+		return nil
+	}
+	return r.result.scratch.data
+}
+
+// smallFromDisk reads all of the file even for a part, since only the whole can be verified.
+func (r *read) smallFromDisk() []byte {
+	disk, key, whole := r.disk(), r.key, r.buf
+	if int64(len(whole)) < r.Size {
+		r.result.scratch = newScratch(r.Size)
+		whole = r.result.scratch.data
+	}
+	outcome := disk.ReadSmallNow(key, whole)
+	if outcome != diskcache.Hit {
+		r.result.scratch.release()
+		r.result.scratch, whole = nil, nil
+	}
+	if outcome == diskcache.WouldWait {
+		r.result.scratch = readGuarded(disk, r.Size, func(p []byte) bool { return disk.ReadSmall(key, p) })
+	}
+	if r.result.scratch != nil {
+		whole = r.result.scratch.data
+	}
+	if whole == nil {
+		return nil
+	}
+	return whole[r.off:][:len(r.buf)]
+}

@@ -1,0 +1,156 @@
+package content
+
+import (
+	"errors"
+	"io"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/checksum"
+	"github.com/cistern-fs/cistern/internal/diskcache"
+)
+
+// claimed is the answer to a claim. With neither a claim nor an error, the disk cache has the first block.
+type claimed struct {
+	claim *diskcache.Claim
+	err   error
+}
+
+func (r *request) fetchLarge() error {
+	for len(r.pending) > 0 {
+		err := r.fetchSome()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// fetchSome resolves the first of the pending blocks, or pauses for another process that is fetching them.
+func (r *request) fetchSome() error {
+	got := r.claim()
+	switch {
+	case got.claim != nil:
+		r.waitingSince = time.Time{}
+		return r.download(got.claim.Count, got.claim)
+	case got.err == nil:
+		r.waitingSince = time.Time{}
+		taken := r.takeFromDisk()
+		if taken {
+			return nil
+		}
+	case errors.Is(got.err, diskcache.ErrBusy):
+		patient := r.pauseForClaim()
+		if patient {
+			return nil
+		}
+	}
+	if r.priority == background {
+		r.load.refused(got.err)
+		r.skipUnwanted()
+	}
+	return r.download(int64(len(r.pending)), nil)
+}
+
+func (r *request) claim() claimed {
+	entry, first, count := r.entry.Load(), r.pending[0].index, int64(len(r.pending))
+	if entry == nil {
+		return claimed{err: diskcache.ErrOut}
+	}
+	if r.onDisk(first) {
+		return claimed{}
+	}
+	got, answered := diskcache.Change(r.disk(), func() (got claimed) {
+		if !entry.Has(first) {
+			got.claim, got.err = entry.Claim(first, count)
+		}
+		return got
+	}, func(late claimed) {
+		if late.claim != nil {
+			late.claim.Release(first, late.claim.Count)
+		}
+	})
+	if !answered {
+		return claimed{err: diskcache.ErrOut}
+	}
+	return got
+}
+
+func (r *request) skipUnwanted() {
+	for skipped := true; skipped && len(r.pending) > 0; {
+		skipped = r.skipUnless((*block).isWanted)
+	}
+}
+
+// takeFromDisk resolves the next block, which the disk cache has.
+func (r *request) takeFromDisk() (taken bool) {
+	skipped := r.skipUnless((*block).hasReader)
+	if skipped {
+		return true
+	}
+	entry, index := r.entry.Load(), r.pending[0].index
+	stored := readGuarded(r.disk(), r.blockLength(index), func(p []byte) bool { return entry.ReadAt(p, index*blockSize) })
+	if stored == nil {
+		return false
+	}
+	defer stored.release()
+	buf, err := r.store.buffer(r.ctx)
+	if err != nil {
+		return false
+	}
+	size := copy(buf[:], stored.data)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.pending[0].stored = true
+	r.blocks.unpin(r.publish(buf[:size]))
+	return true
+}
+
+// download resolves the next count blocks, and stores them under claim if there is one.
+func (r *request) download(count int64, claim *diskcache.Claim) error {
+	if count == 0 {
+		return nil
+	}
+	end := r.pending[0].index + count
+	unresolved := func() bool { return len(r.pending) > 0 && r.pending[0].index < end }
+	err := r.fromOrigin(end, func(body io.Reader) (err error) {
+		for err == nil && unresolved() {
+			err = r.receive(body, claim)
+		}
+		return err
+	})
+	if claim != nil && unresolved() {
+		claim.Release(r.pending[0].index, end-r.pending[0].index)
+	}
+	return err
+}
+
+// receive resolves the next block from body.
+func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
+	buf, err := r.store.buffer(r.ctx)
+	if err != nil {
+		return err
+	}
+	index := r.pending[0].index
+	data := buf[:r.blockLength(index)]
+	_, err = io.ReadFull(body, data)
+	var crc uint32
+	if err == nil {
+		crc = checksum.Of(data)
+		err = r.check.add(index, crc)
+	}
+	if err != nil {
+		r.store.pool.put(buf)
+		return err
+	}
+	r.mu.Lock()
+	b := r.publish(data)
+	b.stored = claim != nil
+	if claim == nil {
+		r.blocks.unpin(b)
+	}
+	r.mu.Unlock()
+	if claim != nil {
+		r.batch = r.save.storeBlock(r.batch, claim, b, crc)
+	}
+	return nil
+}

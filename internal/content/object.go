@@ -1,0 +1,141 @@
+package content
+
+import (
+	"context"
+	"os"
+	"strconv"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/diskcache"
+)
+
+// Object is one generation of an object. It is immutable and holds no resources.
+type Object struct {
+	Source *Source
+	Name   string
+	bucket.Version
+	key       diskcache.Key
+	cacheable bool
+	// checksumUnknown means that a listing gave none, and no Stat has been asked for it yet.
+	checksumUnknown bool
+}
+
+// Object names a generation in the bucket.
+func (src *Source) Object(name string, v bucket.Version) *Object {
+	opts := &src.store.opts
+	path := src.name + "/" + name
+	identity := src.endpoint + "\x00" + strconv.FormatInt(v.Generation, 10) + "\x00" + path
+	o := &Object{
+		Source: src, Name: name, Version: v,
+		cacheable: opts.Disk != nil && v.Size > 0 &&
+			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
+	}
+	if !v.HasCRC32C && v.Size > 0 {
+		stated, found := src.checksums.get(name, v.Generation)
+		o.Version, o.checksumUnknown = v.Merge(stated), !found
+	}
+	o.key = diskcache.NewKey(identity, o.Size, o.CRC32C, o.HasCRC32C)
+	return o
+}
+
+// Small reports whether the object is fetched and verified whole before any of it is served.
+func (o *Object) Small() bool { return o.key.Small() }
+
+// Cacheable reports whether the disk cache is on and takes this object.
+func (o *Object) Cacheable() bool { return o.cacheable }
+
+// Footprint estimates the space that the object takes in the disk cache.
+func (o *Object) Footprint() int64 { return (o.Size+4095)/4096*4096 + 128 }
+
+func (o *Object) blockCount() int64 { return (o.Size + blockSize - 1) / blockSize }
+
+func (o *Object) blockLength(index int64) int64 { return min(blockSize, o.Size-index*blockSize) }
+
+func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
+
+// ready returns the object with its checksum, once this mount has shown that it may read it.
+func (o *Object) ready(ctx context.Context) (*Object, error) {
+	complete, err := o.WithChecksum(ctx)
+	if err == nil && o.cacheable {
+		err = o.Source.prove(ctx, o.Name)
+	}
+	return complete, err
+}
+
+// Cached returns how many of the object's bytes are in the disk cache.
+func (o *Object) Cached() int64 {
+	if !o.cacheable {
+		return 0
+	}
+	bytes, _ := diskcache.Read(o.disk(), func() int64 { return o.disk().Cached(o.key) }, nil)
+	return bytes
+}
+
+// Touch records a use that the kernel may serve from its own pages.
+func (o *Object) Touch() {
+	if o.cacheable {
+		o.disk().Touch(o.key)
+	}
+}
+
+// Pin returns the cache file of a large object that has all of it, or nil. The caller closes it.
+func (o *Object) Pin(ctx context.Context) (*os.File, error) {
+	if !o.cacheable || o.Small() {
+		return nil, nil
+	}
+	closeFile := func(file *os.File) { _ = file.Close() } // a nil file gives only an error
+	file, _ := diskcache.Read(o.disk(), func() *os.File { return o.disk().Pin(o.key) }, closeFile)
+	if file == nil {
+		return nil, nil
+	}
+	err := o.Source.prove(ctx, o.Name)
+	if err != nil {
+		closeFile(file)
+		return nil, err
+	}
+	return file, nil
+}
+
+// MovedTo carries what is cached of o over to the same content under another name or generation.
+func (o *Object) MovedTo(to *Object) {
+	if !to.cacheable || to.checksumUnknown || o.checksumUnknown {
+		o.Discard()
+		return
+	}
+	local := o.retire()
+	if o.cacheable {
+		o.disk().Write(func() { o.disk().Move(o.key, to.key) })
+	}
+	if local != nil {
+		to.Ingest(local)
+	}
+}
+
+// Discard frees what is held of a generation that is gone, or whose copy is damaged.
+func (o *Object) Discard() {
+	local := o.retire()
+	if local != nil {
+		_ = local.Close()
+	}
+	if o.cacheable {
+		o.disk().Write(func() { o.disk().Remove(o.key) })
+	}
+}
+
+// retire ends o's requests, lets its blocks reach the disk, and returns its local copy if it has one.
+func (o *Object) retire() *os.File {
+	f := o.Source.store.files.take(o)
+	if f == nil {
+		return nil
+	}
+	local := f.load.takeLocal()
+	f.cancel(bucket.ErrNotFound)
+	ctx, cancel := context.WithTimeout(context.Background(), stallLimit)
+	defer cancel()
+	f.mu.Lock()
+	_ = f.await(ctx, f.settled)
+	f.blocks.retired = true
+	f.mu.Unlock()
+	f.expire(-1)
+	return local
+}

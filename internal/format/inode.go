@@ -1,0 +1,24 @@
+package format
+
+import (
+	"encoding/binary"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+// Inode returns the inode number of a name in dir. It follows from the name and the generation, which
+// is 0 for a directory, so no memory is needed to keep it the same.
+func Inode(bucket, dir, name string, generation int64) uint64 {
+	var hash xxhash.Digest
+	hash.Reset()
+	for _, part := range [...]string{bucket, "/", dir, name} {
+		_, _ = hash.WriteString(part)
+	}
+	var number [8]byte
+	binary.LittleEndian.PutUint64(number[:], uint64(generation))
+	_, _ = hash.Write(number[:])
+	return InodeFrom(hash.Sum64())
+}
+
+// InodeFrom makes an inode number of random bits. It is positive as a signed number, and is not the root's.
+func InodeFrom(random uint64) uint64 { return max(random>>1, 2) }

@@ -1,0 +1,205 @@
+package index
+
+import (
+	"context"
+	"errors"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
+)
+
+const (
+	// probeObjects is how many objects a probe for a directory asks for. Their names show the
+	// directories below it too, so a deep path does not cost a probe for each level.
+	probeObjects = 32
+	// shortListing is how many names a listing may have and take little longer than a probe.
+	shortListing = 1000
+)
+
+// answer is what the bucket says of a name.
+type answer struct {
+	Stat
+	below *bucket.Page // the first objects under a directory, if they had to be listed
+	err   error
+}
+
+// fetch asks first about the kind that the name had, and about both at once if it had none.
+func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
+	object := format.ObjectName(dir, name)
+	switch {
+	case strings.HasSuffix(name, format.ShadowSuffix):
+		return t.fetchShadowed(ctx, object)
+	case hint == File || hint == Symlink:
+		file := t.statFile(ctx, object)
+		if file.err != nil || file.Kind != Absent {
+			return file
+		}
+		return t.probe(ctx, object+"/")
+	case hint == Dir:
+		directory := t.probeAgain(ctx, object+"/")
+		if directory.err != nil || directory.Kind == Dir {
+			return directory
+		}
+		return t.statFile(ctx, object)
+	}
+	asFile := make(chan answer, 1)
+	go func() { asFile <- t.statFile(ctx, object) }()
+	directory := t.probe(ctx, object+"/")
+	file := <-asFile
+	mayOnlyGet := file.Kind != Absent && errors.Is(directory.err, bucket.ErrPermission)
+	if directory.Kind == Dir || directory.err != nil && !mayOnlyGet {
+		return directory
+	}
+	return file
+}
+
+// fetchShadowed finds a file only while a directory has its name.
+func (t *Tree) fetchShadowed(ctx context.Context, object string) answer {
+	file := t.statFile(ctx, object)
+	if file.err != nil {
+		return file
+	}
+	directory := t.probe(ctx, object+"/")
+	if directory.Kind == Absent {
+		return answer{err: directory.err}
+	}
+	return file
+}
+
+func (t *Tree) statFile(ctx context.Context, object string) answer {
+	o, err := t.bucket.Stat(ctx, object)
+	if err != nil {
+		return absentOrFailed(err)
+	}
+	return answer{Stat: t.StatOf(o)}
+}
+
+func (t *Tree) statPlaceholder(ctx context.Context, dir string) answer {
+	placeholder, err := t.bucket.Stat(ctx, dir)
+	if err != nil {
+		return absentOrFailed(err)
+	}
+	return answer{Stat: t.DirStat(placeholder)}
+}
+
+func absentOrFailed(err error) answer {
+	if errors.Is(err, bucket.ErrNotFound) {
+		return answer{}
+	}
+	return answer{err: err}
+}
+
+// probeAgain lists a short directory that a user has listed before, in place of a probe. That shows
+// whether its names have changed, which its mtime must tell programs that cache what they listed.
+func (t *Tree) probeAgain(ctx context.Context, dir string) answer {
+	t.mu.Lock()
+	d := t.dirs[dir]
+	if d == nil || !d.short || t.opts.TTL == 0 || t.listingIsCached(dir) {
+		t.mu.Unlock()
+		return t.probe(ctx, dir)
+	}
+	l := t.newListing(dir, Speculative)
+	t.mu.Unlock()
+	defer l.Close()
+	entries, err := l.upTo(ctx, shortListing)
+	if err != nil && !errors.Is(err, bucket.ErrPermission) {
+		return answer{err: err}
+	}
+	t.mu.Lock()
+	placeholder, size, undisturbed := l.placeholder, len(l.entries), l.watch.undisturbed()
+	d.short = len(entries) == 0 && err == nil
+	t.mu.Unlock()
+	if undisturbed && (placeholder != nil || size > 0 && (t.opts.ImplicitDirs || t.Hierarchical)) {
+		return answer{Stat: t.DirStat(placeholder)}
+	}
+	return t.probe(ctx, dir)
+}
+
+// probe finds out whether dir exists.
+func (t *Tree) probe(ctx context.Context, dir string) answer {
+	switch {
+	case format.CheckName(dir, t.Hierarchical) != nil:
+		return answer{}
+	case t.Hierarchical:
+		err := t.bucket.StatFolder(ctx, dir)
+		if err != nil {
+			return absentOrFailed(err)
+		}
+		return answer{Stat: t.DirStat(nil)}
+	case !t.opts.ImplicitDirs:
+		return t.statPlaceholder(ctx, dir)
+	}
+	listed := t.listBelow(ctx, dir)
+	if errors.Is(listed.err, bucket.ErrPermission) { // a role that may only get objects still finds a placeholder
+		return t.statPlaceholder(ctx, dir)
+	}
+	return listed
+}
+
+func (t *Tree) listBelow(ctx context.Context, dir string) answer {
+	q := bucket.Query{Prefix: dir, Limit: probeObjects}
+	t.mu.Lock()
+	if t.inBurst() {
+		q.Limit = max(min(shortListing, t.opts.BurstEntries), probeObjects)
+	}
+	t.mu.Unlock()
+	for {
+		page, err := t.bucket.List(ctx, q)
+		switch {
+		case err != nil:
+			return answer{err: err}
+		case len(page.Objects) > 0 && page.Objects[0].Name == dir:
+			return answer{Stat: t.DirStat(&page.Objects[0]), below: page}
+		case len(page.Objects) > 0:
+			return answer{Stat: t.DirStat(nil), below: page}
+		case page.NextToken == "":
+			return answer{}
+		}
+		q.PageToken = page.NextToken
+	}
+}
+
+// The methods below require Cache.mu.
+
+// learn records the directories that a probe of top has shown and, during a burst, the files too.
+func (t *Tree) learn(top string, page *bucket.Page, at Stamp) {
+	withFiles := t.inBurst()
+	previous, last := "", page.Objects[len(page.Objects)-1].Name
+	for i := range page.Objects {
+		o := &page.Objects[i]
+		dir, visible := t.learnDirs(top, o, previous, at)
+		previous = o.Name
+		// A directory of the file's name would take that name, and may be on the next page.
+		certain := page.NextToken == "" || last > o.Name+"/"
+		if name := o.Name[len(dir):]; withFiles && visible && certain && format.Mappable(name) {
+			t.learnName(dir, name, t.StatOf(o), at)
+		}
+	}
+}
+
+// learnDirs records the directories between top and o, except those above previous too, and returns the deepest.
+func (t *Tree) learnDirs(top string, o *bucket.Object, previous string, at Stamp) (deepest string, visible bool) {
+	for deepest = top; ; {
+		name, _, nested := strings.Cut(o.Name[len(deepest):], "/")
+		if !nested || !format.Mappable(name) {
+			return deepest, !nested
+		}
+		parent := deepest
+		deepest = o.Name[:len(parent)+len(name)+1]
+		switch {
+		case strings.HasPrefix(previous, deepest):
+		case deepest == o.Name:
+			t.learnName(parent, name, t.DirStat(o), at)
+		default:
+			t.learnName(parent, name, t.DirStat(nil), at)
+		}
+	}
+}
+
+// learnName leaves a listed directory alone, since its listing may be replayed.
+func (t *Tree) learnName(dir, name string, s Stat, at Stamp) {
+	if d := t.dir(dir); d.listed == 0 {
+		d.put(Entry{Name: strings.Clone(name), Fetched: at, Stat: s})
+	}
+}

@@ -1,0 +1,214 @@
+// Package notify is the one queue of what the kernel must be told to drop from its caches.
+//
+// The kernel makes a notice wait for operations that are under way, so an operation cannot deliver one
+// itself. The queue merges repeats, and delivers each node's notices apart from the others', so that
+// one that waits holds up no other.
+//
+// Locks: Queue.mu, which is held across no call. Post may be called with any lock held.
+package notify
+
+import (
+	"context"
+	"sync"
+	"time"
+)
+
+const (
+	// maxNames bounds the notices of names that wait. The other kinds are at most one for each node.
+	maxNames   = 1 << 16
+	maxWorkers = 64
+	// drainPatience is how long Drain waits for a notice that the kernel is holding up.
+	drainPatience = time.Second
+)
+
+// Kind is what a notice drops.
+type Kind uint8
+
+// The kinds of notice.
+const (
+	// FileName makes the kernel look Name up again in the directory Node. It is for absent names too.
+	FileName Kind = iota
+	// DirName does that for a directory, which must stay usable for those who work in it.
+	DirName
+	Attributes
+	// Content drops attributes, and a file's pages from Offset on or a directory's listing.
+	Content
+)
+
+// Notice is one message to the kernel.
+type Notice struct {
+	Kind   Kind
+	Node   uint64
+	Name   string
+	Offset int64
+}
+
+func (n Notice) isName() bool { return n.Kind == FileName || n.Kind == DirName }
+
+// Ticket follows the notices of one Post.
+type Ticket struct {
+	left int // guarded by Queue.mu
+	done chan struct{}
+}
+
+// Done is closed when the kernel has acted on all of them.
+func (t *Ticket) Done() <-chan struct{} { return t.done }
+
+// Await waits for Done, but no longer than patience: the kernel may be waiting for the caller.
+func (t *Ticket) Await(patience time.Duration) {
+	select {
+	case <-t.done:
+	case <-time.After(patience):
+	}
+}
+
+func (t *Ticket) finishOne() {
+	t.left--
+	if t.left == 0 {
+		close(t.done)
+	}
+}
+
+// laneKey keeps a directory's names, which wait for its lock, apart from its attributes, which do not.
+type laneKey struct {
+	node  uint64
+	names bool
+}
+
+type lane map[Notice][]*Ticket
+
+// Queue is safe for concurrent use.
+type Queue struct {
+	deliver  func(Notice)
+	allNames func() []Notice
+
+	mu       sync.Mutex
+	lanes    map[laneKey]lane // those that are ready or being served
+	ready    []laneKey
+	names    int
+	overflow []*Ticket // of the posts that lost notices; nil if none has
+	workers  int
+	idle     chan struct{} // closed when workers falls to 0
+}
+
+// New returns a Queue that passes notices to deliver. When it has had to leave some out, it delivers
+// those of allNames instead, which must cover every name that the kernel holds.
+func New(deliver func(Notice), allNames func() []Notice) *Queue {
+	return &Queue{deliver: deliver, allNames: allNames, lanes: map[laneKey]lane{}}
+}
+
+// Post never waits.
+func (q *Queue) Post(notices ...Notice) *Ticket {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	t := &Ticket{left: 1, done: make(chan struct{})}
+	defer t.finishOne()
+	overflowed := false
+	for _, n := range notices {
+		queued := q.add(n, t)
+		overflowed = overflowed || !queued
+	}
+	if overflowed {
+		t.left++
+		q.overflow = append(q.overflow, t)
+	}
+	for range min(len(q.ready)+len(q.overflow), maxWorkers-q.workers) {
+		if q.workers == 0 {
+			q.idle = make(chan struct{})
+		}
+		q.workers++
+		go q.work()
+	}
+	return t
+}
+
+func (q *Queue) add(n Notice, t *Ticket) (queued bool) {
+	key := laneKey{n.Node, n.isName()}
+	l := q.lanes[key]
+	if n.isName() && l[n] == nil {
+		if q.names == maxNames {
+			return false
+		}
+		q.names++
+	}
+	if l == nil {
+		l = lane{}
+		q.lanes[key] = l
+		q.ready = append(q.ready, key)
+	}
+	t.left++
+	l[n] = append(l[n], t)
+	return true
+}
+
+func (q *Queue) work() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(q.ready) > 0 || q.overflow != nil {
+		if len(q.ready) > 0 {
+			q.serveLane()
+		} else {
+			q.serveOverflow()
+		}
+	}
+	q.workers--
+	if q.workers == 0 {
+		close(q.idle)
+	}
+}
+
+// serveLane and serveOverflow require Queue.mu, and give it up while they deliver.
+
+func (q *Queue) serveLane() {
+	key := q.ready[0]
+	q.ready = q.ready[1:]
+	for l := q.lanes[key]; len(l) > 0; {
+		for n, tickets := range l {
+			// A repeat that comes from here on is about a later change, so it must be sent again.
+			delete(l, n)
+			if n.isName() {
+				q.names--
+			}
+			q.mu.Unlock()
+			q.deliver(n)
+			q.mu.Lock()
+			finish(tickets)
+		}
+	}
+	delete(q.lanes, key)
+}
+
+func (q *Queue) serveOverflow() {
+	tickets := q.overflow
+	q.overflow = nil
+	q.mu.Unlock()
+	for _, n := range q.allNames() {
+		q.deliver(n)
+	}
+	q.mu.Lock()
+	finish(tickets)
+}
+
+func finish(tickets []*Ticket) {
+	for _, t := range tickets {
+		t.finishOne()
+	}
+}
+
+// DropListing drops a directory's listing at once. No operation holds that up.
+func (q *Queue) DropListing(dir uint64) { q.deliver(Notice{Kind: Content, Node: dir}) }
+
+// Drain waits a moment for what has been posted.
+func (q *Queue) Drain(ctx context.Context) {
+	q.mu.Lock()
+	idle := q.idle
+	q.mu.Unlock()
+	if idle == nil {
+		return
+	}
+	select {
+	case <-idle:
+	case <-ctx.Done():
+	case <-time.After(drainPatience):
+	}
+}

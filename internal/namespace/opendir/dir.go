@@ -1,0 +1,240 @@
+// Package opendir holds the open directories, and follows the kernel's copies of their listings.
+//
+// Locks, in order: Dir.mu, which is held while a page is awaited; then Table.mu or that of package nodes.
+package opendir
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/volume"
+)
+
+var errMoved = fmt.Errorf("%w: the directory was renamed while it was being listed", nodes.ErrStale)
+
+// Handle names an open directory.
+type Handle uint64
+
+// Table is safe for concurrent use.
+type Table struct {
+	nodes   *nodes.Table
+	index   *index.Cache
+	volumes *volume.Set
+
+	mu         sync.Mutex // guards the rest, and every kernelListing
+	dirs       map[Handle]*Dir
+	lastHandle Handle
+	inKernel   map[*nodes.Node]*kernelListing
+}
+
+// New returns an empty Table. Its handles are greater than after.
+func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, after Handle) *Table {
+	return &Table{nodes: table, index: cache, volumes: volumes, lastHandle: after, dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}}
+}
+
+// Dir is an open directory.
+type Dir struct {
+	table      *Table
+	node       *nodes.Node
+	kernel     *kernelListing // nil unless the kernel may serve and keep the listing
+	remembered []string       // the names that the kernel held when this was opened
+
+	mu     sync.Mutex // guards the rest
+	pass   *pass      // nil until the first read
+	expiry *time.Timer
+}
+
+// pass is one reading of a directory from its start.
+type pass struct {
+	dir nodes.DirView // at the start
+	// own are the names that only this mount knows of. They come first, in order.
+	own     []string
+	listing *index.Listing // nil for the root of a dynamic mount
+	arrived bool           // all its pages have, so a rename can no longer cut it short
+}
+
+// Open sends no request. If cached is true, the kernel may serve and keep the listing.
+func (t *Table) Open(n *nodes.Node) (h Handle, cached bool) {
+	d := &Dir{table: t, node: n}
+	if t.index.Options().ListTTL > 0 {
+		d.joinKernelListing()
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.lastHandle++
+	t.dirs[t.lastHandle] = d
+	return t.lastHandle, d.kernel != nil
+}
+
+// Get returns an open directory. For a handle that an earlier server gave out, it opens n anew.
+func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.dirs[h] == nil {
+		t.dirs[h] = &Dir{table: t, node: n}
+	}
+	return t.dirs[h]
+}
+
+// Close ignores an unknown handle.
+func (t *Table) Close(h Handle) {
+	t.mu.Lock()
+	d := t.dirs[h]
+	delete(t.dirs, h)
+	t.mu.Unlock()
+	if d == nil {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.endPass()
+	if d.kernel != nil {
+		d.leaveKernelListing()
+	}
+}
+
+// Sink takes the entries of a listing.
+type Sink interface {
+	// Fits reports whether there is room for one more entry with this name.
+	Fits(name string) bool
+	// Add takes an entry, and the position after it.
+	Add(e nodes.DirEntry, next int)
+}
+
+// reply is one call of Read.
+type reply struct {
+	Sink
+	lookups bool
+}
+
+// Read passes entries from position on to sink, and none only at the end. With lookups, each may come with its node.
+func (d *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if position > 0 && d.pass == nil && d.remembered != nil {
+		d.resume(position, sink)
+		return nil
+	}
+	for {
+		if position == 0 || d.pass == nil {
+			d.beginPass()
+		}
+		err := d.read(ctx, position, reply{sink, lookups})
+		if position > 0 || !errors.Is(err, errMoved) {
+			return err
+		}
+	}
+}
+
+// The methods below require Dir.mu.
+
+func (d *Dir) beginPass() {
+	d.endPass()
+	t := d.table
+	p := &pass{dir: t.nodes.ViewDir(d.node)}
+	d.pass = p
+	if p.dir.Volume == nil {
+		p.own = slices.Sorted(maps.Keys(t.volumes.Attached()))
+		return
+	}
+	p.own, p.listing = t.nodes.OwnNames(d.node), p.dir.Volume.Tree.List(p.dir.Path)
+	if d.kernel != nil {
+		d.restartKernelListing()
+	}
+}
+
+func (d *Dir) endPass() {
+	if d.pass != nil && d.pass.listing != nil {
+		d.pass.listing.Close()
+	}
+}
+
+func (d *Dir) read(ctx context.Context, position int, r reply) error {
+	p := d.pass
+	answered := d.addOwn(position, r)
+	for position = max(position, len(p.own)); !answered && p.listing != nil; {
+		entries, err := p.listing.From(ctx, position-len(p.own))
+		if err == nil && !p.arrived {
+			err = d.checkUnmoved(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		if len(entries) == 0 {
+			d.endKernelListing(ctx)
+			return nil
+		}
+		answered = d.addListed(entries, position, r)
+		position += len(entries)
+	}
+	return nil
+}
+
+// checkUnmoved keeps a rename from passing for the end of a listing whose pages are still arriving.
+func (d *Dir) checkUnmoved(ctx context.Context) error {
+	_, done := d.pass.listing.Progress()
+	now, err := d.table.nodes.ViewAtRest(ctx, d.node)
+	if err != nil {
+		return err
+	}
+	if now.Path != d.pass.dir.Path {
+		return errMoved
+	}
+	d.pass.arrived = done
+	return nil
+}
+
+func (d *Dir) addOwn(position int, r reply) (answered bool) {
+	own := d.pass.own
+	if position >= len(own) {
+		return false
+	}
+	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) {
+		for i := position; i < len(own); i++ {
+			if !r.Fits(own[i]) {
+				answered = true
+				return
+			}
+			e, exists := b.Own(own[i])
+			if exists {
+				r.Add(e, i+1)
+				answered = true
+			}
+		}
+	})
+	return answered
+}
+
+func (d *Dir) addListed(entries []index.Entry, position int, r reply) (answered bool) {
+	p := d.pass
+	started, _ := p.listing.Progress()
+	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) {
+		for i := range entries {
+			if !r.Fits(entries[i].Name) {
+				answered = true
+				return
+			}
+			if p.isOwn(entries[i].Name) {
+				continue
+			}
+			e, exists := b.Listed(entries[i], p.dir.Path, started)
+			if exists {
+				r.Add(e, position+i+1)
+				answered = true
+			}
+		}
+	})
+	return answered
+}
+
+func (p *pass) isOwn(name string) bool {
+	_, found := slices.BinarySearch(p.own, name)
+	return found
+}

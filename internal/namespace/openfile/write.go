@@ -1,0 +1,206 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+	"sync"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/content"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+// Read reads up to len(buf) bytes at off into result, which may point into buf.
+func (t *Table) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64, result *content.Result) error {
+	for {
+		draft := t.draftToRead(n)
+		if draft == nil {
+			err := t.Reader.Read(ctx, n, buf, off, result)
+			// A commit of this mount may have replaced the object, and not have its reply yet.
+			if !errors.Is(err, nodes.ErrStale) || t.draftToRead(n) == nil {
+				return err
+			}
+			continue
+		}
+		count, err := draft.ReadAt(ctx, buf, off)
+		if errors.Is(err, upload.ErrClosed) {
+			return t.Reader.Read(ctx, n, buf, off, result)
+		}
+		if err == nil {
+			result.Slices = append(result.Slices, buf[:count])
+		}
+		return err
+	}
+}
+
+// draftToRead returns the draft of n if that has bytes which the stored object lacks, or has them all at hand.
+func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
+	if n.LargeObject() != nil {
+		return nil
+	}
+	_, draft := t.find(n)
+	if draft == nil || !draft.Dirty() && !draft.SelfContained() {
+		return nil
+	}
+	return draft
+}
+
+// edit makes a change to a file that is open for writing.
+func (t *Table) edit(n *nodes.Node, e event, by Process, change func(*upload.Writer) error) error {
+	f, draft := t.find(n)
+	if draft == nil {
+		return ErrNotOpen
+	}
+	err := change(draft)
+	if errors.Is(err, upload.ErrNoSpace) || errors.Is(err, upload.ErrSpool) {
+		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelPatience)
+	}
+	// Afterwards, so that a commit which ran meanwhile cannot take this change for its own.
+	t.noteChange(f, e, by)
+	return err
+}
+
+func (t *Table) noteChange(f *file, e event, by Process) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f.changers == nil {
+		f.changers = map[Process]bool{}
+	}
+	f.changers[by] = true
+	f.apply(e)
+}
+
+// Write writes all of data.
+func (t *Table) Write(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
+	return t.edit(n, wrote, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
+}
+
+// WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
+func (t *Table) WriteBack(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
+	return t.edit(n, wroteBack, by, func(w *upload.Writer) error {
+		err := w.WriteAt(ctx, data, off)
+		if err != nil {
+			w.Lose(err)
+			t.Nodes.Disown(n, nodes.Live)
+		}
+		return err
+	})
+}
+
+// Truncate sets the size of a file that is open for writing.
+func (t *Table) Truncate(ctx context.Context, n *nodes.Node, size int64, by Process) error {
+	e := wrote
+	if by == Nobody {
+		e = emptied
+	}
+	return t.edit(n, e, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
+}
+
+// TruncateByName sets the size of a file, and commits that unless a writer's close will.
+func (t *Table) TruncateByName(ctx context.Context, n *nodes.Node, size int64, by Process) error {
+	h, err := t.Open(ctx, n, Access{Write: true}, by)
+	if err != nil {
+		return err
+	}
+	err = t.Truncate(ctx, n, size, by)
+	return errors.Join(err, t.Release(h))
+}
+
+// Annotate makes a change of metadata part of the file's next commit, and reports false if none is due.
+// It requires the node's claim.
+func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by Process) (pending bool, err error) {
+	f, draft := t.find(n)
+	if draft == nil {
+		return false, nil
+	}
+	metadata, err := draft.Annotate(ctx, p)
+	if metadata == nil {
+		return false, err
+	}
+	t.Nodes.Annotated(n, t.Index.ExtraOf(metadata))
+	t.noteChange(f, annotated, by)
+	return true, nil
+}
+
+// Flush follows the close of any copy of a descriptor. It commits only for a process that has
+// changed the file: a child that merely inherited the descriptor must not publish half of it. Nor does
+// it commit a new, empty file of which hasAnother says that the process has another descriptor, as a
+// shell has after dup2.
+func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
+	t.mu.RLock()
+	f := t.files[n]
+	due := f != nil && f.dirty() && (by == Unseen || f.changers[by] || f.changers[Unseen])
+	empty := due && f.state == created
+	t.mu.RUnlock()
+	if !due || empty && hasAnother() {
+		return nil
+	}
+	return t.Sync(n)
+}
+
+// Sync returns once the bucket holds the file as it is now.
+func (t *Table) Sync(n *nodes.Node) error {
+	_, draft := t.find(n)
+	if draft == nil || !draft.Dirty() {
+		if t.Nodes.View(n).Fate == nodes.Abandoned {
+			return nodes.ErrStale
+		}
+		return nil
+	}
+	release, _ := t.Claim(context.Background(), n)
+	defer release()
+	f, draft := t.find(n)
+	if draft == nil { // the last writer has left meanwhile
+		return t.Sync(n)
+	}
+	return t.commit(f, draft)
+}
+
+// commit requires the node's claim.
+func (t *Table) commit(f *file, draft *upload.Writer) error {
+	t.happen(f, commitBegan)
+	var replaced []*content.Object
+	err := draft.Commit(t.ctx, func(o *bucket.Object, current bool) {
+		if before := t.Nodes.View(f.node); !draft.NeverStored() {
+			replaced = append(replaced, before.Object())
+		}
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.Nodes.Stored(f.node, t.Index.StatOf(o))
+		if current {
+			f.changers = nil
+			f.apply(committed)
+		}
+	})
+	for _, o := range replaced {
+		o.Discard()
+	}
+	if err == nil {
+		t.happen(f, commitNeedless)
+		return nil
+	}
+	t.happen(f, commitFailed)
+	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+	}
+	return err
+}
+
+func (t *Table) happen(f *file, e event) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f.apply(e)
+}
+
+// syncAll commits the wanted files at once. A failure is logged, and met again at close.
+func (t *Table) syncAll(wanted func(*file) bool) {
+	var commits sync.WaitGroup
+	for n := range t.drafts(func(f *file) bool { return f.dirty() && wanted(f) }) {
+		commits.Go(func() { _ = t.Sync(n) })
+	}
+	commits.Wait()
+}
+
+// SyncAppenders commits the files that are open for appending.
+func (t *Table) SyncAppenders() { t.syncAll(func(f *file) bool { return f.appenders > 0 }) }

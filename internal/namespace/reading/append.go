@@ -1,0 +1,100 @@
+package reading
+
+import (
+	"context"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/checksum"
+	"github.com/cistern-fs/cistern/internal/index"
+	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+)
+
+const (
+	// maxTail bounds what is downloaded to prove an append. A file that has grown by more since it was
+	// last looked at has most likely been replaced.
+	maxTail   = 64 << 20
+	tailPiece = 1 << 20
+)
+
+// MayGrow reports whether a node could follow another client's append.
+func MayGrow(v *nodes.View) bool {
+	return v.Kind == index.File && v.Fate == nodes.Live && !v.Drafted && !v.Frozen
+}
+
+// Check asks the bucket what has become of a file, in the background, and brings its node up to date.
+// Callers share one check. The channel is closed at its end, whatever the outcome.
+func (r *Reader) Check(n *nodes.Node) <-chan struct{} {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	done := r.checks[n]
+	if done != nil {
+		return done
+	}
+	done = make(chan struct{})
+	r.checks[n] = done
+	go func() {
+		r.check(n)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		delete(r.checks, n)
+		close(done)
+	}()
+	return done
+}
+
+func (r *Reader) check(n *nodes.Node) {
+	before := r.nodes.View(n)
+	found, err := before.Volume.Tree.Refresh(r.ctx, before.Dir, before.Name)
+	if err != nil {
+		return
+	}
+	if found.Kind == index.File && found.Generation == before.Generation {
+		r.nodes.Confirmed(n, found.Stat, found.Fetched)
+		return
+	}
+	followed, err := r.Follow(r.ctx, n, found.Entry)
+	if followed || err != nil {
+		return
+	}
+	now, err := r.nodes.ViewAtRest(r.ctx, n)
+	if err == nil && MayGrow(&now) && now.Path == before.Path && now.Generation == before.Generation {
+		r.nodes.Disown(n, nodes.Superseded)
+	}
+}
+
+// Follow carries n over to the generation that now has its name, if the checksums prove that this
+// starts with the bytes of the old: the old checksum, joined with that of the tail, must give the new.
+func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (followed bool, err error) {
+	old := r.nodes.View(n)
+	tail := newer.Size - old.Size
+	if !MayGrow(&old) || newer.Kind != index.File || newer.Fetched < old.Fetched || tail < 0 || tail > maxTail || !old.HasCRC32C && old.Size > 0 {
+		return false, nil
+	}
+	o, err := old.Volume.Source.Object(old.Path, newer.Version).WithChecksum(ctx)
+	if err != nil || !o.HasCRC32C {
+		return false, err
+	}
+	sum, buf := old.CRC32C, make([]byte, min(tail, tailPiece))
+	for off := old.Size; off < o.Size; off += tailPiece {
+		piece := buf[:min(o.Size-off, tailPiece)]
+		err = o.ReadAt(ctx, piece, off)
+		if err != nil {
+			return false, err
+		}
+		sum = checksum.Extend(sum, piece)
+	}
+	if !o.Holds(bucket.Content{Size: newer.Size, CRC32C: sum}) {
+		return false, nil
+	}
+	newer.Version = o.Version
+	shown, followed := r.nodes.Grew(n, old.Generation, newer)
+	if !followed { // another call may have come first
+		return r.nodes.View(n).Generation == newer.Generation, nil
+	}
+	select {
+	case <-shown:
+	case <-time.After(nodes.KernelPatience):
+	}
+	return true, nil
+}

@@ -1,0 +1,120 @@
+package upload
+
+import (
+	"context"
+	"maps"
+	"mime"
+	"net/http"
+	"path"
+	"slices"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
+)
+
+// attributes keeps this file's own edits apart from its object's attributes, which another client may
+// edit meanwhile. A commit writes the first over the second.
+type attributes struct {
+	stored                     bucket.Attrs
+	generation, metageneration int64 // that stored is of
+	set                        map[string]string
+	removed                    []string
+}
+
+func (a *attributes) observe(o *bucket.Object) {
+	a.stored, a.generation, a.metageneration = o.Attrs, o.Generation, o.Metageneration
+}
+
+func (a *attributes) edit(p bucket.Patch) {
+	if a.set == nil {
+		a.set = map[string]string{}
+	}
+	maps.Copy(a.set, p.Set)
+	a.removed = slices.DeleteFunc(a.removed, func(key string) bool {
+		_, again := p.Set[key]
+		return again
+	})
+	a.removed = append(a.removed, p.Remove...)
+}
+
+func (a *attributes) metadata() map[string]string {
+	metadata := map[string]string{}
+	maps.Copy(metadata, a.stored.Metadata)
+	maps.Copy(metadata, a.set)
+	for _, key := range a.removed {
+		delete(metadata, key)
+	}
+	return metadata
+}
+
+// Annotate changes the metadata that the next commit writes, and returns all of it. It changes
+// nothing and returns nil if there is nothing to commit.
+func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[string]string, err error) {
+	err = w.enter(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer w.leave()
+	if !w.Dirty() {
+		return nil, nil
+	}
+	if _, setsTime := p.Set[format.KeyMtime]; setsTime {
+		w.mtime.Store(format.Mtime(&bucket.Object{Attrs: bucket.Attrs{Metadata: p.Set}}))
+	}
+	w.attrs.edit(p)
+	return w.attrs.metadata(), nil
+}
+
+// The methods below require the writer's lock.
+
+func (w *Writer) target(to Stored) bucket.Target {
+	t := bucket.Target{Name: to.Name, IfGeneration: to.Generation, Attrs: w.attrs.stored}
+	switch {
+	case w.NeverStored(): // it takes nothing over from an object that it replaces
+	case w.attrs.generation == to.Generation:
+		t.IfMetageneration = w.attrs.metageneration
+	default: // a rename has made a new generation
+		t.IfMetageneration = 1
+	}
+	t.Metadata = w.attrs.metadata()
+	t.Metadata[format.KeyMtime] = format.MtimeText(w.Mtime())
+	if t.ContentType == "" {
+		t.ContentType = mime.TypeByExtension(path.Ext(to.Name))
+	}
+	if t.ContentType == "" {
+		head := make([]byte, min(512, w.Size())) // all that DetectContentType looks at
+		if len(head) > 0 {
+			_, _ = w.spool.ReadAt(head, 0)
+		}
+		t.ContentType = http.DetectContentType(head)
+	}
+	return t
+}
+
+// correctAttrs gives a streamed object the attributes that it gained after its upload began. The
+// bytes are safe by now, and a role may allow creating but not updating, so a failure is only logged.
+func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want bucket.Attrs) *bucket.Object {
+	patch := bucket.Patch{Source: bucket.Source{Name: o.Name, Generation: o.Generation}, Set: want.Metadata}
+	for key := range sent.Metadata {
+		if _, wanted := want.Metadata[key]; !wanted {
+			patch.Remove = append(patch.Remove, key)
+		}
+	}
+	if headers(sent) != headers(want) {
+		patch.Headers = &want
+	}
+	if patch.Headers == nil && maps.Equal(sent.Metadata, want.Metadata) {
+		return o
+	}
+	patched, err := w.remote.Patch(ctx, patch)
+	if err != nil {
+		w.spooler.opts.Log.Warn("the file is stored, with the time and attributes that it had when its upload began",
+			"bucket", w.remote.Name, "object", o.Name, "error", err)
+		return o
+	}
+	return patched
+}
+
+func headers(a bucket.Attrs) [6]string {
+	return [...]string{a.ContentType, a.ContentEncoding, a.ContentLanguage, a.ContentDisposition, a.CacheControl, a.CustomTime}
+}
