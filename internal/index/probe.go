@@ -131,8 +131,13 @@ func (t *Tree) probe(ctx context.Context, dir string) answer {
 		return t.statPlaceholder(ctx, dir)
 	}
 	listed := t.listBelow(ctx, dir)
-	if errors.Is(listed.err, bucket.ErrPermission) { // a role that may only get objects still finds a placeholder
-		return t.statPlaceholder(ctx, dir)
+	if !errors.Is(listed.err, bucket.ErrPermission) {
+		return listed
+	}
+	// A role that may only get objects still finds a placeholder. The lack of one proves nothing.
+	placeholder := t.statPlaceholder(ctx, dir)
+	if placeholder.Kind == Dir {
+		return placeholder
 	}
 	return listed
 }
