@@ -132,6 +132,10 @@ func TestBucketIsWrittenAsVersion1(t *testing.T) {
 	for name, want := range sample {
 		o := w.bucket.Get(name)
 		w.stored(name, []byte(want.Body))
-		w.want(maps.Equal(o.Metadata, want.Metadata) && (want.ContentType == "" || o.ContentType == want.ContentType), "%q is stored as %q, %v", name, o.ContentType, o.Metadata)
+		metadata := maps.Clone(o.Metadata)
+		if want.Metadata["gcsfuse_mtime"] == "" { // version 1 allows a time on any object
+			delete(metadata, "gcsfuse_mtime")
+		}
+		w.want(maps.Equal(metadata, want.Metadata) && (want.ContentType == "" || o.ContentType == want.ContentType), "%q is stored as %q, %v", name, o.ContentType, o.Metadata)
 	}
 }

@@ -126,12 +126,12 @@ func TestDeletionThatABackgroundListingFindsIsBelieved(t *testing.T) {
 	m.lists("d", "0", "1", "2", "3", "4")
 	step(time.Second)
 	w.bucket.Delete("d/4")
-	step(2 * time.Second) // the listing still speaks for absent names
+	step(2 * time.Second)
 	w.server.Settle()
 	for _, o := range objects[:4] {
 		m.stat(o.Name)
 	}
-	w.want(w.server.Settle().Lists == 2, "want a probe of the directory, and its listing")
+	w.want(w.server.Settle().Lists == 1, "want one listing, which also shows that the directory exists")
 	m.lacks("d/4")
 }
 

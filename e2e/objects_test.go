@@ -47,7 +47,10 @@ func TestUnmappableNamesAreHiddenAndFollowTheirDirectory(t *testing.T) {
 		w.stored("e"+name[1:], []byte(name))
 	}
 	w.ok(os.Remove(m.Path("e/plain")))
-	w.fails(syscall.Rmdir(m.Path("e")), syscall.ENOTEMPTY)
+	w.fails(syscall.Rmdir(w.mount("--enable-unsupported-path-support=false").Path("e")), syscall.ENOTEMPTY)
+	w.ok(syscall.Rmdir(m.Path("e")))
+	w.holdsOnly("/lead")
+	w.want(strings.Contains(m.Log(), "e//double"), "the log does not name what went with the directory")
 }
 
 func TestFileAndDirectoryOfOneName(t *testing.T) {

@@ -80,7 +80,7 @@ func TestAppendUploadsOnlyTheTail(t *testing.T) {
 	})
 }
 
-func TestUnpackingIntoANewDirectoryCostsOneRequestAFile(t *testing.T) {
+func TestNewFileCostsOneLookupAndOneWrite(t *testing.T) {
 	w := newWorld(t)
 	w.useClock()
 	m := w.mount()
@@ -90,7 +90,7 @@ func TestUnpackingIntoANewDirectoryCostsOneRequestAFile(t *testing.T) {
 		m.write("d/"+name, []byte(name))
 	}
 	s := w.server.Take()
-	w.want(s.Requests() == 20, "20 files cost %v", s)
+	w.want(s.Requests() == 60 && s.Lists == 20, "20 files cost %v; want a stat, a probe and a write for each", s)
 }
 
 func TestWrittenFileEntersTheCacheAndARenameCarriesIt(t *testing.T) {

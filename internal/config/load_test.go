@@ -65,10 +65,10 @@ func TestDefault(t *testing.T) {
 			Deadline: time.Minute, MaxSleep: 30 * time.Second, Multiplier: 2,
 			ReadStall: 3 * time.Second, WriteDeadline: 2 * time.Minute, WriteStall: 10 * time.Second,
 		},
-		Mount: Mount{ReadPath: ReadPathAuto},
+		Mount: Mount{ReadPath: ReadPathAuto, WritablePassthroughFrom: 64 * mib},
 		FileSystem: FileSystem{
 			UID: uint32(os.Getuid()), GID: uint32(os.Getgid()), FileMode: 0o644, DirMode: 0o755,
-			ImplicitDirs: true, HNS: true, StandardSymlinks: true, RenameDirLimit: 200000,
+			ImplicitDirs: true, HNS: true, StandardSymlinks: true, RemoveHidden: true, RenameDirLimit: 200000,
 		},
 		Metadata: Metadata{
 			TTL: time.Minute, NegativeTTL: 5 * time.Second, StatCacheSize: 32 * mib, TypeCacheSize: 4 * mib,
@@ -78,7 +78,7 @@ func TestDefault(t *testing.T) {
 			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings,
 			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
-		Write: Write{Streaming: true, TempDir: "/scratch"},
+		Write: Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited},
 		Log:   Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
 	}
 	if got := Default(); !reflect.DeepEqual(got, want) {
