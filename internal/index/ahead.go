@@ -9,15 +9,15 @@ import (
 )
 
 const (
-	// A listing that was made ahead of a walk may be this old when the walk gets to it: little more
-	// than a slow request takes, unless listings are cached anyway.
+	// How old a listing that was made ahead of a walk may be when the walk gets to it. Without a list
+	// cache that is little more than a slow request takes.
 	uncachedAheadLife = 500 * time.Millisecond
 	maxAheadLife      = 2 * time.Second
-	// walkEvidence is how many directories must have been entered in listing order, and
-	// descentEvidence how many before the directories listed ahead have their own listed too.
-	walkEvidence    = 2
-	descentEvidence = 8
-	maxVisits       = 256
+	// After minWalkStreak directories have been entered in listing order, the next ones are listed
+	// ahead. After minDescentStreak, so are the subdirectories of those.
+	minWalkStreak    = 2
+	minDescentStreak = 8
+	maxVisits        = 256
 	// unusedFactor bounds the listings that wait for the walk, as a multiple of Options.ListAhead.
 	unusedFactor = 4
 )
@@ -27,15 +27,15 @@ const (
 type walk struct {
 	visits map[string]*visit
 	listed map[string]*Listing // made ahead, and not yet asked for
-	streak int
-	last   Stamp
-	gap    time.Duration // between entries, smoothed
+	streak int                 // directories entered in listing order
+	last   Stamp               // when the latest was entered
+	gap    time.Duration       // the time from one to the next, smoothed
 }
 
 // visit is a directory with subdirectories that a user has listed.
 type visit struct {
 	subdirs []string // sorted
-	next    int
+	next    int      // index of the subdirectory that a walk would enter next
 	entered int
 	usedAt  Stamp
 }
@@ -78,7 +78,7 @@ func (w *walk) enter(t *Tree, l *Listing) {
 	w.gap += (min(time.Duration(now-w.last), maxAheadLife) - w.gap) / time.Duration(min(w.streak+1, 4))
 	w.last = now
 	delete(w.visits, l.dir)
-	w.note(l.dir, l.entries, now)
+	w.noteSubdirs(l.dir, l.entries, now)
 
 	parent, name := format.SplitDir(l.dir)
 	v := w.visits[parent]
@@ -104,7 +104,7 @@ func (w *walk) listNext(t *Tree, dir string) {
 		if v := w.visits[dir]; v != nil {
 			v.usedAt = w.last
 			// Entering one subdirectory does not show that a walk covers the others; entering two does.
-			if w.streak >= walkEvidence && (v.entered >= 2 || level <= 1 && w.streak > walkEvidence) {
+			if w.streak >= minWalkStreak && (v.entered >= 2 || level <= 1 && w.streak > minWalkStreak) {
 				for i := v.next; i < len(v.subdirs) && window > 0; i, window = i+1, window-1 {
 					w.listAhead(t, dir+v.subdirs[i]+"/", 2*unusedFactor)
 				}
@@ -139,11 +139,11 @@ func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	switch {
 	case t.opts.ListAhead == 0:
 	case l.purpose == ForUser:
-		w.note(l.dir, entries, w.last)
-		if w.streak > walkEvidence {
+		w.noteSubdirs(l.dir, entries, w.last)
+		if w.streak > minWalkStreak {
 			w.listNext(t, l.dir)
 		}
-	case w.listed[l.dir] == l && w.streak >= descentEvidence && w.gap < maxAheadLife/32:
+	case w.listed[l.dir] == l && w.streak >= minDescentStreak && w.gap < maxAheadLife/32:
 		for _, e := range entries {
 			if e.Kind == Dir {
 				w.listAhead(t, l.dir+e.Name+"/", unusedFactor)
@@ -152,14 +152,14 @@ func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	}
 }
 
-func (w *walk) note(dir string, entries []Entry, now Stamp) {
+func (w *walk) noteSubdirs(dir string, entries []Entry, now Stamp) {
 	v := w.visits[dir]
 	for _, e := range entries {
 		if e.Kind != Dir {
 			continue
 		}
 		if v == nil {
-			w.makeRoom()
+			w.evictOldestVisit()
 			v = &visit{usedAt: now}
 			w.visits[strings.Clone(dir)] = v
 		}
@@ -169,7 +169,7 @@ func (w *walk) note(dir string, entries []Entry, now Stamp) {
 	}
 }
 
-func (w *walk) makeRoom() {
+func (w *walk) evictOldestVisit() {
 	if len(w.visits) < maxVisits {
 		return
 	}

@@ -3,10 +3,11 @@
 // A directory is a sorted run of chunks. A chunk counts against the stat cache's limit; when that
 // evicts it, it keeps its names and kinds under the type cache's limit; when that evicts it, it is
 // gone. A name counts as absent only if the bucket has said so about that very name: a listing adds
-// names and forgets names, but never denies one. A request in flight watches its directory, so that
-// its answer cannot undo a change that this mount made meanwhile.
+// and removes entries, but never makes a negative one. A request in flight records the changes that
+// this mount makes in its directory meanwhile, so that its answer cannot undo them.
 //
-// Locks: Cache.mu guards it all. It is never held across a request or a callback.
+// Locks: Cache.mu is the only one, and guards the Cache, its Trees and their Listings. It is never held
+// across a request, a Visit or OnListed. Options.Now is called with it held.
 package index
 
 import (

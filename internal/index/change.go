@@ -13,12 +13,12 @@ import (
 type watch struct {
 	changed       map[string]Entry // by this mount
 	invalidatedAt Stamp            // no answer that was asked for before this may be kept
-	evicted       bool             // so a listing does not leave all its names in the index
+	evicted       bool             // some of its names were evicted, so a listing cannot be replayed
 }
 
 func (w *watch) invalidated() bool { return w.invalidatedAt != 0 }
 
-func (w *watch) undisturbed() bool { return !w.invalidated() && len(w.changed) == 0 }
+func (w *watch) unchanged() bool { return !w.invalidated() && len(w.changed) == 0 }
 
 // The unexported methods in this file require Cache.mu.
 
@@ -107,6 +107,7 @@ func (t *Tree) ForgetDir(dir string) {
 func (t *Tree) ForgetTree(dir string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	t.changes++ // a probe under way may tell of directories that nothing is known of yet
 	paths := slices.Collect(maps.Keys(t.dirs))
 	paths = slices.AppendSeq(paths, maps.Keys(t.watches))
 	paths = slices.AppendSeq(paths, maps.Keys(t.latest))
@@ -131,7 +132,7 @@ func (t *Tree) invalidate(dir string) {
 	}
 }
 
-// noteChange keeps the listings of dir that have begun from being given to anyone else.
+// noteChange stops new readers from sharing the listings of dir that have already begun.
 func (t *Tree) noteChange(dir string) {
 	t.changes++
 	t.walk.discard(dir)

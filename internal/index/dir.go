@@ -62,7 +62,7 @@ func (ch *chunk) heapOf(i int) int64 {
 type dir struct {
 	tree   *Tree
 	path   string
-	chunks []*chunk // never empty; only a sole chunk may be
+	chunks []*chunk // at least one; a chunk is empty only if it is the only one
 	// listed is the start of the last whole listing that a user asked for. It is zero once any name
 	// has been evicted or found to differ.
 	listed Stamp
@@ -102,7 +102,7 @@ func (ch *chunk) entry(i int) (e Entry, complete bool) {
 	return e, e.Kind == Absent || e.Kind == Dir && !opts.Owners && !opts.Xattrs
 }
 
-// get returns an entry that is not complete for a name that it does not hold.
+// get returns the entry of name. For an unknown name, complete is false.
 func (d *dir) get(name string) (e Entry, complete bool) {
 	c, i, found := d.locate(name)
 	if !found {
@@ -158,16 +158,16 @@ func (d *dir) insert(c, i int, name string) (*chunk, int) {
 			d.tree.use(next)
 		}
 	}
-	ch.records = slices.Insert(roomFor(ch.records), i, record{name: name})
+	ch.records = slices.Insert(growByOne(ch.records), i, record{name: name})
 	if ch.attrs != nil {
-		ch.attrs = slices.Insert(roomFor(ch.attrs), i, Attrs{})
+		ch.attrs = slices.Insert(growByOne(ch.attrs), i, Attrs{})
 	}
 	ch.heap += nameBytes(name)
 	return ch, i
 }
 
-// roomFor grows s by less than append would.
-func roomFor[T record | Attrs](s []T) []T {
+// growByOne returns s with room for one more element. It wastes less capacity than append would.
+func growByOne[T record | Attrs](s []T) []T {
 	if len(s) < cap(s) {
 		return s
 	}

@@ -45,18 +45,18 @@ type Listing struct {
 	pages  *pager.Pager // used only in the state fetching
 
 	// Guarded by Cache.mu.
-	state       listingState
-	purpose     Purpose
-	readers     int
-	started     Stamp
-	watch       *watch // nil for a replay
-	entries     []Entry
-	undecided   []Entry // files that a directory of a later page may yet shadow
-	placeholder *bucket.Object
-	digest      uint64
-	wanted      int
-	progress    chan struct{} // closed when the state gathering or fetching ends
-	err         error         // of the last page
+	state         listingState
+	purpose       Purpose
+	readers       int
+	started       Stamp
+	watch         *watch // nil for a replay
+	entries       []Entry
+	maybeShadowed []Entry // files that a directory of a later page may yet shadow
+	placeholder   *bucket.Object
+	digest        uint64
+	wanted        int
+	progress      chan struct{} // closed when the state gathering or fetching ends
+	err           error         // of the last page
 }
 
 // List starts a listing for a user, or shares one that is at least as fresh as the user may expect.
@@ -114,8 +114,9 @@ func (t *Tree) replay(dir string) *Listing {
 	return l
 }
 
-// listForUser starts a listing. Without a list cache a reader cannot share one that began before it
-// came, so those who come while a first page is on its way wait, and share the next.
+// listForUser starts a listing. Without a list cache, a reader must not share a listing that began
+// before its call. So the readers that arrive while another listing's first page is on its way wait
+// briefly, and share one new listing.
 func (t *Tree) listForUser(dir string) *Listing {
 	earlier := t.latest[dir]
 	l := t.newListing(dir, ForUser)
@@ -147,7 +148,7 @@ func (t *Tree) newListing(dir string, purpose Purpose) *Listing {
 	return l
 }
 
-// want fetches pages until the listing has so many entries.
+// want has pages fetched in the background until the listing has at least that many entries.
 func (l *Listing) want(entries int) {
 	l.wanted = max(l.wanted, entries)
 	if l.state == idle && l.err == nil && len(l.entries) < l.wanted {

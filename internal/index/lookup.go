@@ -67,7 +67,7 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 			t.hits.Add(1)
 			return Found{Entry: known}, nil
 		}
-		l, own := t.joinLookup(dir, known, after)
+		l, own := t.joinOrStartLookup(dir, known, after)
 		t.mu.Unlock()
 		if own {
 			t.misses.Add(1)
@@ -88,9 +88,9 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 	}
 }
 
-// joinLookup returns the lookup of a name that is under way, or else a new one for the caller to
+// joinOrStartLookup returns the lookup of a name that is under way, or else a new one for the caller to
 // make. It requires Cache.mu.
-func (t *Tree) joinLookup(dir string, known Entry, after Stamp) (l *lookup, own bool) {
+func (t *Tree) joinOrStartLookup(dir string, known Entry, after Stamp) (l *lookup, own bool) {
 	l = t.lookups[dir+known.Name]
 	if l != nil && l.started > after && t.Left(l.started, min(t.opts.TTL, t.opts.NegativeTTL)) > 0 {
 		return l, false
@@ -135,6 +135,6 @@ func (t *Tree) ask(ctx context.Context, l *lookup) {
 		t.noteFileLookup(d, l.started)
 	}
 	if a.below != nil && t.changes == l.changes {
-		t.learn(l.dir+l.name+"/", a.below, l.started)
+		t.recordProbe(l.dir+l.name+"/", a.below, l.started)
 	}
 }

@@ -40,7 +40,8 @@ func listed(t *testing.T, statBytes, typeBytes int64) (*Cache, int64) {
 	c := New(Options{TTL: time.Hour, StatBytes: statBytes, TypeBytes: typeBytes, ImplicitDirs: true, Now: time.Now})
 	t.Cleanup(c.Close)
 	tree := c.Tree(client.Bucket("data"), TreeOptions{})
-	if err := tree.Scan(t.Context(), "", ForUser, func(string, []Entry) error { return nil }); err != nil {
+	err = tree.Scan(t.Context(), "", ForUser, func(string, []Entry) error { return nil })
+	if err != nil {
 		t.Fatal(err)
 	}
 	stats, with := c.Stats(), liveHeap()
@@ -54,7 +55,8 @@ func listed(t *testing.T, statBytes, typeBytes int64) (*Cache, int64) {
 
 func TestAFileCostsAtMost150Bytes(t *testing.T) {
 	_, heap := listed(t, math.MaxInt64, math.MaxInt64)
-	if t.Logf("%d bytes a file", heap/files); heap > 150*files {
+	t.Logf("%d bytes a file", heap/files)
+	if heap > 150*files {
 		t.Error("that is too much")
 	}
 }

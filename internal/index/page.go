@@ -20,7 +20,7 @@ type page struct {
 	last        bool
 }
 
-// fetchPage is the state fetching.
+// fetchPage fetches and adds one page. It runs while the listing's state is fetching.
 func (l *Listing) fetchPage() {
 	t := l.tree
 	fetched, err := l.pages.Next(l.ctx)
@@ -34,8 +34,8 @@ func (l *Listing) fetchPage() {
 	if err == nil {
 		l.add(p)
 	}
-	if p.last && l.watch.undisturbed() && t.OnListed != nil {
-		// Before the readers go on, so that they see what follows from it.
+	if p.last && l.watch.unchanged() && t.OnListed != nil {
+		// Readers are woken only afterwards, so that they see the callback's effects.
 		t.mu.Unlock()
 		t.OnListed(l.dir, l.digest)
 		t.mu.Lock()
@@ -82,9 +82,9 @@ func (l *Listing) add(p page) {
 		l.placeholder = p.placeholder
 	}
 	files, dirs, start := p.files, p.dirs, len(l.entries)
-	if len(l.undecided) > 0 {
-		files = append(l.undecided, files...)
-		l.undecided = nil
+	if len(l.maybeShadowed) > 0 {
+		files = append(l.maybeShadowed, files...)
+		l.maybeShadowed = nil
 	}
 	isDir := make(map[string]bool, len(dirs))
 	for _, d := range dirs {
@@ -102,7 +102,7 @@ func (l *Listing) add(p page) {
 				l.emit(f)
 			}
 		case !p.last && strings.HasPrefix(p.reached, f.Name) && p.reached < f.Name+"/":
-			l.undecided = append(l.undecided, f)
+			l.maybeShadowed = append(l.maybeShadowed, f)
 		default:
 			l.emit(f)
 		}

@@ -24,7 +24,8 @@ type answer struct {
 	err   error
 }
 
-// fetch asks first about the kind that the name had, and about both at once if it had none.
+// fetch asks the bucket whether name is a file or a directory. It tries the kind in hint first, or
+// both at once if there is no hint.
 func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
 	object := format.ObjectName(dir, name)
 	switch {
@@ -37,7 +38,7 @@ func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
 		}
 		return t.probe(ctx, object+"/")
 	case hint == Dir:
-		directory := t.probeAgain(ctx, object+"/")
+		directory := t.probeByListing(ctx, object+"/")
 		if directory.err != nil || directory.Kind == Dir {
 			return directory
 		}
@@ -90,9 +91,9 @@ func absentOrFailed(err error) answer {
 	return answer{err: err}
 }
 
-// probeAgain lists a short directory that a user has listed before, in place of a probe. That shows
+// probeByListing lists a short directory that a user has listed before, in place of a probe. That shows
 // whether its names have changed, which its mtime must tell programs that cache what they listed.
-func (t *Tree) probeAgain(ctx context.Context, dir string) answer {
+func (t *Tree) probeByListing(ctx context.Context, dir string) answer {
 	t.mu.Lock()
 	d := t.dirs[dir]
 	if d == nil || !d.short || t.opts.TTL == 0 || t.listingIsCached(dir) {
@@ -107,10 +108,10 @@ func (t *Tree) probeAgain(ctx context.Context, dir string) answer {
 		return answer{err: err}
 	}
 	t.mu.Lock()
-	placeholder, size, undisturbed := l.placeholder, len(l.entries), l.watch.undisturbed()
+	placeholder, size, unchanged := l.placeholder, len(l.entries), l.watch.unchanged()
 	d.short = len(entries) == 0 && err == nil
 	t.mu.Unlock()
-	if undisturbed && (placeholder != nil || size > 0 && (t.opts.ImplicitDirs || t.Hierarchical)) {
+	if unchanged && (placeholder != nil || size > 0 && (t.opts.ImplicitDirs || t.Hierarchical)) {
 		return answer{Stat: t.DirStat(placeholder)}
 	}
 	return t.probe(ctx, dir)
@@ -167,24 +168,24 @@ func (t *Tree) listBelow(ctx context.Context, dir string) answer {
 
 // The methods below require Cache.mu.
 
-// learn records the directories that a probe of top has shown and, during a burst, the files too.
-func (t *Tree) learn(top string, page *bucket.Page, at Stamp) {
+// recordProbe records the directories that a probe of top has shown and, during a burst, the files too.
+func (t *Tree) recordProbe(top string, page *bucket.Page, at Stamp) {
 	withFiles := t.inBurst()
 	previous, last := "", page.Objects[len(page.Objects)-1].Name
 	for i := range page.Objects {
 		o := &page.Objects[i]
-		dir, visible := t.learnDirs(top, o, previous, at)
+		dir, visible := t.recordDirs(top, o, previous, at)
 		previous = o.Name
 		// A directory of the file's name would take that name, and may be on the next page.
 		certain := page.NextToken == "" || last > o.Name+"/"
 		if name := o.Name[len(dir):]; withFiles && visible && certain && format.Mappable(name) {
-			t.learnName(dir, name, t.StatOf(o), at)
+			t.recordName(dir, name, t.StatOf(o), at)
 		}
 	}
 }
 
-// learnDirs records the directories between top and o, except those above previous too, and returns the deepest.
-func (t *Tree) learnDirs(top string, o *bucket.Object, previous string, at Stamp) (deepest string, visible bool) {
+// recordDirs records the directories between top and o, except those above previous too, and returns the deepest.
+func (t *Tree) recordDirs(top string, o *bucket.Object, previous string, at Stamp) (deepest string, visible bool) {
 	for deepest = top; ; {
 		name, _, nested := strings.Cut(o.Name[len(deepest):], "/")
 		if !nested || !format.Mappable(name) {
@@ -195,16 +196,17 @@ func (t *Tree) learnDirs(top string, o *bucket.Object, previous string, at Stamp
 		switch {
 		case strings.HasPrefix(previous, deepest):
 		case deepest == o.Name:
-			t.learnName(parent, name, t.DirStat(o), at)
+			t.recordName(parent, name, t.DirStat(o), at)
 		default:
-			t.learnName(parent, name, t.DirStat(nil), at)
+			t.recordName(parent, name, t.DirStat(nil), at)
 		}
 	}
 }
 
-// learnName leaves a listed directory alone, since its listing may be replayed.
-func (t *Tree) learnName(dir, name string, s Stat, at Stamp) {
-	if d := t.dir(dir); d.listed == 0 {
+// recordName leaves a listed directory alone, since its listing may be replayed.
+func (t *Tree) recordName(dir, name string, s Stat, at Stamp) {
+	d := t.dir(dir)
+	if d.listed == 0 {
 		d.put(Entry{Name: strings.Clone(name), Fetched: at, Stat: s})
 	}
 }

@@ -25,7 +25,7 @@ var alphabets = []string{
 }
 
 // extrapolate guesses up to count names that follow the sorted sample, evenly and in order. It reads
-// names as numbers whose digits are their letters and figures. A poor guess costs only requests.
+// names as numbers whose digits are their letters and numerals. A poor guess costs only requests.
 func extrapolate(sample []string, count int) (cuts []string) {
 	first, last := sample[0], sample[len(sample)-1]
 	n := newNotation(sample)

@@ -1,7 +1,7 @@
 // Package pager reads a listing page by page and in order. Once the listing proves long, it asks for
 // several ranges of names at once, since the pages of one range can only come one after another.
 //
-// It has no lock: a Pager is used by one goroutine at a time.
+// Locks: none. A Pager is used by one goroutine at a time, and its requests reply over channels.
 package pager
 
 import (
@@ -49,7 +49,7 @@ type result struct {
 	err  error
 }
 
-// New sends nothing.
+// New returns a Pager for q, which sends no request before Next. The clock stamps each request.
 func New(b bucket.Bucket, q bucket.Query, clock func() int64) *Pager {
 	return &Pager{bucket: b, clock: clock, ranges: []*nameRange{{query: q}}, width: 1}
 }
