@@ -49,6 +49,7 @@ linters:
             - "**/internal/checksum/**"
             - "**/internal/config/**"
             - "**/internal/gcstest/**"
+            - "**/internal/journal/**"
             - "**/internal/logging/**"
             - "**/internal/metrics/**"
             - "**/internal/mounttable/**"
@@ -154,6 +155,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/content
             - github.com/cistern-fs/cistern/internal/format
             - github.com/cistern-fs/cistern/internal/index
+            - github.com/cistern-fs/cistern/internal/journal
             - github.com/cistern-fs/cistern/internal/namespace/
             - github.com/cistern-fs/cistern/internal/prefetch
             - github.com/cistern-fs/cistern/internal/upload
@@ -183,6 +185,16 @@ linters:
             - github.com/cistern-fs/cistern/internal/mounttable
             - github.com/cistern-fs/cistern/internal/namespace
             - github.com/cistern-fs/cistern/internal/upload
+        supervisor:
+          list-mode: lax
+          files:
+            - "**/internal/supervisor/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/config
+            - github.com/cistern-fs/cistern/internal/fusefs
+            - github.com/cistern-fs/cistern/internal/journal
         wiring:
           files: ["**/internal/mount/**", "**/internal/demo/**"]
           deny: [{pkg: github.com/cistern-fs/cistern/internal/cli, desc: commands are the top layer}]

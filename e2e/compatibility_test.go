@@ -31,6 +31,9 @@ func commandNames(c *cobra.Command) (names []string) {
 	names = append(names, "command "+c.CommandPath())
 	if c.Name() != "mount" { // it has the root's flags
 		c.LocalFlags().VisitAll(func(f *pflag.Flag) {
+			if f.Hidden && c.HasParent() { // it takes a mount's flags, which are the root's
+				return
+			}
 			if names = append(names, "flag "+c.CommandPath()+" --"+f.Name); f.Shorthand != "" {
 				names = append(names, "flag "+c.CommandPath()+" -"+f.Shorthand)
 			}
@@ -44,8 +47,11 @@ func commandNames(c *cobra.Command) (names []string) {
 
 func fieldNames(prefix string, t reflect.Type) (names []string) {
 	for field := range t.Fields() {
-		if name := prefix + field.Tag.Get("json"); field.Type.Kind() == reflect.Struct {
+		tag, _, _ := strings.Cut(field.Tag.Get("json"), ",")
+		if name := prefix + tag; field.Type.Kind() == reflect.Struct {
 			names = append(names, fieldNames(name+".", field.Type)...)
+		} else if field.Type.Kind() == reflect.Pointer {
+			names = append(names, fieldNames(name+".", field.Type.Elem())...)
 		} else {
 			names = append(names, name)
 		}

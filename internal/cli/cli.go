@@ -92,7 +92,7 @@ func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), demoCommand()}},
+		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), upgradeCommand(), rescueCommand(), demoCommand()}},
 		{"Caches:", []*cobra.Command{warmCommand(), statusCommand(), invalidateCommand(), cacheCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})

@@ -17,6 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/supervisor"
 )
 
 func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
@@ -36,11 +37,22 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 				return err
 			}
 		}
-		var warnings []string
-		if opts.Config, warnings, err = flags.Load(); err != nil {
+		if supervisor.IsServer() {
+			return serveSupervised(c.Context(), opts)
+		}
+		settings, err := flags.Settings()
+		if err != nil {
 			return err
 		}
-		if opts.Config.Foreground || inBackground() {
+		var warnings []string
+		opts.Config, warnings, err = settings.Load()
+		switch {
+		case err != nil:
+			return err
+		case !opts.Config.Foreground && !inBackground():
+		case opts.Config.Supervise:
+			return supervise(c.Context(), argv, settings, opts)
+		default:
 			return serve(c.Context(), opts, warnings)
 		}
 		if file := c.Flag("config-file").Value.String(); readableOnlyHere(file) {
@@ -87,20 +99,35 @@ func serve(ctx context.Context, opts mount.Options, warnings []string) error {
 		return err
 	}
 	_ = os.Chdir("/") // so as to keep no other file system busy
-	if inBackground() {
-		leaveParent(opts.Config.Log.File)
+	announceMounted(opts.Config)
+	if opts.Supervisor != nil {
+		context.AfterFunc(opts.Supervisor.Gone, func() { log.Warn("the supervisor has died, so the mount will end with this server") })
 	}
-	_, _ = daemon.SdNotify(false, fmt.Sprintf("%s\nMAINPID=%d", daemon.SdNotifyReady, os.Getpid()))
 
 	select {
 	case <-m.Unmounted():
 	case <-ctx.Done():
 		log.Info("stopping", "cause", context.Cause(ctx))
 	}
+	if opts.Supervisor != nil { // only it counts signals, since a terminal sends each to both processes
+		return m.Close(opts.Supervisor.Hurry)
+	}
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyStopping)
-	impatient, stop := signal.NotifyContext(context.WithoutCancel(ctx), syscall.SIGINT, syscall.SIGTERM)
+	impatient, stop := untilNextSignal(ctx)
 	defer stop()
 	return m.Close(impatient)
+}
+
+// announceMounted tells whoever has started this process.
+func announceMounted(cfg *config.Config) {
+	if inBackground() {
+		leaveParent(cfg.Log.File)
+	}
+	_, _ = daemon.SdNotify(false, fmt.Sprintf("%s\nMAINPID=%d", daemon.SdNotifyReady, os.Getpid()))
+}
+
+func untilNextSignal(ctx context.Context) (context.Context, context.CancelFunc) {
+	return signal.NotifyContext(context.WithoutCancel(ctx), syscall.SIGINT, syscall.SIGTERM)
 }
 
 func logDestination() io.Writer {

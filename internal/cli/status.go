@@ -101,6 +101,9 @@ func describeStatus(s *control.Status) string {
 		unlisted = "; not listed, so there may be more"
 	}
 	row("Mount", fmt.Sprintf("%s on %s, %s, process %d", source, s.MountPoint, mode, s.PID))
+	if keeper := s.Supervisor; keeper != nil {
+		row("Supervisor", fmt.Sprintf("process %d; %s", keeper.PID, counted(int64(keeper.Restarts), "restart", "restarts")))
+	}
 	row("Tree", fmt.Sprintf("%s has %s, %s%s", s.Path, files(s.Files), size(s.Bytes), unlisted))
 	row("Cached", fmt.Sprintf("%s (%s)", size(s.CachedBytes), percent(s.CachedBytes, s.Bytes)))
 	if f := &s.FileCache; f.Dir != "" {

@@ -25,6 +25,7 @@ const (
 // and paths are absolute.
 type Config struct {
 	Foreground   bool
+	Supervise    bool
 	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
 
 	Auth       Auth

@@ -73,14 +73,24 @@ func (f *Flags) Set() *pflag.FlagSet { return f.set }
 // Load combines the parsed flags with the config file, the profile and the
 // defaults. It also returns warnings for the user.
 func (f *Flags) Load() (*Config, []string, error) {
-	var settings []setting
+	settings, err := f.Settings()
+	if err != nil {
+		return nil, nil, err
+	}
+	return settings.Load()
+}
+
+// Settings returns what the config file and the parsed flags say.
+func (f *Flags) Settings() (Settings, error) {
+	var settings Settings
 	if name := f.values[configFileFlag].String(); name != "" {
 		path, err := localPath.parse(name)
 		if err != nil {
-			return nil, nil, f.values[configFileFlag].setting().invalid(err)
+			return nil, f.values[configFileFlag].setting().invalid(err)
 		}
-		if settings, err = readFile(path); err != nil {
-			return nil, nil, err
+		settings, err = readFile(path)
+		if err != nil {
+			return nil, err
 		}
 	}
 	for _, o := range known().options {
@@ -88,7 +98,7 @@ func (f *Flags) Load() (*Config, []string, error) {
 			settings = append(settings, v.setting())
 		}
 	}
-	return load(settings)
+	return settings, nil
 }
 
 func (v *flagValue) setting() setting {

@@ -42,6 +42,11 @@ func generalOptions(d *draft) []option {
 			help:  "Stay in the foreground after mounting.",
 		},
 		{
+			flag: "supervise", key: "supervise", def: "false", own: true, everyday: true,
+			value: into(&d.Supervise, boolean),
+			help:  "Keep the mount and its open files alive when its server dies, and allow `cistern upgrade`.",
+		},
+		{
 			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,
 			value: into(&d.BufferMemory, zeroOr(bounded[int64]("MiB", mib, 0, Unlimited/mib), 16*mib, "16")),
 			help:  "Memory for all read and write buffers, at least 16; 0 chooses from the cores and the cgroup's memory.",

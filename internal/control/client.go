@@ -18,10 +18,10 @@ import (
 // dialPatience covers a mount that has only just been made.
 const dialPatience = 2 * time.Second
 
-var (
-	errEnded    = errors.New("the mount ended before the command did")
-	errTooLarge = fmt.Errorf("the request is larger than %d MiB; name directories, or split the list", MaxRequestBytes>>20)
-)
+// ErrEnded is for a command whose server went away.
+var ErrEnded = errors.New("the mount ended before the command did")
+
+var errTooLarge = fmt.Errorf("the request is larger than %d MiB; name directories, or split the list", MaxRequestBytes>>20)
 
 // Client speaks to one mount.
 type Client struct {
@@ -84,6 +84,11 @@ func (c *Client) Invalidate(ctx context.Context, r InvalidateRequest) error {
 	return post(ctx, c, "/invalidate", r, func(Progress) {})
 }
 
+// Upgrade returns when the old server has left the mount. That may cut its reply short, which gives ErrEnded.
+func (c *Client) Upgrade(ctx context.Context, r UpgradeRequest) error {
+	return post(ctx, c, "/upgrade", r, func(Progress) {})
+}
+
 // Done returns a reader that ends once the mount's process has finished its work.
 func (c *Client) Done(ctx context.Context) (io.ReadCloser, error) {
 	return c.send(ctx, http.MethodGet, "/done", nil)
@@ -137,7 +142,7 @@ func post[R request, T Status | Progress](ctx context.Context, c *Client, path s
 		case ctx.Err() != nil:
 			return ctx.Err()
 		case err != nil:
-			return errEnded
+			return ErrEnded
 		case l.Error != "":
 			return errors.New(l.Error)
 		case l.Done:

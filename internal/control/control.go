@@ -21,6 +21,8 @@ type Service interface {
 	Status(ctx context.Context, r StatusRequest, report func(Status)) error
 	Warm(ctx context.Context, r WarmRequest, report func(Progress)) error
 	Invalidate(ctx context.Context, r InvalidateRequest)
+	// Upgrade returns once the mount has been handed to another program.
+	Upgrade(ctx context.Context, r UpgradeRequest) error
 	// Connected is false once the kernel has let go, and may have given the device number to another mount.
 	Connected() bool
 }
@@ -45,6 +47,11 @@ type InvalidateRequest struct {
 	Paths []string `json:"paths"`
 }
 
+// UpgradeRequest names the program that is to serve the mount from now on.
+type UpgradeRequest struct {
+	Program string `json:"program"`
+}
+
 // Progress is the state of a warm. Its totals grow until Listed is set.
 type Progress struct {
 	Listed      bool   `json:"listed"`
@@ -55,13 +62,14 @@ type Progress struct {
 	Warning     string `json:"warning,omitempty"`
 }
 
-// Status is what `cistern status --json` prints. Counts start when the mount does.
+// Status is what `cistern status --json` prints. Counts start when the mount's server does.
 type Status struct {
-	Version    string `json:"version"`
-	PID        int    `json:"pid"`
-	Bucket     string `json:"bucket"`
-	MountPoint string `json:"mount_point"`
-	ReadOnly   bool   `json:"read_only"`
+	Version    string            `json:"version"`
+	PID        int               `json:"pid"`
+	Bucket     string            `json:"bucket"`
+	MountPoint string            `json:"mount_point"`
+	ReadOnly   bool              `json:"read_only"`
+	Supervisor *SupervisorStatus `json:"supervisor,omitempty"`
 
 	Path        string `json:"path"`
 	Files       int64  `json:"files"`
@@ -85,6 +93,14 @@ type Status struct {
 	SpoolBytes        int64 `json:"spool_bytes"`
 
 	Advice []string `json:"advice"`
+}
+
+// SupervisorStatus is there for a mount that was made with --supervise.
+type SupervisorStatus struct {
+	PID      int `json:"pid"`
+	Restarts int `json:"restarts"`
+	// UpgradeError says why the last upgrade was undone.
+	UpgradeError string `json:"upgrade_error,omitempty"`
 }
 
 // FileCacheStatus has no Dir if the file cache is off.

@@ -40,6 +40,8 @@ func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) erro
 
 func (echo) Invalidate(context.Context, InvalidateRequest) {}
 
+func (echo) Upgrade(context.Context, UpgradeRequest) error { return nil }
+
 func (echo) Connected() bool { return true }
 
 // unmounted is a mount whose process is still at work.

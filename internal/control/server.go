@@ -115,6 +115,9 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 		service.Invalidate(ctx, r)
 		return nil
 	}))
+	mux.Handle("POST /upgrade", streamed(func(ctx context.Context, r UpgradeRequest, _ func(Progress)) error {
+		return service.Upgrade(ctx, r)
+	}))
 	mux.HandleFunc("GET /done", func(w http.ResponseWriter, _ *http.Request) {
 		_ = http.NewResponseController(w).Flush()
 		<-finished
@@ -129,7 +132,7 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 }
 
 type request interface {
-	StatusRequest | WarmRequest | InvalidateRequest
+	StatusRequest | WarmRequest | InvalidateRequest | UpgradeRequest
 }
 
 func streamed[R request, T Status | Progress](serve func(context.Context, R, func(T)) error) http.HandlerFunc {
@@ -137,13 +140,14 @@ func streamed[R request, T Status | Progress](serve func(context.Context, R, fun
 		out, last := json.NewEncoder(w), line[T]{Done: true}
 		asked, err := decode[R](w, r)
 		if err == nil {
+			_ = http.NewResponseController(w).Flush() // a client that has had no answer at all would ask again
 			err = serve(r.Context(), asked, func(report T) {
 				_ = out.Encode(line[T]{Report: &report})
 				_ = http.NewResponseController(w).Flush()
 			})
 		}
 		if errors.Is(err, context.Canceled) {
-			err = errEnded
+			err = ErrEnded
 		}
 		if err != nil {
 			last.Error = err.Error()

@@ -19,7 +19,8 @@ const (
 
 func (fs *fileSystem) OpenDir(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return fs.serve(opOpenDir, interrupt, &in.InHeader, func(c call) error {
-		h, cached := fs.ns.Dirs.Open(c.node)
+		h := opendir.Handle(c.newHandle())
+		cached := fs.ns.Dirs.Open(h, c.node)
 		// Without KEEP_CACHE this open would drop the listing under another reader.
 		out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
 		if cached {

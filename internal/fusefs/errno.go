@@ -45,6 +45,7 @@ var errnos = []struct {
 	{namespace.ErrTooMuch, syscall.ENOSPC},
 	{upload.ErrTooMany, syscall.EMFILE},
 	{upload.ErrSpool, syscall.EIO},
+	{openfile.ErrLost, syscall.EIO},
 	{errors.ErrUnsupported, syscall.ENOTSUP},
 	{bucket.ErrUnavailable, syscall.EIO},
 	{context.Canceled, syscall.EINTR},

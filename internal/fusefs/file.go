@@ -19,10 +19,13 @@ func accessOf(flags uint32) openfile.Access {
 
 func (fs *fileSystem) Create(interrupt <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
 	return fs.serve(opCreate, interrupt, &in.InHeader, func(c call) error {
-		f := openfile.NewFile{Parent: c.node, Name: name, Append: in.Flags&syscall.O_APPEND != 0, Exclusive: in.Flags&syscall.O_EXCL != 0, By: c.process(0)}
-		info, h, err := fs.ns.Create(c.caller, f, ownerOf(&in.InHeader, in.Mode))
+		f := openfile.NewFile{
+			Handle: c.newFileHandle(), Parent: c.node, Name: name, By: c.process(0),
+			Append: in.Flags&syscall.O_APPEND != 0, Exclusive: in.Flags&syscall.O_EXCL != 0,
+		}
+		info, err := fs.ns.Create(c.caller, f, ownerOf(&in.InHeader, in.Mode))
 		fs.fillEntry(&out.EntryOut, &info)
-		out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
+		out.Fh, out.OpenFlags = uint64(f.Handle), fuse.FOPEN_KEEP_CACHE
 		return err
 	})
 }
@@ -37,6 +40,7 @@ func (fs *fileSystem) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse
 		return err
 	})
 	if status == fuse.OK && !goOn {
+		fs.ns.NoteNoOpen()
 		return fuse.ENOSYS
 	}
 	return status
@@ -45,7 +49,8 @@ func (fs *fileSystem) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse
 func (c call) openToWrite(flags uint32, out *fuse.OpenOut) error {
 	files, access := c.fs.ns.Files, accessOf(flags)
 	access.Write = true // O_TRUNC empties even a file that is opened to read
-	h, err := files.Open(c.caller, c.node, access, c.process(0))
+	h := c.newFileHandle()
+	err := files.Open(c.caller, h, c.node, access, c.process(0))
 	if err != nil {
 		return err
 	}
@@ -154,7 +159,13 @@ func (fs *fileSystem) Fsync(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.St
 }
 
 func (fs *fileSystem) Release(interrupt <-chan struct{}, in *fuse.ReleaseIn) {
-	fs.serve(opRelease, interrupt, &in.InHeader, func(call) error { return fs.ns.Files.Release(openfile.Handle(in.Fh)) })
+	fs.serve(opRelease, interrupt, &in.InHeader, func(call) error {
+		h := openfile.Handle(in.Fh)
+		if access, _ := fs.ns.Files.Describe(h); access.Write { // a writer that seemed to stay would put off later commits
+			defer fs.ns.Save()
+		}
+		return fs.ns.Files.Release(h)
+	})
 }
 
 // Ioctl answers the question that Python asks of every file it opens: whether it is a terminal.

@@ -17,6 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/metrics"
 	"github.com/cistern-fs/cistern/internal/namespace"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
 // op is a kind of request. Its name is gcsfuse's, for the metrics.
@@ -64,7 +65,8 @@ type fileSystem struct {
 	ns     *namespace.Namespace
 	opts   Options
 	server *fuse.Server
-	device *os.File // a copy of the server's, or nil
+	fd     int      // the server's descriptor of the device, or -1
+	device *os.File // a copy of that, or nil
 	ops    [len(opNames)]*metrics.Op
 	trace  bool
 	// foreignPIDs means that another process mounted, perhaps in another PID namespace.
@@ -85,8 +87,10 @@ func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
 	return fs
 }
 
-func (fs *fileSystem) Init(server *fuse.Server) {
-	fs.server = server
+func (fs *fileSystem) Init(server *fuse.Server) { fs.server = server }
+
+// start follows Init, once the server's descriptor leads to the kernel.
+func (fs *fileSystem) start() {
 	fs.paths.init(fs)
 	fs.ns.Start(fs)
 }
@@ -96,19 +100,25 @@ func (fs *fileSystem) node(id uint64) *nodes.Node { return fs.ns.Nodes.Get(nodes
 // call is one request, while it is being served.
 type call struct {
 	*caller
-	op    op
-	node  *nodes.Node
-	start time.Time
+	op     op
+	node   *nodes.Node
+	start  time.Time
+	unique uint64
 }
 
 // serve runs the handler of a request, and counts and logs it.
 func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, handle func(call) error) fuse.Status {
-	c := call{op: o, node: fs.node(h.NodeId), start: time.Now()}
+	c := call{op: o, node: fs.node(h.NodeId), start: time.Now(), unique: h.Unique}
 	if c.node == nil { // a server before this one died before it had recorded the node
 		return fuse.Status(syscall.ESTALE)
 	}
 	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable()})
 	err := c.explain(handle(c))
+	if o == opRelease || o == opReleaseDir {
+		fs.ns.SaveLater()
+	} else {
+		fs.ns.Save()
+	}
 	errno := errnoOf(err)
 	fs.ops[o].Done(c.start, errno)
 	if level := levelOf(errno); level > logging.LevelTrace || fs.trace {
@@ -116,6 +126,21 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 	}
 	c.release()
 	return fuse.Status(errno)
+}
+
+// resent marks the number of a request that an earlier server had read, and did not answer.
+const resent = 1 << 63
+
+// newHandle returns a number that no other request of this mount has, under any of its servers.
+func (c call) newHandle() uint64 { return c.unique &^ resent }
+
+// newFileHandle first releases what an earlier server opened for the same request.
+func (c call) newFileHandle() openfile.Handle {
+	h := openfile.Handle(c.newHandle())
+	if c.unique&resent != 0 {
+		_ = c.fs.ns.Files.Release(h)
+	}
+	return h
 }
 
 // repeatable reports whether the kernel may send the request again, within one call, after it has failed.

@@ -53,6 +53,7 @@ type Server struct {
 	Device string // MAJOR:MINOR, or "" if unknown
 	fs     *fileSystem
 	point  MountPoint
+	served chan struct{} // closed when Serve returns
 }
 
 // Mount attaches ns to the kernel. Calls wait until Serve.
@@ -76,8 +77,10 @@ func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, er
 	if err != nil {
 		return nil, fmt.Errorf("cannot mount on %s: %s", point, strings.TrimSpace(err.Error()))
 	}
-	fs.device = copyDevice(others)
-	s := &Server{Device: point.deviceNumber(), fs: fs, point: point}
+	fs.fd = newDevice(others)
+	fs.device = duplicate(fs.fd)
+	fs.start()
+	s := &Server{Device: point.deviceNumber(), fs: fs, point: point, served: make(chan struct{})}
 	// INIT can only lower the window from the kernel's 128 KiB.
 	kib := strconv.FormatInt(cmp.Or(opts.MaxReadAhead, defaultReadAhead)>>10, 10)
 	if err := os.WriteFile("/sys/class/bdi/"+s.Device+"/read_ahead_kb", []byte(kib), 0); err != nil && opts.MaxReadAhead > 128<<10 {
@@ -153,8 +156,9 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	return direct, viaHelper
 }
 
-// Serve returns when the file system has been unmounted and its last call has ended.
+// Serve returns when the file system has been unmounted or drained, and its last call has ended.
 func (s *Server) Serve() {
+	defer close(s.served)
 	s.fs.server.Serve()
 	_ = s.fs.device.Close()
 }

@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	device = "/dev/fuse"
+	device           = "/dev/fuse"
+	descriptorPrefix = "/dev/fd/"
 	// answerPatience is how long a mount may take to show whether it lives.
 	answerPatience = 2 * time.Second
 )
@@ -31,7 +32,7 @@ func (p MountPoint) String() string { return p.path }
 
 // Prepare checks that name can be mounted on, and clears a dead mount from it.
 func Prepare(name string, log *slog.Logger) (MountPoint, error) {
-	if number, ok := strings.CutPrefix(name, "/dev/fd/"); ok {
+	if number, ok := strings.CutPrefix(name, descriptorPrefix); ok {
 		fd, err := strconv.Atoi(number)
 		if err != nil || !isDevice(fd) {
 			return MountPoint{}, fmt.Errorf("%s is not an open descriptor of %s; pass one that has been mounted, or name a directory", name, device)
@@ -53,6 +54,26 @@ func Prepare(name string, log *slog.Logger) (MountPoint, error) {
 		return MountPoint{}, fmt.Errorf("the mount point %s is not a directory; name one that is", name)
 	}
 	return MountPoint{path: dir}, nil
+}
+
+// MountedByParent returns the descriptor that name stands for, or nil if it is a directory's.
+func MountedByParent(name string) (*os.File, error) {
+	if !strings.HasPrefix(name, descriptorPrefix) {
+		return nil, nil
+	}
+	point, err := Prepare(name, nil)
+	if err != nil {
+		return nil, err
+	}
+	unix.CloseOnExec(point.fd)
+	return os.NewFile(uintptr(point.fd), name), nil
+}
+
+// Adopt closes a file that has been mounted, and returns a name for it that Prepare takes.
+func Adopt(mounted *os.File) (string, error) {
+	defer mounted.Close()
+	fd, err := unix.FcntlInt(mounted.Fd(), unix.F_DUPFD_CLOEXEC, 0)
+	return descriptorPrefix + strconv.Itoa(fd), err
 }
 
 // vacate returns name without its symlinks, once no FUSE mount is there.

@@ -2,12 +2,9 @@ package fusefs
 
 import (
 	"encoding/binary"
-	"os"
 	"slices"
-	"strconv"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
-	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/notify"
@@ -59,32 +56,4 @@ func (fs *fileSystem) expireEntry(parent uint64, name string) {
 	head.NotifyInvalEntryOut = fuse.NotifyInvalEntryOut{Parent: parent, NameLen: uint32(len(name)), Flags: fuse.EXPIRE_ONLY}
 	message, _ := binary.Append(nil, binary.NativeEndian, head)
 	_, _ = fs.device.Write(append(append(message, name...), 0))
-}
-
-func isDevice(fd int) bool {
-	var st unix.Stat_t
-	return unix.Fstat(fd, &st) == nil && st.Rdev == unix.Mkdev(10, 229)
-}
-
-// openDevices returns this process's descriptors of /dev/fuse, which is how go-fuse's can be found.
-func openDevices() (fds []int) {
-	entries, _ := os.ReadDir("/proc/self/fd")
-	for _, e := range entries {
-		if fd, _ := strconv.Atoi(e.Name()); isDevice(fd) {
-			fds = append(fds, fd)
-		}
-	}
-	return fds
-}
-
-// copyDevice returns a copy of the descriptor that is not among others, or nil.
-func copyDevice(others []int) *os.File {
-	for _, fd := range openDevices() {
-		if !slices.Contains(others, fd) {
-			if fd, err := unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0); err == nil {
-				return os.NewFile(uintptr(fd), device)
-			}
-		}
-	}
-	return nil
 }

@@ -60,6 +60,8 @@ func (p *readPaths) init(fs *fileSystem) {
 		noNoOpen = "this kernel cannot open files by itself"
 	}
 	switch want := opts.ReadPath; {
+	case fs.ns.NoOpen():
+		p.choose(config.ReadPathNoOpen, "an earlier server of this mount chose it")
 	case want == config.ReadPathPageCache, want == config.ReadPathNoOpen && noNoOpen == "", want == config.ReadPathPassthrough && noPassthrough == "":
 		p.choose(want, "--kernel-read-path asks for it")
 	case noPassthrough == "":
@@ -99,7 +101,8 @@ func (p *readPaths) current() (config.ReadPath, string) {
 // open opens a file to read, or reports false if the kernel is to stop sending opens.
 func (p *readPaths) open(c call, out *fuse.OpenOut) (goOn bool, err error) {
 	files := p.fs.ns.Files
-	h, err := files.Open(c.caller, c.node, openfile.Access{}, openfile.Nobody)
+	h := c.newFileHandle()
+	err = files.Open(c.caller, h, c.node, openfile.Access{}, openfile.Nobody)
 	if err != nil {
 		return true, err
 	}

@@ -59,21 +59,37 @@ func (m *Mount) connect(ctx context.Context) (*buckets, error) {
 	}}, nil
 }
 
-// attach builds the layers between the namespace and one bucket.
-func (b *buckets) attach(ctx context.Context, name string) (*volume.Volume, error) {
+// open returns a bucket behind the limits and retries, once it has answered this server or an earlier one.
+func (b *buckets) open(ctx context.Context, name string, earlier *volume.Saved) (_ *upload.Remote, err error) {
 	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
 		return nil, bucket.ErrNotFound
 	}
 	metered := meter.Wrap(b.client.Bucket(name), b.metrics, b.opts.Log)
-	hierarchical, err := b.isHierarchical(ctx, name, metered)
+	hierarchical := earlier != nil && earlier.Hierarchical
+	if earlier == nil {
+		hierarchical, err = b.isHierarchical(ctx, name, metered)
+	}
 	if err != nil {
 		return nil, err
 	}
-	root, files := b.cfg.FileSystem.OnlyDir, &b.cfg.FileCache
-	source := b.store.Source(b.cfg.Connection.Endpoint, name, b.limiter.Wrap(retry.Wrap(metered, b.policy)))
+	return &upload.Remote{
+		Bucket: b.limiter.Wrap(retry.Wrap(metered, b.policy)), Name: name,
+		TempDir: b.cfg.FileSystem.OnlyDir + format.TempDir, Hierarchical: hierarchical, Log: b.opts.Log,
+	}, nil
+}
+
+// attach builds the layers between the namespace and one bucket.
+func (b *buckets) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
+	remote, err := b.open(ctx, name, earlier)
+	if err != nil {
+		return nil, err
+	}
+	files := &b.cfg.FileCache
+	source := b.store.Source(b.cfg.Connection.Endpoint, name, remote.Bucket)
+	remote.Bucket = source
 	v := &volume.Volume{
-		Root: root, Source: source, Tree: b.index.Tree(source, index.TreeOptions{Hierarchical: hierarchical, Hidden: root + format.TempDir}),
-		Remote: &upload.Remote{Bucket: source, Name: name, TempDir: root + format.TempDir, Hierarchical: hierarchical, Log: b.opts.Log},
+		Root: b.cfg.FileSystem.OnlyDir, Source: source, Remote: remote,
+		Tree: b.index.Tree(source, index.TreeOptions{Hierarchical: remote.Hierarchical, Hidden: remote.TempDir}),
 	}
 	opts := prefetch.Options{Bucket: name, Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
 	if files.Prefetch == config.PrefetchDataset && b.disk != nil {
@@ -115,7 +131,8 @@ func (m *Mount) sweep(remote *upload.Remote) {
 			return
 		case <-time.After(pause):
 		}
-		if err := remote.Sweep(m.ctx, m.opts.Hooks.Now()); err != nil {
+		err := remote.Sweep(m.ctx, m.opts.Hooks.Now())
+		if err != nil {
 			m.opts.Log.Debug("temporary objects were not swept", "bucket", remote.Name, "error", err)
 		}
 	}

@@ -12,20 +12,46 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
+const portPoll = 50 * time.Millisecond
+
 func (m *Mount) serveMetrics(ctx context.Context) error {
 	if m.cfg.Metrics.Port == 0 {
 		return nil
 	}
 	m.registerMetrics()
-	l, err := new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(m.cfg.Metrics.Address, strconv.Itoa(m.cfg.Metrics.Port)))
+	m.metrics.SetHealth(m.healthCheck)
+	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
+	m.onClose(func() { _ = server.Close() })
+	if m.inherited() != nil {
+		go m.serveMetricsOnceFree(server)
+		return nil
+	}
+	l, err := m.listenForMetrics(ctx)
 	if err != nil {
 		return fmt.Errorf("cannot serve metrics (%w); choose another --prometheus-port", err)
 	}
-	m.metrics.SetHealth(m.healthCheck)
-	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
 	go func() { _ = server.Serve(l) }()
-	m.onClose(func() { _ = server.Close() })
 	return nil
+}
+
+func (m *Mount) listenForMetrics(ctx context.Context) (net.Listener, error) {
+	return new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(m.cfg.Metrics.Address, strconv.Itoa(m.cfg.Metrics.Port)))
+}
+
+// serveMetricsOnceFree waits for the mount's last server to give the port up.
+func (m *Mount) serveMetricsOnceFree(server *http.Server) {
+	for {
+		l, err := m.listenForMetrics(m.ctx)
+		if err == nil {
+			_ = server.Serve(l)
+			return
+		}
+		select {
+		case <-m.ctx.Done():
+			return
+		case <-time.After(portPoll):
+		}
+	}
 }
 
 // healthCheck stays good in an outage: a restart would cure nothing, and break every open file.
@@ -77,6 +103,9 @@ func (m *Mount) registerMetrics() {
 	})
 	gauge("uncommitted_files", "Open files with changes that the bucket does not hold yet.", func() int64 { return int64(m.ns.Files.Uncommitted()) })
 	gauge("spool_bytes", "Disk space that staged writes take.", m.spooler.Bytes)
+	if s := m.opts.Supervisor; s != nil {
+		counter("server_restarts", "Servers of this mount that have died.", func() int64 { return int64(s.History.Restarts) })
+	}
 	gauge("file_cache_disk_out", "1 while the cache disk hangs or fails, and is left out.", func() int64 {
 		if m.disk != nil && m.disk.Trouble() != nil {
 			return 1

@@ -1,6 +1,6 @@
 // Package mount puts one mount together, runs it, and answers the commands that are sent to it.
 //
-// Locks: those of one command guard its own counts, and are held across no request.
+// Locks: Mount.ending is held across an upgrade, and comes before all others. Those of one command guard its own counts, and are held across no request.
 package mount
 
 import (
@@ -25,6 +25,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/mounttable"
 	"github.com/cistern-fs/cistern/internal/namespace"
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
+	"github.com/cistern-fs/cistern/internal/supervisor"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
 
@@ -43,6 +44,7 @@ type Options struct {
 	Type       string // what follows "fuse." in the mount table
 	Log        *slog.Logger
 	Hooks      Hooks
+	Supervisor *supervisor.Server // nil without --supervise
 }
 
 // Hooks lets a test set the clock and fail calls to the disk.
@@ -59,6 +61,7 @@ const (
 	starting phase = iota
 	serving
 	stopping
+	handedOver // to the mount's next server
 )
 
 // Mount is a running file system.
@@ -83,6 +86,7 @@ type Mount struct {
 	closeOnce sync.Once
 	served    chan struct{} // closed when the kernel has let go
 	phase     atomic.Int32
+	ending    sync.Mutex // keeps a stop and an upgrade apart
 }
 
 // Start returns once the mount works. ctx bounds only the start.
@@ -97,23 +101,38 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 			m.close(context.WithoutCancel(ctx))
 		}
 	}()
-	if m.point, err = fusefs.Prepare(opts.MountPoint, opts.Log); err != nil {
-		return nil, err
-	}
-	for _, step := range []func(context.Context) error{m.checkDirs, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount} {
-		if err := step(ctx); err != nil {
+	steps := []func(context.Context) error{m.prepareMountPoint, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce}
+	for _, step := range steps {
+		err = step(ctx)
+		if err != nil {
 			return nil, err
 		}
 	}
 	m.phase.Store(int32(serving))
-	opts.Log.Info("mounted", "bucket", opts.Bucket, "dir", m.point.String(), "version", opts.Version)
+	if m.inherited() == nil {
+		opts.Log.Info("mounted", "bucket", opts.Bucket, "dir", m.point.String(), "version", opts.Version)
+	} else {
+		opts.Log.Warn("took the mount over", "dir", m.point.String(), "cause", opts.Supervisor.History.Cause, "version", opts.Version)
+	}
 	return m, nil
+}
+
+func (m *Mount) prepareMountPoint(context.Context) (err error) {
+	if connection := m.inherited(); connection != nil {
+		m.point = connection.Point()
+		return nil
+	}
+	m.point, err = fusefs.Prepare(m.opts.MountPoint, m.opts.Log)
+	if err != nil {
+		return err
+	}
+	return m.checkDirs()
 }
 
 func (m *Mount) onClose(closer func()) { m.closers = append(m.closers, closer) }
 
 // checkDirs refuses a directory that the mount would hide, since the mount would then wait for itself.
-func (m *Mount) checkDirs(context.Context) error {
+func (m *Mount) checkDirs() error {
 	dirs := map[string]string{"--cache-dir": m.cfg.FileCache.Dir, "--log-file": m.cfg.Log.File}
 	if !m.cfg.Mount.ReadOnly {
 		dirs["--temp-dir"] = m.cfg.Write.TempDir
@@ -138,10 +157,14 @@ func (m *Mount) openCaches(context.Context) (err error) {
 			Dir: files.Dir, Limit: files.MaxSize, Epoch: files.Eviction == config.EvictionEpoch, MaxFiles: m.limits.cacheFiles,
 			Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
 		})
-		if err != nil {
+		switch {
+		case err == nil:
+			m.onClose(m.disk.Close)
+		case m.inherited() != nil: // a slow mount is better than a dead one
+			m.opts.Log.Error("going on without the file cache", "error", err)
+		default:
 			return fmt.Errorf("%w; give --cache-dir a directory that this user may write to", err)
 		}
-		m.onClose(m.disk.Close)
 	}
 	m.store, err = content.NewStore(content.Options{
 		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
@@ -174,7 +197,8 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	})
 	if !cfg.Mount.ReadOnly {
 		// A container that only reads may have no /tmp that it can write to.
-		if err := m.spooler.Prepare(); err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) {
+		err := m.spooler.Prepare()
+		if err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) && m.inherited() == nil {
 			return fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
 		} else if err != nil {
 			m.opts.Log.Warn("files cannot be written until --temp-dir can", "error", err)
@@ -185,8 +209,12 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 		return err
 	}
 	m.onClose(m.spooler.Close)
+	journal, err := m.openJournal()
+	if err != nil {
+		return err
+	}
 	m.ns, err = namespace.New(ctx, namespace.Options{
-		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: m.spooler,
+		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: m.spooler, Journal: journal,
 		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, NodeBytes: m.limits.nodes,
 		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
 		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Log: m.opts.Log,
@@ -198,7 +226,11 @@ func (m *Mount) listOnMount(ctx context.Context) error {
 	list := func(ctx context.Context) error {
 		return m.Warm(ctx, control.WarmRequest{Paths: []string{""}, MetadataOnly: true}, func(control.Progress) {})
 	}
-	switch m.cfg.Metadata.PrefetchOnMount {
+	when := m.cfg.Metadata.PrefetchOnMount
+	if when == config.MountPrefetchSync && m.inherited() != nil { // callers are waiting
+		when = config.MountPrefetchAsync
+	}
+	switch when {
 	case config.MountPrefetchSync:
 		return list(ctx)
 	case config.MountPrefetchAsync:
@@ -228,7 +260,12 @@ func (m *Mount) mount(context.Context) (err error) {
 	default:
 		opts.StackedCache, opts.DiskWorks = m.disk.Stacked(), m.disk.Readable
 	}
-	if m.server, err = fusefs.Mount(m.point, m.ns, opts); err != nil {
+	if connection := m.inherited(); connection != nil {
+		m.server, err = fusefs.Resume(connection, m.opts.Supervisor.Device, m.ns, opts)
+	} else {
+		m.server, err = fusefs.Mount(m.point, m.ns, opts)
+	}
+	if err != nil {
 		return err
 	}
 	if m.server.Device != "" {

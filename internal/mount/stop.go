@@ -17,14 +17,17 @@ const (
 	lastEffort = time.Second
 )
 
-// Unmounted is closed when the mount has been removed and its last file closed.
+// Unmounted is closed when the mount has been removed and its last file closed, or is being handed over.
 func (m *Mount) Unmounted() <-chan struct{} { return m.served }
 
 // Close unmounts, if that is still to do, and lets writers finish unless ctx ends. What they have
 // not committed by then is kept on disk.
 func (m *Mount) Close(ctx context.Context) error {
 	defer m.close(ctx)
-	m.phase.Store(int32(stopping))
+	stillOurs := m.beginStop()
+	if !stillOurs {
+		return nil
+	}
 	select {
 	case <-m.served:
 		m.afterUnmount(ctx)
@@ -51,6 +54,20 @@ func (m *Mount) Close(ctx context.Context) error {
 	}
 	m.opts.Log.Info("stopped while files were open", "dir", m.point.String(), "uncommitted", m.ns.Files.Uncommitted())
 	return err
+}
+
+// beginStop reports false if the mount has been handed to its next server.
+func (m *Mount) beginStop() bool {
+	m.ending.Lock()
+	defer m.ending.Unlock()
+	if phase(m.phase.Load()) == handedOver {
+		return false
+	}
+	m.phase.Store(int32(stopping))
+	if m.opts.Supervisor != nil {
+		m.opts.Supervisor.Stopping()
+	}
+	return true
 }
 
 // awaitUsers reports whether the last file was closed before the grace or ctx ended.
@@ -92,7 +109,7 @@ func (m *Mount) close(ctx context.Context) {
 			defer m.control.Close()
 		}
 		m.cancel()
-		if m.ns != nil {
+		if m.ns != nil && phase(m.phase.Load()) != handedOver {
 			m.ns.Close()
 		}
 		patience, cancel := context.WithCancel(context.WithoutCancel(ctx))

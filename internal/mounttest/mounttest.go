@@ -2,6 +2,7 @@
 package mounttest
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -100,6 +101,30 @@ func (p *Process) Log() string {
 
 // Signal does nothing once the process has ended.
 func (p *Process) Signal(signal syscall.Signal) { _ = p.cmd.Process.Signal(signal) }
+
+// Server returns the process ID of a Cistern mount's server, or 0 if none answers.
+func (p *Process) Server() (pid int) {
+	_ = p.Control().Status(context.Background(), control.StatusRequest{}, func(s control.Status) { pid = s.PID })
+	return pid
+}
+
+// ReplaceServer sends a signal to the server of a supervised mount, and waits until another answers.
+func (p *Process) ReplaceServer(signal syscall.Signal) error {
+	old := p.Server()
+	if old == 0 {
+		return errors.New("no server answers")
+	}
+	err := syscall.Kill(old, signal)
+	for since := time.Now(); err == nil; {
+		if now := p.Server(); now != 0 && now != old {
+			return nil
+		}
+		if time.Since(since) > patience {
+			return errors.New("no server has followed")
+		}
+	}
+	return err
+}
 
 // Exited is closed when the process has ended.
 func (p *Process) Exited() <-chan struct{} { return p.exited }

@@ -17,7 +17,7 @@ import (
 
 // Create makes a file and opens it. If the bucket turns out to have the name, it gives nodes.ErrStale,
 // so that the kernel opens that instead, or bucket.ErrExists.
-func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner format.Owner) (nodes.Info, openfile.Handle, error) {
+func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner format.Owner) (nodes.Info, error) {
 	err := ns.checkName(f.Parent, f.Name)
 	if err == nil && !ns.Nodes.JustFoundAbsent(f.Parent, f.Name) {
 		err = ns.checkFree(ctx, f.Parent, f.Name)
@@ -26,11 +26,10 @@ func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner forma
 		err = nodes.ErrStale
 	}
 	if err != nil {
-		return nodes.Info{}, 0, err
+		return nodes.Info{}, err
 	}
 	f.Metadata = ns.ownerMetadata(owner)
-	info, h := ns.Files.Create(f)
-	return info, h, nil
+	return ns.Files.Create(f), nil
 }
 
 // checkFree asks the bucket about a name that a cache says is absent.

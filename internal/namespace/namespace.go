@@ -3,7 +3,7 @@
 //
 // Locks, in order: a claim (package claims), an upload.Writer's lock, then those of openfile, nodes and
 // the index. Only the first two are held across a request, and none across a call to the kernel that
-// could wait for it. This package has no lock of its own.
+// could wait for it. This package's one lock, Journal.mu, comes after a Writer's and before those of the tables.
 package namespace
 
 import (
@@ -51,6 +51,7 @@ type Options struct {
 	Attach  volume.Attach
 	Index   *index.Cache
 	Spooler *upload.Spooler
+	Journal *Journal // nil unless the mount is to outlive its server
 
 	UID, GID          uint32
 	FileMode, DirMode uint32
@@ -73,11 +74,12 @@ type Namespace struct {
 	Dirs   *opendir.Table
 	Reader *reading.Reader
 
-	opts    Options
-	caches  *index.Options
-	volumes *volume.Set
-	claims  claims.Table
-	kernel  Kernel
+	opts      Options
+	caches    *index.Options
+	volumes   *volume.Set
+	claims    claims.Table
+	kernel    Kernel
+	inherited *inheritance // until Start
 
 	ctx   context.Context // of the requests that outlive their callers
 	stop  context.CancelFunc
@@ -91,7 +93,8 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	ns.volumes = volume.NewSet(ns.ctx, ns.attach)
 	var v *volume.Volume
 	var err error
-	if opts.Bucket != "" {
+	ns.inherited, err = ns.inherit(ctx)
+	if err == nil && opts.Bucket != "" {
 		v, err = ns.volumes.Get(ctx, opts.Bucket)
 	}
 	if err != nil {
@@ -100,28 +103,40 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	}
 	ns.Nodes = nodes.New(nodes.Options{
 		Index: opts.Index, UID: opts.UID, GID: opts.GID, FileMode: opts.FileMode, DirMode: opts.DirMode,
-		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: func(n notify.Notice) { ns.kernel.Notify(n) },
+		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, OnUnsaved: opts.Journal.onUnsaved(),
 	}, v)
 	ns.Reader = reading.New(ns.ctx, ns.Nodes)
 	ns.Files = openfile.New(ns.ctx, openfile.Options{
 		Nodes: ns.Nodes, Claims: &ns.claims, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
-		CloseBacking: func(id int32) { ns.kernel.CloseBacking(id) }, Log: opts.Log,
+		CloseBacking: ns.closeBacking, OnUnsaved: opts.Journal.onUnsaved(), Log: opts.Log,
 	})
-	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, 0)
+	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.onUnsaved())
 	return ns, nil
 }
 
-func (ns *Namespace) attach(ctx context.Context, name string) (*volume.Volume, error) {
-	v, err := ns.opts.Attach(ctx, name)
+func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
+	v, err := ns.opts.Attach(ctx, name, earlier)
 	if err == nil {
 		v.Tree.OnListed = func(dir string, digest uint64) { ns.Nodes.Listed(v, dir, digest) }
 	}
 	return v, err
 }
 
+func (ns *Namespace) deliver(n notify.Notice) {
+	ns.Save()
+	ns.kernel.Notify(n)
+}
+
+// closeBacking saves first, since the kernel gives the ID to the next file.
+func (ns *Namespace) closeBacking(id int32) {
+	ns.Save()
+	ns.kernel.CloseBacking(id)
+}
+
 // Start comes before the first operation.
 func (ns *Namespace) Start(kernel Kernel) {
 	ns.kernel = kernel
+	ns.restore()
 	go ns.prune() // not waited for, since the kernel may hold it up
 	if ns.opts.CommitInterval > 0 {
 		ns.tasks.Go(ns.commitPeriodically)
@@ -150,6 +165,7 @@ func (ns *Namespace) commitPeriodically() {
 			return
 		case <-time.After(ns.opts.CommitInterval):
 			ns.Files.SyncAppenders()
+			ns.Save()
 		}
 	}
 }
@@ -160,9 +176,10 @@ func (ns *Namespace) Forget(n *nodes.Node, lookups uint32) {
 	switch {
 	case gone && n.IsDir():
 		ns.Dirs.Forgotten(n)
-	case gone && ns.opts.ReadOnly:
+	case gone:
 		ns.Files.Forgotten(n)
 	}
+	ns.SaveLater()
 }
 
 // ChangesUnderWay returns the number of changes that are on their way to the bucket.

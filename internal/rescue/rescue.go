@@ -26,8 +26,12 @@ const (
 	recordsDir = "rescue-records"
 )
 
-// ErrInUse is for a file that its mount still has open, and may yet commit.
-var ErrInUse = errors.New("a running mount still has this file open")
+// Errors of Open.
+var (
+	ErrUnknown = errors.New("no such rescued file")
+	// ErrInUse is for a file that its mount still has open, and may yet commit.
+	ErrInUse = errors.New("a running mount, or another cistern rescue, still has this file open")
+)
 
 // Record says where a rescued file belongs.
 type Record struct {
@@ -35,12 +39,15 @@ type Record struct {
 	Object     string `json:"object"`
 	Generation int64  `json:"generation"` // that the file was to replace; 0 if it was new
 	// Offset is where the content starts. The file is a hole before it.
-	Offset int64     `json:"offset"`
-	Time   time.Time `json:"time"`
-	Reason string    `json:"reason"`
+	Offset int64 `json:"offset"`
+	// StartLost means that some bytes before Offset were only in an upload that was never finished.
+	// Otherwise they are those of Generation.
+	StartLost bool      `json:"start_lost"`
+	Time      time.Time `json:"time"`
+	Reason    string    `json:"reason"`
 }
 
-// File is a rescued file. Its Record is empty if none was kept.
+// File is a rescued file. If no Record was kept, that has only a time.
 type File struct {
 	Name  string `json:"name"`
 	Path  string `json:"path"`
@@ -99,54 +106,92 @@ func (d Dir) Describe(name string, r Record) error {
 
 // List returns the rescued files, oldest first.
 func (d Dir) List() ([]File, error) {
+	files := []File{}
 	entries, err := os.ReadDir(d.Path(""))
 	if errors.Is(err, fs.ErrNotExist) {
 		_, err = os.Stat(string(d))
 	}
-	files := []File{}
+	if err != nil {
+		return nil, err
+	}
 	for _, e := range entries {
 		f, content, err := d.Open(e.Name())
-		if err == nil {
+		switch {
+		case err == nil:
 			_ = content.Close()
+		case errors.Is(err, ErrUnknown): // it has just been removed, or is not a regular file
+			continue
+		case !errors.Is(err, ErrInUse):
+			return nil, err
 		}
-		if err == nil || errors.Is(err, ErrInUse) {
-			files = append(files, f)
-		}
+		files = append(files, f)
 	}
-	return files, err
+	return files, nil
 }
 
 // Open returns a rescued file with its content, locked, for the caller to close. With ErrInUse it
 // returns only the description.
 func (d Dir) Open(name string) (File, *os.File, error) {
-	f := File{Name: name, Path: d.Path(name)}
-	info, err := os.Lstat(f.Path)
+	unknown := fmt.Errorf("%w in %s; cistern rescue list shows them", ErrUnknown, d)
+	info, err := os.Lstat(d.Path(name))
+	if errors.Is(err, fs.ErrPermission) {
+		return File{}, nil, err
+	}
 	if err != nil || name != filepath.Base(name) || !info.Mode().IsRegular() {
-		return f, nil, fmt.Errorf("%s holds no rescued file called %q; cistern rescue list shows them", d, name)
+		return File{}, nil, unknown
 	}
 	// Another user must not be able to plant a file that this one would upload.
 	dir, err := privatedir.Open(string(d), filesDir)
 	if err != nil {
-		return f, nil, err
+		return File{}, nil, err
 	}
 	defer dir.Close()
+	content, err := os.OpenFile(d.Path(name), os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return File{}, nil, unknown
+	}
+	if err != nil {
+		return File{}, nil, err
+	}
+	lockErr := unix.Flock(int(content.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	// Only after the lock: until then its mount may have changed or removed it.
+	f, err := d.stat(name)
+	f.InUse = errors.Is(lockErr, unix.EWOULDBLOCK)
+	switch {
+	case err != nil:
+		err = unknown
+	case f.InUse:
+		err = ErrInUse
+	default:
+		return f, content, nil
+	}
+	_ = content.Close()
+	return f, nil, err
+}
+
+func (d Dir) stat(name string) (File, error) {
+	f := File{Name: name, Path: d.Path(name)}
+	info, err := os.Lstat(f.Path)
+	if err != nil {
+		return File{}, err
+	}
 	f.Size = info.Size()
 	text, _ := os.ReadFile(d.recordPath(name))
 	err = json.Unmarshal(text, &f.Record)
 	if err != nil {
 		f.Record = Record{Time: info.ModTime().UTC()}
 	}
-	content, err := os.Open(f.Path)
+	return f, nil
+}
+
+// Drop deletes a file that no mount is using.
+func (d Dir) Drop(name string) error {
+	_, content, err := d.Open(name)
 	if err != nil {
-		return f, nil, err
+		return err
 	}
-	err = unix.Flock(int(content.Fd()), unix.LOCK_EX|unix.LOCK_NB)
-	if errors.Is(err, unix.EWOULDBLOCK) {
-		_ = content.Close()
-		f.InUse = true
-		return f, nil, fmt.Errorf("%s: %w", name, ErrInUse)
-	}
-	return f, content, nil
+	defer content.Close()
+	return d.Remove(name)
 }
 
 // Remove deletes a file and its record.

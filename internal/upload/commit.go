@@ -37,18 +37,23 @@ func (w *Writer) Commit(ctx context.Context, publish Publish) error {
 	c := &commit{Writer: w, ctx: ctx}
 	err = c.perform(publish)
 	w.leave()
+	c.cleanUp(err)
+	return err
+}
+
+// cleanUp removes what the senders have left in the service. It does not wait in an outage.
+func (c *commit) cleanUp(outcome error) {
 	if len(c.senders) == 0 {
-		return err
+		return
 	}
-	wait := w.spooler.CleanUp(func(ctx context.Context) {
+	wait := c.spooler.CleanUp(func(ctx context.Context) {
 		for _, s := range c.senders {
 			s.discard(ctx)
 		}
 	})
-	if !errors.Is(err, bucket.ErrUnavailable) && ctx.Err() == nil {
+	if !errors.Is(outcome, bucket.ErrUnavailable) && c.ctx.Err() == nil {
 		wait()
 	}
-	return err
 }
 
 func (c *commit) perform(publish Publish) error {
@@ -83,11 +88,11 @@ func (c *commit) perform(publish Publish) error {
 }
 
 func (c *commit) store(publish Publish) (*bucket.Object, error) {
-	err := c.confirmEarlier(publish)
-	if err != nil {
-		return nil, err
+	o, err := c.confirmEarlier(publish)
+	if o != nil || err != nil {
+		return o, err
 	}
-	o, err := c.send()
+	o, err = c.send()
 	// The parts may not be of the object's storage class, or this role may not make them.
 	refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission)
 	if !refused || !errors.Is(err, errComposing) || !c.Movable() {
@@ -102,22 +107,28 @@ func (c *commit) store(publish Publish) (*bucket.Object, error) {
 }
 
 // confirmEarlier finds out whether a commit that failed has landed, so that this one does not take
-// it for another client's.
-func (c *commit) confirmEarlier(publish Publish) error {
+// it for another client's. It returns that commit's object if the file has not changed since.
+func (c *commit) confirmEarlier(publish Publish) (*bucket.Object, error) {
 	earlier, to := c.unconfirmed, c.file.Stored()
 	if earlier == nil || earlier.Name != to.Name || !c.Movable() {
-		return nil
+		return nil, nil
 	}
 	live, err := c.remote.Stat(c.ctx, to.Name)
+	// A role that may not look can still send, under the precondition.
 	if err != nil || !earlier.Landed(live) {
-		return bucket.Unless(err, bucket.ErrNotFound)
+		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
+	}
+	c.attrs.observe(live)
+	content, err := c.content(to)
+	if err == nil && live.Holds(content) {
+		c.abortStream()
+		return c.correctAttrs(c.ctx, live, live.Attrs, c.target(to).Attrs), nil
 	}
 	if live.Generation != to.Generation {
 		publish(live, false)
 	}
 	c.neverStored.Store(false)
-	c.attrs.observe(live)
-	return c.spoolAll()
+	return nil, c.spoolAll()
 }
 
 // spoolAll makes the next send independent of the stored object.
@@ -177,10 +188,13 @@ func (c *commit) send() (o *bucket.Object, err error) {
 	return o, err
 }
 
-// takeStream returns the stream's sender, or else why it is of no use.
+// takeStream returns the sender of the stream, if there is one, or else why it is of no use.
 func (c *commit) takeStream(to Stored) (sender, error) {
 	s := c.stream
-	if s == nil || s.to != to {
+	if s == nil {
+		return nil, nil
+	}
+	if s.to != to {
 		c.abortStream()
 		return nil, errors.New("the file was renamed")
 	}
@@ -195,7 +209,9 @@ func (c *commit) takeStream(to Stored) (sender, error) {
 
 // finish publishes the object, and deals with what another client has done to its name meanwhile.
 func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.Object, err error) {
-	if !c.NeverStored() && !s.guardsAttrs(content.Size) {
+	// A rename carries edits of the attributes to a new generation, whose metageneration does not show them.
+	renamed := c.attrs.generation != to.Generation
+	if !c.NeverStored() && (renamed || !s.guardsAttrs(content.Size)) {
 		live, err := c.remote.Stat(c.ctx, to.Name)
 		if errors.Is(err, bucket.ErrUnavailable) {
 			return nil, err
@@ -211,7 +227,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		switch {
 		case err == nil:
 			return c.correctAttrs(c.ctx, o, sent.Attrs, target.Attrs), nil
-		case errors.Is(err, bucket.ErrUnavailable):
+		case errors.Is(err, bucket.ErrUnavailable), c.ctx.Err() != nil:
 			c.unconfirmed = new(bucket.WriteOf(sent, content))
 			return nil, err
 		case !errors.Is(err, bucket.ErrPrecondition) && !errors.Is(err, bucket.ErrNotFound):
@@ -224,7 +240,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		case live.Generation == to.Generation && sent.IfMetageneration != 0 && live.Metageneration != sent.IfMetageneration:
 			c.attrs.observe(live)
 		case live.Generation != to.Generation && live.Holds(content) && !c.exclusive:
-			return c.acceptTwin(live), nil
+			return c.acceptIdentical(live), nil
 		default:
 			return nil, err
 		}
@@ -232,8 +248,8 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 	return nil, err
 }
 
-// acceptTwin takes another client's object with the same bytes for this commit's result.
-func (c *commit) acceptTwin(live *bucket.Object) *bucket.Object {
+// acceptIdentical takes another client's object with the same bytes for this commit's result.
+func (c *commit) acceptIdentical(live *bucket.Object) *bucket.Object {
 	c.attrs.observe(live)
 	want := live.Attrs
 	want.Metadata = c.attrs.metadata()

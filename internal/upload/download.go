@@ -14,7 +14,10 @@ import (
 // maxDownloads allows for the two that must agree, and two that are damaged.
 const maxDownloads = 4
 
-type writeFunc func(p []byte, off int64) error
+type (
+	readFunc  func(p []byte, off int64) error
+	writeFunc func(p []byte, off int64) error
+)
 
 // spoolStored passes the stored object's first n bytes to write, more than once if need be, until
 // they are verified: a commit would give a damaged byte a checksum that fits it. A part of an object
@@ -69,15 +72,19 @@ func (w *Writer) downloadAgain(ctx context.Context, n int64, write writeFunc) (u
 		return 0, err
 	}
 	defer body.Close()
-	read := func(p []byte, _ int64) error {
+	return copyRange(n, inOrder(body), write)
+}
+
+// inOrder is for a caller that reads each byte once, from first to last.
+func inOrder(body io.Reader) readFunc {
+	return func(p []byte, _ int64) error {
 		_, err := io.ReadFull(body, p)
 		return err
 	}
-	return copyRange(n, read, write)
 }
 
 // copyRange copies n bytes in order, and returns their checksum.
-func copyRange(n int64, read func(p []byte, off int64) error, write writeFunc) (sum uint32, err error) {
+func copyRange(n int64, read readFunc, write writeFunc) (sum uint32, err error) {
 	buf := copyBuffers.Get().(*[copyBytes]byte)
 	defer copyBuffers.Put(buf)
 	for off := int64(0); off < n; off += copyBytes {

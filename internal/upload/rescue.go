@@ -29,16 +29,15 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 		return
 	}
 	record := rescue.Record{
-		Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation, Offset: disk.from,
-		Time: w.spooler.opts.Now().UTC(), Reason: reason.Error(),
+		Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation, Time: w.spooler.opts.Now().UTC(), Reason: reason.Error(),
 	}
-	path, err := disk.spool.keep(record, w.Dirty)
+	path, offset, err := w.keepSpool(disk.spool, record)
 	switch {
 	case err != nil:
 		log.Error(headline+", and no copy could be kept", "cause", err)
 	case path == "":
-	case disk.from > 0:
-		log.Log(context.Background(), level, headline+"; its end is kept on disk, at its own offset", "kept", path, "offset", disk.from)
+	case offset > 0:
+		log.Log(context.Background(), level, headline+"; its end is kept on disk, at its own offset", "kept", path, "offset", offset)
 	default:
 		log.Log(context.Background(), level, headline+"; its content is kept on disk", "kept", path)
 	}
@@ -55,24 +54,42 @@ func (w *Writer) Lose(reason error) {
 	w.end(lost, reason)
 }
 
-// keep links the file among the rescued ones, unless a commit has just made that needless.
-func (s *spool) keep(record rescue.Record, needed func() bool) (path string, err error) {
+// keepSpool links s among the rescued files, unless a commit has just made that needless.
+func (w *Writer) keepSpool(s *spool, record rescue.Record) (path string, offset int64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !needed() {
-		return "", nil
+	disk := w.onDisk.Load() // under the lock, so that correctRecord follows any later change
+	if !w.Dirty() || disk.spool != s {
+		return "", 0, nil
 	}
 	dir := rescue.Dir(s.spooler.opts.TempDir)
 	if s.rescued == "" {
 		s.rescued, err = dir.Link(s.Name(), record.Object)
 	}
 	if err != nil {
-		return "", err
+		return "", 0, err
 	}
-	// The content has its name by now, and is worth reporting whatever else fails.
+	// The content has its name by now, and is worth reporting whatever else fails. The record comes
+	// before the sync, which may take longer than a process that is being stopped has left.
+	s.record = record
+	s.writeRecord(*disk)
 	_ = s.Sync()
-	_ = dir.Describe(s.rescued, record)
-	return dir.Path(s.rescued), nil
+	return dir.Path(s.rescued), disk.from, nil
+}
+
+// correctRecord follows a change in which bytes the spool holds, if it has been rescued.
+func (s *spool) correctRecord(now onDisk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rescued != "" {
+		s.writeRecord(now)
+	}
+}
+
+// writeRecord requires s.mu.
+func (s *spool) writeRecord(disk onDisk) {
+	s.record.Offset, s.record.StartLost = disk.from, disk.startLost
+	_ = rescue.Dir(s.spooler.opts.TempDir).Describe(s.rescued, s.record)
 }
 
 // dropRescued removes the rescued copy of content that has reached the bucket after all.

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/privatedir"
+	"github.com/cistern-fs/cistern/internal/rescue"
 )
 
 const (
@@ -45,7 +46,8 @@ type spool struct {
 	room       room
 
 	mu      sync.Mutex
-	rescued string // the name of a second link, which outlasts the mount
+	rescued string        // the name of a second link, which outlasts the mount
+	record  rescue.Record // of that link
 }
 
 func (s *Spooler) newSpool() (*spool, error) {

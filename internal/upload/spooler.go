@@ -4,8 +4,9 @@
 // program still writes, but the object changes only in Commit, in one step, under a generation
 // precondition and a checksum. Content that the bucket refuses is kept on disk.
 //
-// Locks, in order: Writer.lock, which is held across requests; Writer.moving; then spool.mu or
-// Remote.mu, which are not. A Writer calls its File with Writer.lock held.
+// Locks, in order: Writer.lock, which is held across requests; Writer.moving, which a rename holds
+// across its own; then spool.mu or Remote.mu, which are held across none. A Writer calls its File
+// with the first two held, so whoever has called KeepMovable must not wait for that Writer.
 package upload
 
 import (

@@ -166,6 +166,8 @@ func (w *Writer) freeSpool(ctx context.Context) (freed bool) {
 	}
 	defer w.moving.Unlock()
 	held := s.held.Load()
+	// First, so that no record of a rescued file ever claims bytes that are gone.
+	w.setOnDisk(onDisk{spool: w.spool, from: held, startLost: true})
 	err := w.spool.punch(w.freedTo, held)
 	if err != nil {
 		return false

@@ -64,8 +64,9 @@ type Writer struct {
 
 // onDisk is what a rescue can keep.
 type onDisk struct {
-	spool *spool // or nil
-	from  int64  // the first offset that it holds
+	spool     *spool // or nil
+	from      int64  // the first offset that it holds
+	startLost bool   // some bytes before that are only in the stream
 }
 
 // Edit returns a Writer that starts from the object o, whose file has mtime.
@@ -138,10 +139,19 @@ func (w *Writer) leave() {
 func (w *Writer) publishOnDisk() {
 	now := onDisk{spool: w.spool, from: w.spooledFrom}
 	if w.freedTo > w.appendAt {
-		now.from = w.freedTo
+		now.from, now.startLost = w.freedTo, true
 	}
-	if before := w.onDisk.Load(); before == nil || *before != now {
-		w.onDisk.Store(new(now))
+	w.setOnDisk(now)
+}
+
+// setOnDisk also corrects the record of a rescued file, which is the spool file under a second name.
+func (w *Writer) setOnDisk(now onDisk) {
+	if before := w.onDisk.Load(); before != nil && *before == now {
+		return
+	}
+	w.onDisk.Store(new(now))
+	if now.spool != nil {
+		now.spool.correctRecord(now)
 	}
 }
 
@@ -150,6 +160,9 @@ func (w *Writer) WriteAt(ctx context.Context, p []byte, off int64) error {
 	end := off + int64(len(p))
 	if off < 0 || end > bucket.MaxObjectBytes || end < 0 {
 		return ErrTooLarge
+	}
+	if len(p) == 0 {
+		return nil
 	}
 	err := w.enter(ctx)
 	if err != nil {

@@ -82,6 +82,21 @@ func (t *Table) release(c *claim) {
 	close(c.released)
 }
 
+// AwaitCurrent returns once the claims that are granted or waiting now have been released.
+func (t *Table) AwaitCurrent(ctx context.Context) error {
+	t.mu.Lock()
+	current := slices.Clone(t.claims)
+	t.mu.Unlock()
+	for _, c := range current {
+		select {
+		case <-c.released:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
 // Count returns how many changes are under way or waiting.
 func (t *Table) Count() int {
 	t.mu.Lock()

@@ -235,6 +235,7 @@ func (x *expiry) node(n *Node) {
 		return
 	}
 	n.fetched = 0
+	x.markUnsaved(n)
 	x.notices = append(x.notices, nameNotice(n))
 }
 

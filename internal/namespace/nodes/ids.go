@@ -83,3 +83,14 @@ func (s *slots) each(visit func(*Node)) {
 		}
 	}
 }
+
+// resume follows the adding of an earlier server's nodes, of which there had been so many.
+func (s *slots) resume(made ID) {
+	s.made = max(s.made, made)
+	s.each(func(n *Node) { s.last = n.id.slot() })
+	for slot := s.last; slot > 0; slot-- {
+		if s.all()[slot/pageSlots][slot%pageSlots].Load() == nil {
+			s.free = append(s.free, slot)
+		}
+	}
+}

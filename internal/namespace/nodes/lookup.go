@@ -73,7 +73,7 @@ func (t *Table) Answer(parent *Node, dir string, found index.Found) (Info, bool)
 		t.changed(Change{parent: parent, Extent: namesDiffer})
 	}
 	if n == nil {
-		return Info{Valid: t.answerAbsent(d, e, certain, found.Asked)}, true
+		return Info{Valid: t.answerAbsent(parent, e, certain, found.Asked)}, true
 	}
 	if !certain && n.fetched == e.Fetched {
 		n.fetched = 0
@@ -159,7 +159,8 @@ func (t *Table) draftsIn(dir *Node) (children map[*Node]bool) {
 }
 
 // answerAbsent returns for how long the kernel may remember that a name is missing.
-func (t *Table) answerAbsent(d *directory, e index.Entry, certain, asked bool) time.Duration {
+func (t *Table) answerAbsent(parent *Node, e index.Entry, certain, asked bool) time.Duration {
+	d := parent.dir
 	t.dropAbsence(d, e.Name)
 	if len(d.absent) == maxAbsentInDir || t.absences == maxAbsent {
 		t.dropExpiredAbsences(d)
@@ -176,6 +177,7 @@ func (t *Table) answerAbsent(d *directory, e index.Entry, certain, asked bool) t
 	if a.justAsked {
 		return 0
 	}
+	t.markAbsenceUnsaved(parent, e.Name)
 	return t.opts.Index.Fresh(&e)
 }
 

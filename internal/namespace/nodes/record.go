@@ -111,19 +111,25 @@ func (t *Table) Grew(n *Node, from int64, to index.Entry) (shown <-chan struct{}
 		return nil, false
 	}
 	oldSize := n.attrs.Size
-	t.oldSizes[n] = oldSize
 	t.update(n, to.Fetched, to.Attrs)
+	return t.showGrowth(n, oldSize), true
+}
+
+// showGrowth requires Table.mu.
+func (t *Table) showGrowth(n *Node, oldSize int64) (shown <-chan struct{}) {
+	t.oldSizes[n] = oldSize
 	dropped, done := t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
 	go func() {
 		defer close(done)
 		<-dropped.Done()
 		t.mu.Lock()
 		delete(t.oldSizes, n)
+		t.markUnsaved(n)
 		t.mu.Unlock()
 		// The kernel may have been given the old size again meanwhile.
 		<-t.Kernel.Post(notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)}).Done()
 	}()
-	return done, true
+	return done
 }
 
 // Freeze keeps a file at the generation that it has, if that is the given one, until Thaw. It needs no claim.

@@ -34,6 +34,8 @@ type Options struct {
 	MaxBytes int64
 	ReadOnly bool
 	Deliver  func(notify.Notice)
+	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	OnUnsaved func()
 }
 
 // Draft is the content of a file that is open for writing. Its methods never wait.
@@ -63,7 +65,7 @@ type Table struct {
 	copies   map[*Node]string        // the temporary objects that unlinked files are read from
 	oldSizes map[*Node]int64         // shown until the kernel has dropped the last page of a file that grew
 	frozen   map[*Node]bool          // read straight from a cache file, and so unable to change
-	unsaved  []*Node                 // changed since they were last saved; nil if nothing is being saved
+	unsaved  unsaved
 }
 
 // New returns a table with only a root, which is that of v or, if v is nil, holds buckets.
@@ -301,11 +303,4 @@ func (t *Table) detach(n *Node) {
 		d.children = nil // a map never shrinks
 	}
 	t.markUnsaved(n)
-}
-
-func (t *Table) markUnsaved(n *Node) {
-	if t.unsaved != nil && !n.unsaved {
-		n.unsaved = true
-		t.unsaved = append(t.unsaved, n)
-	}
 }

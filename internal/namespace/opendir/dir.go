@@ -19,7 +19,7 @@ import (
 
 var errMoved = fmt.Errorf("%w: the directory was renamed while it was being listed", nodes.ErrStale)
 
-// Handle names an open directory.
+// Handle names an open directory. The caller chooses it.
 type Handle uint64
 
 // Table is safe for concurrent use.
@@ -27,21 +27,28 @@ type Table struct {
 	nodes   *nodes.Table
 	index   *index.Cache
 	volumes *volume.Set
+	// onUnsaved is called, under mu, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	onUnsaved func()
 
-	mu         sync.Mutex // guards the rest, and every kernelListing
-	dirs       map[Handle]*Dir
-	lastHandle Handle
-	inKernel   map[*nodes.Node]*kernelListing
+	mu       sync.Mutex // guards the rest, and every kernelListing
+	dirs     map[Handle]*Dir
+	inKernel map[*nodes.Node]*kernelListing
+	cursors  map[Handle]Cursor
+	unsaved  []Cursor
 }
 
-// New returns an empty Table. Its handles are greater than after.
-func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, after Handle) *Table {
-	return &Table{nodes: table, index: cache, volumes: volumes, lastHandle: after, dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}}
+// New returns an empty Table. onUnsaved may be nil.
+func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, onUnsaved func()) *Table {
+	return &Table{
+		nodes: table, index: cache, volumes: volumes, onUnsaved: onUnsaved,
+		dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}, cursors: map[Handle]Cursor{},
+	}
 }
 
 // Dir is an open directory.
 type Dir struct {
 	table      *Table
+	handle     Handle
 	node       *nodes.Node
 	kernel     *kernelListing // nil unless the kernel may serve and keep the listing
 	remembered []string       // the names that the kernel held when this was opened
@@ -55,22 +62,22 @@ type Dir struct {
 type pass struct {
 	dir nodes.DirView // at the start
 	// own are the names that only this mount knows of. They come first, in order.
-	own     []string
-	listing *index.Listing // nil for the root of a dynamic mount
-	arrived bool           // all its pages have, so a rename can no longer cut it short
+	own         []string
+	listing     *index.Listing // nil for the root of a dynamic mount
+	firstListed int            // the position of the listing's first name
+	arrived     bool           // all its pages have, so a rename can no longer cut it short
 }
 
 // Open sends no request. If cached is true, the kernel may serve and keep the listing.
-func (t *Table) Open(n *nodes.Node) (h Handle, cached bool) {
-	d := &Dir{table: t, node: n}
+func (t *Table) Open(h Handle, n *nodes.Node) (cached bool) {
+	d := &Dir{table: t, handle: h, node: n}
 	if t.index.Options().ListTTL > 0 {
 		d.joinKernelListing()
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.lastHandle++
-	t.dirs[t.lastHandle] = d
-	return t.lastHandle, d.kernel != nil
+	t.dirs[h] = d
+	return d.kernel != nil
 }
 
 // Get returns an open directory. For a handle that an earlier server gave out, it opens n anew.
@@ -78,7 +85,7 @@ func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.dirs[h] == nil {
-		t.dirs[h] = &Dir{table: t, node: n}
+		t.dirs[h] = &Dir{table: t, handle: h, node: n}
 	}
 	return t.dirs[h]
 }
@@ -88,6 +95,9 @@ func (t *Table) Close(h Handle) {
 	t.mu.Lock()
 	d := t.dirs[h]
 	delete(t.dirs, h)
+	if t.cursors[h].Names != nil {
+		t.saveCursor(Cursor{Handle: h})
+	}
 	t.mu.Unlock()
 	if d == nil {
 		return
@@ -122,8 +132,14 @@ func (d *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) e
 		d.resume(position, sink)
 		return nil
 	}
+	if position > 0 && d.pass == nil {
+		err := d.beginPassAt(ctx, position)
+		if err != nil {
+			return err
+		}
+	}
 	for {
-		if position == 0 || d.pass == nil {
+		if position == 0 {
 			d.beginPass()
 		}
 		err := d.read(ctx, position, reply{sink, lookups})
@@ -145,9 +161,21 @@ func (d *Dir) beginPass() {
 		return
 	}
 	p.own, p.listing = t.nodes.OwnNames(d.node), p.dir.Volume.Tree.List(p.dir.Path)
+	p.firstListed = len(p.own)
 	if d.kernel != nil {
 		d.restartKernelListing()
 	}
+}
+
+// beginPassAt is for a reader that has come so far with an earlier server, or by a seek.
+func (d *Dir) beginPassAt(ctx context.Context, position int) error {
+	d.beginPass()
+	err := d.align(ctx, position)
+	if err != nil {
+		d.endPass()
+		d.pass = nil
+	}
+	return err
 }
 
 func (d *Dir) endPass() {
@@ -159,8 +187,8 @@ func (d *Dir) endPass() {
 func (d *Dir) read(ctx context.Context, position int, r reply) error {
 	p := d.pass
 	answered := d.addOwn(position, r)
-	for position = max(position, len(p.own)); !answered && p.listing != nil; {
-		entries, err := p.listing.From(ctx, position-len(p.own))
+	for position = max(position, p.firstListed); !answered && p.listing != nil; {
+		entries, err := p.listing.From(ctx, position-p.firstListed)
 		if err == nil && !p.arrived {
 			err = d.checkUnmoved(ctx)
 		}
@@ -215,10 +243,11 @@ func (d *Dir) addOwn(position int, r reply) (answered bool) {
 func (d *Dir) addListed(entries []index.Entry, position int, r reply) (answered bool) {
 	p := d.pass
 	started, _ := p.listing.Progress()
+	passed := entries
 	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) {
 		for i := range entries {
 			if !r.Fits(entries[i].Name) {
-				answered = true
+				passed, answered = entries[:i], true
 				return
 			}
 			if p.isOwn(entries[i].Name) {
@@ -231,6 +260,7 @@ func (d *Dir) addListed(entries []index.Entry, position int, r reply) (answered 
 			}
 		}
 	})
+	d.setCursor(position, passed)
 	return answered
 }
 

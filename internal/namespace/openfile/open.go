@@ -10,17 +10,17 @@ import (
 )
 
 // Open gives nodes.ErrStale for a node that no longer stands for its name.
-func (t *Table) Open(ctx context.Context, n *nodes.Node, access Access, by Process) (Handle, error) {
+func (t *Table) Open(ctx context.Context, h Handle, n *nodes.Node, access Access, by Process) error {
 	if access.Write {
 		release, err := t.Claim(ctx, n)
 		if err != nil {
-			return 0, err
+			return err
 		}
 		defer release()
 	}
 	// This comes first, so that a removal either sees the descriptor or is seen by it.
 	t.mu.Lock()
-	h, f := t.register(n, access, by)
+	f := t.register(h, n, access, by)
 	err := t.redirectWriter(f, access)
 	t.mu.Unlock()
 	if err == nil {
@@ -28,9 +28,8 @@ func (t *Table) Open(ctx context.Context, n *nodes.Node, access Access, by Proce
 	}
 	if err != nil {
 		t.unregister(h)
-		return 0, err
 	}
-	return h, nil
+	return err
 }
 
 func (t *Table) admit(ctx context.Context, f *file, access Access) error {
@@ -92,7 +91,8 @@ func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
 	if f.draft == nil {
 		f.draft = t.Spooler.Edit(v.Volume.Remote, storedFile{t, f.node}, o, v.Mtime)
 		t.Nodes.SetDraft(f.node, f.draft)
-		f.apply(writerOpened)
+		t.apply(f, writerOpened)
+		t.markUnsaved(f)
 	}
 }
 
@@ -134,6 +134,7 @@ func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 
 // NewFile describes a file to be created.
 type NewFile struct {
+	Handle    Handle
 	Parent    *nodes.Node
 	Name      string
 	Metadata  map[string]string
@@ -143,7 +144,7 @@ type NewFile struct {
 }
 
 // Create makes a file that reaches the bucket when it is first committed, and opens it.
-func (t *Table) Create(nf NewFile) (nodes.Info, Handle) {
+func (t *Table) Create(nf NewFile) nodes.Info {
 	remote := t.Nodes.ViewDir(nf.Parent).Volume.Remote
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -152,9 +153,9 @@ func (t *Table) Create(nf NewFile) (nodes.Info, Handle) {
 		draft = t.Spooler.Create(remote, storedFile{t, n}, nf.Metadata, nf.Exclusive)
 		return draft
 	})
-	h, f := t.register(t.Nodes.Get(info.ID), Access{Write: true, Append: nf.Append}, nf.By)
+	f := t.register(nf.Handle, t.Nodes.Get(info.ID), Access{Write: true, Append: nf.Append}, nf.By)
 	f.state, f.draft, f.changers = created, draft, map[Process]bool{nf.By: true}
-	return info, h
+	return info
 }
 
 // Release closes a descriptor. The last writer's commits whatever no close has. It ignores an unknown handle.
@@ -194,7 +195,7 @@ func (t *Table) releaseWriter(f *file) (err error) {
 	defer t.mu.Unlock()
 	t.Nodes.SetDraft(f.node, nil)
 	f.draft, f.changers = nil, nil
-	f.apply(lastWriterLeft)
+	t.apply(f, lastWriterLeft)
 	return err
 }
 
@@ -208,19 +209,23 @@ func (t *Table) unregister(h Handle) {
 	f := open.file
 	delete(t.handles, h)
 	f.count(open.Access, -1)
-	t.leaveRoute(open)
+	unused := t.leaveRoute(open)
+	t.markHandleUnsaved(h, f)
 	last := f.handles == 0
 	if last {
 		delete(t.files, f.node)
 	}
 	t.mu.Unlock()
+	if unused != 0 {
+		t.CloseBacking(unused)
+	}
 	if !last {
 		return
 	}
 	if f.closed != nil {
 		close(f.closed)
 	}
-	if f.state == unlinked {
+	if f.state == unlinked || f.state == lost {
 		t.dropUnlinked(f)()
 	}
 }
@@ -241,9 +246,9 @@ func (t *Table) dropUnlinked(f *file) (wait func()) {
 }
 
 // Forgotten drops the handles of a node that the kernel has forgotten. Once the kernel opens files by
-// itself, it sends no release for those from before.
+// itself, it sends no release for those from before. Nor does it for one whose reply died with an earlier server.
 func (t *Table) Forgotten(n *nodes.Node) {
-	if f, draft := t.find(n); f == nil || draft != nil {
+	if !t.IsOpen(n) {
 		return
 	}
 	var left []Handle
@@ -255,7 +260,9 @@ func (t *Table) Forgotten(n *nodes.Node) {
 	}
 	t.mu.RUnlock()
 	for _, h := range left {
-		t.unregister(h)
+		if access, _ := t.Describe(h); !access.Write { // a writer's release is still to come
+			t.unregister(h)
+		}
 	}
 }
 

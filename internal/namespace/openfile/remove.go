@@ -125,7 +125,7 @@ func (r *Removal) Finish() {
 	f := t.files[r.node]
 	var used *bucket.Object
 	if f != nil {
-		f.apply(removed)
+		t.apply(f, removed)
 		used = r.standIn
 	}
 	t.Nodes.MarkUnlinked(r.node, used)
@@ -163,7 +163,8 @@ func (t *Table) Contended(dir *nodes.Node, name string) bool {
 
 // Reserve keeps a file readable for a moment, even if it is replaced.
 func (t *Table) Reserve(ctx context.Context, n *nodes.Node) error {
-	h, err := t.Open(ctx, n, Access{}, Nobody)
+	h := t.ownHandle()
+	err := t.Open(ctx, h, n, Access{}, Nobody)
 	if err == nil {
 		time.AfterFunc(openFollows, func() { t.unregister(h) })
 	}

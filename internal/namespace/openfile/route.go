@@ -30,17 +30,15 @@ type Backing struct {
 func (t *Table) Route(h Handle, offer *Backing) (backing int32) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	open := t.handles[h]
-	f := open.file
+	f := t.handles[h].file
 	if f.backing == 0 && offer != nil && f.routes[pageCache] == 0 && f.writers == 0 && !t.expectsWriter(f.node) {
 		t.beginPassthrough(f, offer)
 	}
-	open.route = pageCache
-	if f.backing != 0 {
-		open.route = passthrough
+	if f.backing == 0 {
+		t.takeRoute(h, pageCache)
+	} else {
+		t.takeRoute(h, passthrough)
 	}
-	f.routes[open.route]++
-	t.handles[h] = open
 	return f.backing
 }
 
@@ -77,18 +75,28 @@ func (t *Table) beginPassthrough(f *file, offer *Backing) {
 	t.passedThrough++
 }
 
-func (t *Table) leaveRoute(open handle) {
+func (t *Table) takeRoute(h Handle, r route) {
+	open := t.handles[h]
+	open.route = r
+	open.file.routes[r]++
+	t.handles[h] = open
+	t.markHandleUnsaved(h, open.file)
+}
+
+// leaveRoute returns the ID of a cache file that no descriptor reads any more, or 0.
+func (t *Table) leaveRoute(open handle) (unused int32) {
 	f := open.file
 	if open.route == undecided {
-		return
+		return 0
 	}
 	f.routes[open.route]--
-	if open.route == passthrough && f.routes[passthrough] == 0 {
-		t.CloseBacking(f.backing)
-		t.Nodes.Thaw(f.node)
-		f.backing = 0
-		t.passedThrough--
+	if open.route != passthrough || f.routes[passthrough] > 0 {
+		return 0
 	}
+	t.Nodes.Thaw(f.node)
+	t.passedThrough--
+	unused, f.backing = f.backing, 0
+	return unused
 }
 
 // redirectWriter sends a writer to a new node if this one is being passed through, since there the

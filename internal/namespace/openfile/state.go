@@ -13,6 +13,7 @@ const (
 	committing              // its changes are on their way
 	refused                 // its commit has failed, the caller was told, and it has not changed since
 	unlinked                // it has no name, and is never committed
+	lost                    // its changes died with an earlier server, so every write, sync and close fails
 )
 
 type event uint8
@@ -42,6 +43,7 @@ var transitions = map[state]map[event]state{
 	committing: {wrote: written, emptied: truncated, wroteBack: deferred, annotated: deferred, committed: clean, commitNeedless: clean, commitFailed: refused},
 	refused:    {wrote: written, emptied: truncated, wroteBack: deferred, annotated: deferred, commitBegan: committing, lastWriterLeft: readOnly, removed: unlinked},
 	unlinked:   {},
+	lost:       {},
 }
 
 func (s state) after(e event) state {

@@ -9,6 +9,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/index"
@@ -27,9 +28,11 @@ type Options struct {
 	Spooler *upload.Spooler
 	// CheckAtOpen makes every open ask the bucket, and not only one for writing.
 	CheckAtOpen bool
-	// CloseBacking ends what PassThrough began.
+	// CloseBacking ends what Backing.Register began. It is called with no lock held.
 	CloseBacking func(id int32)
-	Log          *slog.Logger
+	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	OnUnsaved func()
+	Log       *slog.Logger
 }
 
 // Access is what a descriptor was opened for.
@@ -45,8 +48,12 @@ const (
 	Nobody Process = 1<<32 - 1
 )
 
-// Handle names an open descriptor. None is used twice, and none is 0.
+// Handle names an open descriptor. The caller chooses it, above 0 and below firstOwnHandle. One that comes
+// again belongs to an open that the kernel has resent, since an earlier server died before it replied.
 type Handle uint64
+
+// firstOwnHandle starts the handles that the table opens for itself, which the kernel never holds.
+const firstOwnHandle Handle = 1 << 63
 
 type handle struct {
 	file *file
@@ -68,8 +75,6 @@ type file struct {
 	closed   chan struct{}   // made by whoever waits for the last close
 }
 
-func (f *file) apply(e event) { f.state = f.state.after(e) }
-
 func (f *file) dirty() bool { return f.draft != nil && f.draft.Dirty() }
 
 func (f *file) count(access Access, n int) {
@@ -85,12 +90,13 @@ func (f *file) count(access Access, n int) {
 // Table is safe for concurrent use.
 type Table struct {
 	Options
-	ctx context.Context // of commits, which an interrupt must not leave half done
+	ctx        context.Context // of commits, which an interrupt must not leave half done
+	ownHandles atomic.Uint64
 
 	mu            sync.RWMutex
 	files         map[*nodes.Node]*file
 	handles       map[Handle]handle
-	lastHandle    Handle
+	unsaved       unsaved
 	contended     map[nameInDir]time.Time // until when
 	redirected    map[uint64]time.Time    // until when a writer is expected back, by inode number
 	passedThrough int                     // files
@@ -150,17 +156,27 @@ func (t *Table) Claim(ctx context.Context, n *nodes.Node) (release func(), err e
 	})
 }
 
-// register requires Table.mu.
-func (t *Table) register(n *nodes.Node, access Access, opener Process) (Handle, *file) {
+func (t *Table) ownHandle() Handle { return firstOwnHandle + Handle(t.ownHandles.Add(1)) }
+
+// register and apply require Table.mu.
+
+func (t *Table) register(h Handle, n *nodes.Node, access Access, opener Process) *file {
 	f := t.files[n]
 	if f == nil {
 		f = &file{node: n}
 		t.files[n] = f
 	}
 	f.count(access, 1)
-	t.lastHandle++
-	t.handles[t.lastHandle] = handle{file: f, Access: access, opener: opener}
-	return t.lastHandle, f
+	t.handles[h] = handle{file: f, Access: access, opener: opener}
+	t.markHandleUnsaved(h, f)
+	return f
+}
+
+func (t *Table) apply(f *file, e event) {
+	if next := f.state.after(e); next != f.state {
+		f.state = next
+		t.markUnsaved(f)
+	}
 }
 
 // storedFile is a node as its draft sees it.

@@ -47,12 +47,15 @@ func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
 }
 
 // edit makes a change to a file that is open for writing.
-func (t *Table) edit(n *nodes.Node, e event, by Process, change func(*upload.Writer) error) error {
+func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, change func(*upload.Writer) error) (err error) {
 	f, draft := t.find(n)
 	if draft == nil {
-		return ErrNotOpen
+		f, draft, err = t.draftInherited(ctx, n)
 	}
-	err := change(draft)
+	if err != nil {
+		return err
+	}
+	err = change(draft)
 	if errors.Is(err, upload.ErrNoSpace) || errors.Is(err, upload.ErrSpool) {
 		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelPatience)
 	}
@@ -68,17 +71,17 @@ func (t *Table) noteChange(f *file, e event, by Process) {
 		f.changers = map[Process]bool{}
 	}
 	f.changers[by] = true
-	f.apply(e)
+	t.apply(f, e)
 }
 
 // Write writes all of data.
 func (t *Table) Write(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
-	return t.edit(n, wrote, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
+	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
 }
 
 // WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
 func (t *Table) WriteBack(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
-	return t.edit(n, wroteBack, by, func(w *upload.Writer) error {
+	return t.edit(ctx, n, wroteBack, by, func(w *upload.Writer) error {
 		err := w.WriteAt(ctx, data, off)
 		if err != nil {
 			w.Lose(err)
@@ -94,12 +97,13 @@ func (t *Table) Truncate(ctx context.Context, n *nodes.Node, size int64, by Proc
 	if by == Nobody {
 		e = emptied
 	}
-	return t.edit(n, e, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
+	return t.edit(ctx, n, e, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
 }
 
 // TruncateByName sets the size of a file, and commits that unless a writer's close will.
 func (t *Table) TruncateByName(ctx context.Context, n *nodes.Node, size int64, by Process) error {
-	h, err := t.Open(ctx, n, Access{Write: true}, by)
+	h := t.ownHandle()
+	err := t.Open(ctx, h, n, Access{Write: true}, by)
 	if err != nil {
 		return err
 	}
@@ -130,7 +134,7 @@ func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by 
 func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	t.mu.RLock()
 	f := t.files[n]
-	due := f != nil && f.dirty() && (by == Unseen || f.changers[by] || f.changers[Unseen])
+	due := f != nil && (f.state == lost || f.dirty() && (by == Unseen || f.changers[by] || f.changers[Unseen]))
 	empty := due && f.state == created
 	t.mu.RUnlock()
 	if !due || empty && hasAnother() {
@@ -143,10 +147,7 @@ func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 func (t *Table) Sync(n *nodes.Node) error {
 	_, draft := t.find(n)
 	if draft == nil || !draft.Dirty() {
-		if t.Nodes.View(n).Fate == nodes.Abandoned {
-			return nodes.ErrStale
-		}
-		return nil
+		return t.whyDropped(n)
 	}
 	release, _ := t.Claim(context.Background(), n)
 	defer release()
@@ -155,6 +156,19 @@ func (t *Table) Sync(n *nodes.Node) error {
 		return t.Sync(n)
 	}
 	return t.commit(f, draft)
+}
+
+// whyDropped returns an error if a file without changes had some that were never stored.
+func (t *Table) whyDropped(n *nodes.Node) error {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	switch f := t.files[n]; {
+	case f != nil && f.state == lost:
+		return ErrLost
+	case t.Nodes.View(n).Fate == nodes.Abandoned:
+		return nodes.ErrStale
+	}
+	return nil
 }
 
 // commit requires the node's claim.
@@ -170,7 +184,7 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 		t.Nodes.Stored(f.node, t.Index.StatOf(o))
 		if current {
 			f.changers = nil
-			f.apply(committed)
+			t.apply(f, committed)
 		}
 	})
 	for _, o := range replaced {
@@ -190,7 +204,7 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 func (t *Table) happen(f *file, e event) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	f.apply(e)
+	t.apply(f, e)
 }
 
 // syncAll commits the wanted files at once. A failure is logged, and met again at close.

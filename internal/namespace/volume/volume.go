@@ -7,6 +7,7 @@ import (
 	"context"
 	"maps"
 	"sync"
+	"sync/atomic"
 
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/index"
@@ -28,13 +29,14 @@ func (v *Volume) Scope() prefetch.Scope {
 	return prefetch.Scope{Tree: v.Tree, Source: v.Source, Dir: v.Root}
 }
 
-// Attach connects to a bucket, or returns bucket.ErrNotFound.
-type Attach func(ctx context.Context, name string) (*Volume, error)
+// Attach connects to a bucket, or returns bucket.ErrNotFound. Given what an earlier server knew, it sends no request.
+type Attach func(ctx context.Context, name string, earlier *Saved) (*Volume, error)
 
 // Set is safe for concurrent use.
 type Set struct {
 	ctx    context.Context // of attempts to attach, which outlive a caller that leaves
 	attach Attach
+	count  atomic.Int32 // of attached
 
 	mu       sync.Mutex
 	attached map[string]*Volume
@@ -75,12 +77,13 @@ func (s *Set) Get(ctx context.Context, name string) (*Volume, error) {
 
 func (s *Set) run(name string, a *attempt) {
 	defer close(a.done)
-	a.volume, a.err = s.attach(s.ctx, name)
+	a.volume, a.err = s.attach(s.ctx, name, nil)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.attempts, name)
 	if a.err == nil {
 		s.attached[name] = a.volume
+		s.count.Add(1)
 	}
 }
 

@@ -1,0 +1,226 @@
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/format"
+	"github.com/cistern-fs/cistern/internal/logging"
+	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+func rescueCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "rescue list|upload|drop",
+		Short: "List, upload or drop the files that mounts could not store",
+		Long:  "Act on the files that this user's mounts kept under --temp-dir because they could not store them.",
+		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
+
+		DisableFlagsInUseLine: true,
+	}
+	c.AddCommand(rescueListCommand(), rescueUploadCommand(), rescueDropCommand())
+	return c
+}
+
+// takeMountFlags lets c take a mount's flags and config file. Its help shows only the flags named.
+func takeMountFlags(c *cobra.Command, shown ...string) (load func() (*config.Config, error)) {
+	flags := config.NewFlags()
+	c.Flags().SortFlags = false
+	c.Flags().AddFlagSet(flags.Set())
+	flags.Set().VisitAll(func(f *pflag.Flag) { f.Hidden = !slices.Contains(shown, f.Name) })
+	return func() (*config.Config, error) {
+		cfg, warnings, err := flags.Load()
+		for _, text := range warnings {
+			warn(c, text)
+		}
+		return cfg, err
+	}
+}
+
+func rescueListCommand() *cobra.Command {
+	c := &cobra.Command{Use: "list [flags]", Short: "Show the rescued files, and where each belongs", Args: operands(0, 0)}
+	asJSON := c.Flags().Bool("json", false, "print JSON")
+	load := takeMountFlags(c, "temp-dir", "config-file")
+	c.RunE = func(c *cobra.Command, _ []string) error {
+		cfg, err := load()
+		if err != nil {
+			return err
+		}
+		kept, err := rescue.Dir(cfg.Write.TempDir).List()
+		switch {
+		case err != nil:
+			return err
+		case *asJSON:
+			return json.NewEncoder(c.OutOrStdout()).Encode(kept)
+		case len(kept) == 0:
+			return say(c, "no rescued files in "+cfg.Write.TempDir)
+		}
+		return printRescued(c.OutOrStdout(), kept)
+	}
+	return c
+}
+
+func printRescued(to io.Writer, kept []rescue.File) error {
+	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "NAME\tSIZE\tKEPT AT\tOBJECT\tNOTES")
+	for _, f := range kept {
+		object := "unknown"
+		if f.Object != "" {
+			object = objectURL(f.Bucket, f.Object)
+		}
+		cells := []string{f.Name, size(f.Size), f.Time.Local().Format(time.DateTime), object, rescueNotes(f)}
+		for i, cell := range cells {
+			cells[i] = logging.Printable(cell)
+		}
+		fmt.Fprintln(table, strings.Join(cells, "\t"))
+	}
+	return table.Flush()
+}
+
+func rescueNotes(f rescue.File) string {
+	var notes []string
+	if f.InUse {
+		notes = append(notes, "in use")
+	}
+	switch {
+	case f.Object == "":
+		return strings.Join(append(notes, "no record, so it needs --to"), "; ")
+	case f.StartLost:
+		notes = append(notes, "the start is lost, up to byte "+number(f.Offset))
+	case f.Offset > 0:
+		notes = append(notes, "adds to the object from byte "+number(f.Offset))
+	}
+	return strings.Join(append(notes, f.Reason), "; ")
+}
+
+func rescueUploadCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "upload [flags] NAME...|--all",
+		Short: "Store rescued files, and then remove them from the disk",
+		Long: "Store rescued files, and remove each from the disk once the bucket has it. An object that has changed since\n" +
+			"the file was opened is left alone. Give the mount's config file or flags, so as to connect as it did.",
+		DisableFlagsInUseLine: true,
+	}
+	all := c.Flags().Bool("all", false, "upload every rescued file, oldest first")
+	overwrite := c.Flags().Bool("overwrite", false, "replace the object even if it has changed")
+	to := c.Flags().String("to", "", "store one file as `gs://BUCKET/NAME` instead")
+	load := takeMountFlags(c, "temp-dir", "config-file", "key-file", "billing-project", "custom-endpoint", "anonymous-access")
+	c.RunE = func(c *cobra.Command, names []string) (err error) {
+		request := upload.Resend{Overwrite: *overwrite}
+		switch {
+		case *all == (len(names) > 0):
+			return usageError(c)
+		case c.Flags().Changed("to") && len(names) != 1:
+			return errors.New("--to takes exactly one NAME")
+		case c.Flags().Changed("to"):
+			request.Bucket, request.Object, err = parseObjectURL(*to)
+		}
+		if err != nil {
+			return err
+		}
+		cfg, err := load()
+		if err == nil && *all {
+			names, err = rescuedNames(rescue.Dir(cfg.Write.TempDir))
+		}
+		if err != nil {
+			return err
+		}
+		if len(names) == 0 {
+			return say(c, "no rescued files in "+cfg.Write.TempDir)
+		}
+		return uploadRescued(c, cfg, names, request)
+	}
+	return c
+}
+
+func rescuedNames(dir rescue.Dir) (names []string, err error) {
+	kept, err := dir.List()
+	for _, f := range kept {
+		names = append(names, f.Name)
+	}
+	return names, err
+}
+
+func uploadRescued(c *cobra.Command, cfg *config.Config, names []string, request upload.Resend) error {
+	logOptions := logging.Options(cfg.Log)
+	logOptions.File = "" // that is the mount's
+	log, logFile, err := logging.New(logOptions, c.ErrOrStderr())
+	if err != nil {
+		return err
+	}
+	defer logFile.Close()
+	rescuer, err := mount.NewRescuer(c.Context(), cfg, Version(), log)
+	if err != nil {
+		return err
+	}
+	defer rescuer.Close()
+	return forEachRescued(c, names, func(name string) (string, error) {
+		request.Name = name
+		sent, err := rescuer.Upload(c.Context(), request)
+		if sent.AlreadyThere {
+			return objectURL(sent.Bucket, sent.Object) + " has this content already", err
+		}
+		return "stored as " + objectURL(sent.Bucket, sent.Object), err
+	})
+}
+
+func rescueDropCommand() *cobra.Command {
+	c := &cobra.Command{Use: "drop [flags] NAME...", Short: "Delete rescued files for good", Args: operands(1, math.MaxInt)}
+	load := takeMountFlags(c, "temp-dir", "config-file")
+	c.RunE = func(c *cobra.Command, names []string) error {
+		cfg, err := load()
+		if err != nil {
+			return err
+		}
+		return forEachRescued(c, names, func(name string) (string, error) { return "dropped", rescue.Dir(cfg.Write.TempDir).Drop(name) })
+	}
+	return c
+}
+
+// forEachRescued reports what became of each file, and goes on after one has failed.
+func forEachRescued(c *cobra.Command, names []string, act func(name string) (outcome string, err error)) (status error) {
+	for _, name := range names {
+		outcome, err := act(name)
+		if err == nil {
+			err = say(c, name+": "+outcome)
+		}
+		if c.Context().Err() != nil {
+			return c.Context().Err()
+		}
+		if err != nil {
+			c.PrintErrln("cistern:", logging.Printable(name+": "+err.Error()))
+			status = exitStatus(1)
+		}
+	}
+	return status
+}
+
+func say(c *cobra.Command, text string) error {
+	_, err := fmt.Fprintln(c.OutOrStdout(), logging.Printable(text))
+	return err
+}
+
+func objectURL(bucket, object string) string { return "gs://" + bucket + "/" + object }
+
+func parseObjectURL(text string) (bucket, object string, err error) {
+	path, isURL := strings.CutPrefix(text, "gs://")
+	bucket, object, _ = strings.Cut(path, "/")
+	parsed, err := config.ParseBucket(bucket)
+	if !isURL || err != nil || parsed == "" || object == "" || strings.HasSuffix(object, "/") || format.CheckName(object, false) != nil {
+		return "", "", fmt.Errorf("--to %q does not name an object; write gs://BUCKET/NAME", text)
+	}
+	return bucket, object, nil
+}

@@ -1,0 +1,59 @@
+package volume
+
+import (
+	"context"
+	"slices"
+	"sync/atomic"
+
+	"github.com/cistern-fs/cistern/internal/content"
+)
+
+// Saved is what the mount's next server needs to attach a bucket that may be out of reach.
+type Saved struct {
+	Name         string
+	Hierarchical bool
+	Proven       bool // the mount has shown its right to read the bucket
+
+	source *content.Source
+}
+
+// Save returns every attached volume.
+func (s *Set) Save() (saved []Saved) {
+	for name, v := range s.Attached() {
+		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Proven: v.Source.Proven(), source: v.Source})
+	}
+	return saved
+}
+
+// Restore attaches an earlier server's volumes to an empty Set.
+func (s *Set) Restore(ctx context.Context, saved []Saved) error {
+	for _, earlier := range saved {
+		v, err := s.attach(ctx, earlier.Name, &earlier)
+		if err != nil {
+			return err
+		}
+		if earlier.Proven {
+			v.Source.AssumeProven()
+		}
+		s.mu.Lock()
+		s.attached[earlier.Name] = v
+		s.count.Add(1)
+		s.mu.Unlock()
+	}
+	return nil
+}
+
+// State is what was saved last. It takes no lock, since every reply waits for Matches.
+type State struct{ saved atomic.Pointer[[]Saved] }
+
+// Set takes a result of Set.Save.
+func (st *State) Set(saved []Saved) { st.saved.Store(&saved) }
+
+// Matches reports whether s has nothing new to save.
+func (st *State) Matches(s *Set) bool {
+	saved := st.saved.Load()
+	if saved == nil || len(*saved) != int(s.count.Load()) {
+		return false
+	}
+	return !slices.ContainsFunc(*saved, func(v Saved) bool { return !v.Proven && v.source.Proven() })
+}

@@ -1,0 +1,113 @@
+package upload
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/privatedir"
+)
+
+var errHandedOver = errors.New("the file has been handed to the mount's next server")
+
+// Handover is a Writer on its way to another process. An upload under way is not part of it, and starts again.
+type Handover struct {
+	Spool, Rescued        string // names; "" if there is none
+	Dirty                 bool
+	Size, Mtime           int64
+	SpooledFrom, AppendAt int64
+	RunEnd                int64
+	RunSum                uint32
+
+	Stored                     bucket.Attrs
+	Generation, Metageneration int64
+	Edits                      bucket.Patch
+
+	NeverStored, Exclusive, ComposeRefused, Rewritten bool
+	Unconfirmed                                       *bucket.Write
+}
+
+// HandOver ends the writer and leaves its spool file on disk. It fails if some changes are not in that file.
+func (w *Writer) HandOver() (Handover, error) {
+	err := w.enter(context.Background())
+	if err != nil {
+		return Handover{}, err
+	}
+	defer w.leave()
+	if !w.Movable() {
+		return Handover{}, errStreamedAway
+	}
+	h := Handover{
+		Dirty: w.Dirty(), Size: w.Size(), Mtime: w.Mtime(), SpooledFrom: w.spooledFrom, AppendAt: w.appendAt, RunEnd: w.run.end, RunSum: w.run.sum,
+		Stored: w.attrs.stored, Generation: w.attrs.generation, Metageneration: w.attrs.metageneration,
+		Edits:       bucket.Patch{Set: w.attrs.set, Remove: w.attrs.removed},
+		NeverStored: w.NeverStored(), Exclusive: w.exclusive, ComposeRefused: w.composeRefused, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
+	}
+	w.abortStream()
+	if w.spool != nil {
+		h.Spool, h.Rescued = w.spool.handOver()
+		w.spool = nil
+	}
+	w.end(ended, errHandedOver)
+	return h, nil
+}
+
+func (s *spool) handOver() (name, rescued string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	_ = os.Chtimes(s.Name(), time.Time{}, time.Now()) // or, without its lock, it could pass for an orphan
+	_ = s.Close()
+	s.charge(0)
+	s.spooler.files.Release(1)
+	return filepath.Base(s.Name()), s.rescued
+}
+
+// TakeOver goes on where HandOver ended.
+func (s *Spooler) TakeOver(remote *Remote, file File, h *Handover) (*Writer, error) {
+	w := &Writer{
+		spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1),
+		attrs:       attributes{stored: h.Stored, generation: h.Generation, metageneration: h.Metageneration, set: h.Edits.Set, removed: h.Edits.Remove},
+		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, freedTo: h.AppendAt, run: run{end: h.RunEnd, sum: h.RunSum, rewritten: h.Rewritten},
+		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed,
+	}
+	if h.Spool != "" {
+		spool, err := s.reopenSpool(h.Spool)
+		if err != nil {
+			return nil, fmt.Errorf("%w: %w", ErrSpool, err)
+		}
+		w.spool, spool.rescued = spool, h.Rescued
+	}
+	w.size.Store(h.Size)
+	w.mtime.Store(h.Mtime)
+	w.neverStored.Store(h.NeverStored)
+	if h.Dirty {
+		w.apply(changed)
+	}
+	w.publishOnDisk()
+	return w, nil
+}
+
+func (s *Spooler) reopenSpool(name string) (*spool, error) {
+	file, err := os.OpenFile(filepath.Join(privatedir.Path(s.opts.TempDir, spoolDir), name), os.O_RDWR|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return nil, err
+	}
+	allowed := s.files.TryAcquire(1)
+	if !allowed {
+		return nil, errors.Join(ErrTooMany, file.Close())
+	}
+	_ = unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB)
+	sp := &spool{File: file, spooler: s}
+	sp.measure(0)
+	return sp, nil
+}
+
+// KeepTemp spares from Sweep a temporary object that an earlier server of this mount made.
+func (r *Remote) KeepTemp(s bucket.Source) { r.noteTemp(s) }
