@@ -89,7 +89,7 @@ func TestCommandReachesTheMountThatNowHasTheDevice(t *testing.T) {
 func TestMountThatEndsIsNoSuccess(t *testing.T) {
 	s, c := start(t)
 	err := c.Warm(t.Context(), WarmRequest{Paths: []string{"wait"}}, func(Progress) { s.Close() })
-	if err == nil || err.Error() != errEnded.Error() {
+	if err == nil || err.Error() != ErrEnded.Error() {
 		t.Errorf("got %v", err)
 	}
 }
