@@ -7,20 +7,20 @@ import (
 
 const (
 	maxStreams = 64
-	// A reader that began at the start of the file is believed sooner than one that began inside it:
-	// that one may want a single tensor or row group, so its window stays as small as what it has read.
-	believeFromStart  = 256 << 10
-	believeFromInside = 2 << 20
-	longRun           = 32 << 20
-	minRequestBlocks  = (1 << 20) / blockSize
+	// How many bytes make a stream sequential. One that began inside the file needs more: it may want
+	// a single tensor or row group, so its window also stays as small as what it has read.
+	sequentialFromStart  = 256 << 10
+	sequentialFromInside = 2 << 20
+	longRun              = 32 << 20
+	minRequestBlocks     = (1 << 20) / blockSize
 )
 
 type streamState uint8
 
 const (
-	unproven   streamState = iota
-	sequential             // it is read ahead of, and counts in Store.streams
-	ended                  // it is no longer among the file's streams
+	undetermined streamState = iota
+	sequential               // it is read ahead of, and counts in Store.streams
+	ended                    // it is no longer among the file's streams
 )
 
 // stream is a run of reads that moves forward through a file. It belongs to the file and not to a
@@ -66,11 +66,11 @@ func (a *readAhead) follow(off, length int64) *stream {
 	st.start, st.next = min(st.start, off), max(st.next, off+length)
 	st.run += length
 	st.usedAt = time.Now()
-	believed := st.run >= believeFromInside || st.start == 0 && st.run >= believeFromStart
-	if believed && st.run >= (st.next-st.start)/2 && st.next < a.file.Size {
+	longEnough := st.run >= sequentialFromInside || st.start == 0 && st.run >= sequentialFromStart
+	if longEnough && st.run >= (st.next-st.start)/2 && st.next < a.file.Size {
 		a.setState(st, sequential)
 	} else {
-		a.setState(st, unproven)
+		a.setState(st, undetermined)
 	}
 	return st
 }
@@ -81,7 +81,7 @@ func (a *readAhead) newStream(off int64) *stream {
 		return a.streams[len(a.streams)-1]
 	}
 	oldest := slices.MinFunc(a.streams, func(x, y *stream) int { return x.usedAt.Compare(y.usedAt) })
-	a.setState(oldest, unproven)
+	a.setState(oldest, undetermined)
 	*oldest = stream{start: off}
 	return oldest
 }
@@ -98,15 +98,15 @@ func (a *readAhead) setState(st *stream, state streamState) {
 
 // window returns how many blocks to have ready or on their way ahead of st.
 func (a *readAhead) window(st *stream) int64 {
-	evidence := st.run
+	bytes := st.run
 	if st.start == 0 {
-		evidence *= 16
+		bytes *= 16
 	} else if st.run >= longRun {
-		evidence *= 4
+		bytes *= 4
 	}
 	s := a.file.store
 	share := s.kept.limit / max(s.streams.Load(), 1)
-	return max(min(evidence/blockSize, share, int64(s.opts.DownloadsPerFile+1)*s.maxRequestBlocks()), 1)
+	return max(min(bytes/blockSize, share, int64(s.opts.DownloadsPerFile+1)*s.maxRequestBlocks()), 1)
 }
 
 // requestBlocks spreads the window over the file's downloads.
@@ -188,7 +188,7 @@ func (a *readAhead) noteMiss(first, last int64) {
 		return
 	}
 	a.reread += (last - first + 1) * blockSize
-	if first == 0 || a.reread > believeFromInside {
+	if first == 0 || a.reread > sequentialFromInside {
 		a.consumed, a.reread = nil, 0
 	}
 }

@@ -18,7 +18,8 @@ func TestDownloadsPassOnlyADiskThatHardlyMoves(t *testing.T) {
 			defer w.close()
 			skipped := 0
 			for range 20 * queueBlocks {
-				if !w.enter(t.Context(), 1) {
+				hasRoom := w.enter(t.Context(), 1)
+				if !hasRoom {
 					skipped++
 					continue
 				}

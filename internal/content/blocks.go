@@ -29,7 +29,7 @@ type block struct {
 	served int64
 }
 
-// hasReader and isWanted are for a block that only its request may have pinned besides.
+// hasReader and isWanted are for a pending block, whose pins are its request's and its readers'.
 
 func (b *block) hasReader() bool { return b.pins > 1 }
 

@@ -6,8 +6,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
-// scratch takes a read from the disk that may hang. If it does, the call keeps the buffer until it
-// returns, and so cannot write into one that is in use again. The first sizes spare small files a large one.
+// scratch is the buffer for a disk read that may hang. A hung call owns its buffer until it returns,
+// so it cannot write into one that is in use again. There are three sizes, so that small reads stay cheap.
 type scratch struct{ data []byte }
 
 var (
@@ -53,8 +53,8 @@ func readGuarded(disk *diskcache.Cache, size int64, fill func(p []byte) bool) *s
 	return s
 }
 
-// fromDisk reports whether the disk cache has served the read. What is in the page cache is read at
-// once, and only the rest takes the way that has a deadline.
+// fromDisk reports whether the disk cache has served the read. What is in the page cache is read
+// directly; anything else is read in another goroutine, with a deadline.
 func (r *read) fromDisk() bool {
 	var data []byte
 	if r.Small() {

@@ -39,7 +39,7 @@ func newFile(s *Store, o *Object) *file {
 	return f
 }
 
-// findEntry tries again at each use for as long as the disk is out.
+// findEntry sets f.entry. While the disk is out of use it stays nil, and the next open tries again.
 func (f *file) findEntry() {
 	if !f.cacheable || f.Small() || f.entry.Load() != nil {
 		return

@@ -39,13 +39,13 @@ func (r *request) fetchSome() error {
 			return nil
 		}
 	case errors.Is(got.err, diskcache.ErrBusy):
-		patient := r.pauseForClaim()
-		if patient {
+		keepWaiting := r.pauseForClaim()
+		if keepWaiting {
 			return nil
 		}
 	}
 	if r.priority == background {
-		r.load.refused(got.err)
+		r.load.noteDiskError(got.err)
 		r.skipUnwanted()
 	}
 	return r.download(int64(len(r.pending)), nil)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/googleapis/gax-go/v2"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
@@ -39,7 +40,7 @@ type obstacle uint8
 const (
 	noObstacle obstacle = iota
 	slowDisk
-	otherProcess // it has kept them for too long
+	otherProcess // another process has held its claim on them for too long
 )
 
 // loader brings all of one file into the disk cache. The file's lock guards it.
@@ -118,22 +119,24 @@ func (l *loader) takeLocal() (local *os.File) {
 	return local
 }
 
-// refused is told the outcome, which may be nil, of a claim or a write.
-func (l *loader) refused(err error) {
+// noteDiskError records why a claim or a write failed. It ignores nil.
+func (l *loader) noteDiskError(err error) {
 	if err == nil {
 		return
 	}
 	l.file.mu.Lock()
 	defer l.file.mu.Unlock()
-	if errors.Is(err, diskcache.ErrBusy) {
+	switch {
+	case errors.Is(err, diskcache.ErrBusy):
 		l.obstacle = otherProcess
-	} else {
+	case errors.Is(l.err, bucket.ErrChecksum): // damage removes the entry, which fails the writes still queued
+	default:
 		l.err = fmt.Errorf("%w: %w", ErrNotCached, err)
 	}
 }
 
-// startIfCalledFor starts the whole-file load that a read at off calls for. It requires the file's lock.
-func (l *loader) startIfCalledFor(off int64) {
+// startForRead starts a whole-file load if a read at off should cause one. It requires the file's lock.
+func (l *loader) startForRead(off int64) {
 	f := l.file
 	if f.Small() || off > 0 && !f.store.opts.LoadOnRangeRead || l.running > 0 || !f.fits() || time.Since(l.endedAt) < reloadAfter {
 		return
@@ -154,7 +157,7 @@ func (l *loader) begin() {
 	}
 }
 
-// run follows begin.
+// run loads the file, going back for skipped blocks. The caller has called begin.
 func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 	for range loadPasses {
 		var met obstacle
@@ -165,7 +168,7 @@ func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 		progress, err = noProgress, fmt.Errorf("%w: the cache disk is too slow", ErrNotCached)
 		if met == otherProcess {
 			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
-			_ = gax.Sleep(ctx, claimPatience) // the pause is here, and not in a request, so that no reader shares it
+			_ = gax.Sleep(ctx, maxClaimWait) // the pause is here, and not in a request, so that no reader shares it
 		}
 	}
 	l.file.mu.Lock()
@@ -180,7 +183,7 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 	f := l.file
 	var requests sync.WaitGroup
 	for next := int64(0); next < f.blockCount(); {
-		err := l.awaitTurn(ctx)
+		err := l.acquireSlots(ctx)
 		if err != nil {
 			return noObstacle, err
 		}
@@ -202,7 +205,8 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 	return met, cmp.Or(err, l.err)
 }
 
-// requestFrom uses a turn on the first missing blocks from one on, and returns the block after them.
+// requestFrom requests the first run of missing blocks at or after from, and returns the block after
+// it. It takes over the slots that acquireSlots took.
 func (l *loader) requestFrom(from int64, requests *sync.WaitGroup, progress func(int64)) (next int64) {
 	f := l.file
 	f.mu.Lock()
@@ -231,13 +235,13 @@ func (l *loader) requestFrom(from int64, requests *sync.WaitGroup, progress func
 	return next
 }
 
-// awaitTurn returns with the slots of a background request, once the file and the disk have room for one.
-func (l *loader) awaitTurn(ctx context.Context) error {
+// acquireSlots returns with the slots of a background request, once the file and the disk have room for one.
+func (l *loader) acquireSlots(ctx context.Context) error {
 	f, s := l.file, l.file.store
 	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil && f.disk().Trouble() == nil {
 		time.Sleep(reclaimInterval)
 	}
-	l.refused(f.disk().Trouble())
+	l.noteDiskError(f.disk().Trouble())
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests < s.opts.DownloadsPerFile })
 	err = cmp.Or(err, l.err)

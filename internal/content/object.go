@@ -57,7 +57,7 @@ func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
 func (o *Object) ready(ctx context.Context) (*Object, error) {
 	complete, err := o.WithChecksum(ctx)
 	if err == nil && o.cacheable {
-		err = o.Source.prove(ctx, o.Name)
+		err = o.Source.checkAccess(ctx, o.Name)
 	}
 	return complete, err
 }
@@ -88,7 +88,7 @@ func (o *Object) Pin(ctx context.Context) (*os.File, error) {
 	if file == nil {
 		return nil, nil
 	}
-	err := o.Source.prove(ctx, o.Name)
+	err := o.Source.checkAccess(ctx, o.Name)
 	if err != nil {
 		closeFile(file)
 		return nil, err

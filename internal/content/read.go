@@ -5,8 +5,13 @@ import (
 	"time"
 )
 
-// maxRead is the most that one Read may ask for, as it is in FUSE.
-const maxRead = 1 << 20
+const (
+	// maxRead is the most that one Read may ask for, as it is in FUSE.
+	maxRead = 1 << 20
+	// A read whose blocks are on their way does not look in the disk cache, which rarely has them. It does
+	// after lateDiskLook, since their request may be stuck behind a download or be short of buffers.
+	lateDiskLook = 50 * time.Millisecond
+)
 
 // Result is the bytes of one read, which may point into the store's buffers. It can be used again
 // after Release, so that a read allocates nothing.
@@ -114,6 +119,7 @@ type read struct {
 	result       *Result
 	stream       *stream
 	hit, inOrder bool
+	diskSkipped  bool // the file is cacheable, and this read has not looked in the disk cache
 }
 
 func (r *read) span() (first, last int64) {
@@ -133,6 +139,7 @@ func (r *read) run(ctx context.Context) error {
 	r.inOrder = r.stream.isSequential()
 	tryDisk := r.cacheable && r.diskMayHave()
 	r.mu.Unlock()
+	r.diskSkipped = r.cacheable && !tryDisk
 	if tryDisk {
 		r.hit = r.fromDisk()
 	}
@@ -166,7 +173,7 @@ func (r *read) afterDiskHit() {
 		return
 	}
 	r.mu.Lock()
-	r.load.startIfCalledFor(r.off)
+	r.load.startForRead(r.off)
 	r.ahead.fill(r.stream)
 	r.mu.Unlock()
 	r.save.sealIfComplete()
@@ -187,18 +194,69 @@ func (r *read) fromBlocks(ctx context.Context) error {
 		if r.Small() {
 			weight = r.blockCount()
 		}
-		err = r.store.waiting.Acquire(ctx, weight)
+		admitted := r.store.waiting.TryAcquire(weight)
+		if !admitted {
+			r.lookAtSkippedDisk()
+			if r.hit {
+				return nil
+			}
+			err = r.store.waiting.Acquire(ctx, weight)
+		}
 		if err != nil {
 			return err
 		}
 		defer r.store.waiting.Release(weight)
 		r.mu.Lock()
 	}
-	r.load.startIfCalledFor(r.off)
+	r.load.startForRead(r.off)
 	r.pin(first, last)
 	r.ahead.fill(r.stream)
 	r.mu.Unlock()
+	if r.hit || !r.diskSkipped {
+		return r.collect(ctx)
+	}
+	late := r.blocksAreLate(ctx)
+	if late {
+		r.lookAtSkippedDisk()
+	}
+	if r.hit {
+		r.unpinUnread()
+		return nil
+	}
 	return r.collect(ctx)
+}
+
+func (r *read) lookAtSkippedDisk() {
+	if r.diskSkipped {
+		r.diskSkipped, r.hit = false, r.fromDisk()
+	}
+}
+
+// blocksAreLate waits for the pinned blocks, and reports whether lateDiskLook has passed first.
+func (r *read) blocksAreLate(ctx context.Context) bool {
+	timer := time.NewTimer(lateDiskLook)
+	defer timer.Stop()
+	for _, b := range r.result.pinned {
+		select {
+		case <-b.ready:
+		case <-ctx.Done():
+			return false
+		case <-timer.C:
+			return true
+		}
+	}
+	return false
+}
+
+// unpinUnread gives up the blocks of a read that the disk cache has served instead.
+func (r *read) unpinUnread() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, b := range r.result.pinned {
+		r.blocks.unpin(b)
+	}
+	clear(r.result.pinned)
+	r.result.file, r.result.pinned = nil, r.result.pinned[:0]
 }
 
 // pin pins the blocks, and starts requests for those that are not on their way. It requires the file's lock.

@@ -71,10 +71,12 @@ func TestStalledDiskDoesNotStopReadsAndIsFilledLater(t *testing.T) {
 	got := make([]byte, o.Size)
 	err := o.ReadAt(t.Context(), got, 0)
 	close(resume)
-	if check(t, err); !bytes.Equal(got, stored.Bytes()) {
+	check(t, err)
+	if !bytes.Equal(got, stored.Bytes()) {
 		t.Error("wrong bytes were read past the disk")
 	}
-	if check(t, o.Load(t.Context(), func(int64) {})); o.Cached() != o.Size {
+	check(t, o.Load(t.Context(), func(int64) {}))
+	if o.Cached() != o.Size {
 		t.Errorf("%d of %d bytes are cached", o.Cached(), o.Size)
 	}
 }
@@ -114,7 +116,8 @@ func TestBlocksAroundASkippedOneAreStoredInTheirOwnPlaces(t *testing.T) {
 	close(resume)
 	awaitWrites(t, r.file)
 	got := make([]byte, 3*blockSize)
-	if check(t, o.ReadAt(t.Context(), got, 0)); !bytes.Equal(got, stored.Range(0, 3*blockSize)) {
+	check(t, o.ReadAt(t.Context(), got, 0))
+	if !bytes.Equal(got, stored.Range(0, 3*blockSize)) {
 		t.Error("a block was stored in another's place")
 	}
 }
@@ -125,10 +128,12 @@ func TestCachedBlocksAreServedRightAfterOthersFail(t *testing.T) {
 	check(t, o.ReadAt(t.Context(), got, 1<<20))
 	awaitWrites(t, o.Source.store.open(o))
 	server.SetFaults(func(gcstest.Request) gcstest.Fault { return gcstest.Unavailable })
-	if err := o.ReadAt(t.Context(), got, 4<<20); !errors.Is(err, bucket.ErrUnavailable) {
+	err := o.ReadAt(t.Context(), got, 4<<20)
+	if !errors.Is(err, bucket.ErrUnavailable) {
 		t.Fatalf("got %v in an outage", err)
 	}
-	if check(t, o.ReadAt(t.Context(), got, 1<<20)); !bytes.Equal(got, stored.Range(1<<20, blockSize)) {
+	check(t, o.ReadAt(t.Context(), got, 1<<20))
+	if !bytes.Equal(got, stored.Range(1<<20, blockSize)) {
 		t.Error("wrong bytes")
 	}
 }
@@ -140,7 +145,8 @@ func TestStrayRereadDoesNotFetchANeighboursPartAgain(t *testing.T) {
 	check(t, o.ReadAt(t.Context(), half, o.Size/2))
 	check(t, o.ReadAt(t.Context(), half, 0))
 	check(t, o.ReadAt(t.Context(), half[:blockSize], o.Size/2))
-	if s := server.Settle(); s.Downloaded != o.Size+blockSize {
+	s := server.Settle()
+	if s.Downloaded != o.Size+blockSize {
 		t.Errorf("one block more than the file cost %v", s)
 	}
 }

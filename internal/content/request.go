@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	// claimPatience is how long a block that another process has claimed is waited for.
-	claimPatience = 3 * time.Second
-	claimPoll     = 4 * time.Millisecond
-	impatientFor  = 10 * time.Second
+	// maxClaimWait is how long a block that another process has claimed is waited for.
+	maxClaimWait    = 3 * time.Second
+	claimPoll       = 4 * time.Millisecond
+	ignoreClaimsFor = 10 * time.Second
 )
 
 // priority says which download slots a request holds.
@@ -116,21 +116,21 @@ func (r *request) awaited() bool {
 }
 
 // pauseForClaim pauses while another process downloads, and reports whether to go on waiting.
-func (r *request) pauseForClaim() (patient bool) {
+func (r *request) pauseForClaim() (keepWaiting bool) {
 	now := time.Now()
 	if r.waitingSince.IsZero() {
 		r.waitingSince = now
 	}
 	r.mu.Lock()
-	if now.Sub(r.waitingSince) > claimPatience { // it may be stopped
-		r.save.impatientUntil = now.Add(impatientFor)
+	if now.Sub(r.waitingSince) > maxClaimWait { // it may be stopped
+		r.save.ignoreClaimsUntil = now.Add(ignoreClaimsFor)
 	}
-	patient = now.After(r.save.impatientUntil)
+	keepWaiting = now.After(r.save.ignoreClaimsUntil)
 	r.mu.Unlock()
-	if patient {
+	if keepWaiting {
 		time.Sleep(claimPoll)
 	}
-	return patient && r.ctx.Err() == nil
+	return keepWaiting && r.ctx.Err() == nil
 }
 
 // fromOrigin passes read the pending blocks before end: from the local copy if there is one, and
@@ -143,7 +143,8 @@ func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 	r.mu.Lock()
 	local := r.load.local
 	r.mu.Unlock()
-	if want := byteRange(); local != nil {
+	if local != nil {
+		want := byteRange()
 		err := read(io.NewSectionReader(local, want.Offset, want.Length))
 		if err == nil {
 			return nil

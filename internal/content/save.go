@@ -21,8 +21,8 @@ type saver struct {
 
 	// Guarded by the file's lock.
 	queued int // batches
-	// impatientUntil is set when another process has held a block for too long.
-	impatientUntil time.Time
+	// ignoreClaimsUntil is set when another process has held a block for too long.
+	ignoreClaimsUntil time.Time
 }
 
 // batch is adjacent blocks that go to the disk cache in one write. It grows while it waits for its
@@ -46,7 +46,7 @@ func (s *saver) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum ui
 	hasRoom := f.store.behind.enter(f.ctx, 1)
 	if !hasRoom {
 		claim.Release(b.index, 1)
-		s.leaveGap(b)
+		s.skipStoring(b)
 		return last
 	}
 	f.mu.Lock()
@@ -63,8 +63,8 @@ func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
 	f := s.file
 	hasRoom := f.store.behind.enter(f.ctx, int64(len(blocks)))
 	if !hasRoom {
-		s.giveUp(claim)
-		s.leaveGap(blocks...)
+		s.releaseClaim(claim)
+		s.skipStoring(blocks...)
 		return
 	}
 	f.mu.Lock()
@@ -72,8 +72,8 @@ func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
 	s.queue(&batch{blocks: blocks}, func(data [][]byte) error { return claim.Write(data...) })
 }
 
-// giveUp ends a claim, which may be nil, with nothing stored. That changes the disk, which may hang.
-func (s *saver) giveUp(claim *diskcache.SmallClaim) {
+// releaseClaim ends a claim, which may be nil, with nothing stored. That changes the disk, which may hang.
+func (s *saver) releaseClaim(claim *diskcache.SmallClaim) {
 	if claim == nil {
 		return
 	}
@@ -85,7 +85,7 @@ func (s *saver) giveUp(claim *diskcache.SmallClaim) {
 	s.file.disk().Write(func() { <-released })
 }
 
-func (s *saver) leaveGap(blocks ...*block) {
+func (s *saver) skipStoring(blocks ...*block) {
 	f := s.file
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -114,7 +114,7 @@ func (s *saver) write(next *batch, write func(data [][]byte) error) {
 	returned := f.disk().WatchChange()
 	err := write(data)
 	returned()
-	f.load.refused(err)
+	f.load.noteDiskError(err)
 	s.sealIfComplete()
 	f.mu.Lock()
 	for _, b := range next.blocks {

@@ -37,7 +37,7 @@ func (r *request) fetchSmall() error {
 	parts, err := r.fillSmall(entry.content)
 	entry.content.release()
 	if err != nil {
-		r.save.giveUp(entry.claim)
+		r.save.releaseClaim(entry.claim)
 		return err
 	}
 	blocks := r.pending
@@ -88,12 +88,12 @@ func (r *request) findSmall() smallEntry {
 			entry.err = diskcache.ErrOut
 		}
 		if errors.Is(entry.err, diskcache.ErrBusy) {
-			patient := r.pauseForClaim()
-			if patient {
+			keepWaiting := r.pauseForClaim()
+			if keepWaiting {
 				continue
 			}
 		}
-		r.load.refused(entry.err)
+		r.load.noteDiskError(entry.err)
 		return entry
 	}
 }

@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	// keptChecksums is how many checksums that listings lacked, at least, a Source remembers.
+	// A Source remembers between keptChecksums and twice as many of the checksums that listings lacked.
 	keptChecksums = 1 << 17
-	// provePatience is how long a reader waits for another's proof before it sends its own.
-	provePatience = 200 * time.Millisecond
+	// maxAccessCheckWait is how long a reader waits for another's access check before it sends its own.
+	maxAccessCheckWait = 200 * time.Millisecond
 )
 
 // Source is a bucket that content is read from. Use it in place of the bucket that it wraps, so
@@ -26,14 +26,14 @@ type Source struct {
 	endpoint, name string
 	// A listing does not prove the right to read, and the disk cache may hold what other credentials
 	// fetched. So nothing is served from it before this mount has been allowed a Stat.
-	proven    atomic.Bool
-	proving   chan struct{} // holds a value while a Stat is under way for that
-	checksums checksums
+	proven         atomic.Bool
+	checkingAccess chan struct{} // holds a value while checkAccess has a Stat under way
+	checksums      checksums
 }
 
 // Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
 func (s *Store) Source(endpoint, name string, b bucket.Bucket) *Source {
-	return &Source{Bucket: b, store: s, endpoint: endpoint, name: name, proving: make(chan struct{}, 1)}
+	return &Source{Bucket: b, store: s, endpoint: endpoint, name: name, checkingAccess: make(chan struct{}, 1)}
 }
 
 // Stat implements bucket.Bucket.
@@ -45,14 +45,15 @@ func (src *Source) Stat(ctx context.Context, name string) (*bucket.Object, error
 	return o, err
 }
 
-func (src *Source) prove(ctx context.Context, name string) error {
+// checkAccess sends a Stat, unless one has succeeded before.
+func (src *Source) checkAccess(ctx context.Context, name string) error {
 	if src.proven.Load() {
 		return nil
 	}
 	select {
-	case src.proving <- struct{}{}:
-		defer func() { <-src.proving }()
-	case <-time.After(provePatience):
+	case src.checkingAccess <- struct{}{}:
+		defer func() { <-src.checkingAccess }()
+	case <-time.After(maxAccessCheckWait):
 	case <-ctx.Done():
 		return ctx.Err()
 	}
@@ -74,7 +75,8 @@ func (o *Object) WithChecksum(ctx context.Context) (*Object, error) {
 		return o, nil
 	}
 	src := o.Source
-	if again := src.Object(o.Name, o.Version); !again.checksumUnknown {
+	again := src.Object(o.Name, o.Version)
+	if !again.checksumUnknown {
 		return again, nil
 	}
 	live, err := src.Stat(ctx, o.Name)

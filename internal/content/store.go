@@ -6,7 +6,9 @@
 //
 // Calls to the disk cache have a deadline, except its writes, which only their own queue waits for.
 //
-// Locks, in order: a table shard, a file, the pool. None is held across I/O.
+// Locks, in order: a tableShard, file.mu, and then one of pool.mu, Store.startMu and the lock on a
+// diskcache.Object's segments. checksums.mu is held alone. None is held across a request, a call to
+// the disk or OnDamage.
 package content
 
 import (
@@ -27,8 +29,8 @@ import (
 const (
 	blockSize  = diskcache.BlockSize
 	maxWriters = 16
-	// closePatience bounds how long an unmount waits for downloaded data to reach the cache.
-	closePatience = 10 * time.Second
+	// maxCloseWait bounds how long an unmount waits for downloaded data to reach the cache.
+	maxCloseWait = 10 * time.Second
 )
 
 // Options configures a Store.
@@ -100,9 +102,9 @@ func (s *Store) Close() {
 	s.startMu.Lock()
 	s.stop()
 	s.startMu.Unlock()
-	patience := closePatience
+	maxWait := maxCloseWait
 	if s.opts.Disk != nil && s.opts.Disk.Trouble() != nil {
-		patience = 0
+		maxWait = 0
 	}
 	done := make(chan struct{})
 	go func() {
@@ -115,7 +117,7 @@ func (s *Store) Close() {
 	}()
 	select {
 	case <-done:
-	case <-time.After(patience):
+	case <-time.After(maxWait):
 	}
 }
 

@@ -11,12 +11,12 @@ import (
 )
 
 // The kernel swallows the error of a read that it made ahead, and repeats a read that failed. So a
-// failure lasts for a moment: otherwise damage would go unreported, and an outage be waited out twice.
+// failure is repeated to readers for a moment: otherwise damage would go unreported, and an outage be waited out twice.
 const (
-	outageLasts = 250 * time.Millisecond
-	damageLasts = time.Second
-	// damageAwaitsRead is how long damage lasts if no reader has been told of it yet.
-	damageAwaitsRead = 10 * time.Second
+	outageErrorTime = 250 * time.Millisecond
+	damageErrorTime = time.Second
+	// unreportedDamageTime is how long a checksum failure is kept if no reader has been told of it yet.
+	unreportedDamageTime = 10 * time.Second
 )
 
 // checker verifies one file's downloads, and remembers its last failure.
@@ -47,7 +47,7 @@ func (c *checker) damaged() bool { return c.failing() && errors.Is(c.failure, bu
 
 func (c *checker) noteFailure(err error) {
 	if errors.Is(err, bucket.ErrUnavailable) && !c.failing() {
-		c.failure, c.failUntil = err, time.Now().Add(outageLasts)
+		c.failure, c.failUntil = err, time.Now().Add(outageErrorTime)
 	}
 }
 
@@ -56,7 +56,7 @@ func (c *checker) report(inMemory bool) error {
 	if !c.failing() || inMemory && !c.damaged() {
 		return nil
 	}
-	if soon := time.Now().Add(damageLasts); soon.Before(c.failUntil) {
+	if soon := time.Now().Add(damageErrorTime); soon.Before(c.failUntil) {
 		c.failUntil = soon
 	}
 	return c.failure
@@ -109,7 +109,7 @@ func (c *checker) dropDamaged() error {
 	c.damages.Add(1)
 	hadReaders := c.anyServed.Swap(false)
 	if hadReaders {
-		c.failure, c.failUntil = err, time.Now().Add(damageAwaitsRead)
+		c.failure, c.failUntil = err, time.Now().Add(unreportedDamageTime)
 	}
 	c.sum = runningSum{}
 	f.blocks.hideAll()
