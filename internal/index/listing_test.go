@@ -56,7 +56,8 @@ func TestReaderThatStopsEarlyDoesNotFetchTheWholeDirectory(t *testing.T) {
 		_, err = l.From(w.Context(), bucket.MaxPage/2)
 		w.ok(err)
 		w.sent(1) // the next page, before it is needed
-		if _, done := l.Progress(); done {
+		_, done := l.Progress()
+		if done {
 			w.Error("the listing has ended")
 		}
 	})

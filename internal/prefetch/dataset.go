@@ -34,13 +34,13 @@ type tally struct {
 	busiest    int // the most reads under one of those
 }
 
-// count records a read in dir, and loads the highest tree that is being consumed. It requires w.mu.
+// count records a read in dir, and loads the highest tree that seems to be a data set. It requires w.mu.
 func (w *Watcher) count(dir string) {
 	if len(w.tallies) > maxDirs {
 		clear(w.tallies)
 	}
 	var child *tally
-	consumed, found := "", false
+	dataset, found := "", false
 	for ; ; dir, _ = format.SplitDir(dir) {
 		if w.loads[dir] != nil {
 			return
@@ -51,8 +51,8 @@ func (w *Watcher) count(dir string) {
 			w.tallies[strings.Clone(dir)] = t
 		}
 		t.add(child)
-		if w.consumed(dir, t) {
-			consumed, found = dir, true
+		if w.isDataset(dir, t) {
+			dataset, found = dir, true
 		}
 		child = t
 		if len(dir) <= len(w.root.Dir) {
@@ -60,7 +60,7 @@ func (w *Watcher) count(dir string) {
 		}
 	}
 	if found {
-		w.load(consumed)
+		w.load(dataset)
 	}
 }
 
@@ -76,8 +76,9 @@ func (t *tally) add(child *tally) {
 	}
 }
 
-// consumed wants reads to be spread over a tree, so that one busy directory does not bring its neighbours in.
-func (w *Watcher) consumed(dir string, t *tally) bool {
+// isDataset reports whether the whole tree under dir seems to be being read. The reads must be spread
+// over it, so that one busy directory does not bring its neighbours in.
+func (w *Watcher) isDataset(dir string, t *tally) bool {
 	if t.own >= datasetReads {
 		return true
 	}

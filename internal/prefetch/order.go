@@ -8,8 +8,8 @@ import (
 )
 
 const (
-	// inodeEvidence files must have been read by rising inode number before a directory is sorted by it.
-	inodeEvidence = 3
+	// minInodeStreak files must have been read by rising inode number before a directory is sorted by it.
+	minInodeStreak = 3
 	// maxSorted bounds the directory that is.
 	maxSorted = 100_000
 )

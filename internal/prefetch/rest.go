@@ -10,48 +10,48 @@ import (
 )
 
 const (
-	// The rest of a directory is fetched once readToRest times as much has been downloaded from it, in
+	// The rest of a directory is fetched once restRatio times as much has been downloaded from it, in
 	// files and in bytes. That bounds the waste, and leaves alone a job that reads every other file.
-	readToRest = 3
-	// restEvidence files must have been downloaded first, however small the directory.
-	restEvidence = 32
+	restRatio = 3
+	// minRestFiles files must have been downloaded first, however small the directory.
+	minRestFiles = 32
 )
 
-// consumption is the small files that have been downloaded from a directory, in no order.
-type consumption struct {
+// downloaded counts the small files of a directory that were read out of order and missed the cache.
+type downloaded struct {
 	files, bytes int64
 	due          int64 // the count of files at which to look at the directory again
 }
 
-// consume records such a file, and reports whether its directory is due for a look. It requires w.mu.
-func (w *Watcher) consume(dir string, size int64) (read consumption, due bool) {
-	c := w.consumptions[dir]
+// countDownload records such a file, and reports whether its directory is due for a look. It requires w.mu.
+func (w *Watcher) countDownload(dir string, size int64) (read downloaded, due bool) {
+	c := w.downloads[dir]
 	if c == nil {
-		if len(w.consumptions) == maxDirs {
-			clear(w.consumptions)
+		if len(w.downloads) == maxDirs {
+			clear(w.downloads)
 		}
-		c = &consumption{due: restEvidence}
-		w.consumptions[strings.Clone(dir)] = c
+		c = &downloaded{due: minRestFiles}
+		w.downloads[strings.Clone(dir)] = c
 	}
 	c.files, c.bytes = c.files+1, c.bytes+size
 	return *c, c.files == c.due
 }
 
 // loadRestIfRead loads the files of a directory that has mostly been read, as far as the cache has free room.
-func (w *Watcher) loadRestIfRead(dir string, read consumption) {
+func (w *Watcher) loadRestIfRead(dir string, read downloaded) {
 	entries, whole := w.root.Tree.Files(dir, math.MaxInt)
 	var bytes int64
 	for i := range entries {
 		bytes += entries[i].Size
 	}
-	enough := func(all int64) int64 { return all - all/(readToRest+1) }
+	enough := func(all int64) int64 { return all - all/(restRatio+1) }
 	if whole && read.files >= enough(int64(len(entries))) && read.bytes >= enough(bytes) {
 		w.loadRest(dir, entries)
 		return
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if c := w.consumptions[dir]; c != nil {
+	if c := w.downloads[dir]; c != nil {
 		c.due = max(enough(int64(len(entries))), c.files+c.files/16)
 	}
 }

@@ -9,23 +9,24 @@ import (
 )
 
 const (
-	// siblingEvidence files must have been read to their end, in order, before the next are fetched.
-	siblingEvidence = 2
-	maxSiblings     = 64
-	maxStreak       = siblingEvidence + maxSiblings/2
-	siblingBytes    = 64 << 20
-	// siblingHead is as much of a large file as hides the start of its own read-ahead.
+	// minSiblingStreak files must have been read to their end, in order, before the next are fetched.
+	minSiblingStreak = 2
+	maxSiblings      = 64
+	maxStreak        = minSiblingStreak + maxSiblings/2
+	siblingBytes     = 64 << 20
+	// siblingHead is how much of a large file is fetched: enough to last until its own read-ahead starts.
 	siblingHead = 8 << 20
-	// disorder is how far threads that share a list of files get ahead of each other.
-	disorder = 16
+	// maxOutOfOrder is how far threads that share a list of files get ahead of each other.
+	maxOutOfOrder = 16
 )
 
 // run is reads that go through a directory in some order.
 type run struct {
 	order            order
 	last, frontier   string // the furthest names read and fetched
-	streak, finished int
-	onDisk, atEnd    bool
+	streak, finished int    // files begun in order, and how many of those were read to their end
+	onDisk           bool   // the disk cache had the last file that was finished
+	atEnd            bool   // no file follows last
 
 	// firstInodes holds the inode numbers of the first files read, for as long as those have risen.
 	firstInodes []uint64
@@ -59,7 +60,7 @@ func (w *Watcher) follow(dir string, e *index.Entry) []index.Entry {
 	r.advance(e.Name, w.lastRun)
 	w.lastRun = r
 
-	window := min(2*(min(r.streak-1, r.finished)-siblingEvidence+1), maxSiblings)
+	window := min(2*(min(r.streak-1, r.finished)-minSiblingStreak+1), maxSiblings)
 	next := r.order.following(r.last, max(window, 1))
 	r.atEnd = len(next) == 0
 	if r.atEnd {
@@ -93,8 +94,8 @@ func (w *Watcher) chooseOrder(r *run, dir string, e *index.Entry) {
 		return
 	}
 	r.firstInodes = append(r.firstInodes, inode)
-	goesOn := count == 0 && w.lastRun != nil && w.lastRun.atEnd && w.lastByInode
-	if count+1 < inodeEvidence && !goesOn {
+	continuesLastDir := count == 0 && w.lastRun != nil && w.lastRun.atEnd && w.lastByInode
+	if count+1 < minInodeStreak && !continuesLastDir {
 		return
 	}
 	r.firstInodes = nil
@@ -116,7 +117,7 @@ func (r *run) advance(name string, previous *run) {
 	case skipped == 0 && r.last == "" && previous != nil && previous.atEnd:
 		r.last, r.streak, r.finished, r.onDisk = name, previous.streak+1, previous.finished, previous.onDisk
 	case skipped >= 0 && r.last != "":
-		r.last, r.streak = name, max(r.streak+1-skipped, -disorder)
+		r.last, r.streak = name, max(r.streak+1-skipped, -maxOutOfOrder)
 	case r.distance(name, r.last) >= 0:
 		r.streak += 2
 	default:
@@ -130,11 +131,12 @@ func (r *run) distance(from, to string) int {
 	if !r.order.before(from, to) {
 		return -1
 	}
-	return slices.IndexFunc(r.order.following(from, disorder), func(e index.Entry) bool { return e.Name == to })
+	return slices.IndexFunc(r.order.following(from, maxOutOfOrder), func(e index.Entry) bool { return e.Name == to })
 }
 
-// retreat takes w.mu, and makes the next read try again from the file after last, for which there was no room.
-func (w *Watcher) retreat(dir, last string) {
+// rewind is called when there was no room to fetch the file after last, and makes the next read try
+// that file again. It takes w.mu.
+func (w *Watcher) rewind(dir, last string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if r := w.runs[dir]; r != nil && r.order.before(last, r.frontier) {

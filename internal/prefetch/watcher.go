@@ -1,7 +1,8 @@
 // Package prefetch fetches files before they are opened, when reads show that they will be.
 // It changes only what is cached, never what a user sees.
 //
-// Locks, in order: Watcher.mu, then the index's. Neither is held across a request.
+// Locks, in order: Watcher.mu, then index.Cache's. Watcher.mu is never held across a request, a call
+// into content, Options.Fits or Options.Room.
 package prefetch
 
 import (
@@ -38,20 +39,20 @@ type Watcher struct {
 
 	restSlots *semaphore.Weighted
 
-	mu           sync.Mutex
-	runs         map[string]*run
-	lastRun      *run
-	lastByInode  bool // the last directory whose order was tried is being read in that of inode numbers
-	consumptions map[string]*consumption
-	tallies      map[string]*tally
-	loads        map[string]context.CancelFunc // by the tree that is, or was, being loaded
+	mu          sync.Mutex
+	runs        map[string]*run
+	lastRun     *run
+	lastByInode bool // the last directory whose order was tried is being read in that of inode numbers
+	downloads   map[string]*downloaded
+	tallies     map[string]*tally
+	loads       map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
 
 // NewWatcher returns a Watcher whose downloads end with ctx.
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 	return &Watcher{
 		ctx: ctx, opts: opts, root: root, restSlots: semaphore.NewWeighted(int64(opts.Loads)),
-		runs: map[string]*run{}, consumptions: map[string]*consumption{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
+		runs: map[string]*run{}, downloads: map[string]*downloaded{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
 	}
 }
 
@@ -70,7 +71,7 @@ func (w *Watcher) Began(dir string, file *index.Entry) {
 	for i := range next {
 		started := Object(w.root.Source, dir, &next[i]).Prefetch(siblingHead)
 		if !started {
-			w.retreat(dir, last)
+			w.rewind(dir, last)
 			return
 		}
 		last = next[i].Name
@@ -87,8 +88,8 @@ func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 	}
 	r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
 	// Of a large file, only the end may have been read.
-	if w.opts.Room != nil && !fromDisk && r.streak <= siblingEvidence && o.Cacheable() && o.Small() {
-		read, due := w.consume(dir, o.Size)
+	if w.opts.Room != nil && !fromDisk && r.streak <= minSiblingStreak && o.Cacheable() && o.Small() {
+		read, due := w.countDownload(dir, o.Size)
 		if due {
 			go w.loadRestIfRead(dir, read)
 		}
