@@ -1,5 +1,7 @@
-// Command soak runs 64 readers and writers on three mounts that share one small cache, while the
-// bucket fails one request in twenty. It verifies every byte, and fails if a mount keeps growing.
+// Command soak runs 64 readers and writers on three supervised mounts that share one small cache. Meanwhile
+// the bucket fails one request in twenty, the network is cut, the cache disk freezes and fails, and two of
+// the mounts have their servers killed. It verifies every byte, and fails if a mount keeps growing.
+// It needs root, a loop device and mkfs.ext4.
 package main
 
 import (
@@ -29,7 +31,7 @@ const (
 	samples          = 30
 )
 
-// mountFlags gives each mount a different way to read.
+// mountFlags gives each mount a different way to read. The last keeps its server, so that a leak would show.
 var mountFlags = [][]string{
 	{"-o", "ro", "--kernel-read-path=passthrough"},
 	{"--file-cache-eviction=epoch", "--kernel-list-cache-ttl-secs=5"},
@@ -37,19 +39,27 @@ var mountFlags = [][]string{
 }
 
 func main() {
-	if len(os.Args) > 1 && os.Args[1] == "cistern" {
-		os.Exit(cli.Main(os.Args[1:], mount.Hooks{}))
+	if os.Args[0] == "cistern" {
+		os.Exit(cli.Main(os.Args, mount.Hooks{}))
 	}
 	duration := flag.Duration("duration", 20*time.Minute, "how long to run")
 	seed := flag.Uint64("seed", 1, "of the operations and the faults")
+	kills := flag.Int("kills", 200, "how often a server is killed")
 	flag.Parse()
-	if err := run(*duration, *seed); err != nil {
+	err := run(plan{*duration, *seed, *kills})
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "soak:", err)
 		os.Exit(1)
 	}
 }
 
-func run(duration time.Duration, seed uint64) error {
+type plan struct {
+	duration time.Duration
+	seed     uint64
+	kills    int
+}
+
+func run(p plan) error {
 	server, err := gcstest.Start()
 	if err != nil {
 		return err
@@ -60,20 +70,26 @@ func run(duration time.Duration, seed uint64) error {
 	if err != nil {
 		return err
 	}
-	w := newWorld(server.Bucket("data"), filepath.Join(dir, "cache"))
+	w := newWorld(server, filepath.Join(dir, "cache"))
+	w.disk, err = mounttest.NewDisk(w.cache, 4*cacheMiB)
+	if err != nil {
+		return err
+	}
+	defer w.disk.Close()
 	for i, flags := range mountFlags {
 		point := filepath.Join(dir, fmt.Sprint("mnt", i))
-		args := append([]string{"cistern", "--foreground", "--anonymous-access", "--custom-endpoint=" + server.Endpoint, "--temp-dir=" + dir,
+		args := append([]string{"cistern", "--foreground", "--supervise", "--anonymous-access", "--custom-endpoint=" + server.Endpoint, "--temp-dir=" + dir,
 			"--cache-dir=" + w.cache, fmt.Sprint("--file-cache-max-size-mb=", cacheMiB), w.bucket.Name, point}, flags...)
-		m, err := mounttest.Start(exec.Command("/proc/self/exe", args...), point, server.Host)
+		m, err := mounttest.Start(&exec.Cmd{Path: "/proc/self/exe", Args: args}, point, server.Host)
 		if err != nil {
 			return err
 		}
-		defer m.Kill()
+		defer m.Unmount() //nolint:errcheck // after a failure; a clean run has unmounted already
 		w.mounts = append(w.mounts, m)
 	}
-	server.SetFaults(faults(seed))
-	if err := w.soak(duration, seed); err != nil {
+	server.SetFaults(faults(p.seed))
+	err = w.soak(p)
+	if err != nil {
 		return fmt.Errorf("%w; the logs are in %s", err, dir)
 	}
 	for _, m := range w.mounts {
@@ -81,11 +97,13 @@ func run(duration time.Duration, seed uint64) error {
 	}
 	if err == nil {
 		fmt.Printf("passed: %d operations, %.1f GiB verified, %d requests\n", w.operations.Load(), float64(w.verified.Load())/(1<<30), server.Take().Requests())
+		fmt.Println(&w.troubles)
 	}
-	return errors.Join(err, os.RemoveAll(dir))
+	return errors.Join(err, w.disk.Close(), os.RemoveAll(dir))
 }
 
-func (w *world) soak(duration time.Duration, seed uint64) error {
+func (w *world) soak(p plan) error {
+	duration, seed := p.duration, p.seed
 	timed, cancel := context.WithTimeout(context.Background(), duration)
 	defer cancel()
 	group, ctx := errgroup.WithContext(timed)
@@ -97,6 +115,8 @@ func (w *world) soak(duration time.Duration, seed uint64) error {
 		}
 		group.Go(func() error { return w.repeat(ctx, operation) })
 	}
+	group.Go(func() error { return w.killServers(ctx, p) })
+	group.Go(func() error { return w.breakThings(ctx) })
 	var history []usage
 	for tick := time.Tick(duration / samples); ctx.Err() == nil; {
 		select {

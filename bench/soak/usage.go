@@ -26,8 +26,10 @@ func (u usage) String() (text string) {
 func (w *world) usage() usage {
 	var memory, goroutines, descriptors float64
 	for _, m := range w.mounts {
-		u := m.Usage()
-		memory, goroutines, descriptors = memory+u.MiB, goroutines+countGoroutines(m), descriptors+float64(u.Descriptors)
+		supervisor, server := m.Usage(), mounttest.UsageOf(m.Server())
+		memory += supervisor.MiB + supervisor.FileMiB + server.MiB
+		descriptors += float64(supervisor.Descriptors + server.Descriptors)
+		goroutines += countGoroutines(m)
 	}
 	return usage{memory, goroutines, descriptors, float64(mounttest.DiskUse(w.cache)) / (1 << 20)}
 }

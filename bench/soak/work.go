@@ -5,11 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"math/rand/v2"
 	"os"
 	"path"
-	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -27,16 +25,20 @@ const (
 
 // world is a data set of several times the cache's size, and the mounts that show it.
 type world struct {
+	server       *gcstest.Server
+	disk         *mounttest.Disk
 	bucket       *gcstest.Bucket
 	cache        string
 	small, large []*gcstest.Object
 	mounts       []*mounttest.Process
 
 	operations, verified atomic.Int64
+	troubles             troubles
 }
 
-func newWorld(b *gcstest.Bucket, cache string) *world {
-	w := &world{bucket: b, cache: cache}
+func newWorld(server *gcstest.Server, cache string) *world {
+	b := server.Bucket("data")
+	w := &world{server: server, bucket: b, cache: cache}
 	for i := range int64(20 * filesPerDir) {
 		w.small = append(w.small, b.PutSynthetic(fmt.Sprintf("%s%02d/%04d", smallDir, i/filesPerDir, i), 1+i*i%(128<<10)))
 	}
@@ -51,7 +53,9 @@ func (w *world) repeat(ctx context.Context, operation func() error) error {
 	for ctx.Err() == nil {
 		watchdog := time.AfterFunc(hangAfter, func() {
 			for _, m := range w.mounts {
-				m.Signal(syscall.SIGQUIT) // for the stacks, and to free the callers
+				if pid := m.Server(); pid != 0 {
+					_ = syscall.Kill(pid, syscall.SIGQUIT) // for the stacks
+				}
 			}
 		})
 		err := operation()
@@ -104,9 +108,9 @@ func (r *reader) step() error {
 		}
 		return err
 	case draw < 95:
-		return r.readSpan(m, 1+r.random.Int64N(512<<10))
+		return r.readLarge(m, 1+r.random.Int64N(512<<10))
 	default:
-		return r.readSpan(m, 24<<20)
+		return r.readLarge(m, 24<<20)
 	}
 }
 
@@ -118,6 +122,18 @@ func (r *reader) readSmall(m *mounttest.Process, objects []*gcstest.Object) erro
 		}
 	}
 	return nil
+}
+
+// readLarge allows for the one error that a reader may get: the kernel reads a file in passthrough
+// from the cache disk itself, so that disk's failure reaches a descriptor that is open.
+func (r *reader) readLarge(m *mounttest.Process, length int64) error {
+	overlapped := r.troubles.diskFailures.watch()
+	err := r.readSpan(m, length)
+	if errors.Is(err, syscall.EIO) && m == r.mounts[0] && overlapped() {
+		r.troubles.failedPassthrough.Add(1)
+		return nil
+	}
+	return err
 }
 
 func (r *reader) readSpan(m *mounttest.Process, length int64) error {
@@ -141,83 +157,4 @@ func (r *reader) readSpan(m *mounttest.Process, length int64) error {
 		}
 	}
 	return nil
-}
-
-// writer owns a few names on one writable mount, and knows what each must hold.
-type writer struct {
-	*world
-	random *rand.Rand
-	mount  *mounttest.Process
-	names  []string
-	files  map[string][]byte
-}
-
-func (w *world) newWriter(id int, random *rand.Rand) *writer {
-	wr := &writer{world: w, random: random, mount: w.mounts[1+id%2], files: map[string][]byte{}}
-	for i := range 4 {
-		wr.names = append(wr.names, fmt.Sprintf("out/%d/%d", id, i))
-	}
-	w.bucket.Put(path.Dir(wr.names[0])+"/", nil)
-	return wr
-}
-
-func (w *writer) content() []byte {
-	size := 1 + w.random.Int64N(pick(w.random, []int64{100, 100, 64 << 10, 64 << 10, 64 << 10, 1 << 20, 3 << 20}))
-	if w.random.IntN(200) == 0 {
-		size = 40 << 20 // enough to be streamed, and in parallel
-	}
-	source := w.large[len(w.large)-1]
-	return source.Range(w.random.Int64N(source.Size-size), size)
-}
-
-func (w *writer) step() (err error) {
-	name, other := pick(w.random, w.names), pick(w.random, w.names)
-	old, exists := w.files[name]
-	switch draw := w.random.IntN(10); {
-	case !exists || draw < 3:
-		w.files[name] = w.content()
-		err = os.WriteFile(w.mount.Path(name), w.files[name], 0o644)
-	case draw < 5:
-		err = w.writeAt(name, len(old))
-	case draw < 7:
-		err = w.writeAt(name, w.random.IntN(len(old)))
-	case draw < 9 && name != other:
-		delete(w.files, name)
-		w.files[other], err = old, os.Rename(w.mount.Path(name), w.mount.Path(other))
-	default:
-		delete(w.files, name)
-		err = os.Remove(w.mount.Path(name))
-	}
-	if err != nil {
-		return err
-	}
-	return errors.Join(w.verify(name), w.verify(other))
-}
-
-func (w *writer) writeAt(name string, off int) error {
-	old, data := w.files[name], w.content()
-	w.files[name] = slices.Concat(old[:off], data, old[min(off+len(data), len(old)):])
-	file, err := os.OpenFile(w.mount.Path(name), os.O_WRONLY, 0)
-	if err != nil {
-		return err
-	}
-	_, err = file.WriteAt(data, int64(off))
-	return errors.Join(err, file.Close())
-}
-
-// verify compares both the bucket and the mount with what was acknowledged.
-func (w *writer) verify(name string) error {
-	want, exists := w.files[name]
-	stored := w.bucket.Get(name)
-	if exists != (stored != nil) {
-		return fmt.Errorf("%s is in the bucket: %t, and should be: %t", name, stored != nil, exists)
-	}
-	if !exists {
-		if _, err := os.Stat(w.mount.Path(name)); !errors.Is(err, fs.ErrNotExist) {
-			return errors.Join(fmt.Errorf("%s is still seen after its removal", name), err)
-		}
-		return nil
-	}
-	mounttest.DropPages(w.mount.Path(name))
-	return errors.Join(w.compare("the object "+name, stored.Bytes(), want), w.verifyFile(w.mount.Path(name), want))
 }

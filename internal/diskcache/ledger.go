@@ -62,7 +62,11 @@ type ledger struct {
 
 func openLedger(dir *os.File) (*ledger, error) {
 	path := filepath.Join(dir.Name(), ledgerName)
-	fd, err := unix.Openat(int(dir.Fd()), ledgerName, unix.O_RDWR|unix.O_CREAT|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0o600)
+	const flags = unix.O_RDWR | unix.O_NOFOLLOW | unix.O_CLOEXEC
+	fd, err := unix.Openat(int(dir.Fd()), ledgerName, flags, 0)
+	if errors.Is(err, unix.ENOENT) { // only then, since O_CREAT may wait for a frozen disk
+		fd, err = unix.Openat(int(dir.Fd()), ledgerName, flags|unix.O_CREAT, 0o600)
+	}
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}

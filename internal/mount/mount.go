@@ -195,14 +195,9 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles),
 		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	})
-	if !cfg.Mount.ReadOnly {
-		// A container that only reads may have no /tmp that it can write to.
-		err := m.spooler.Prepare()
-		if err != nil && cfg.Write.TempDir != filepath.Clean(os.TempDir()) && m.inherited() == nil {
-			return fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
-		} else if err != nil {
-			m.opts.Log.Warn("files cannot be written until --temp-dir can", "error", err)
-		}
+	err := m.prepareSpool()
+	if err != nil {
+		return err
 	}
 	buckets, err := m.connect(ctx)
 	if err != nil {
@@ -220,6 +215,25 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Log: m.opts.Log,
 	})
 	return err
+}
+
+func (m *Mount) prepareSpool() error {
+	if m.cfg.Mount.ReadOnly {
+		return nil
+	}
+	if m.inherited() != nil {
+		go m.clearDeadSpools()
+		return nil
+	}
+	err := m.spooler.Prepare()
+	switch {
+	case err == nil:
+	case m.cfg.Write.TempDir == filepath.Clean(os.TempDir()): // a container that only reads may have no /tmp that it can write to
+		m.opts.Log.Warn("files cannot be written until --temp-dir can", "error", err)
+	default:
+		return fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
+	}
+	return nil
 }
 
 func (m *Mount) listOnMount(ctx context.Context) error {

@@ -5,10 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/control"
 	"github.com/cistern-fs/cistern/internal/fusefs"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/upload"
 )
 
 // inherited returns the connection that an earlier server has left, or nil.
@@ -24,6 +26,16 @@ func (m *Mount) openJournal() (*namespace.Journal, error) {
 		return nil, nil
 	}
 	return namespace.OpenJournal(m.opts.Supervisor.Journal)
+}
+
+// clearDeadSpools looks twice, since the files of the server that has just died are too young to pass for orphans.
+func (m *Mount) clearDeadSpools() {
+	_ = m.spooler.Prepare()
+	select {
+	case <-m.ctx.Done():
+	case <-time.After(2 * upload.OrphanAge):
+		_ = m.spooler.Prepare()
+	}
 }
 
 // announce tells the supervisor, if there is one, that the mount works.
@@ -68,7 +80,7 @@ func (m *Mount) Upgrade(ctx context.Context, r control.UpgradeRequest) error {
 func (m *Mount) handOver() error {
 	err := m.ns.Files.CanHandOver()
 	if err != nil {
-		return errors.New("a file that is too large for --temp-dir is being written; upgrade once it has been closed")
+		return errors.New("a file is being copied, or is being written and is too large for --temp-dir; upgrade once it has been closed")
 	}
 	err = m.server.Drain()
 	if err != nil {

@@ -20,6 +20,8 @@ import (
 
 const (
 	patience = 45 * time.Second
+	// noFiles is a path under which a status has nothing to count.
+	noFiles = "no such directory"
 	// ticksPerSecond is USER_HZ, in which /proc counts time.
 	ticksPerSecond = 100
 )
@@ -104,7 +106,7 @@ func (p *Process) Signal(signal syscall.Signal) { _ = p.cmd.Process.Signal(signa
 
 // Server returns the process ID of a Cistern mount's server, or 0 if none answers.
 func (p *Process) Server() (pid int) {
-	_ = p.Control().Status(context.Background(), control.StatusRequest{}, func(s control.Status) { pid = s.PID })
+	_ = p.Control().Status(context.Background(), control.StatusRequest{Path: noFiles}, func(s control.Status) { pid = s.PID })
 	return pid
 }
 
@@ -161,13 +163,17 @@ func (p *Process) Kill() {
 // Usage is what a process takes.
 type Usage struct {
 	MiB, PeakMiB float64
+	FileMiB      float64 // in files that exist only in memory
 	CPU          time.Duration
 	Descriptors  int
 }
 
 // Usage returns zeros once the process has ended.
-func (p *Process) Usage() (u Usage) {
-	dir := fmt.Sprint("/proc/", p.cmd.Process.Pid)
+func (p *Process) Usage() Usage { return UsageOf(p.cmd.Process.Pid) }
+
+// UsageOf returns zeros for a process that has ended.
+func UsageOf(pid int) (u Usage) {
+	dir := fmt.Sprint("/proc/", pid)
 	status, _ := os.ReadFile(dir + "/status")
 	for label, field := range map[string]*float64{"VmRSS:": &u.MiB, "VmHWM:": &u.PeakMiB} {
 		_, rest, _ := strings.Cut(string(status), label)
@@ -182,6 +188,14 @@ func (p *Process) Usage() (u Usage) {
 	}
 	descriptors, _ := os.ReadDir(dir + "/fd")
 	u.Descriptors = len(descriptors)
+	for _, d := range descriptors {
+		path := dir + "/fd/" + d.Name()
+		if target, _ := os.Readlink(path); strings.HasPrefix(target, "/memfd:") {
+			var st unix.Stat_t
+			_ = unix.Stat(path, &st)
+			u.FileMiB += float64(st.Size) / (1 << 20)
+		}
+	}
 	return u
 }
 

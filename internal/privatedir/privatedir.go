@@ -33,11 +33,16 @@ func Open(shared, sub string) (*os.File, error) {
 }
 
 func openOwn(parent int, name, path string) (*os.File, error) {
-	if err := unix.Mkdirat(parent, name, 0o700); err != nil && !errors.Is(err, unix.EEXIST) {
-		return nil, &os.PathError{Op: "mkdir", Path: path, Err: err}
-	}
 	// O_PATH opens a symlink or another user's directory too, so that the refusal can say which it is.
-	fd, err := unix.Openat(parent, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	const flags = unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC
+	fd, err := unix.Openat(parent, name, flags, 0)
+	if errors.Is(err, unix.ENOENT) { // only then, since even a mkdir that fails waits for a frozen disk
+		err = unix.Mkdirat(parent, name, 0o700)
+		if err != nil && !errors.Is(err, unix.EEXIST) {
+			return nil, &os.PathError{Op: "mkdir", Path: path, Err: err}
+		}
+		fd, err = unix.Openat(parent, name, flags, 0)
+	}
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: path, Err: err}
 	}

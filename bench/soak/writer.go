@@ -1,0 +1,128 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"path"
+	"slices"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+// lateRequests is how long the requests of a dead server may still take to reach the bucket.
+const lateRequests = time.Second
+
+// writer owns a few names on one writable mount, and knows what each must hold.
+type writer struct {
+	*world
+	random *rand.Rand
+	mount  *mounttest.Process
+	names  []string
+	files  map[string][]byte
+}
+
+func (w *world) newWriter(id int, random *rand.Rand) *writer {
+	wr := &writer{world: w, random: random, mount: w.mounts[1+id%2], files: map[string][]byte{}}
+	for i := range 4 {
+		wr.names = append(wr.names, fmt.Sprintf("out/%d/%d", id, i))
+	}
+	w.bucket.Put(path.Dir(wr.names[0])+"/", nil)
+	return wr
+}
+
+func (w *writer) content() []byte {
+	size := 1 + w.random.Int64N(pick(w.random, []int64{100, 100, 64 << 10, 64 << 10, 64 << 10, 1 << 20, 3 << 20}))
+	if w.random.IntN(200) == 0 {
+		size = 40 << 20 // enough to be streamed, and in parallel
+	}
+	source := w.large[len(w.large)-1]
+	return source.Range(w.random.Int64N(source.Size-size), size)
+}
+
+func (w *writer) step() (err error) {
+	name, other := pick(w.random, w.names), pick(w.random, w.names)
+	old, exists := w.files[name]
+	before, killed := maps.Clone(w.files), w.troubles.kills[1].watch()
+	switch draw := w.random.IntN(10); {
+	case !exists || draw < 3:
+		w.files[name] = w.content()
+		err = os.WriteFile(w.mount.Path(name), w.files[name], 0o644)
+	case draw < 5:
+		err = w.writeAt(name, len(old))
+	case draw < 7:
+		err = w.writeAt(name, w.random.IntN(len(old)))
+	case draw < 9 && name != other:
+		delete(w.files, name)
+		w.files[other], err = old, os.Rename(w.mount.Path(name), w.mount.Path(other))
+	default:
+		delete(w.files, name)
+		err = os.Remove(w.mount.Path(name))
+	}
+	if err != nil && w.mount == w.mounts[1] && killed() {
+		err = w.recover(before)
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(w.verify(name), w.verify(other))
+}
+
+// recover follows a change that failed since its server was killed. It must have been made whole, or not at all.
+func (w *writer) recover(before map[string][]byte) error {
+	w.troubles.failedChanges.Add(1)
+	time.Sleep(lateRequests)
+	stored := map[string][]byte{}
+	for _, name := range w.names {
+		if o := w.bucket.Get(name); o != nil {
+			stored[name] = o.Bytes()
+		}
+	}
+	if !maps.EqualFunc(stored, before, bytes.Equal) && !maps.EqualFunc(stored, w.files, bytes.Equal) {
+		return fmt.Errorf("after a change that failed, %s holds neither what it did before nor what was wanted", path.Dir(w.names[0]))
+	}
+	w.files = stored
+	var err error
+	for range 3 { // the next server may be killed too
+		err = w.mount.Control().Invalidate(context.Background(), control.InvalidateRequest{Paths: w.names})
+		if err == nil {
+			break
+		}
+	}
+	return err
+}
+
+func (w *writer) writeAt(name string, off int) error {
+	old, data := w.files[name], w.content()
+	w.files[name] = slices.Concat(old[:off], data, old[min(off+len(data), len(old)):])
+	file, err := os.OpenFile(w.mount.Path(name), os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteAt(data, int64(off))
+	return errors.Join(err, file.Close())
+}
+
+// verify compares both the bucket and the mount with what was acknowledged.
+func (w *writer) verify(name string) error {
+	want, exists := w.files[name]
+	stored := w.bucket.Get(name)
+	if exists != (stored != nil) {
+		return fmt.Errorf("%s is in the bucket: %t, and should be: %t", name, stored != nil, exists)
+	}
+	if !exists {
+		if _, err := os.Stat(w.mount.Path(name)); !errors.Is(err, fs.ErrNotExist) {
+			return errors.Join(fmt.Errorf("%s is still seen after its removal", name), err)
+		}
+		return nil
+	}
+	mounttest.DropPages(w.mount.Path(name))
+	return errors.Join(w.compare("the object "+name, stored.Bytes(), want), w.verifyFile(w.mount.Path(name), want))
+}
