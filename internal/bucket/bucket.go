@@ -64,6 +64,14 @@ type Layout struct {
 	Zonal        bool
 }
 
+// Terms is what decides the cost of an object that is removed at once.
+type Terms struct {
+	StorageClass string
+	Autoclass    bool
+	SoftDelete   bool // it is billed for days after its removal
+	Retention    bool // it cannot be removed, for a period or until a hold is released
+}
+
 // Query asks for one page of a listing.
 type Query struct {
 	Prefix string
@@ -136,6 +144,8 @@ type Bucket interface {
 	// bucket is reported as flat. It comes first: once it has reported a hierarchical bucket,
 	// shallow listings include empty folders.
 	Layout(ctx context.Context, prefix string) (Layout, error)
+	// Terms needs the right to get the bucket, which the roles for objects lack.
+	Terms(ctx context.Context) (Terms, error)
 	Stat(ctx context.Context, name string) (*Object, error)
 	List(ctx context.Context, q Query) (*Page, error)
 	// Read yields exactly r.Length bytes or an error. A replaced generation is ErrNotFound.

@@ -138,7 +138,7 @@ type Write struct {
 	Streaming       bool
 	TempDir         string
 	SpoolSize       int64         // may be Unlimited
-	ParallelUploads int           // 0 is off
+	ParallelUploads int           // 0 is off, and -1 leaves it to the bucket's terms
 	CommitInterval  time.Duration // 0 is off
 }
 

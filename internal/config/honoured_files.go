@@ -144,9 +144,9 @@ func writeOptions(d *draft) []option {
 			help:  "Most space for staged writes; with -1, only a share of the disk's free space limits them.",
 		},
 		{
-			flag: "write-parallel-uploads", key: "write.parallel-uploads", def: "0", own: true,
-			value: into(&d.Write.ParallelUploads, count(0, 32)),
-			help:  "Streams for a parallel composite upload of a large file, up to 32; 0 is off.",
+			flag: "write-parallel-uploads", key: "write.parallel-uploads", def: "-1", own: true,
+			value: into(&d.Write.ParallelUploads, count(-1, 32)),
+			help:  "Streams for a parallel composite upload of a large file, up to 32; 0 is off, and -1 is 8 where the parts cost nothing.",
 		},
 		{
 			flag: "write-commit-interval", key: "write.commit-interval", def: "0s", own: true,

@@ -78,7 +78,7 @@ func TestDefault(t *testing.T) {
 			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings,
 			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
-		Write: Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited},
+		Write: Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
 		Log:   Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
 	}
 	if got := Default(); !reflect.DeepEqual(got, want) {
@@ -139,7 +139,7 @@ func TestFlagsResolve(t *testing.T) {
 		},
 		"--profile=aiml-checkpointing --type-cache-ttl=3s": func(c *Config) {
 			profileBase(c)
-			c.FileCache.CacheForRangeRead, c.Metadata.TTL = true, 3*time.Second
+			c.FileCache.CacheForRangeRead, c.Metadata.TTL, c.Write.ParallelUploads = true, 3*time.Second, 8
 		},
 	} {
 		t.Run(args, func(t *testing.T) { wantConfig(t, mustLoad(t, strings.Fields(args)...), change) })
@@ -174,7 +174,7 @@ func TestBadFlags(t *testing.T) {
 		"--uid=4294967295":                 "from -1 to 4294967294",
 		"--prometheus-port=65536":          "from 0 to 65535",
 		"--prometheus-address=localhost:9": "without a port",
-		"--write-parallel-uploads=33":      "from 0 to 32",
+		"--write-parallel-uploads=33":      "from -1 to 32",
 		"--buffer-memory-mb=15":            "use 0, or 16 or more",
 		"--write-commit-interval=10ms":     "use 0, or 1s or more",
 		"--retry-deadline=0":               "above zero",

@@ -29,5 +29,6 @@ var profiles = map[string][]preset{
 	profileCheckpointing: {
 		{"file-cache-cache-file-for-range-read", "true"},
 		{"rename-dir-limit", "200000"},
+		{"write-parallel-uploads", "8"},
 	},
 }

@@ -12,6 +12,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
+// maxCopy is the most that the reply to a copy can count, in whole pages.
+const maxCopy = 1<<32 - 1<<16
+
 func accessOf(flags uint32) openfile.Access {
 	write := flags&syscall.O_ACCMODE != syscall.O_RDONLY
 	return openfile.Access{Write: write, Append: write && flags&syscall.O_APPEND != 0}
@@ -140,6 +143,20 @@ func (fs *fileSystem) Fallocate(interrupt <-chan struct{}, in *fuse.FallocateIn)
 		}
 		return fs.ns.Files.Truncate(c.caller, c.node, end, c.user(in.Fh))
 	})
+}
+
+// CopyFileRange gives ENOTSUP for what cannot be copied within the bucket. The kernel then reads and writes it.
+func (fs *fileSystem) CopyFileRange(interrupt <-chan struct{}, in *fuse.CopyFileRangeIn) (copied uint32, status fuse.Status) {
+	status = fs.serve(opOther, interrupt, &in.InHeader, func(c call) error {
+		to := fs.node(in.NodeIdOut)
+		if to == nil || in.OffIn != in.OffOut {
+			return errors.ErrUnsupported
+		}
+		count, err := fs.ns.Files.Copy(c.caller, c.node, to, int64(in.OffIn), int64(min(in.Len, maxCopy)), c.user(in.FhOut))
+		copied = uint32(count)
+		return err
+	})
+	return copied, status
 }
 
 func (fs *fileSystem) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.Status {

@@ -22,6 +22,8 @@ type Bucket struct {
 	Descending bool
 	// Zonal is reported in the storage layout, and changes nothing else.
 	Zonal bool
+	// NoSoftDelete is reported in the bucket's description, and changes nothing else. Like the service, a new bucket has soft delete.
+	NoSoftDelete bool
 	// RequesterPays refuses requests that name no billing project.
 	RequesterPays bool
 	// PageSize, unless 0, caps a page of a listing. Like the service, a bucket otherwise lists

@@ -30,9 +30,14 @@ type listing[T any] struct {
 }
 
 type bucketResource struct {
-	Name         string `json:"name"`
-	StorageClass string `json:"storageClass,omitempty"`
-	Location     string `json:"location,omitempty"`
+	Name         string             `json:"name"`
+	StorageClass string             `json:"storageClass,omitempty"`
+	Location     string             `json:"location,omitempty"`
+	SoftDelete   softDeleteResource `json:"softDeletePolicy,omitzero"`
+}
+
+type softDeleteResource struct {
+	Seconds int64 `json:"retentionDurationSeconds,string"`
 }
 
 type layoutResource struct {

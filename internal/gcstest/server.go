@@ -44,9 +44,23 @@ func Start() (*Server, error) {
 		buckets:  map[string]*Bucket{},
 		sessions: map[string]*session{},
 	}
-	s.http = &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}
-	go func() { _ = s.http.Serve(l) }()
+	s.serve(l)
 	return s, nil
+}
+
+func (s *Server) serve(l net.Listener) {
+	server := &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}
+	s.http = server
+	go func() { _ = server.Serve(l) }()
+}
+
+// Reopen follows Close, and serves the same buckets at the same address. Calls of the two must not overlap.
+func (s *Server) Reopen() error {
+	l, err := net.Listen("tcp", s.Host)
+	if err == nil {
+		s.serve(l)
+	}
+	return err
 }
 
 // Close stops the server and drops its connections.
@@ -191,7 +205,11 @@ func (c *call) listBuckets() {
 }
 
 func (c *call) getBucket() {
-	respond(c, bucketResource{Name: c.bucket.Name, StorageClass: "STANDARD", Location: "US"})
+	described := bucketResource{Name: c.bucket.Name, StorageClass: defaultClass, Location: "US"}
+	if !c.bucket.NoSoftDelete {
+		described.SoftDelete.Seconds = 7 * 24 * 60 * 60
+	}
+	respond(c, described)
 }
 
 func (c *call) storageLayout() {

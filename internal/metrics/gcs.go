@@ -29,6 +29,7 @@ const (
 	RenameFolder
 	GetStorageLayout
 	CancelUpload
+	GetBucket
 )
 
 var methodLabels = [...]string{
@@ -49,6 +50,7 @@ var methodLabels = [...]string{
 	RenameFolder:            "RenameFolder",
 	GetStorageLayout:        "GetStorageLayout",
 	CancelUpload:            "CancelUpload",
+	GetBucket:               "GetBucket",
 }
 
 func (m Method) String() string { return methodLabels[m] }

@@ -81,6 +81,9 @@ func (w *Writer) target(to Stored) bucket.Target {
 	if t.ContentType == "" {
 		t.ContentType = mime.TypeByExtension(path.Ext(to.Name))
 	}
+	if t.ContentType == "" && w.origin != nil {
+		t.ContentType = w.origin.contentType
+	}
 	if t.ContentType == "" {
 		head := make([]byte, min(512, w.Size())) // all that DetectContentType looks at
 		if len(head) > 0 {

@@ -92,13 +92,19 @@ func (c *commit) store(publish Publish) (*bucket.Object, error) {
 	if o != nil || err != nil {
 		return o, err
 	}
+	if c.origin != nil && c.spooledFrom > c.appendAt { // only whole objects can be composed
+		err = c.spoolAll(c.ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
 	o, err = c.send()
 	// The parts may not be of the object's storage class, or this role may not make them.
 	refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission)
 	if !refused || !errors.Is(err, errComposing) || !c.Movable() {
 		return o, err
 	}
-	spoolErr := c.spoolAll()
+	spoolErr := c.spoolAll(c.ctx)
 	if spoolErr != nil {
 		return nil, err
 	}
@@ -119,7 +125,7 @@ func (c *commit) confirmEarlier(publish Publish) (*bucket.Object, error) {
 		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
 	}
 	c.attrs.observe(live)
-	content, err := c.content(to)
+	content, err := c.content()
 	if err == nil && live.Holds(content) {
 		c.abortStream()
 		return c.correctAttrs(c.ctx, live, live.Attrs, c.target(to).Attrs), nil
@@ -128,27 +134,27 @@ func (c *commit) confirmEarlier(publish Publish) (*bucket.Object, error) {
 		publish(live, false)
 	}
 	c.neverStored.Store(false)
-	return nil, c.spoolAll()
+	return nil, c.spoolAll(c.ctx)
 }
 
-// spoolAll makes the next send independent of the stored object.
-func (c *commit) spoolAll() error {
-	if c.spool == nil {
+// spoolAll makes the next send independent of the stored object. It requires the writer's lock.
+func (w *Writer) spoolAll(ctx context.Context) error {
+	if w.spool == nil {
 		return nil
 	}
-	err := c.spoolStored(c.ctx, c.spooledFrom, c.spool.write)
+	err := w.spoolStored(ctx, w.spooledFrom, w.spool.write)
 	if err != nil {
-		_ = c.spool.punch(0, c.spooledFrom)
+		_ = w.spool.punch(0, w.spooledFrom)
 		return err
 	}
-	c.abortStream()
-	c.spooledFrom = 0
-	c.startRun(0)
+	w.abortStream()
+	w.spooledFrom = 0
+	w.startRun(0)
 	return nil
 }
 
 // content returns the size and checksum of the whole file.
-func (c *commit) content(to Stored) (bucket.Content, error) {
+func (c *commit) content() (bucket.Content, error) {
 	// A copy, since after a failure the program may go on writing where its run ended.
 	whole := c.run
 	err := whole.catchUp(c.spool, c.Size())
@@ -156,14 +162,14 @@ func (c *commit) content(to Stored) (bucket.Content, error) {
 		return bucket.Content{}, fmt.Errorf("%w: %w", ErrSpool, err)
 	}
 	if c.appendAt > 0 {
-		whole.sum = checksum.Join(to.CRC32C, whole.sum, c.Size()-c.appendAt)
+		whole.sum = checksum.Join(c.base().Stored().CRC32C, whole.sum, c.Size()-c.appendAt)
 	}
 	return bucket.Content{Size: c.Size(), CRC32C: whole.sum}, nil
 }
 
 func (c *commit) send() (o *bucket.Object, err error) {
 	to := c.file.Stored()
-	content, err := c.content(to)
+	content, err := c.content()
 	if err != nil {
 		return nil, err
 	}

@@ -26,13 +26,13 @@ func (w *Writer) spoolStored(ctx context.Context, n int64, write writeFunc) erro
 	if n == 0 {
 		return nil
 	}
-	stored := w.file.Stored()
+	stored := w.base().Stored()
 	whole := n == stored.Size && stored.HasCRC32C
 	var trusted []uint32
 	if whole {
 		trusted = []uint32{stored.CRC32C}
 	}
-	read := func(p []byte, off int64) error { return w.file.ReadStored(ctx, p, off) }
+	read := func(p []byte, off int64) error { return w.base().ReadStored(ctx, p, off) }
 	first, err := copyRange(n, read, write)
 	if bucket.Unless(err, bucket.ErrChecksum) != nil {
 		return err
@@ -54,7 +54,7 @@ func (w *Writer) spoolStored(ctx context.Context, n int64, write writeFunc) erro
 			continue
 		}
 		if sum != first {
-			w.file.StoredWasDamaged()
+			w.base().StoredWasDamaged()
 		}
 		return nil
 	}
@@ -63,7 +63,7 @@ func (w *Writer) spoolStored(ctx context.Context, n int64, write writeFunc) erro
 
 // downloadAgain goes past every cache.
 func (w *Writer) downloadAgain(ctx context.Context, n int64, write writeFunc) (uint32, error) {
-	stored := w.file.Stored()
+	stored := w.base().Stored()
 	body, err := w.remote.Read(ctx, bucket.Range{Name: stored.Name, Generation: stored.Generation, Length: n})
 	if errors.Is(err, bucket.ErrNotFound) {
 		return 0, fmt.Errorf("%w: %w", bucket.ErrPrecondition, err)

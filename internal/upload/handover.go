@@ -34,6 +34,9 @@ type Handover struct {
 	Unconfirmed                                       *bucket.Write
 }
 
+// CanHandOver reports, without waiting, whether the spool file holds every change.
+func (w *Writer) CanHandOver() bool { return !w.onDisk.Load().startLost }
+
 // HandOver ends the writer and leaves its spool file on disk. It fails if some changes are not in that file.
 func (w *Writer) HandOver() (Handover, error) {
 	err := w.enter(context.Background())
@@ -41,7 +44,7 @@ func (w *Writer) HandOver() (Handover, error) {
 		return Handover{}, err
 	}
 	defer w.leave()
-	if !w.Movable() {
+	if !w.CanHandOver() {
 		return Handover{}, errStreamedAway
 	}
 	h := Handover{

@@ -34,6 +34,9 @@ type Remote struct {
 	Hierarchical bool
 	Log          *slog.Logger
 
+	askTerms  sync.Once
+	freeParts bool
+
 	mu    sync.Mutex
 	temps map[string]int64 // their generations
 }

@@ -105,7 +105,7 @@ func (r *resend) run() (written bool, err error) {
 		}
 	}
 	c := &commit{Writer: w, ctx: r.ctx}
-	content, err := c.content(w.file.Stored())
+	content, err := c.content()
 	if err != nil || live.Holds(content) {
 		return false, err
 	}

@@ -33,13 +33,16 @@ type sender interface {
 
 // newSender chooses how to send a file of at least size bytes. It requires the writer's lock.
 func (w *Writer) newSender(to Stored, size int64) sender {
-	streams := max(w.spooler.opts.Parallel, 1)
-	if w.appendAt == 0 && (streams == 1 || size < parallelFrom || w.composeRefused) {
+	streams := 1
+	if size >= parallelFrom {
+		streams = w.streams()
+	}
+	if w.appendAt == 0 && streams == 1 {
 		return &direct{remote: w.remote, data: w.spool, target: w.target(to)}
 	}
 	c := &composite{remote: w.remote, data: w.spool, class: w.attrs.stored.StorageClass, key: w.attrs.stored.KMSKey, streams: streams, end: w.appendAt}
-	if w.appendAt > 0 {
-		c.pieces = []piece{{bucket.Source{Name: to.Name, Generation: to.Generation}, to.Content()}}
+	if base := w.base().Stored(); w.appendAt > 0 {
+		c.pieces = []piece{{bucket.Source{Name: base.Name, Generation: base.Generation}, base.Content()}}
 	}
 	return c
 }

@@ -26,8 +26,8 @@ import (
 )
 
 const (
-	// orphanAge outlasts the moment between the creation of a spool file and its lock.
-	orphanAge = time.Minute
+	// OrphanAge outlasts the moment between the creation of a spool file and its lock.
+	OrphanAge = time.Minute
 	// cleanUpPatience is how long a commit or an unmount waits for temporary objects to be removed.
 	cleanUpPatience = 2 * time.Second
 )
@@ -50,7 +50,7 @@ type Options struct {
 	MaxBytes  int64 // of all spool files together
 	MaxFiles  int64
 	Streaming bool
-	Parallel  int // streams of a composite upload; below 2, large files go in one
+	Parallel  int // streams of a composite upload; below 2, large files go in one, unless it is ParallelIfFree
 	Log       *slog.Logger
 	Now       func() time.Time
 	// Fail, if set, is asked before each change to the disk, and its error replaces that call.
@@ -85,7 +85,7 @@ func (s *Spooler) Prepare() error {
 	files, err := os.ReadDir(dir.Name())
 	for _, file := range files {
 		info, err := file.Info()
-		if err == nil && time.Since(info.ModTime()) > orphanAge {
+		if err == nil && time.Since(info.ModTime()) > OrphanAge {
 			removeUnlessLocked(dir, file.Name())
 		}
 	}

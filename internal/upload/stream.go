@@ -92,7 +92,7 @@ func (s *stream) halt(ctx context.Context) error {
 
 // advanceStream follows the growth of the run.
 func (w *Writer) advanceStream(ctx context.Context) {
-	if w.stream == nil && w.run.end-w.appendAt >= w.streamThreshold() {
+	if written := w.run.end - w.appendAt; w.stream == nil && written >= streamFrom && written >= w.streamThreshold() {
 		w.startStream()
 	}
 	if w.stream == nil {
@@ -106,7 +106,7 @@ func (w *Writer) advanceStream(ctx context.Context) {
 }
 
 func (w *Writer) streamThreshold() int64 {
-	if w.spooler.opts.Parallel > 1 {
+	if w.streams() > 1 {
 		return parallelFrom
 	}
 	return streamFrom
@@ -121,7 +121,7 @@ func (w *Writer) startStream() {
 		return
 	}
 	s := &stream{
-		to: to, sender: w.newSender(to, w.streamThreshold()), width: int64(max(w.spooler.opts.Parallel, 1)),
+		to: to, sender: w.newSender(to, w.streamThreshold()), width: int64(w.streams()),
 		wake: make(chan struct{}, 1), sent: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
 	}
 	s.held.Store(w.appendAt)

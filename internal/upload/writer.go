@@ -51,11 +51,12 @@ type Writer struct {
 	attrs   attributes
 	spool   *spool
 	// Bytes before spooledFrom are only in the stored object. Those before appendAt are unchanged,
-	// and a commit adds to them. Once the file has changed, spooledFrom is at most appendAt.
+	// and a commit adds to them. Once the file has changed, spooledFrom is at most appendAt, except in a partial copy.
 	spooledFrom, appendAt int64
 	freedTo               int64 // bytes from appendAt up to here are only in the stream
 	run                   run
 	stream                *stream
+	origin                *origin // or nil
 
 	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
 	composeRefused bool
@@ -66,7 +67,7 @@ type Writer struct {
 type onDisk struct {
 	spool     *spool // or nil
 	from      int64  // the first offset that it holds
-	startLost bool   // some bytes before that are only in the stream
+	startLost bool   // some bytes before that are only in the stream, or in another file
 }
 
 // Edit returns a Writer that starts from the object o, whose file has mtime.
@@ -132,12 +133,13 @@ func (w *Writer) enter(ctx context.Context) error {
 }
 
 func (w *Writer) leave() {
+	w.dropOriginIfUnused()
 	w.publishOnDisk()
 	w.lock.Release(1)
 }
 
 func (w *Writer) publishOnDisk() {
-	now := onDisk{spool: w.spool, from: w.spooledFrom}
+	now := onDisk{spool: w.spool, from: w.spooledFrom, startLost: w.origin != nil}
 	if w.freedTo > w.appendAt {
 		now.from, now.startLost = w.freedTo, true
 	}
@@ -314,7 +316,7 @@ func (w *Writer) ReadAt(ctx context.Context, p []byte, off int64) (int, error) {
 	}
 	stored := min(max(w.spooledFrom-off, 0), int64(len(p)))
 	if stored > 0 {
-		err = w.file.ReadStored(ctx, p[:stored], off)
+		err = w.base().ReadStored(ctx, p[:stored], off)
 	}
 	if err != nil {
 		return 0, err

@@ -24,6 +24,7 @@ const (
 // Bucket holds the live generation of each object. Set its fields before it is used.
 type Bucket struct {
 	Hierarchical bool
+	SoftDelete   bool // it shows in Terms, and changes nothing else
 	// PageSize caps a page of a listing; 0 is bucket.MaxPage.
 	PageSize int
 	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.

@@ -16,6 +16,13 @@ func (b *Bucket) Layout(ctx context.Context, prefix string) (bucket.Layout, erro
 	})
 }
 
+// Terms implements bucket.Bucket.
+func (b *Bucket) Terms(ctx context.Context) (bucket.Terms, error) {
+	return fetch(ctx, b, Request{Method: Terms}, func() (bucket.Terms, error) {
+		return bucket.Terms{StorageClass: defaultClass, SoftDelete: b.SoftDelete}, nil
+	})
+}
+
 // List implements bucket.Bucket. A page's token is the first name of the next page.
 func (b *Bucket) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 	return fetch(ctx, b, Request{Method: List, Name: q.Prefix}, func() (*bucket.Page, error) { return b.page(q), nil })

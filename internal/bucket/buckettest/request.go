@@ -14,6 +14,7 @@ type Method string
 // The methods.
 const (
 	Layout       Method = "Layout"
+	Terms        Method = "Terms"
 	Stat         Method = "Stat"
 	List         Method = "List"
 	Read         Method = "Read"

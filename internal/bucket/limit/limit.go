@@ -61,6 +61,10 @@ func (l *limited) Layout(ctx context.Context, prefix string) (bucket.Layout, err
 	return fetch(ctx, l.Limiter, func() (bucket.Layout, error) { return l.next.Layout(ctx, prefix) })
 }
 
+func (l *limited) Terms(ctx context.Context) (bucket.Terms, error) {
+	return fetch(ctx, l.Limiter, func() (bucket.Terms, error) { return l.next.Terms(ctx) })
+}
+
 func (l *limited) Stat(ctx context.Context, name string) (*bucket.Object, error) {
 	return fetch(ctx, l.Limiter, func() (*bucket.Object, error) { return l.next.Stat(ctx, name) })
 }

@@ -46,6 +46,12 @@ func (m *metered) Layout(ctx context.Context, prefix string) (bucket.Layout, err
 	return layout, m.done(ctx, metrics.GetStorageLayout, prefix, start, err)
 }
 
+func (m *metered) Terms(ctx context.Context) (bucket.Terms, error) {
+	start := time.Now()
+	terms, err := m.next.Terms(ctx)
+	return terms, m.done(ctx, metrics.GetBucket, "", start, err)
+}
+
 func (m *metered) Stat(ctx context.Context, name string) (*bucket.Object, error) {
 	start := time.Now()
 	o, err := m.next.Stat(ctx, name)

@@ -21,6 +21,11 @@ func (r *retrier) Layout(ctx context.Context, prefix string) (bucket.Layout, err
 	return fetch(ctx, &a, func(w *watchdog) (bucket.Layout, error) { return r.next.Layout(w.ctx, prefix) })
 }
 
+func (r *retrier) Terms(ctx context.Context) (bucket.Terms, error) {
+	a := r.policy.reading("Terms")
+	return fetch(ctx, &a, func(w *watchdog) (bucket.Terms, error) { return r.next.Terms(w.ctx) })
+}
+
 func (r *retrier) Stat(ctx context.Context, name string) (*bucket.Object, error) {
 	return r.stat(ctx, r.policy.reading("Stat"), name)
 }

@@ -104,9 +104,9 @@ func (t *Table) SaveAll() (s Saved) {
 	return s
 }
 
-// CanHandOver gives ErrBusy while a file has changes that only an upload under way holds.
+// CanHandOver gives ErrBusy while a file has changes that only an upload under way, or another file, holds.
 func (t *Table) CanHandOver() error {
-	if len(t.drafts(func(f *file) bool { return !f.draft.Movable() })) > 0 {
+	if len(t.drafts(func(f *file) bool { return !f.draft.CanHandOver() })) > 0 {
 		return ErrBusy
 	}
 	return nil

@@ -70,9 +70,10 @@ type file struct {
 	draft                       *upload.Writer // from the first writer's open to the last one's close, or on if it is unlinked
 	// changers have changed the file since its last commit, so their close commits it.
 	changers map[Process]bool
-	routes   [routeCount]int // how many handles take each
-	backing  int32           // the kernel's name for the cache file, while any handle is passed through
-	closed   chan struct{}   // made by whoever waits for the last close
+	routes   [routeCount]int           // how many handles take each
+	backing  int32                     // the kernel's name for the cache file, while any handle is passed through
+	copies   map[Handle]*upload.Writer // drafts that refer to its object, by the handles that they hold
+	closed   chan struct{}             // made by whoever waits for the last close
 }
 
 func (f *file) dirty() bool { return f.draft != nil && f.draft.Dirty() }

@@ -173,6 +173,7 @@ func (t *Table) whyDropped(n *nodes.Node) error {
 
 // commit requires the node's claim.
 func (t *Table) commit(f *file, draft *upload.Writer) error {
+	t.detachCopies(f)
 	t.happen(f, commitBegan)
 	var replaced []*content.Object
 	err := draft.Commit(t.ctx, func(o *bucket.Object, current bool) {
