@@ -11,10 +11,11 @@ import (
 type program string
 
 const (
-	cistern program = "Cistern"
-	gcsfuse program = "gcsfuse"
-	rclone  program = "rclone"
-	disk    program = "disk"
+	cistern  program = "Cistern"
+	gcsfuse  program = "gcsfuse"
+	rclone   program = "rclone"
+	disk     program = "disk"
+	download program = "download"
 )
 
 var tunedFlags = map[program][]string{
@@ -25,36 +26,60 @@ var tunedFlags = map[program][]string{
 	rclone: {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
 }
 
+// tuning is a peer's choice of flags.
+type tuning string
+
+const (
+	plain  tuning = ""
+	tuned  tuning = " (tuned)"
+	direct tuning = " (direct)" // tuned, and past the page cache
+)
+
 type contender struct {
 	program
-	path  string
-	tuned bool
+	path string
+	tuning
 }
 
-func (c contender) String() string {
-	if c.tuned {
-		return string(c.program) + " (tuned)"
-	}
-	return string(c.program)
-}
+func (c contender) String() string { return string(c.program) + string(c.tuning) }
 
 func installed(o options) []contender {
 	all := []contender{{program: cistern}}
-	for _, peer := range []contender{{program: gcsfuse, path: o.gcsfuse}, {program: rclone, path: o.rclone}} {
-		if _, err := exec.LookPath(peer.path); err != nil {
+	for _, peer := range []contender{
+		{gcsfuse, o.gcsfuse, plain}, {gcsfuse, o.gcsfuse, tuned}, {gcsfuse, o.gcsfuse, direct}, {rclone, o.rclone, plain}, {rclone, o.rclone, tuned},
+	} {
+		_, err := exec.LookPath(peer.path)
+		if err != nil {
 			fmt.Fprintln(os.Stderr, peer, "is not installed, and is left out")
 			continue
 		}
-		all = append(all, peer, contender{peer.program, peer.path, true})
+		all = append(all, peer)
 	}
 	return all
+}
+
+// suits leaves out what cannot be compared, or cannot be a peer's best.
+func (c contender) suits(s scenario) bool {
+	first := s.steps[0].load
+	switch {
+	case c.program == rclone && (first == writeBig || first == copyFile): // its close does not promise that the bucket holds the file
+		return false
+	case c.program == rclone && c.tuning == tuned: // its flags are for large files, and take gigabytes for ranges
+		return s.large() && first != readRanges
+	case c.tuning == direct: // it cannot map files
+		return s.large() && (first == readWhole || first == shuffled64)
+	}
+	return true
 }
 
 // command mounts with every cache that the scenario allows set never to expire.
 func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
 	var flags []string
-	if c.tuned {
+	if c.tuning != plain {
 		flags = slices.Clone(tunedFlags[c.program])
+	}
+	if c.tuning == direct {
+		flags = append(flags, "--experimental-o-direct")
 	}
 	if c.program == rclone {
 		flags = append(flags, "mount", ":gcs:"+bucketName, dir, "--config=", "--gcs-anonymous", "--gcs-endpoint="+endpoint,
@@ -73,7 +98,7 @@ func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
 		flags = append(flags, "-o", "ro")
 	}
 	if c.program == cistern {
-		return again(roleCistern, slices.Concat(flags, s.cisternFlags, []string{bucketName, dir})...)
+		return &exec.Cmd{Path: self, Args: slices.Concat([]string{roleCistern}, flags, s.cisternFlags, []string{bucketName, dir})}
 	}
 	return exec.Command(c.path, append(flags, bucketName, dir)...)
 }

@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"log"
 	"math/rand/v2"
+	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
 	"sync"
@@ -23,31 +25,70 @@ const (
 	readWhole  load = "read"
 	touchPages load = "mmap"
 	statAll    load = "stat"
+	manifest   load = "manifest"
+	python     load = "python"
+	tensors    load = "tensors"
+	readRanges load = "ranges"
+	listNames  load = "names"
+	copyFile   load = "copy"
 	writeBig   load = "write-big"
 	writeSmall load = "write-small"
 
-	bigWrite    = 512 << 20
-	smallWrite  = 16 << 10
-	smallWrites = 50
-	bufferSize  = 1 << 20
+	bigWrite                             = 512 << 20
+	smallWrite                           = 16 << 10
+	smallWrites                          = 50
+	bufferSize                           = 1 << 20
+	tensorBytes                          = 4 << 20
+	rangeBytes, rangeCount, rangeReaders = 128 << 10, 100, 4
 )
 
+// pythonEpoch reads as a data loader does, and prints what runLoad would.
+const pythonEpoch = `
+import os, random, sys, time
+files = [os.path.join(d, n) for d, _, names in os.walk(sys.argv[1]) for n in names]
+random.shuffle(files)
+start, total = time.perf_counter(), 0
+for path in files:
+    with open(path, "rb") as f:
+        total += len(f.read())
+print(time.perf_counter() - start, total)`
+
+// job is the file or directory that a load works on.
+type job struct {
+	path  string
+	files int
+}
+
 // loads return the bytes, or the entries, that they covered.
-var loads = map[load]func(path string) int64{
-	shuffled2:  func(dir string) int64 { return readAll(shuffle(walk(dir)), 2) },
-	shuffled8:  func(dir string) int64 { return readAll(shuffle(walk(dir)), 8) },
-	shuffled64: func(dir string) int64 { return readAll(shuffle(walk(dir)), 64) },
-	inOrder:    func(dir string) int64 { return readAll(walk(dir), 1) },
-	readWhole:  func(file string) int64 { return readAll([]string{file}, 1) },
-	touchPages: mapFile,
-	statAll: func(dir string) (entries int64) {
-		check(filepath.Walk(dir, func(_ string, _ fs.FileInfo, err error) error { entries++; return err }))
+var loads = map[load]func(job) int64{
+	shuffled2:  func(j job) int64 { return readAll(shuffle(walk(j.path)), 2) },
+	shuffled8:  func(j job) int64 { return readAll(shuffle(walk(j.path)), 8) },
+	shuffled64: func(j job) int64 { return readAll(shuffle(walk(j.path)), 64) },
+	inOrder:    func(j job) int64 { return readAll(walk(j.path), 1) },
+	readWhole:  func(j job) int64 { return readAll([]string{j.path}, 1) },
+	touchPages: func(j job) int64 { return mapFile(j.path) },
+	tensors:    func(j job) int64 { return copyTensors(j.path) },
+	readRanges: func(j job) int64 { return readAtRandom(j.path) },
+	listNames:  func(j job) int64 { return int64(len(must(os.ReadDir(j.path)))) },
+	manifest: func(j job) int64 {
+		names := make([]string, j.files)
+		for i := range names {
+			names[i] = filepath.Join(j.path, sampleName(i))
+		}
+		return readAll(shuffle(names), 8)
+	},
+	statAll: func(j job) (entries int64) {
+		check(filepath.Walk(j.path, func(_ string, _ fs.FileInfo, err error) error { entries++; return err }))
 		return entries
 	},
-	writeBig: func(dir string) int64 { return writeFile(dir+"/big", bigWrite) },
-	writeSmall: func(dir string) (bytes int64) {
+	copyFile: func(j job) int64 {
+		check(exec.Command("cp", j.path, j.path+".copy").Run())
+		return must(os.Stat(j.path + ".copy")).Size()
+	},
+	writeBig: func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
+	writeSmall: func(j job) (bytes int64) {
 		for i := range smallWrites {
-			bytes += writeFile(fmt.Sprintf("%s/f%03d", dir, i), smallWrite)
+			bytes += writeFile(fmt.Sprintf("%s/f%03d", j.path, i), smallWrite)
 		}
 		return bytes
 	},
@@ -55,9 +96,12 @@ var loads = map[load]func(path string) int64{
 
 // runLoad prints a load's seconds and its amount. It has a process of its own, since a page fault
 // on a mount could pause the runtime that also serves the bucket.
-func runLoad(l load, path string) {
+func runLoad(l load, j job) {
+	if l == python {
+		check(syscall.Exec(must(exec.LookPath("python3")), []string{"python3", "-c", pythonEpoch, j.path}, os.Environ()))
+	}
 	start := time.Now()
-	amount := loads[l](path)
+	amount := loads[l](j)
 	fmt.Println(time.Since(start).Seconds(), amount)
 }
 
@@ -123,6 +167,39 @@ func mapFile(path string) int64 {
 	}
 	runtime.KeepAlive(touched) // or the compiler would drop the reads
 	return size
+}
+
+// copyTensors maps one shard after another, reads its header, and copies its tensors in an order other than the file's.
+func copyTensors(dir string) (total int64) {
+	tensor, order := make([]byte, tensorBytes), rand.New(rand.NewPCG(1, 2))
+	for _, shard := range walk(dir) {
+		fd, size := open(shard)
+		data := must(syscall.Mmap(fd, 0, int(size), syscall.PROT_READ, syscall.MAP_PRIVATE))
+		copy(tensor, data[:8])
+		for _, i := range order.Perm(len(data) / tensorBytes) {
+			total += int64(copy(tensor, data[i*tensorBytes:]))
+		}
+		check(syscall.Munmap(data))
+		check(syscall.Close(fd))
+	}
+	return total
+}
+
+func readAtRandom(path string) int64 {
+	var total atomic.Int64
+	var running sync.WaitGroup
+	for reader := range uint64(rangeReaders) {
+		running.Go(func() {
+			fd, size := open(path)
+			offsets, buf := rand.New(rand.NewPCG(1, reader)), make([]byte, rangeBytes)
+			for range rangeCount / rangeReaders {
+				total.Add(int64(must(syscall.Pread(fd, buf, (1+offsets.Int64N(size/rangeBytes-1))*rangeBytes))))
+			}
+			check(syscall.Close(fd))
+		})
+	}
+	running.Wait()
+	return total.Load()
 }
 
 func writeFile(path string, size int) (total int64) {

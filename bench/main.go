@@ -9,7 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"regexp"
-	"slices"
+	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -18,7 +18,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/mount"
 )
 
-// The command starts itself again in these roles, named by its first argument.
+const self = "/proc/self/exe"
+
+// The command starts itself again in these roles, under their names.
 const (
 	roleCistern  = "cistern"
 	roleLoad     = "load"
@@ -31,17 +33,18 @@ type options struct {
 	scale           float64
 	gcsfuse, rclone string
 	chart, profiles string
+	waste           bool
 }
 
 func main() {
 	var err error
-	switch args := slices.Concat(os.Args[1:], []string{""}); args[0] {
+	switch args := os.Args; args[0] {
 	case roleCistern:
-		os.Exit(cli.Main(os.Args[1:], mount.Hooks{}))
+		os.Exit(cli.Main(args, mount.Hooks{}))
 	case roleLoad:
-		runLoad(load(args[1]), args[2])
+		runLoad(load(args[1]), job{path: args[2], files: must(strconv.Atoi(args[3]))})
 	case roleIsolated:
-		err = run(parse(os.Args[2:]))
+		err = run(parse(args[1:]))
 	default:
 		parse(os.Args[1:])
 		err = isolate()
@@ -64,6 +67,7 @@ func parse(args []string) options {
 	flag.StringVar(&o.rclone, "rclone", "rclone", "the `program`, which is left out if it is not installed")
 	flag.StringVar(&o.chart, "chart", "", "write a chart to this SVG `file`")
 	flag.StringVar(&o.profiles, "profiles", "", "save Cistern's CPU, mutex and allocation profiles of each step in this `directory`")
+	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
 	_ = flag.CommandLine.Parse(args) // it exits on an error
 	return o
 }
@@ -80,7 +84,7 @@ func isolate() error {
 }
 
 func again(role string, args ...string) *exec.Cmd {
-	return exec.Command("/proc/self/exe", append([]string{role}, args...)...)
+	return &exec.Cmd{Path: self, Args: append([]string{role}, args...)}
 }
 
 func raiseLoopback() error {
@@ -97,6 +101,9 @@ func raiseLoopback() error {
 func run(o options) error {
 	if err := raiseLoopback(); err != nil {
 		return fmt.Errorf("raising the loopback interface: %w", err)
+	}
+	if o.waste {
+		return printWaste(os.Stdout)
 	}
 	contenders := installed(o)
 	var rows []*row

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"syscall"
 	"time"
 
@@ -44,6 +45,7 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 	defer server.Close()
 	server.SetShape(gcstest.Regional)
 	bucket := server.Bucket(bucketName)
+	bucket.NoSoftDelete = s.noSoftDelete
 	t := &trial{scenario: s, opts: opts, server: server, objects: s.fill(bucket)}
 	for _, st := range s.steps {
 		t.rows = append(t.rows, newRow(st.name, opts.rounds))
@@ -52,8 +54,8 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 	for round := range opts.rounds {
 		for i := range contenders {
 			c := contenders[(i+round)%len(contenders)] // whoever goes first pays for touching fresh memory
-			if s.steps[0].load == writeBig && c.program == rclone {
-				continue // its close does not promise that the bucket holds the file
+			if !c.suits(s) {
+				continue
 			}
 			if err := t.timeMount(c, round); err != nil && c.program == cistern {
 				return nil, err
@@ -66,7 +68,8 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 				}
 			}
 		}
-		if err := t.timeDisk(round); err != nil {
+		err := errors.Join(t.timeDisk(round), t.timeDownload(round))
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -107,10 +110,16 @@ func (t *trial) timeStep(c contender, st step, m *mounttest.Process) (s sample, 
 		saved := saveProfiles(m, filepath.Join(t.opts.profiles, st.name))
 		defer func() { err = errors.Join(err, saved()) }()
 	}
+	if st.state == cold && t.amount(st.load) >= 256<<20 {
+		levelMemory()
+	}
 	before := m.Usage()
 	s.seconds, err = t.best(st, m.Dir, func() {
 		for _, o := range t.objects {
 			mounttest.DropPages(m.Path(o.Name))
+		}
+		if st.state == onDevice {
+			dropPagesUnder(filepath.Join(filepath.Dir(m.Dir), "cache"))
 		}
 	})
 	s.traffic = t.server.Settle()
@@ -121,58 +130,25 @@ func (t *trial) timeStep(c contender, st step, m *mounttest.Process) (s sample, 
 }
 
 func (st step) tries() int {
-	if st.state == warm || st.state == onDisk {
+	if st.state != cold && st.state != remounted {
 		return repeats
 	}
 	return 1
 }
 
-// timeDisk times the limit: the same files, in the page cache of the file system under the cache.
-func (t *trial) timeDisk(round int) error {
-	if !slices.ContainsFunc(t.steps, func(st step) bool { return st.tries() > 1 }) {
-		return nil
+func dropPagesUnder(dir string) {
+	for _, path := range walk(dir) {
+		mounttest.DropPages(path)
 	}
-	dir, err := os.MkdirTemp("", "cistern-bench")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	for _, o := range t.objects {
-		if err := writeObject(filepath.Join(dir, o.Name), o); err != nil {
-			return err
-		}
-	}
-	syscall.Sync()
-	for i, st := range t.steps {
-		if st.tries() > 1 {
-			seconds, err := t.best(st, dir, func() {})
-			if err != nil {
-				return err
-			}
-			t.rows[i].add(disk, round, sample{seconds: seconds})
-		}
-	}
-	return nil
-}
-
-func writeObject(path string, o *gcstest.Object) error {
-	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
-		return err
-	}
-	file, err := os.Create(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(o.WriteRange(file, 0, o.Size), file.Close())
 }
 
 func (t *trial) best(st step, root string, dropPages func()) (float64, error) {
 	times := make([]float64, st.tries())
 	for i := range times {
-		if st.state == onDisk {
+		if st.state == onDisk || st.state == onDevice {
 			dropPages()
 		}
-		out, err := again(roleLoad, string(st.load), filepath.Join(root, top)).CombinedOutput()
+		out, err := again(roleLoad, string(st.load), filepath.Join(root, top), strconv.Itoa(t.files)).CombinedOutput()
 		if err != nil {
 			return 0, fmt.Errorf("%w: %s", err, bytes.TrimSpace(out))
 		}

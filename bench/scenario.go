@@ -20,6 +20,7 @@ const (
 	cold      state = iota // nothing
 	warm                   // whatever earlier steps left
 	onDisk                 // the file cache has the data, but the mount's page cache does not
+	onDevice               // the file cache has the data, and no page cache does
 	remounted              // a new process on the same cache directory
 )
 
@@ -33,26 +34,38 @@ type step struct {
 type scenario struct {
 	files             int // 0 is one file, without a directory
 	size              int64
+	flat              bool // one directory, with names that are spread like hashes
 	noCache, writable bool
+	noSoftDelete      bool
 	cisternFlags      []string // opt-in features that no peer has
 	steps             []step
 }
 
 var scenarios = []scenario{
-	{files: 1600, size: 32 << 10, steps: []step{
-		{"epoch-first", shuffled8, cold}, {"epoch-again", shuffled2, warm}, {"epoch-from-disk", shuffled2, onDisk}, {"epoch-remounted", shuffled8, remounted},
+	{files: 1000, size: 32 << 10, steps: []step{
+		{"epoch-first", shuffled8, cold}, {"epoch-again", shuffled2, warm}, {"epoch-python", python, warm},
+		{"epoch-from-disk", shuffled2, onDisk}, {"epoch-from-device", shuffled8, onDevice}, {"epoch-remounted", shuffled8, remounted},
 	}},
-	{files: 1600, size: 32 << 10, cisternFlags: []string{"--file-cache-prefetch=dataset"}, steps: []step{{"epoch-prefetched", shuffled8, cold}}},
-	{files: 200, size: 32 << 10, steps: []step{{"copy-tree", inOrder, cold}}},
-	{size: 1 << 30, steps: []step{
-		{"model-first", readWhole, cold}, {"model-from-disk", readWhole, onDisk}, {"model-mmap", touchPages, onDisk}, {"model-remounted", readWhole, remounted},
+	{files: 1000, size: 32 << 10, cisternFlags: []string{"--file-cache-prefetch=dataset"}, steps: []step{{"epoch-prefetched", shuffled8, cold}}},
+	{files: 1000, size: 32 << 10, writable: true, steps: []step{{"rw-manifest-first", manifest, cold}, {"rw-epoch-again", shuffled2, warm}}},
+	{files: 100, size: 32 << 10, steps: []step{{"copy-tree", inOrder, cold}}},
+	{size: 1 << 30, writable: true, steps: []step{
+		{"rw-model-first", readWhole, cold}, {"rw-model-from-disk", readWhole, onDisk}, {"rw-model-remounted", readWhole, remounted},
 	}},
+	{size: 1 << 30, steps: []step{{"model-mmap-first", touchPages, cold}, {"model-mmap-from-disk", touchPages, onDisk}}},
+	{files: 4, size: 256 << 20, steps: []step{{"tensors-first", tensors, cold}}},
+	{files: 4, size: 256 << 20, cisternFlags: []string{"--profile=aiml-serving"}, steps: []step{{"serving-tensors-first", tensors, cold}}},
+	{files: 64, size: 16 << 20, writable: true, steps: []step{{"readers-64-first", shuffled64, cold}}},
+	{size: 4 << 30, steps: []step{{"ranges-first", readRanges, cold}}},
 	{size: 1 << 30, noCache: true, steps: []step{{"stream-no-cache", readWhole, cold}}},
-	{files: 64, size: 16 << 20, writable: true, steps: []step{{"readers-64-first", shuffled64, cold}, {"readers-64-from-disk", shuffled64, onDisk}}},
 	{files: 10_000, noCache: true, steps: []step{{"ls-first", statAll, cold}, {"ls-again", statAll, warm}}},
+	{files: 100_000, flat: true, noCache: true, steps: []step{{"ls-flat-first", listNames, cold}}},
 	{files: 1, noCache: true, writable: true, steps: []step{{"write-big", writeBig, cold}, {"write-small", writeSmall, cold}}},
-	{files: 1, noCache: true, writable: true, cisternFlags: []string{"--write-parallel-uploads=8"}, steps: []step{{"write-big-parallel", writeBig, cold}}},
+	{files: 1, noCache: true, writable: true, noSoftDelete: true, steps: []step{{"write-big-parallel", writeBig, cold}}},
+	{size: 256 << 20, noCache: true, writable: true, steps: []step{{"copy-big", copyFile, cold}}},
 }
+
+func (s scenario) large() bool { return s.size >= 16<<20 }
 
 func (s scenario) matches(pattern *regexp.Regexp) bool {
 	return slices.ContainsFunc(s.steps, func(st step) bool { return pattern.MatchString(st.name) })
@@ -75,16 +88,26 @@ func (s scenario) fill(b *gcstest.Bucket) (objects []*gcstest.Object) {
 		return append(objects, b.PutSynthetic(top, s.size))
 	}
 	for i := range s.files {
-		objects = append(objects, b.PutSynthetic(fmt.Sprintf("%s/n%05d/sample_%08d.jpg", top, i/filesPerDir, i), s.size))
+		name := sampleName(i)
+		if s.flat {
+			name = fmt.Sprintf("%08x.jpg", uint32(i)*2654435761) // an odd multiplier gives no name twice
+		}
+		objects = append(objects, b.PutSynthetic(top+"/"+name, s.size))
 	}
 	return objects
 }
+
+func sampleName(i int) string { return fmt.Sprintf("n%05d/sample_%08d.jpg", i/filesPerDir, i) }
 
 // amount is what a load must report, to have done all of its work.
 func (s scenario) amount(l load) int64 {
 	switch l {
 	case statAll:
 		return int64(1 + s.files + (s.files+filesPerDir-1)/filesPerDir)
+	case listNames:
+		return int64(s.files)
+	case readRanges:
+		return rangeCount * rangeBytes
 	case writeBig:
 		return bigWrite
 	case writeSmall:

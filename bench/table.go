@@ -7,7 +7,7 @@ import (
 	"strconv"
 )
 
-var compared = []program{gcsfuse, rclone, disk}
+var compared = []program{gcsfuse, rclone, disk, download}
 
 // row holds a step's best sample for each round and program.
 type row struct {
@@ -64,8 +64,8 @@ func (r *row) ratio(p program) spread {
 }
 
 func printTable(w io.Writer, rows []*row) {
-	fmt.Fprintln(w, "| Step | Cistern, s | gcsfuse ÷ Cistern | rclone ÷ Cistern | disk ÷ Cistern | Cistern, CPU s | Cistern, peak MiB |")
-	fmt.Fprintln(w, "|---|---|---|---|---|---|---|")
+	fmt.Fprintln(w, "| Step | Cistern, s | gcsfuse ÷ Cistern | rclone ÷ Cistern | disk ÷ Cistern | download ÷ Cistern | Cistern, CPU s | Cistern, peak MiB |")
+	fmt.Fprintln(w, "|---|---|---|---|---|---|---|---|")
 	for _, r := range rows {
 		fmt.Fprintf(w, "| %s | %s |", r.step, r.over(cistern, func(own, _ sample) float64 { return own.seconds }))
 		for _, p := range compared {

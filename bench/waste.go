@@ -1,0 +1,87 @@
+package main
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+// chore is a load that no prefetch rule was made for. Its script runs in the data set's directory.
+type chore struct {
+	name   string
+	files  int
+	size   int64
+	script string
+}
+
+// The shuffled order is the same in each run.
+const (
+	sorted   = "find . -type f | sort"
+	shuffled = sorted + " | awk 'BEGIN { srand(1) } { print rand(), $0 }' | sort | cut -d' ' -f2"
+	catBy8   = " | xargs -P8 -n10 cat"
+)
+
+var chores = []chore{
+	{"a tenth of the files, at random", 800, 32 << 10, shuffled + " | sed -n 1,80p" + catBy8},
+	{"four fifths, at random", 800, 32 << 10, shuffled + " | sed -n 1,640p" + catBy8},
+	{"all, at random", 800, 32 << 10, shuffled + catBy8},
+	{"every 8th, in order", 800, 32 << 10, sorted + " | awk 'NR % 8 == 0' | xargs cat"},
+	{"the first 50, in order", 800, 32 << 10, sorted + " | sed -n 1,50p | xargs cat"},
+	{"`ls -lR` and `du`", 800, 32 << 10, "ls -lR; du"},
+	{"`head -c 100` of each shard", 8, 64 << 20, sorted + " | xargs head -c 100"},
+	{"`tail -c 64K` of each shard", 8, 64 << 20, sorted + " | xargs -n1 tail -c 65536"},
+	{"one shard", 8, 64 << 20, sorted + " | sed -n 1p | xargs cat"},
+	{"every 8th shard", 32, 32 << 20, sorted + " | awk 'NR % 8 == 1' | xargs cat"},
+}
+
+// printWaste shows what the rules add to each chore's traffic.
+func printWaste(w io.Writer) error {
+	fmt.Fprintln(w, "| Load | MiB, rules off | MiB, default | Requests, rules off | Requests, default |")
+	fmt.Fprintln(w, "|---|---|---|---|---|")
+	for _, c := range chores {
+		off, err := c.traffic("--file-cache-prefetch=off", "--enable-metadata-prefetch=false")
+		if err != nil {
+			return err
+		}
+		on, err := c.traffic()
+		if err != nil {
+			return err
+		}
+		fmt.Fprintf(w, "| %s | %.1f | %.1f | %d | %d |\n", c.name, float64(off.Downloaded)/(1<<20), float64(on.Downloaded)/(1<<20), off.Requests(), on.Requests())
+	}
+	return nil
+}
+
+func (c chore) traffic(flags ...string) (gcstest.Stats, error) {
+	server, err := gcstest.Start()
+	if err != nil {
+		return gcstest.Stats{}, err
+	}
+	defer server.Close()
+	server.SetShape(gcstest.Regional)
+	s := scenario{files: c.files, size: c.size, cisternFlags: flags}
+	s.fill(server.Bucket(bucketName))
+	scratch, err := os.MkdirTemp("", "cistern-bench")
+	if err != nil {
+		return gcstest.Stats{}, err
+	}
+	defer os.RemoveAll(scratch)
+	dir := filepath.Join(scratch, "mnt")
+	m, err := mounttest.Start(contender{program: cistern}.command(s, server.Endpoint, dir, filepath.Join(scratch, "cache")), dir, server.Host)
+	if err != nil {
+		return gcstest.Stats{}, err
+	}
+	defer m.Kill()
+	server.Take()
+	out, err := exec.Command("sh", "-ec", `cd "$1"; { `+c.script+`; } >/dev/null`, "sh", m.Path(top)).CombinedOutput()
+	if err != nil {
+		return gcstest.Stats{}, fmt.Errorf("%s: %w: %s", c.name, err, bytes.TrimSpace(out))
+	}
+	return server.Settle(), nil
+}
