@@ -133,6 +133,7 @@ func TestWrittenFileIsCachedWithoutADownload(t *testing.T) {
 		f.readAll()
 		f.hasCached(f.Size)
 		w.downloaded(0)
+		w.holdsNothing()
 		w.fails(local.Close(), os.ErrClosed)
 	})
 }

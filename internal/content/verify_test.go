@@ -193,3 +193,17 @@ func TestReplacedFileFailsAndNeverMixesGenerations(t *testing.T) {
 		old.read(mib, 100)
 	})
 }
+
+func TestLoadReportsDamageAndNotTheWritesThatFailAfterIt(t *testing.T) {
+	inWorld(t, func(w *world) {
+		f := w.put("f", largeSize)
+		release := w.hangDisk("write")
+		w.next(1, damaged)
+		result := make(chan error, 1)
+		go func() { result <- f.Load(w.Context(), noProgress) }()
+		synctest.Wait()
+		release()
+		w.fails(<-result, bucket.ErrChecksum)
+		f.hasCached(0)
+	})
+}

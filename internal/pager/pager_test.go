@@ -108,7 +108,8 @@ func TestEveryNameComesOnceAndInOrderWhenRepliesAreReordered(t *testing.T) {
 				})
 				names, _ := readAll(t, newPager(b))
 				wantListing(t, b, names)
-				if requests, pages := len(b.Take()), len(names)/pageSize; requests > 3*pages+maxRanges {
+				requests, pages := len(b.Take()), len(names)/pageSize
+				if requests > 3*pages+maxRanges {
 					t.Errorf("%d requests for %d pages", requests, pages)
 				}
 			})
@@ -166,7 +167,8 @@ func TestFirstPagesCostOneRequestEach(t *testing.T) {
 			next(t.Context(), t, p)
 		}
 		synctest.Wait()
-		if requests := len(b.Take()); requests != serialPages {
+		requests := len(b.Take())
+		if requests != serialPages {
 			t.Errorf("%d requests for %d pages", requests, serialPages)
 		}
 	})
