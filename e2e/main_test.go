@@ -40,7 +40,7 @@ const (
 var binDir string
 
 var roles = map[string]func() int{
-	"cistern": runProgram, "mount.cistern": runProgram, "mmap-read": mmapRead, "mmap-write": mmapWrite, "ask-socket": askSocket,
+	"cistern": runProgram, "mount.cistern": runProgram, "gcsfuse": runProgram, "mmap-read": mmapRead, "mmap-write": mmapWrite, "ask-socket": askSocket,
 }
 
 func TestMain(m *testing.M) {
