@@ -8,6 +8,8 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/notify"
 	"github.com/cistern-fs/cistern/internal/namespace/openfile"
@@ -275,4 +277,34 @@ func TestNextServerAttachesTheBucketsOfADynamicMountWithoutARequest(t *testing.T
 		w.want(m.ns.NoOpen(), "it is forgotten that the kernel sends no opens")
 		m.readsOpen(f, "f")
 	})
+}
+
+// A lookup that follows a lost race keeps its file open by a handle that the kernel does not hold.
+func TestNextServerHonoursAndThenRemovesACopyThatOnlyALookupKept(t *testing.T) {
+	across(t, func(m *mount, restart func()) {
+		m.put("f", "old")
+		replace := func(data string) {
+			m.ok(m.writeFile("tmp", overwrite, data))
+			m.ok(m.rename("tmp", "f"))
+		}
+		lost := m.node("f")
+		replace("new")
+		m.fails(m.ns.Files.Open(m.ctx, 1000, lost, openfile.Access{}, 1), nodes.ErrStale)
+		info, err := m.ns.Lookup(m.ctx, m.node(""), "f")
+		m.ok(err)
+		replace("newer")
+		time.Sleep(time.Second)
+		restart()
+		// The earlier server's timer outlives it here, and must not do the work.
+		m.always(buckettest.Delete, buckettest.Fate{Err: bucket.ErrUnavailable})
+		time.Sleep(1500 * time.Millisecond)
+		m.bucket.SetRule(nil)
+
+		f := &file{kernel: m.kernel, id: info.ID, handle: 1001}
+		m.ok(m.ns.Files.Open(m.ctx, f.handle, f.node(), openfile.Access{}, 1))
+		m.readsOpen(f, "new")
+		m.ok(f.close())
+		time.Sleep(time.Minute)
+		m.holdsOnly("f")
+	}, deaths, upgrades)
 }

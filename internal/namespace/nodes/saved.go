@@ -269,6 +269,13 @@ func (r *restorer) absence(a SavedName) {
 	r.absences++
 }
 
+// Copied returns the unlinked files that are read from temporary objects.
+func (t *Table) Copied() []*Node {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return slices.Collect(maps.Keys(t.copies))
+}
+
 // DropListings drops every listing that the kernel may have cached.
 func (t *Table) DropListings() {
 	var dirs []ID

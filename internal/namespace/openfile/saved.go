@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/upload"
@@ -181,7 +182,20 @@ func (t *Table) Restore(in *Inherited) {
 		}
 		t.restoreChanges(f, new(in.files[n.ID()]))
 	}
+	for _, n := range t.Nodes.Copied() {
+		if t.files[n] == nil {
+			t.reserveAgain(n)
+		}
+	}
 	t.unsaved = unsaved{}
+}
+
+// reserveAgain is for a copy that no saved handle keeps, since those of Reserve are not saved. The open
+// may still come, and only a last close removes the copy. It requires Table.mu.
+func (t *Table) reserveAgain(n *nodes.Node) {
+	h := t.ownHandle()
+	t.register(h, n, Access{}, Nobody).state = unlinked
+	time.AfterFunc(openFollows, func() { t.unregister(h) })
 }
 
 // restoreChanges requires Table.mu. A writer whose file had no changes gets a draft at its next change.
