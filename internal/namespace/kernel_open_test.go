@@ -182,6 +182,9 @@ func (p *page) Add(e nodes.DirEntry, next int) { p.entries, p.next = append(p.en
 // read returns up to count names, and none only at the end.
 func (d *dir) read(count int) (names []string, err error) {
 	defer d.lock(d.id, shared)()
+	if d.isRemoved(d.id) {
+		return nil, bucket.ErrNotFound
+	}
 	err = d.do(func(c *call) error {
 		p := &page{room: count, next: d.position}
 		err := d.ns.Dirs.Get(d.handle, c.get(d.id)).Read(d.ctx, d.position, true, p)

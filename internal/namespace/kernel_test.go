@@ -1,6 +1,7 @@
 package namespace
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -40,6 +41,7 @@ type kernel struct {
 	lookups        map[nodes.ID]uint32
 	users          map[nodes.ID]int
 	locks          map[nodes.ID]*semaphore.Weighted
+	removed        map[nodes.ID]bool
 	notices        []notify.Notice
 	closedBackings []int32
 }
@@ -57,7 +59,8 @@ type entry struct {
 
 func newKernel(ctx context.Context) *kernel {
 	return &kernel{
-		ctx: ctx, entries: map[nameIn]entry{}, lookups: map[nodes.ID]uint32{}, users: map[nodes.ID]int{}, locks: map[nodes.ID]*semaphore.Weighted{},
+		ctx: ctx, removed: map[nodes.ID]bool{},
+		entries: map[nameIn]entry{}, lookups: map[nodes.ID]uint32{}, users: map[nodes.ID]int{}, locks: map[nodes.ID]*semaphore.Weighted{},
 	}
 }
 
@@ -140,6 +143,12 @@ func (k *kernel) lock(id nodes.ID, weight int64) (unlock func()) {
 	return func() { lock.Release(weight) }
 }
 
+func (k *kernel) isRemoved(id nodes.ID) bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.removed[id]
+}
+
 // call is one attempt at a system call.
 type call struct {
 	*kernel
@@ -181,6 +190,12 @@ func (c *call) count(id nodes.ID) {
 	}
 }
 
+// markRemoved requires kernel.mu.
+func (c *call) markRemoved(id nodes.ID) {
+	c.removed[id] = true
+	maps.DeleteFunc(c.entries, func(name nameIn, _ entry) bool { return name.dir == id })
+}
+
 // step returns 0 for an absent name. A name that is cached is checked without its directory's lock.
 func (c *call) step(name nameIn, locked bool) (nodes.ID, error) {
 	c.mu.Lock()
@@ -208,6 +223,9 @@ func (c *call) step(name nameIn, locked bool) (nodes.ID, error) {
 	}
 	if !locked {
 		defer c.lock(name.dir, shared)()
+	}
+	if c.isRemoved(name.dir) {
+		return 0, bucket.ErrNotFound
 	}
 	info, err := c.ns.Lookup(c.ctx, c.get(name.dir), name.name)
 	if err == nil {
@@ -249,6 +267,9 @@ func (k *kernel) change(where string, change func(c *call, name nameIn) error) e
 			return err
 		}
 		defer c.lock(name.dir, sole)()
+		if c.isRemoved(name.dir) {
+			return bucket.ErrNotFound
+		}
 		return change(c, name)
 	})
 }
@@ -296,12 +317,14 @@ func (k *kernel) remove(where string) error {
 		request := c.ns.Unlink
 		if c.get(id).IsDir() {
 			request = c.ns.Rmdir
+			defer c.lock(id, sole)()
 		}
 		err = request(c.ctx, c.get(name.dir), name.name)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if err == nil {
 			delete(c.entries, name)
+			c.markRemoved(id)
 		}
 		return err
 	})
@@ -318,18 +341,24 @@ func (k *kernel) rename(oldPath, newPath string) error {
 			defer c.lock(dir, sole)()
 		}
 		id, err := c.existing(from, true)
-		if err == nil {
-			c.again = true // Linux always checks the new name
-			_, err = c.step(to, true)
+		if err != nil || c.isRemoved(to.dir) {
+			return cmp.Or(err, bucket.ErrNotFound)
 		}
-		if err == nil {
-			err = c.ns.Rename(c.ctx, c.get(from.dir), from.name, c.get(to.dir), to.name, true)
+		c.again = true // Linux always checks the new name
+		target, err := c.step(to, true)
+		if err != nil || target == id {
+			return err
 		}
+		if target != 0 {
+			defer c.lock(target, sole)()
+		}
+		err = c.ns.Rename(c.ctx, c.get(from.dir), from.name, c.get(to.dir), to.name, true)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if err == nil {
 			c.entries[to] = entry{id, c.entries[from].until}
 			delete(c.entries, from)
+			c.markRemoved(target)
 		}
 		return err
 	})
