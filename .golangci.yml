@@ -53,7 +53,9 @@ linters:
             - "**/internal/logging/**"
             - "**/internal/metrics/**"
             - "**/internal/mounttable/**"
+            - "**/internal/pathlist/**"
             - "**/internal/privatedir/**"
+            - "**/internal/waits/**"
             - "!$test"
           deny: &project [{pkg: github.com/cistern-fs/cistern/internal, desc: imports point down the layers}]
         bucket:
@@ -73,6 +75,17 @@ linters:
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
+        snapshot:
+          list-mode: lax
+          files:
+            - "**/internal/snapshot/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/bucket$
+            - github.com/cistern-fs/cistern/internal/checksum
+            - github.com/cistern-fs/cistern/internal/format
+            - github.com/cistern-fs/cistern/internal/pager
         rescue:
           list-mode: lax
           files:
@@ -185,6 +198,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/mounttable
             - github.com/cistern-fs/cistern/internal/namespace
             - github.com/cistern-fs/cistern/internal/upload
+            - github.com/cistern-fs/cistern/internal/waits
         supervisor:
           list-mode: lax
           files:

@@ -34,7 +34,7 @@ func TestListingKeepsItsNamesWhenAnotherIsInvalidated(t *testing.T) {
 	var got []os.DirEntry
 	both.Go(func() { got, _ = os.ReadDir(m.Dir) })
 	<-arrived
-	both.Go(func() { _ = m.Control().Invalidate(t.Context(), control.InvalidateRequest{Paths: []string{"other"}}) })
+	both.Go(func() { _ = m.Control().Invalidate(t.Context(), control.PathsRequest{Paths: []string{"other"}}) })
 	w.eventually("the name is forgotten", func() bool { return m.status().Files == 0 })
 	release()
 	both.Wait()

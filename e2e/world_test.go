@@ -402,7 +402,7 @@ func (m *mounted) awaitCached(objects ...*gcstest.Object) {
 
 func (m *mounted) invalidate(paths ...string) {
 	m.t.Helper()
-	m.ok(m.Control().Invalidate(context.Background(), control.InvalidateRequest{Paths: paths}))
+	m.ok(m.Control().Invalidate(context.Background(), control.PathsRequest{Paths: paths}))
 }
 
 // noise returns bytes that follow from a seed.

@@ -123,7 +123,7 @@ func (w *world) breakThings(ctx context.Context) error {
 
 func (w *world) checkDiskIsBack(ctx context.Context) (err error) {
 	for _, m := range w.mounts {
-		_ = m.Control().Status(ctx, control.StatusRequest{Path: "out"}, func(s control.Status) { // its server may just have been killed
+		_ = m.Control().Status(ctx, control.StatusRequest{Brief: true}, func(s control.Status) { // its server may just have been killed
 			if s.FileCache.Disk != string(diskcache.Working) {
 				err = fmt.Errorf("%s has not taken the cache disk back: it %q", m.Dir, s.FileCache.Disk)
 			}

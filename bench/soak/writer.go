@@ -91,7 +91,7 @@ func (w *writer) recover(before map[string][]byte) error {
 	w.files = stored
 	var err error
 	for range 3 { // the next server may be killed too
-		err = w.mount.Control().Invalidate(context.Background(), control.InvalidateRequest{Paths: w.names})
+		err = w.mount.Control().Invalidate(context.Background(), control.PathsRequest{Paths: w.names})
 		if err == nil {
 			break
 		}

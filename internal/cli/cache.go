@@ -37,12 +37,12 @@ func cacheCommand() *cobra.Command {
 		})
 	}
 	add("usage", "Show how much is cached", diskcache.Usage, func(r diskcache.Report) string {
-		return fmt.Sprintf("%s in %s, %s partial", size(r.Bytes), counted(r.Entries, "entry", "entries"), number(r.Partial))
+		return fmt.Sprintf("%s in %s, %s partial; %s pinned (%s)", size(r.Bytes), counted(r.Entries, "entry", "entries"), number(r.Partial), files(r.PinnedFiles), size(r.PinnedBytes))
 	})
 	add("verify", "Check every entry against its checksum, and remove the damaged ones", diskcache.Verify, func(r diskcache.Report) string {
 		return fmt.Sprintf("checked %s: %s damaged, %s removed", counted(r.Entries, "entry", "entries"), number(r.Damaged), number(r.Removed))
 	})
-	add("clear", "Remove every entry, and no other file", diskcache.Clear, func(r diskcache.Report) string {
+	add("clear", "Remove every entry and pin, and no other file", diskcache.Clear, func(r diskcache.Report) string {
 		return fmt.Sprintf("removed %s of %s", number(r.Removed), counted(r.Entries, "entry", "entries"))
 	})
 	return c

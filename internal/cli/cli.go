@@ -92,8 +92,8 @@ func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), upgradeCommand(), rescueCommand(), demoCommand()}},
-		{"Caches:", []*cobra.Command{warmCommand(), statusCommand(), invalidateCommand(), cacheCommand()}},
+		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), snapshotCommand(), upgradeCommand(), rescueCommand(), demoCommand()}},
+		{"Caches:", []*cobra.Command{warmCommand(), unpinCommand(), evictCommand(), statusCommand(), topCommand(), invalidateCommand(), cacheCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})
 		for _, c := range g.commands {

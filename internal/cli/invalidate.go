@@ -19,7 +19,7 @@ func invalidateCommand() *cobra.Command {
 		RunE: func(c *cobra.Command, args []string) error {
 			targets, err := locateAll(args)
 			for i := 0; i < len(targets) && err == nil; i++ {
-				err = control.NewClient(targets[i].mount).Invalidate(c.Context(), control.InvalidateRequest{Paths: targets[i].paths})
+				err = control.NewClient(targets[i].mount).Invalidate(c.Context(), control.PathsRequest{Paths: targets[i].paths})
 			}
 			return err
 		},

@@ -3,20 +3,29 @@ package cli
 import (
 	"fmt"
 	"io"
+	"os"
 	"time"
 
 	"github.com/vbauerster/mpb/v8"
 	"github.com/vbauerster/mpb/v8/decor"
+	"golang.org/x/term"
 
 	"github.com/cistern-fs/cistern/internal/control"
 )
 
 const lineInterval = 2 * time.Second
 
-// progressDisplay shows a warm. After clear, other output is safe until the next show.
+// progressDisplay shows a listing and a load. After clear, other output is safe until the next show.
 type progressDisplay interface {
 	show(control.Progress)
 	clear()
+}
+
+func newProgressDisplay(out *os.File) progressDisplay {
+	if term.IsTerminal(int(out.Fd())) {
+		return &progressBar{out: out}
+	}
+	return &progressLines{out: out, shown: time.Now()}
 }
 
 // progressLines suits a log.

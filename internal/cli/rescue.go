@@ -6,16 +6,13 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/cistern-fs/cistern/internal/config"
-	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
 	"github.com/cistern-fs/cistern/internal/rescue"
@@ -33,21 +30,6 @@ func rescueCommand() *cobra.Command {
 	}
 	c.AddCommand(rescueListCommand(), rescueUploadCommand(), rescueDropCommand())
 	return c
-}
-
-// takeMountFlags lets c take a mount's flags and config file. Its help shows only the flags named.
-func takeMountFlags(c *cobra.Command, shown ...string) (load func() (*config.Config, error)) {
-	flags := config.NewFlags()
-	c.Flags().SortFlags = false
-	c.Flags().AddFlagSet(flags.Set())
-	flags.Set().VisitAll(func(f *pflag.Flag) { f.Hidden = !slices.Contains(shown, f.Name) })
-	return func() (*config.Config, error) {
-		cfg, warnings, err := flags.Load()
-		for _, text := range warnings {
-			warn(c, text)
-		}
-		return cfg, err
-	}
 }
 
 func rescueListCommand() *cobra.Command {
@@ -117,7 +99,7 @@ func rescueUploadCommand() *cobra.Command {
 	all := c.Flags().Bool("all", false, "upload every rescued file, oldest first")
 	overwrite := c.Flags().Bool("overwrite", false, "replace the object even if it has changed")
 	to := c.Flags().String("to", "", "store one file as `gs://BUCKET/NAME` instead")
-	load := takeMountFlags(c, "temp-dir", "config-file", "key-file", "billing-project", "custom-endpoint", "anonymous-access")
+	connect := takeConnectionFlags(c, "temp-dir")
 	c.RunE = func(c *cobra.Command, names []string) (err error) {
 		request := upload.Resend{Overwrite: *overwrite}
 		switch {
@@ -126,13 +108,18 @@ func rescueUploadCommand() *cobra.Command {
 		case c.Flags().Changed("to") && len(names) != 1:
 			return errors.New("--to takes exactly one NAME")
 		case c.Flags().Changed("to"):
-			request.Bucket, request.Object, err = parseObjectURL(*to)
+			url, err := config.ParseObjectURL(*to)
+			if err != nil {
+				return fmt.Errorf("--to %w", err)
+			}
+			request.Bucket, request.Object = url.Bucket, url.Name
 		}
+		storage, cfg, done, err := connect()
 		if err != nil {
 			return err
 		}
-		cfg, err := load()
-		if err == nil && *all {
+		defer done()
+		if *all {
 			names, err = rescuedNames(rescue.Dir(cfg.Write.TempDir))
 		}
 		if err != nil {
@@ -141,7 +128,7 @@ func rescueUploadCommand() *cobra.Command {
 		if len(names) == 0 {
 			return say(c, "no rescued files in "+cfg.Write.TempDir)
 		}
-		return uploadRescued(c, cfg, names, request)
+		return uploadRescued(c, storage, names, request)
 	}
 	return c
 }
@@ -154,22 +141,10 @@ func rescuedNames(dir rescue.Dir) (names []string, err error) {
 	return names, err
 }
 
-func uploadRescued(c *cobra.Command, cfg *config.Config, names []string, request upload.Resend) error {
-	logOptions := logging.Options(cfg.Log)
-	logOptions.File = "" // that is the mount's
-	log, logFile, err := logging.New(logOptions, c.ErrOrStderr())
-	if err != nil {
-		return err
-	}
-	defer logFile.Close()
-	rescuer, err := mount.NewRescuer(c.Context(), cfg, Version(), log)
-	if err != nil {
-		return err
-	}
-	defer rescuer.Close()
+func uploadRescued(c *cobra.Command, storage *mount.Storage, names []string, request upload.Resend) error {
 	return forEachRescued(c, names, func(name string) (string, error) {
 		request.Name = name
-		sent, err := rescuer.Upload(c.Context(), request)
+		sent, err := storage.Resend(c.Context(), request)
 		if sent.AlreadyThere {
 			return objectURL(sent.Bucket, sent.Object) + " has this content already", err
 		}
@@ -214,13 +189,3 @@ func say(c *cobra.Command, text string) error {
 }
 
 func objectURL(bucket, object string) string { return "gs://" + bucket + "/" + object }
-
-func parseObjectURL(text string) (bucket, object string, err error) {
-	path, isURL := strings.CutPrefix(text, "gs://")
-	bucket, object, _ = strings.Cut(path, "/")
-	parsed, err := config.ParseBucket(bucket)
-	if !isURL || err != nil || parsed == "" || object == "" || strings.HasSuffix(object, "/") || format.CheckName(object, false) != nil {
-		return "", "", fmt.Errorf("--to %q does not name an object; write gs://BUCKET/NAME", text)
-	}
-	return bucket, object, nil
-}

@@ -104,15 +104,25 @@ func describeStatus(s *control.Status) string {
 	if keeper := s.Supervisor; keeper != nil {
 		row("Supervisor", fmt.Sprintf("process %d; %s", keeper.PID, counted(int64(keeper.Restarts), "restart", "restarts")))
 	}
+	if snapshot := s.Snapshot; snapshot != nil && snapshot.Offline {
+		row("Snapshot", fmt.Sprintf("%s of %s, from %s; offline", snapshot.ID, snapshot.Created, snapshot.File))
+	} else if snapshot != nil {
+		row("Snapshot", fmt.Sprintf("%s of %s, from %s", snapshot.ID, snapshot.Created, snapshot.File))
+	}
 	row("Tree", fmt.Sprintf("%s has %s, %s%s", s.Path, files(s.Files), size(s.Bytes), unlisted))
 	row("Cached", fmt.Sprintf("%s (%s)", size(s.CachedBytes), percent(s.CachedBytes, s.Bytes)))
 	if f := &s.FileCache; f.Dir != "" {
 		row("File cache", fmt.Sprintf("%s of %s in %s", size(f.UsedBytes), size(f.LimitBytes), f.Dir))
 		row("", fmt.Sprintf("%s; %s evicted (%s)", hitRate(f.Hits, f.Misses, "reads"), counted(f.Evictions, "entry", "entries"), size(f.EvictedBytes)))
 	}
+	if f := &s.FileCache; f.PinnedFiles > 0 {
+		row("Pinned", fmt.Sprintf("%s (%s), for all mounts of the cache", files(f.PinnedFiles), size(f.PinnedBytes)))
+	}
 	m := &s.Metadata
 	row("Metadata", fmt.Sprintf("%s; %s; %s evicted", size(m.UsedBytes), hitRate(m.Hits, m.Misses, "lookups"), number(m.Evictions)))
 	row("Requests", fmt.Sprintf("%s sent, %s saved, not counting the kernel's own hits", number(s.Requests), number(s.RequestsSaved)))
+	row("", describeBilling(&s.Billing))
+	row("Waiting", fmt.Sprintf("%.1f s of %.0f; cistern top shows on what", s.Waits.Seconds, s.UptimeSeconds))
 	row("Downloaded", fmt.Sprintf("%s; %s read ahead, %s of that used", size(s.DownloadedBytes), size(s.PrefetchedBytes), percent(s.PrefetchUsedBytes, s.PrefetchedBytes)))
 	if s.UncommittedFiles > 0 {
 		row("Uncommitted", files(int64(s.UncommittedFiles)))

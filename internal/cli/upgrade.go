@@ -50,7 +50,7 @@ func upgradeCommand() *cobra.Command {
 }
 
 func upgrade(ctx context.Context, client *control.Client, program string) (before, after control.Status, err error) {
-	err = client.Status(ctx, control.StatusRequest{}, func(s control.Status) { before = s })
+	err = client.Status(ctx, control.StatusRequest{Brief: true}, func(s control.Status) { before = s })
 	if err != nil {
 		return before, after, err
 	}
@@ -66,7 +66,7 @@ func upgrade(ctx context.Context, client *control.Client, program string) (befor
 		if err != nil {
 			return before, after, err
 		}
-		_ = client.Status(ctx, control.StatusRequest{}, func(s control.Status) { after = s })
+		_ = client.Status(ctx, control.StatusRequest{Brief: true}, func(s control.Status) { after = s })
 	}
 	switch {
 	case after.Supervisor == nil || before.Supervisor == nil:

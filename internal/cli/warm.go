@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +11,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/pathlist"
 )
 
 func warmCommand() *cobra.Command {
@@ -27,6 +25,8 @@ func warmCommand() *cobra.Command {
 	}
 	var request control.WarmRequest
 	c.Flags().BoolVar(&request.MetadataOnly, "metadata-only", false, "list, and download nothing")
+	c.Flags().BoolVar(&request.Pin, "pin", false, "keep the files cached until cistern unpin")
+	c.MarkFlagsMutuallyExclusive("metadata-only", "pin")
 	list := c.Flags().String("from-file", "", "also load the paths in `LIST`, one a line; - is standard input")
 	shard := c.Flags().String("shard", "", "load only share `I/N` of the files, with I from 0 to N-1")
 	c.RunE = func(c *cobra.Command, paths []string) (err error) {
@@ -67,42 +67,21 @@ func parseShard(text string) (shard, shards uint32, err error) {
 	return uint32(i), uint32(n), nil
 }
 
-// readList keeps the spaces in a line, since a name may begin or end with one.
-func readList(name string) (paths []string, err error) {
-	file := os.Stdin
-	if name != "-" {
-		if file, err = os.Open(name); err != nil {
-			return nil, fmt.Errorf("cannot read the list of paths: %w", err)
-		}
-		defer file.Close()
+func readList(name string) ([]string, error) {
+	if name == "-" {
+		return pathlist.Read(name, os.Stdin)
 	}
-	lines := bufio.NewScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
-	count, total := 0, 0
-	for ; lines.Scan(); count++ {
-		if total += len(lines.Bytes()) + 1; total > control.MaxRequestBytes {
-			return nil, fmt.Errorf("the list %s is larger than %d MiB; name directories, or split it", name, control.MaxRequestBytes>>20)
-		}
-		if path := lines.Text(); strings.TrimSpace(path) != "" {
-			paths = append(paths, path)
-		}
-	}
-	if err := lines.Err(); errors.Is(err, bufio.ErrTooLong) {
-		return nil, fmt.Errorf("%s: line %d is longer than any path; put one path on each line", name, count+1)
-	} else if err != nil {
+	file, err := os.Open(name)
+	if err != nil {
 		return nil, fmt.Errorf("cannot read the list of paths: %w", err)
 	}
-	if len(paths) == 0 {
-		return nil, fmt.Errorf("the list %s names no path", name)
-	}
-	return paths, nil
+	defer file.Close()
+	return pathlist.Read(name, file)
 }
 
 func warm(c *cobra.Command, client *control.Client, request control.WarmRequest) error {
 	out, start := c.OutOrStdout(), time.Now()
-	var display progressDisplay = &progressLines{out: out, shown: start}
-	if onTerminal() {
-		display = &progressBar{out: out}
-	}
+	display := newProgressDisplay(os.Stdout)
 	var last control.Progress
 	err := client.Warm(c.Context(), request, func(p control.Progress) {
 		if last = p; p.Warning != "" {
@@ -117,6 +96,10 @@ func warm(c *cobra.Command, client *control.Client, request control.WarmRequest)
 	case errors.Is(err, context.Canceled):
 		fmt.Fprintf(out, "stopped; %s (%s) stay cached\n", files(last.LoadedFiles), size(last.LoadedBytes))
 	case err != nil && last.LoadedFiles == 0:
+	case request.Pin && last.PinnedFiles < last.Files:
+		return errors.New("the mount's server is too old to pin files; they are cached, and can be evicted")
+	case request.Pin:
+		fmt.Fprintf(out, "pinned %s (%s) in %.1f s\n", files(last.LoadedFiles), size(last.LoadedBytes), took.Seconds())
 	case request.MetadataOnly:
 		fmt.Fprintf(out, "listed %s (%s) in %.1f s\n", files(last.Files), size(last.Bytes), took.Seconds())
 	default:

@@ -25,6 +25,8 @@ const (
 // and paths are absolute.
 type Config struct {
 	Foreground   bool
+	Snapshot     string // a path or a gs:// URL; "" mounts the bucket as it is
+	Offline      bool
 	Supervise    bool
 	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
 
@@ -127,6 +129,9 @@ type FileCache struct {
 	Include, Exclude  *regexp.Regexp // matched against "bucket/object"; nil when not set
 	Eviction          Eviction
 	Prefetch          Prefetch
+	PrefetchList      string // a path or a gs:// URL
+	LoadAtOpen        LoadAtOpen
+	StopLoadAtClose   bool
 	ParallelDownloads bool
 	DownloadsPerFile  int // 1 without ParallelDownloads
 	MaxDownloads      int // at least 1; may be Unlimited
@@ -150,10 +155,11 @@ type Log struct {
 	Compress           bool
 }
 
-// Metrics says where Prometheus metrics are served.
+// Metrics says where Prometheus metrics are served, and what requests cost.
 type Metrics struct {
-	Address string // a host, without brackets; "" is every interface
-	Port    int    // 0 is off
+	Address                  string  // a host, without brackets; "" is every interface
+	Port                     int     // 0 is off
+	PriceClassA, PriceClassB float64 // for a thousand
 }
 
 // ReadPath is the way the kernel reads cached files.
@@ -194,4 +200,14 @@ const (
 	PrefetchSiblings Prefetch = "siblings"
 	PrefetchDataset  Prefetch = "dataset"
 	PrefetchOff      Prefetch = "off"
+)
+
+// LoadAtOpen says when the open of a large file waits for all of it.
+type LoadAtOpen string
+
+// The values of --file-cache-load-at-open.
+const (
+	LoadAtOpenAuto   LoadAtOpen = "auto"
+	LoadAtOpenAlways LoadAtOpen = "always"
+	LoadAtOpenNever  LoadAtOpen = "never"
 )

@@ -47,6 +47,16 @@ func generalOptions(d *draft) []option {
 			help:  "Keep the mount and its open files alive when its server dies, and allow `cistern upgrade`.",
 		},
 		{
+			flag: "snapshot", key: "snapshot", own: true, everyday: true,
+			value: into(&d.Snapshot, pathOrURL),
+			help:  "Mount, read-only, the version that this file from `cistern snapshot create` holds. It may be a `gs://` URL.",
+		},
+		{
+			flag: "offline", key: "offline", def: "false", own: true,
+			value: into(&d.Offline, boolean),
+			help:  "With a local `--snapshot` and `--cache-dir`, serve what is cached with no network and no credentials.",
+		},
+		{
 			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,
 			value: into(&d.BufferMemory, zeroOr(bounded[int64]("MiB", mib, 0, Unlimited/mib), 16*mib, "16")),
 			help:  "Memory for all read and write buffers, at least 16; 0 chooses from the cores and the cgroup's memory.",
@@ -100,6 +110,16 @@ func logOptions(d *draft) []option {
 			flag: "debug_mutex", key: "debug.log-mutex", def: "false",
 			value: into(&d.debugMutex, boolean),
 			help:  "Same as `--log-severity=trace`.",
+		},
+		{
+			flag: "price-class-a", key: "metrics.price-class-a", def: "0.005", own: true,
+			value: into(&d.Metrics.PriceClassA, price),
+			help:  "What 1,000 requests of class A cost, for `cistern top`. The default is in dollars, for Standard storage in one region.",
+		},
+		{
+			flag: "price-class-b", key: "metrics.price-class-b", def: "0.0004", own: true,
+			value: into(&d.Metrics.PriceClassB, price),
+			help:  "The same for class B.",
 		},
 		{
 			flag: "prometheus-port", key: "metrics.prometheus-port", def: "0",

@@ -44,6 +44,21 @@ func fileCacheOptions(d *draft) []option {
 			help:  "Files to download before they are opened: `siblings` of those being read, the whole `dataset`, or `off`.",
 		},
 		{
+			flag: "file-cache-prefetch-list", key: "file-cache.prefetch-list", own: true,
+			value: into(&d.FileCache.PrefetchList, pathOrURL),
+			help:  "From the first read on, download the files that this list of paths or snapshot names, in place of a whole data set.",
+		},
+		{
+			flag: "file-cache-load-at-open", key: "file-cache.load-at-open", def: "auto", own: true,
+			value: into(&d.FileCache.LoadAtOpen, oneOf(LoadAtOpenAuto, LoadAtOpenAlways, LoadAtOpenNever)),
+			help:  "Make the open of a large file wait for all of it, and then pass it through: `always`, `never`, or `auto` once another shard of its set has been read.",
+		},
+		{
+			flag: "file-cache-stop-load-at-close", key: "file-cache.stop-load-at-close", def: "false", own: true,
+			value: into(&d.FileCache.StopLoadAtClose, boolean),
+			help:  "Stop the download of a whole file, which a read began, when the file is closed.",
+		},
+		{
 			flag: "file-cache-enable-parallel-downloads", key: "file-cache.enable-parallel-downloads", def: "true",
 			value: into(&d.FileCache.ParallelDownloads, boolean),
 			help:  "Fetch a large file with several requests at once.",

@@ -75,11 +75,12 @@ func TestDefault(t *testing.T) {
 			Prefetch: true, PrefetchEntries: 5000, PrefetchWorkers: 32, PrefetchOnMount: MountPrefetchDisabled,
 		},
 		FileCache: FileCache{
-			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings,
+			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings, LoadAtOpen: LoadAtOpenAuto,
 			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
-		Write: Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
-		Log:   Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
+		Write:   Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
+		Log:     Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
+		Metrics: Metrics{PriceClassA: 0.005, PriceClassB: 0.0004},
 	}
 	if got := Default(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
@@ -135,7 +136,7 @@ func TestFlagsResolve(t *testing.T) {
 		"--profile=aiml-training": func(c *Config) { profileBase(c); c.FileCache.Prefetch = PrefetchDataset },
 		"--profile=aiml-serving": func(c *Config) {
 			profileBase(c)
-			c.FileCache.CacheForRangeRead, c.Mount.ListCacheTTL = true, Forever
+			c.FileCache.CacheForRangeRead, c.Mount.ListCacheTTL, c.FileCache.LoadAtOpen = true, Forever, LoadAtOpenAlways
 		},
 		"--profile=aiml-checkpointing --type-cache-ttl=3s": func(c *Config) {
 			profileBase(c)

@@ -157,6 +157,14 @@ var rate = parser[float64]{number.kind, func(s string) (float64, error) {
 	return max(f, 0), err
 }}
 
+var price = parser[float64]{number.kind, func(s string) (float64, error) {
+	amount, err := number.parse(s)
+	if err != nil || amount < 0 {
+		return 0, errors.New("use a number, 0 or more, with a decimal point and no currency sign")
+	}
+	return amount, nil
+}}
+
 var multiplier = parser[float64]{number.kind, func(s string) (float64, error) {
 	f, err := number.parse(s)
 	if err == nil && f < 1 {

@@ -25,6 +25,7 @@ var profiles = map[string][]preset{
 	profileServing: {
 		{"file-cache-cache-file-for-range-read", "true"},
 		{"kernel-list-cache-ttl-secs", "-1"},
+		{"file-cache-load-at-open", "always"},
 	},
 	profileCheckpointing: {
 		{"file-cache-cache-file-for-range-read", "true"},

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -40,7 +41,22 @@ func (l *loader) resolve() error {
 	if err := l.resolveFileCache(); err != nil {
 		return err
 	}
-	return l.resolveWrite()
+	return cmp.Or(l.resolveSnapshot(), l.resolveWrite())
+}
+
+// resolveSnapshot keeps everything for good, since nothing in a snapshot changes.
+func (l *loader) resolveSnapshot() error {
+	if s := l.given["offline"]; l.Offline && (l.Snapshot == "" || IsURL(l.Snapshot) || l.FileCache.Dir == "") {
+		return fmt.Errorf("%s%s needs a --snapshot on this machine, and the --cache-dir that holds its files", s.place, s.name)
+	}
+	if l.Snapshot != "" {
+		l.Mount.ReadOnly, l.FileSystem.StrongConsistency = true, false
+		l.Metadata.TTL, l.Metadata.NegativeTTL, l.Mount.ListCacheTTL = Forever, Forever, Forever
+	}
+	if l.Offline {
+		l.FileCache.Prefetch, l.FileCache.PrefetchList, l.FileCache.LoadAtOpen = PrefetchOff, "", LoadAtOpenNever
+	}
+	return nil
 }
 
 // resolveMetadata applies the old options. The user gave them, so they beat a
@@ -62,6 +78,9 @@ func (l *loader) resolveFileCache() error {
 	c := &l.FileCache
 	if c.MaxSize == 0 {
 		c.Dir = ""
+	}
+	if s := l.given["file-cache-prefetch-list"]; c.PrefetchList != "" && c.Dir == "" {
+		return fmt.Errorf("%s%s needs --cache-dir", s.place, s.name)
 	}
 	if !c.ParallelDownloads {
 		c.DownloadsPerFile = 1

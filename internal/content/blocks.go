@@ -22,11 +22,12 @@ type block struct {
 	data  []byte
 	err   error
 
-	pins   int // readers, its request, and its write to the disk cache
-	kept   retention
-	keptAt time.Time
-	stored bool // it is in the disk cache, or on its way there
-	served int64
+	pins    int // readers, its request, and its write to the disk cache
+	kept    retention
+	keptAt  time.Time
+	stored  bool // it is in the disk cache, or on its way there
+	unasked bool // it was downloaded before any reader asked for it
+	served  int64
 }
 
 // hasReader and isWanted are for a pending block, whose pins are its request's and its readers'.
@@ -128,9 +129,6 @@ func (s *blockSet) hideAll() {
 
 // serve unpins a block of which a reader has taken n bytes, and reports whether all of it has been read.
 func (s *blockSet) serve(b *block, n int64) (usedUp bool) {
-	if b.kept == keptAhead {
-		s.store.prefetchUsed.Add(n)
-	}
 	b.served += n
 	usedUp = b.served >= int64(len(b.data))
 	if usedUp {

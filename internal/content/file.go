@@ -17,6 +17,7 @@ type file struct {
 	cancel context.CancelCauseFunc
 	users  atomic.Int64
 	usedAt atomic.Int64
+	use    use
 
 	// entry is a large file's place in the disk cache. It is nil if there is none, or the disk did not answer.
 	entry atomic.Pointer[diskcache.Object]

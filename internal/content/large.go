@@ -9,6 +9,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
+var errAbandoned = errors.New("the load was stopped")
+
 // claimed is the answer to a claim. With neither a claim nor an error, the disk cache has the first block.
 type claimed struct {
 	claim *diskcache.Claim
@@ -18,6 +20,10 @@ type claimed struct {
 func (r *request) fetchLarge() error {
 	for len(r.pending) > 0 {
 		err := r.fetchSome()
+		if errors.Is(err, errAbandoned) {
+			r.skipUnread()
+			continue
+		}
 		if err != nil {
 			return err
 		}
@@ -75,6 +81,13 @@ func (r *request) claim() claimed {
 	return got
 }
 
+// skipUnread skips every block before the first that a reader waits for.
+func (r *request) skipUnread() {
+	for skipped := true; skipped && len(r.pending) > 0; {
+		skipped = r.skipUnless((*block).hasReader)
+	}
+}
+
 func (r *request) skipUnwanted() {
 	for skipped := true; skipped && len(r.pending) > 0; {
 		skipped = r.skipUnless((*block).isWanted)
@@ -126,6 +139,9 @@ func (r *request) download(count int64, claim *diskcache.Claim) error {
 
 // receive resolves the next block from body.
 func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
+	if r.abandoned() {
+		return errAbandoned
+	}
 	buf, err := r.store.buffer(r.ctx)
 	if err != nil {
 		return err

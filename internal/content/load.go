@@ -25,6 +25,10 @@ const (
 	minLoadBlocks     = (2 << 20) / blockSize
 	usualLoadBlocks   = (8 << 20) / blockSize
 	longLoadsOverFile = 256
+	// peekTime is how long a load that can be stopped waits to see whether the file is closed at once.
+	peekTime = 100 * time.Millisecond
+	// loadStall is how long an open waits for a load that makes no progress.
+	loadStall = 2 * time.Second
 )
 
 // ErrNotCached means that the disk cache could not take an object. The others are among its causes.
@@ -50,7 +54,8 @@ type loader struct {
 	endedAt  time.Time
 	err      error // of any request or write since the last load began
 	obstacle obstacle
-	local    *os.File // the same bytes, while they are being copied to the cache
+	stop     context.CancelFunc // ends the load that a read began; nil if none is running
+	local    *os.File           // the same bytes, while they are being copied to the cache
 }
 
 func noProgress(int64) {}
@@ -138,15 +143,76 @@ func (l *loader) noteDiskError(err error) {
 // startForRead starts a whole-file load if a read at off should cause one. It requires the file's lock.
 func (l *loader) startForRead(off int64) {
 	f := l.file
-	if f.Small() || off > 0 && !f.store.opts.LoadOnRangeRead || l.running > 0 || !f.fits() || time.Since(l.endedAt) < reloadAfter {
+	if f.Small() || off > 0 && !f.store.opts.LoadOnRangeRead || time.Since(l.endedAt) < reloadAfter {
+		return
+	}
+	l.start(f.store.opts.StoppableLoads)
+}
+
+// start begins a load in the background, unless one is running. It requires the file's lock.
+func (l *loader) start(stoppable bool) {
+	f := l.file
+	if l.running > 0 || !f.fits() {
 		return
 	}
 	l.begin()
 	f.users.Add(1)
+	ctx, stop := context.WithCancel(f.ctx)
+	if stoppable {
+		l.stop = stop
+	}
 	f.store.spawn(func() {
 		defer f.close()
-		_ = l.run(f.ctx, noProgress)
+		defer stop()
+		if stoppable {
+			_ = gax.Sleep(ctx, peekTime)
+		}
+		_ = l.run(ctx, noProgress)
 	})
+}
+
+// StopLoad ends the load that a read began, if Options.StoppableLoads is set. What has arrived stays cached.
+func (o *Object) StopLoad() {
+	if !o.cacheable || o.Small() {
+		return
+	}
+	f := o.Source.store.open(o)
+	defer f.close()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.load.stop != nil {
+		f.load.stop()
+	}
+}
+
+// LoadForOpen loads a large object in the background. It returns once Pin would work, or the load has
+// ended or stalled, and reports which.
+func (o *Object) LoadForOpen(ctx context.Context) (pinnable bool) {
+	o, err := o.ready(ctx)
+	if err != nil || !o.cacheable || o.Small() {
+		return false
+	}
+	f := o.Source.store.open(o)
+	defer f.close()
+	entry := f.entry.Load()
+	if entry == nil || !o.HasCRC32C || o.disk().Trouble() != nil {
+		return false
+	}
+	f.save.awaited.Store(true)
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	stalled := time.AfterFunc(loadStall, giveUp)
+	defer stalled.Stop()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !entry.Pinnable() {
+		f.load.start(false)
+	}
+	_ = f.await(ctx, func() bool {
+		stalled.Reset(loadStall) // a request or a write has just ended
+		return entry.Pinnable() || f.load.running == 0
+	})
+	return entry.Pinnable()
 }
 
 // begin requires the file's lock.
@@ -174,7 +240,11 @@ func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 	l.file.mu.Lock()
 	defer l.file.mu.Unlock()
 	l.running--
-	l.endedAt = time.Now()
+	l.endedAt, l.stop = time.Now(), nil
+	if ctx.Err() != nil { // the next read is to start it again
+		l.endedAt = time.Time{}
+	}
+	l.file.signal()
 	return err
 }
 
@@ -187,7 +257,7 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 		if err != nil {
 			return noObstacle, err
 		}
-		next = l.requestFrom(next, &requests, progress)
+		next = l.requestFrom(ctx, next, &requests, progress)
 	}
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests == 0 })
@@ -207,7 +277,7 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 
 // requestFrom requests the first run of missing blocks at or after from, and returns the block after
 // it. It takes over the slots that acquireSlots took.
-func (l *loader) requestFrom(from int64, requests *sync.WaitGroup, progress func(int64)) (next int64) {
+func (l *loader) requestFrom(ctx context.Context, from int64, requests *sync.WaitGroup, progress func(int64)) (next int64) {
 	f := l.file
 	f.mu.Lock()
 	first := from
@@ -226,7 +296,7 @@ func (l *loader) requestFrom(from int64, requests *sync.WaitGroup, progress func
 		return next
 	}
 	requests.Add(1)
-	r := &request{file: f, priority: background, pending: f.blocks.plan(first, next), done: func() {
+	r := &request{file: f, priority: background, loading: ctx, pending: f.blocks.plan(first, next), done: func() {
 		progress(covered)
 		requests.Done()
 	}}
@@ -244,7 +314,7 @@ func (l *loader) acquireSlots(ctx context.Context) error {
 	l.noteDiskError(f.disk().Trouble())
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests < s.opts.DownloadsPerFile })
-	err = cmp.Or(err, l.err)
+	err = cmp.Or(err, l.err, ctx.Err())
 	f.mu.Unlock()
 	if err == nil {
 		err = s.backgroundSlots.Acquire(ctx, 1)

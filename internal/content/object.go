@@ -84,7 +84,13 @@ func (o *Object) Pin(ctx context.Context) (*os.File, error) {
 		return nil, nil
 	}
 	closeFile := func(file *os.File) { _ = file.Close() } // a nil file gives only an error
-	file, _ := diskcache.Read(o.disk(), func() *os.File { return o.disk().Pin(o.key) }, closeFile)
+	f := o.Source.store.open(o)
+	defer f.close()
+	entry := f.entry.Load()
+	if entry == nil {
+		return nil, nil
+	}
+	file, _ := diskcache.Read(o.disk(), entry.Pin, closeFile)
 	if file == nil {
 		return nil, nil
 	}
@@ -93,6 +99,7 @@ func (o *Object) Pin(ctx context.Context) (*os.File, error) {
 		closeFile(file)
 		return nil, err
 	}
+	f.noteUsed(o.Size)
 	return file, nil
 }
 
@@ -111,15 +118,20 @@ func (o *Object) MovedTo(to *Object) {
 	}
 }
 
+// Evict removes the object from the disk cache, and disturbs no reader.
+func (o *Object) Evict() {
+	if o.cacheable {
+		o.disk().Write(func() { o.disk().Remove(o.key) })
+	}
+}
+
 // Discard frees what is held of a generation that is gone, or whose copy is damaged.
 func (o *Object) Discard() {
 	local := o.retire()
 	if local != nil {
 		_ = local.Close()
 	}
-	if o.cacheable {
-		o.disk().Write(func() { o.disk().Remove(o.key) })
-	}
+	o.Evict()
 }
 
 // retire ends o's requests, lets its blocks reach the disk, and returns its local copy if it has one.

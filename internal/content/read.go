@@ -53,6 +53,9 @@ func (r *Result) unpin() {
 			f.blocks.unpin(b)
 			continue
 		}
+		if b.unasked {
+			f.noteUsed(int64(len(r.Slices[i])))
+		}
 		usedUp := f.blocks.serve(b, int64(len(r.Slices[i])))
 		if usedUp && !f.Small() {
 			f.ahead.consumed.set(b.index)
@@ -83,6 +86,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 		r.Release()
 		return err
 	}
+	rd.noteServed(int64(len(rd.buf)), r.FromDisk)
 	if rd.hit {
 		s.hits.Add(1)
 		s.hitBytes.Add(int64(len(rd.buf)))

@@ -29,10 +29,11 @@ const (
 type request struct {
 	*file
 	priority     priority
-	pending      []*block  // not yet resolved, and pinned by the request; changed under the file's lock
-	done         func()    // optional
-	batch        *batch    // the last that it queued for the disk cache
-	waitingSince time.Time // for another process's claim; zero if it is not
+	pending      []*block        // not yet resolved, and pinned by the request; changed under the file's lock
+	loading      context.Context // of the load that it is part of, or nil
+	done         func()          // optional
+	batch        *batch          // the last that it queued for the disk cache
+	waitingSince time.Time       // for another process's claim; zero if it is not
 }
 
 // start requires the file's lock.
@@ -104,8 +105,22 @@ func (r *request) skipUnless(wanted func(*block) bool) (skipped bool) {
 func (r *request) publish(data []byte) *block {
 	b := r.pending[0]
 	r.pending, b.data = r.pending[1:], data
+	if !b.hasReader() && r.load.local == nil && !b.stored {
+		b.unasked = true
+		r.noteUnasked(int64(len(data)))
+	}
 	close(b.ready)
 	return b
+}
+
+// abandoned reports whether the request's load has been stopped, and nobody else wants its blocks.
+func (r *request) abandoned() bool {
+	if r.loading == nil || r.loading.Err() == nil || !r.store.opts.StoppableLoads {
+		return false
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.load.running == 0 && !slices.ContainsFunc(r.pending, (*block).hasReader)
 }
 
 // awaited reports whether a reader is waiting for any of the request's blocks.
@@ -156,13 +171,9 @@ func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 		return err
 	}
 	defer body.Close()
-	err = read(body)
+	err = read(countingReader{body, &r.store.downloaded})
 	if err != nil {
 		return err
-	}
-	r.store.downloaded.Add(want.Length)
-	if r.priority == ahead {
-		r.store.prefetched.Add(want.Length)
 	}
 	r.store.opts.Metrics.Downloaded(r.priority != onDemand || want.Offset == 0, want.Length)
 	return nil

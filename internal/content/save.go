@@ -18,6 +18,7 @@ const (
 type saver struct {
 	file    *file
 	sealing atomic.Bool
+	awaited atomic.Bool // an open waits, or will, until the entry can be pinned
 
 	// Guarded by the file's lock.
 	queued int // batches
@@ -153,10 +154,19 @@ func (s *saver) sealIfComplete() {
 
 func (s *saver) seal(entry *diskcache.Object) (err error) {
 	slots := s.file.store.sealSlots
-	_ = slots.Acquire(context.Background(), 1)
-	defer slots.Release(1)
+	var onPinnable func()
+	if s.awaited.Load() {
+		onPinnable = func() {
+			s.file.mu.Lock()
+			defer s.file.mu.Unlock()
+			s.file.signal()
+		}
+	} else {
+		_ = slots.Acquire(context.Background(), 1)
+		defer slots.Release(1)
+	}
 	for attempt := range sealAttempts {
-		err = entry.Seal()
+		err = entry.Seal(onPinnable)
 		if !errors.Is(err, diskcache.ErrBusy) {
 			break
 		}

@@ -43,7 +43,9 @@ func (r *request) fetchSmall() error {
 	blocks := r.pending
 	r.mu.Lock()
 	for _, part := range parts {
+		r.pending[0].stored = entry.content != nil
 		b := r.publish(part)
+		b.stored = false
 		if entry.claim == nil {
 			r.blocks.unpin(b)
 		}

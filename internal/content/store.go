@@ -38,6 +38,7 @@ type Options struct {
 	Disk             *diskcache.Cache // nil without a file cache
 	Include, Exclude *regexp.Regexp   // on bucket/object; Exclude wins
 	LoadOnRangeRead  bool
+	StoppableLoads   bool  // Object.StopLoad will be called
 	Memory           int64 // bytes of buffers
 	MaxDownloads     int64
 	DownloadsPerFile int
@@ -46,6 +47,8 @@ type Options struct {
 	Log              *slog.Logger
 	// OnDamage is told of an object whose bytes, some perhaps served, did not match its checksum.
 	OnDamage func(*Object)
+	// OnMostlyRead, if set, is told once of a large object of which readers have taken more than half. It must not wait.
+	OnMostlyRead func(*Object)
 }
 
 // Store holds the buffers and downloads of one mount.
@@ -153,15 +156,16 @@ func (s *Store) buffer(ctx context.Context) (buffer, error) {
 type Stats struct {
 	Hits, Misses                  int64
 	HitBytes, DownloadedBytes     int64
-	PrefetchedBytes, PrefetchUsed int64 // fetched into memory before being asked for, and then asked for
+	PrefetchedBytes, PrefetchUsed int64 // downloaded before being asked for, and then asked for
 	BufferBytes, BufferLimit      int64
 }
 
 // Stats returns the counts since the mount began.
 func (s *Store) Stats() Stats {
+	used := s.prefetchUsed.Load() // first, so that it is never more than what was prefetched
 	return Stats{
 		Hits: s.hits.Load(), Misses: s.misses.Load(), HitBytes: s.hitBytes.Load(), DownloadedBytes: s.downloaded.Load(),
-		PrefetchedBytes: s.prefetched.Load(), PrefetchUsed: s.prefetchUsed.Load(),
+		PrefetchedBytes: s.prefetched.Load(), PrefetchUsed: used,
 		BufferBytes: s.pool.inUse() * blockSize, BufferLimit: s.opts.Memory,
 	}
 }

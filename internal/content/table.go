@@ -25,8 +25,9 @@ type table [tableShards]tableShard
 
 type tableShard struct {
 	sync.Mutex
-	files map[diskcache.Key]*file
-	_     [48]byte // a cache line each
+	files  map[diskcache.Key]*file
+	unread unreadFiles
+	_      [40]byte // a cache line each
 }
 
 func (t *table) shard(k diskcache.Key) *tableShard {
@@ -43,6 +44,7 @@ func (s *Store) open(o *Object) *file {
 			shard.files = map[diskcache.Key]*file{}
 		}
 		f = newFile(s, o)
+		f.use.unread.Store(shard.unread.take(o.key))
 		shard.files[o.key] = f
 	}
 	f.users.Add(1)
@@ -110,6 +112,7 @@ func (s *Store) retireIfIdle(f *file) {
 	defer f.mu.Unlock()
 	if len(f.blocks.byIndex) == 0 && len(f.ahead.streams) == 0 {
 		delete(shard.files, f.key)
+		shard.unread.put(f.key, f.use.unread.Load())
 		f.cancel(nil)
 	}
 }

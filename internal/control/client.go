@@ -80,8 +80,18 @@ func (c *Client) Warm(ctx context.Context, r WarmRequest, report func(Progress))
 }
 
 // Invalidate returns when the kernel's caches have been dropped too.
-func (c *Client) Invalidate(ctx context.Context, r InvalidateRequest) error {
+func (c *Client) Invalidate(ctx context.Context, r PathsRequest) error {
 	return post(ctx, c, "/invalidate", r, func(Progress) {})
+}
+
+// Unpin reports the pins that the mount has removed.
+func (c *Client) Unpin(ctx context.Context, r PathsRequest, report func(Progress)) error {
+	return post(ctx, c, "/unpin", r, report)
+}
+
+// Evict reports what the mount has removed from its cache.
+func (c *Client) Evict(ctx context.Context, r PathsRequest, report func(Progress)) error {
+	return post(ctx, c, "/evict", r, report)
 }
 
 // Upgrade returns when the old server has left the mount. That may cut its reply short, which gives ErrEnded.

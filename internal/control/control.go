@@ -20,7 +20,10 @@ type Service interface {
 	// Status reports once or, for a watch, until ctx ends.
 	Status(ctx context.Context, r StatusRequest, report func(Status)) error
 	Warm(ctx context.Context, r WarmRequest, report func(Progress)) error
-	Invalidate(ctx context.Context, r InvalidateRequest)
+	Invalidate(ctx context.Context, r PathsRequest)
+	// Unpin and Evict report once, with the files and bytes that they have acted on.
+	Unpin(ctx context.Context, r PathsRequest, report func(Progress)) error
+	Evict(ctx context.Context, r PathsRequest, report func(Progress)) error
 	// Upgrade returns once the mount has been handed to another program.
 	Upgrade(ctx context.Context, r UpgradeRequest) error
 	// Connected is false once the kernel has let go, and may have given the device number to another mount.
@@ -32,18 +35,20 @@ type StatusRequest struct {
 	Path  string `json:"path"`
 	List  bool   `json:"list"`
 	Watch bool   `json:"watch"`
+	Brief bool   `json:"brief"` // count no files
 }
 
 // WarmRequest loads share number Shard of Shards. With no Shards it loads everything.
 type WarmRequest struct {
 	Paths        []string `json:"paths"`
 	MetadataOnly bool     `json:"metadata_only"`
+	Pin          bool     `json:"pin"`
 	Shard        uint32   `json:"shard"`
 	Shards       uint32   `json:"shards"`
 }
 
-// InvalidateRequest drops what is known of some trees.
-type InvalidateRequest struct {
+// PathsRequest names some trees.
+type PathsRequest struct {
 	Paths []string `json:"paths"`
 }
 
@@ -59,71 +64,8 @@ type Progress struct {
 	Bytes       int64  `json:"bytes"`
 	LoadedFiles int64  `json:"loaded_files"`
 	LoadedBytes int64  `json:"loaded_bytes"`
+	PinnedFiles int64  `json:"pinned_files"`
 	Warning     string `json:"warning,omitempty"`
-}
-
-// Status is what `cistern status --json` prints. Counts start when the mount's server does.
-type Status struct {
-	Version    string            `json:"version"`
-	PID        int               `json:"pid"`
-	Bucket     string            `json:"bucket"`
-	MountPoint string            `json:"mount_point"`
-	ReadOnly   bool              `json:"read_only"`
-	Supervisor *SupervisorStatus `json:"supervisor,omitempty"`
-
-	Path        string `json:"path"`
-	Files       int64  `json:"files"`
-	Bytes       int64  `json:"bytes"`
-	CachedBytes int64  `json:"cached_bytes"`
-	// Complete is false if the tree was not listed, so that it may hold more.
-	Complete bool `json:"complete"`
-
-	ReadPath       string `json:"read_path"`
-	ReadPathReason string `json:"read_path_reason"`
-
-	FileCache FileCacheStatus `json:"file_cache"`
-	Metadata  MetadataStatus  `json:"metadata_cache"`
-
-	Requests          int64 `json:"requests"`
-	RequestsSaved     int64 `json:"requests_saved"`
-	DownloadedBytes   int64 `json:"downloaded_bytes"`
-	PrefetchedBytes   int64 `json:"prefetched_bytes"`
-	PrefetchUsedBytes int64 `json:"prefetch_used_bytes"`
-	UncommittedFiles  int   `json:"uncommitted_files"`
-	SpoolBytes        int64 `json:"spool_bytes"`
-
-	Advice []string `json:"advice"`
-}
-
-// SupervisorStatus is there for a mount that was made with --supervise.
-type SupervisorStatus struct {
-	PID      int `json:"pid"`
-	Restarts int `json:"restarts"`
-	// UpgradeError says why the last upgrade was undone.
-	UpgradeError string `json:"upgrade_error,omitempty"`
-}
-
-// FileCacheStatus has no Dir if the file cache is off.
-type FileCacheStatus struct {
-	Dir            string `json:"dir"`
-	UsedBytes      int64  `json:"used_bytes"`
-	LimitBytes     int64  `json:"limit_bytes"`
-	Hits           int64  `json:"hits"`
-	Misses         int64  `json:"misses"`
-	HitBytes       int64  `json:"hit_bytes"`
-	Evictions      int64  `json:"evictions"`
-	EvictedBytes   int64  `json:"evicted_bytes"`
-	DamagedEntries int64  `json:"damaged_entries"`
-	// Disk is "working", or else says why the disk is being left out.
-	Disk string `json:"disk"`
-}
-
-// MetadataStatus covers the stat and type caches.
-type MetadataStatus struct {
-	UsedBytes int64 `json:"used_bytes"`
-	Hits      int64 `json:"hits"`
-	Misses    int64 `json:"misses"`
-	Evictions int64 `json:"evictions"`
 }
 
 // line is one line of a reply. A reply that is whole ends with one that is Done.

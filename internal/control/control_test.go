@@ -38,9 +38,13 @@ func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) erro
 	return nil
 }
 
-func (echo) Invalidate(context.Context, InvalidateRequest) {}
+func (echo) Invalidate(context.Context, PathsRequest) {}
 
 func (echo) Upgrade(context.Context, UpgradeRequest) error { return nil }
+
+func (echo) Unpin(context.Context, PathsRequest, func(Progress)) error { return nil }
+
+func (echo) Evict(context.Context, PathsRequest, func(Progress)) error { return nil }
 
 func (echo) Connected() bool { return true }
 

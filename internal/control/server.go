@@ -111,10 +111,12 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("POST /status", streamed(service.Status))
 	mux.Handle("POST /warm", streamed(service.Warm))
-	mux.Handle("POST /invalidate", streamed(func(ctx context.Context, r InvalidateRequest, _ func(Progress)) error {
+	mux.Handle("POST /invalidate", streamed(func(ctx context.Context, r PathsRequest, _ func(Progress)) error {
 		service.Invalidate(ctx, r)
 		return nil
 	}))
+	mux.Handle("POST /unpin", streamed(service.Unpin))
+	mux.Handle("POST /evict", streamed(service.Evict))
 	mux.Handle("POST /upgrade", streamed(func(ctx context.Context, r UpgradeRequest, _ func(Progress)) error {
 		return service.Upgrade(ctx, r)
 	}))
@@ -132,7 +134,7 @@ func handler(service Service, finished <-chan struct{}) http.Handler {
 }
 
 type request interface {
-	StatusRequest | WarmRequest | InvalidateRequest | UpgradeRequest
+	StatusRequest | WarmRequest | PathsRequest | UpgradeRequest
 }
 
 func streamed[R request, T Status | Progress](serve func(context.Context, R, func(T)) error) http.HandlerFunc {

@@ -4,7 +4,8 @@
 // Whatever is damaged or missing is a miss. A call to the disk itself can hang, so callers that must
 // not wait go through Read and Change (health.go).
 //
-// Locks, in order: entry.mu, handles.mu, handle.mu. The others are held alone.
+// Locks, in order: entry.mu, handles.mu, handle.mu; and victims.evictMu, victims.mu or pins.mu. The ledger's
+// come after any of them.
 //
 // docs/cache-format.md describes the files.
 package diskcache
@@ -61,6 +62,7 @@ type Cache struct {
 	handles     handles
 	epoch       *epochPolicy // nil for LRU
 	health      health
+	pins        pins
 	smallClaims atomic.Int64
 	lastStats   atomic.Pointer[Stats]
 
@@ -132,6 +134,7 @@ type Stats struct {
 	Evictions, EvictedBytes int64
 	Refusals                int64 // writes that found no room or were not admitted
 	Damaged                 int64
+	Pinned                  Pinned
 	Condition               Condition
 }
 
@@ -139,6 +142,7 @@ type Stats struct {
 func (c *Cache) Stats() Stats {
 	Read(c, func() (s Stats) {
 		s.Used, s.Capacity = c.space()
+		s.Pinned = c.currentPins().Pinned
 		c.lastStats.Store(&s)
 		return s
 	}, nil)

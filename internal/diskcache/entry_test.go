@@ -64,7 +64,7 @@ func TestPartialEntryResumesAfterARestart(t *testing.T) {
 	wantEqual(t, "blocks", hitsIn(t, o, it), 2)
 	wantEqual(t, "known once read", o.Known(2), true)
 	wantEqual(t, "a read into a gap", o.ReadAt(make([]byte, 2), 4*BlockSize-1), false)
-	wantErr(t, o.Seal(), errIncomplete)
+	wantErr(t, o.Seal(nil), errIncomplete)
 
 	claim, err := o.Claim(0, largeBlocks)
 	check(t, err)
@@ -72,7 +72,7 @@ func TestPartialEntryResumesAfterARestart(t *testing.T) {
 	claim.Release(0, 2)
 	check(t, storeBlocks(o, it, 0, largeBlocks))
 	wantEqual(t, "sealable", o.Sealable(), true)
-	check(t, o.Seal())
+	check(t, o.Seal(nil))
 	wantEqual(t, "sealed", o.Sealed(), true)
 	wantBalanced(t, c)
 
@@ -93,7 +93,7 @@ func TestReadAcrossSegments(t *testing.T) {
 		t.Error("the range was not served")
 	}
 	wantEqual(t, "a read past the end", o.ReadAt(got, off+1), false)
-	wantErr(t, o.Seal(), errIncomplete)
+	wantErr(t, o.Seal(nil), errIncomplete)
 	wantBalanced(t, c)
 }
 

@@ -40,16 +40,20 @@ type victims struct {
 func (c *Cache) findVictims(budget int) {
 	c.saveRecency()
 	var list []victim
-	truncated := false
+	truncated, pins := false, c.currentPins()
 	keepOldest := func() {
 		slices.SortFunc(list, func(a, b victim) int { return cmp.Compare(a.used, b.used) })
 		truncated = truncated || len(list) > maxVictims
 		list = list[:min(len(list), maxVictims)]
 	}
 	_, err := c.scan(budget, func(n name, st *unix.Stat_t) {
-		if st.Size == 0 && time.Since(time.Unix(st.Mtim.Unix())) > abandonedAfter && !c.inUse(n, st) {
+		switch {
+		case st.Size == 0 && time.Since(time.Unix(st.Mtim.Unix())) > abandonedAfter && !c.inUse(n, st):
 			c.remove(n)
-		} else if list = append(list, victim{n, st.Mtim.Nano()}); len(list) == 2*maxVictims {
+		case !pins.has(n):
+			list = append(list, victim{n, st.Mtim.Nano()})
+		}
+		if len(list) == 2*maxVictims {
 			keepOldest()
 		}
 	})
@@ -95,7 +99,7 @@ func (c *Cache) evict(bytes int64, keep name) bool {
 	for sinceScan := int64(1); freed+repaired < bytes; {
 		v, st, ok := c.oldest(true)
 		switch {
-		case ok && (v.name.id == keep.id || c.inUse(v.name, &st)):
+		case ok && (v.name.id == keep.id || c.inUse(v.name, &st) || c.pinned(v.name)):
 		case ok:
 			if n := c.remove(v.name); n > 0 {
 				freed, sinceScan = freed+n, sinceScan+n
@@ -134,7 +138,7 @@ func (c *Cache) inUse(n name, st *unix.Stat_t) bool {
 
 // admits reports whether a new entry, of which some bytes were missed, may be stored.
 func (c *Cache) admits(n name, bytes int64) bool {
-	if c.epoch == nil {
+	if c.epoch == nil || c.pinned(n) {
 		return true
 	}
 	used, capacity := c.space()

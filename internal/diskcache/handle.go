@@ -28,6 +28,7 @@ type handle struct {
 	file   *os.File
 	raw    syscall.RawConn // of file
 	sealed atomic.Bool
+	cut    atomic.Bool // it is verified and has no trailer, but may not be synced yet
 	closed atomic.Bool
 
 	checked      []atomic.Uint64

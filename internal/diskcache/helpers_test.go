@@ -111,7 +111,7 @@ func store(c *Cache, it item) error {
 	if err := storeBlocks(o, it, 0, it.blocks()); err != nil || !o.Sealable() {
 		return err
 	}
-	return o.Seal()
+	return o.Seal(nil)
 }
 
 // hits returns how many blocks of it are served, and fails the test for a wrong byte.

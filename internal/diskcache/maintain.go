@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"math"
 	"os"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -16,11 +17,13 @@ import (
 
 // Report describes the calling user's part of a cache directory, as it was found.
 type Report struct {
-	Entries int64 `json:"entries"`
-	Partial int64 `json:"partial_entries"`
-	Bytes   int64 `json:"bytes"`
-	Damaged int64 `json:"damaged_entries"`
-	Removed int64 `json:"removed_entries"`
+	Entries     int64 `json:"entries"`
+	Partial     int64 `json:"partial_entries"`
+	Bytes       int64 `json:"bytes"`
+	Damaged     int64 `json:"damaged_entries"`
+	Removed     int64 `json:"removed_entries"`
+	PinnedFiles int64 `json:"pinned_files"`
+	PinnedBytes int64 `json:"pinned_bytes"`
 }
 
 // Usage counts what is cached in dir. Like Verify and Clear, it is safe beside running mounts.
@@ -38,9 +41,13 @@ func Verify(ctx context.Context, dir string) (Report, error) {
 	})
 }
 
-// Clear removes every entry, and nothing else.
+// Clear removes every entry and pin, and nothing else.
 func Clear(ctx context.Context, dir string) (Report, error) {
-	return maintain(ctx, dir, (*Cache).removeCounted)
+	r, err := maintain(ctx, dir, (*Cache).removeCounted)
+	if err == nil && r.PinnedFiles > 0 {
+		err = os.Remove(filepath.Join(privatedir.Path(dir, formatDir), pinsName))
+	}
+	return r, err
 }
 
 func (c *Cache) removeCounted(n name, r *Report) {
@@ -62,6 +69,8 @@ func maintain(ctx context.Context, dir string, act func(*Cache, name, *Report)) 
 	}
 	defer c.Close()
 	defer context.AfterFunc(ctx, c.stop)()
+	pins := c.currentPins()
+	r.PinnedFiles, r.PinnedBytes = pins.Files, pins.Bytes
 	r.Bytes, err = c.scan(everything, func(n name, _ *unix.Stat_t) {
 		if r.Entries++; n.form != whole {
 			r.Partial++

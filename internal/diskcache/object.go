@@ -36,8 +36,11 @@ func (c *Cache) Object(k Key) *Object {
 // Fits reports whether so many bytes can be in the cache at once.
 func (c *Cache) Fits(bytes int64) bool {
 	_, capacity := c.space()
-	return bytes <= capacity-capacity/16
+	return bytes <= usable(capacity)
 }
+
+// usable leaves room for the cache's own files, and for what is being read.
+func usable(capacity int64) int64 { return capacity - capacity/16 }
 
 // Fits reports whether the whole object can be in the cache at once. It does not go to the disk.
 func (o *Object) Fits() bool { return o.fits }
@@ -119,11 +122,38 @@ func (o *Object) openHandle() *handle {
 }
 
 // Seal verifies a Sealable object and makes it durable. After ErrCorrupt it is no longer cached.
-func (o *Object) Seal() error {
+// If onPinnable is set, Pin works from that call on, which is before the wait for the disk.
+func (o *Object) Seal(onPinnable func()) error {
 	if o.one == nil {
 		return errIncomplete
 	}
-	return o.cache.report(o.one.seal())
+	return o.cache.report(o.one.seal(onPinnable))
+}
+
+// Pinnable reports whether Pin is known to work. It does not go to the disk.
+func (o *Object) Pinnable() bool {
+	h := o.openHandle()
+	return h != nil && (h.sealed.Load() || h.cut.Load())
+}
+
+// Pin is Cache.Pin, which also works while this process is syncing the entry.
+func (o *Object) Pin() *os.File {
+	h := o.openHandle()
+	if h == nil || !h.cut.Load() {
+		return o.cache.Pin(o.key)
+	}
+	file, err := o.cache.open(h.name, unix.O_RDWR)
+	if err != nil {
+		return o.cache.Pin(o.key)
+	}
+	_, stillVerified := o.cache.names(h.name, h.file)
+	_, same := o.cache.names(h.name, file)
+	if !stillVerified || !same {
+		_ = file.Close()
+		return o.cache.Pin(o.key)
+	}
+	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
+	return file
 }
 
 // Pin returns a file of exactly k's content, or nil. The entry is not evicted while that is open.

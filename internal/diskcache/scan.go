@@ -25,7 +25,7 @@ func (c *Cache) scan(budget int, visit func(n name, st *unix.Stat_t)) (used int6
 	var changing bool
 	// Under the lock: a torn read would look like a lost ledger.
 	_, ledgerErr := h.ledger.update(func(b *balance) { before, changing = *b, h.ledger.changing() })
-	used = 3 * h.unit // the two directories above the shards, and the ledger
+	used = 3*h.unit + c.currentPins().file.Blocks*512 // the two directories above the shards, the ledger and the pins
 	first := rand.IntN(shards)
 	for i := range shards {
 		if err := c.ctx.Err(); err != nil {

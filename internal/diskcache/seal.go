@@ -11,7 +11,10 @@ import (
 
 // seal turns a complete partial entry into a whole one, which is trusted without being read.
 // Sync, rename and cut come in that order, so that every state in between is a valid entry.
-func (e *entry) seal() error {
+//
+// If onCut is set, the cut comes first, so that the file can be pinned without a wait for the sync. A crash
+// before the rename then costs the entry.
+func (e *entry) seal(onCut func()) error {
 	c := e.cache
 	h, complete := e.has(0, e.name.blocks())
 	if !complete {
@@ -34,6 +37,15 @@ func (e *entry) seal() error {
 	if err != nil {
 		return err
 	}
+	if onCut != nil {
+		err = c.cutTrailer(e.name, h.file)
+		if err != nil {
+			return err
+		}
+		st, _ = fstat(h.file)
+		h.cut.Store(true)
+		onCut()
+	}
 	if err := c.call("sync", func() error { return withFd(h.file, unix.Fdatasync) }); err != nil {
 		e.discard(h) // the kernel has marked the pages clean, so a second sync would prove nothing
 		return err
@@ -50,6 +62,9 @@ func (e *entry) seal() error {
 		return errGone
 	}
 	h.sealed.Store(true)
+	if onCut != nil {
+		return nil
+	}
 	return c.cutTrailer(e.name, h.file)
 }
 

@@ -84,9 +84,9 @@ func TestSealGivesWayToALock(t *testing.T) {
 	other, err := c.open(it.name(partial), unix.O_RDWR)
 	check(t, err)
 	check(t, setLock(other, unix.F_WRLCK, 1, 1))
-	wantErr(t, o.Seal(), ErrBusy)
+	wantErr(t, o.Seal(nil), ErrBusy)
 	check(t, other.Close())
-	check(t, o.Seal())
+	check(t, o.Seal(nil))
 }
 
 func TestSealDoesNotPublishAnEntryThatReplacedItsOwn(t *testing.T) {
@@ -151,7 +151,7 @@ func TestRenameInTheMiddleOfAScanKeepsTheBalance(t *testing.T) {
 		check(t, storeBlocks(complete[len(complete)-1], it, 0, largeBlocks))
 	}
 	_, err := beside(t, c).scan(everything, func(name, *unix.Stat_t) {
-		check(t, errors.Join(complete[0].Seal(), complete[1].Seal()))
+		check(t, errors.Join(complete[0].Seal(nil), complete[1].Seal(nil)))
 	})
 	check(t, err)
 	if allocated, _ := onDisk(t, c); c.Stats().Used < allocated {

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/waits"
 )
 
 const (
@@ -26,6 +27,7 @@ type request struct {
 	node       uint64
 	start      time.Time
 	repeatable bool
+	cause      waits.Cause // as far as is known at the start
 }
 
 // caller is a context that ends when the thread behind a request is being killed, or has waited out an
@@ -33,12 +35,14 @@ type request struct {
 // only if someone waits.
 type caller struct {
 	request
-	fs        *fileSystem
-	interrupt <-chan struct{}
+	fs         *fileSystem
+	interrupt  <-chan struct{}
+	foundCause waits.Cause // of the wait, as the handler has found it
 
-	mu      sync.Mutex
-	watched context.Context
-	cancel  context.CancelCauseFunc
+	mu         sync.Mutex
+	notedUntil time.Time
+	watched    context.Context
+	cancel     context.CancelCauseFunc
 }
 
 var callers = sync.Pool{New: func() any { return new(caller) }}
@@ -46,6 +50,7 @@ var callers = sync.Pool{New: func() any { return new(caller) }}
 func newCaller(fs *fileSystem, interrupt <-chan struct{}, r request) *caller {
 	c := callers.Get().(*caller)
 	c.request, c.fs, c.interrupt = r, fs, interrupt
+	c.foundCause, c.notedUntil = r.cause, r.start
 	return c
 }
 
@@ -93,10 +98,17 @@ func (c *caller) watch() error {
 	if patience == 0 {
 		look.Stop()
 	}
-	for interrupt := c.interrupt; ; look.Reset(watchPoll) {
+	parts := time.NewTicker(waitPart)
+	defer parts.Stop()
+	for interrupt := c.interrupt; ; {
 		select {
 		case <-c.watched.Done():
 			return nil
+		case <-parts.C:
+			if n := c.fs.node(c.request.node); n != nil {
+				c.noteWait(n, c.cause, time.Now())
+			}
+			continue
 		case <-interrupt:
 			interrupt = nil
 		case <-look.C:
@@ -109,6 +121,7 @@ func (c *caller) watch() error {
 		if overdue && (repeat || failing && time.Since(since) >= patience) {
 			return fmt.Errorf("%w: no answer within --retry-deadline", bucket.ErrUnavailable)
 		}
+		look.Reset(watchPoll)
 	}
 }
 

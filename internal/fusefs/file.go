@@ -10,6 +10,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/namespace/openfile"
+	"github.com/cistern-fs/cistern/internal/waits"
 )
 
 // maxCopy is the most that the reply to a copy can count, in whole pages.
@@ -110,7 +111,11 @@ var endOfFile = fuse.ReadResultData(nil)
 func (fs *fileSystem) Read(interrupt <-chan struct{}, in *fuse.ReadIn, buf []byte) (fuse.ReadResult, fuse.Status) {
 	r := replies.Get().(*reply)
 	status := fs.serve(opRead, interrupt, &in.InHeader, func(c call) error {
-		return fs.ns.Files.Read(c.caller, c.node, buf, int64(in.Offset), &r.result)
+		err := fs.ns.Files.Read(c.caller, c.node, buf, int64(in.Offset), &r.result)
+		if r.result.FromDisk {
+			c.foundCause = waits.CacheDisk
+		}
+		return err
 	})
 	if status == fuse.OK && r.Size() > 0 {
 		return r, status
@@ -167,22 +172,36 @@ func (fs *fileSystem) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.St
 		if access, _ := fs.ns.Files.Describe(openfile.Handle(in.Fh)); !access.Write {
 			return nil
 		}
+		defer c.showWait()()
 		return fs.ns.Files.Flush(c.node, c.user(in.Fh), func() bool { return hasOpen(c.thread, fs.ns.Nodes.Describe(c.node).Ino) })
 	})
 }
 
 func (fs *fileSystem) Fsync(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
-	return fs.serve(opSync, interrupt, &in.InHeader, func(c call) error { return fs.ns.Files.Sync(c.node) })
+	return fs.serve(opSync, interrupt, &in.InHeader, func(c call) error {
+		defer c.showWait()()
+		return fs.ns.Files.Sync(c.node)
+	})
 }
 
 func (fs *fileSystem) Release(interrupt <-chan struct{}, in *fuse.ReleaseIn) {
-	fs.serve(opRelease, interrupt, &in.InHeader, func(call) error {
+	fs.serve(opRelease, interrupt, &in.InHeader, func(c call) error {
 		h := openfile.Handle(in.Fh)
+		if fs.opts.StopLoadAtClose {
+			defer c.stopLoadIfClosed()
+		}
 		if access, _ := fs.ns.Files.Describe(h); access.Write { // a writer that seemed to stay would put off later commits
 			defer fs.ns.Save()
 		}
 		return fs.ns.Files.Release(h)
 	})
+}
+
+func (c call) stopLoadIfClosed() {
+	if !c.fs.ns.Files.IsOpen(c.node) {
+		v := c.fs.ns.Nodes.View(c.node)
+		v.Object().StopLoad()
+	}
 }
 
 // Ioctl answers the question that Python asks of every file it opens: whether it is a terminal.

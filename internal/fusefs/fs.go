@@ -12,12 +12,14 @@ import (
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/metrics"
 	"github.com/cistern-fs/cistern/internal/namespace"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/openfile"
+	"github.com/cistern-fs/cistern/internal/waits"
 )
 
 // op is a kind of request. Its name is gcsfuse's, for the metrics.
@@ -74,6 +76,7 @@ type fileSystem struct {
 
 	paths   readPaths
 	outages outages
+	threads *lru.Cache[uint32, seenThread]
 }
 
 func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
@@ -81,6 +84,7 @@ func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
 		RawFileSystem: fuse.NewDefaultRawFileSystem(), ns: ns, opts: opts,
 		trace: opts.Log.Enabled(context.Background(), logging.LevelTrace),
 	}
+	fs.threads, _ = lru.New[uint32, seenThread](keptThreads) // it fails only for a size below 1
 	for i, name := range opNames {
 		fs.ops[i] = opts.Metrics.Op(name)
 	}
@@ -112,7 +116,7 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 	if c.node == nil { // a server before this one died before it had recorded the node
 		return fuse.Status(syscall.ESTALE)
 	}
-	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable()})
+	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable(), cause: o.cause()})
 	err := c.explain(handle(c))
 	if o == opRelease || o == opReleaseDir {
 		fs.ns.SaveLater()
@@ -120,7 +124,10 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 		fs.ns.Save()
 	}
 	errno := errnoOf(err)
-	fs.ops[o].Done(c.start, errno)
+	took := fs.ops[o].Done(c.start, errno)
+	if took >= waits.Least && o != opRelease && o != opReleaseDir { // nobody waits for those
+		c.noteWait(c.node, c.foundCause, c.start.Add(took))
+	}
 	if level := levelOf(errno); level > logging.LevelTrace || fs.trace {
 		c.log(level, err)
 	}

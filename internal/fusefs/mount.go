@@ -20,6 +20,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/metrics"
 	"github.com/cistern-fs/cistern/internal/mounttable"
 	"github.com/cistern-fs/cistern/internal/namespace"
+	"github.com/cistern-fs/cistern/internal/waits"
 )
 
 const (
@@ -31,11 +32,12 @@ const (
 // Options configures a mount.
 type Options struct {
 	config.Mount
-	Source        string // shown in the mount table
-	Xattrs        bool
-	CheckAtOpen   bool
-	NoPassthrough string // why the file cache rules it out; "" if it does not
-	StackedCache  bool   // the file cache is on an overlay
+	Source          string // shown in the mount table
+	Xattrs          bool
+	CheckAtOpen     bool
+	StopLoadAtClose bool
+	NoPassthrough   string // why the file cache rules it out; "" if it does not
+	StackedCache    bool   // the file cache is on an overlay
 	// DiskWorks reports whether the file cache's disk is in use. It is nil without one.
 	DiskWorks func() bool
 	Type      string // what follows "fuse." in the mount table
@@ -45,6 +47,7 @@ type Options struct {
 	// NoKernelEntries makes the kernel look every name up, so that TTLs follow the namespace's clock alone.
 	NoKernelEntries bool
 	Metrics         *metrics.Set
+	Waits           *waits.Recorder
 	Log             *slog.Logger
 }
 

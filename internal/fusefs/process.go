@@ -3,6 +3,7 @@ package fusefs
 import (
 	"errors"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -48,6 +49,17 @@ func hasOpen(thread uint32, ino uint64) bool {
 	}
 	return false
 }
+
+// peekers are the programs that people look into a file with.
+var peekers = []string{"dd", "file", "head", "hexdump", "less", "more", "od", "strings", "tail", "unzip", "xxd", "zipinfo"}
+
+func commandOf(thread uint32) string {
+	name, _ := os.ReadFile(procPath(thread, "comm"))
+	return strings.TrimSuffix(string(name), "\n")
+}
+
+// onlyPeeks is false for a thread that cannot be seen.
+func onlyPeeks(thread uint32) bool { return slices.Contains(peekers, commandOf(thread)) }
 
 // thread returns 0 for a caller that has no ID here.
 func (fs *fileSystem) thread(h *fuse.InHeader) uint32 {

@@ -56,6 +56,8 @@ func (p *readPaths) init(fs *fileSystem) {
 		p.minSize, noNoOpen = max(p.minSize, opts.WritablePassthroughFrom), "no-open needs -o ro"
 	case opts.CheckAtOpen:
 		noNoOpen = "--strong-consistency-on-open needs to see every open"
+	case opts.StopLoadAtClose:
+		noNoOpen = "--file-cache-stop-load-at-close needs to see every close"
 	case offered&fuse.CAP_NO_OPEN_SUPPORT == 0:
 		noNoOpen = "this kernel cannot open files by itself"
 	}
@@ -136,7 +138,12 @@ func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func
 	if path, _ := p.current(); path != config.ReadPathPassthrough || v.Size < p.minSize || v.Drafted {
 		return nil, func() {}, nil
 	}
+	wanted := v.Volume.Watcher.WantsWhole(v.Dir, &v.Entry, func() bool { return onlyPeeks(c.thread) })
 	file, generation, err := p.fs.ns.Reader.Pin(c.caller, c.node)
+	if file == nil && err == nil && wanted {
+		v.Object().LoadForOpen(c.caller)
+		file, generation, err = p.fs.ns.Reader.Pin(c.caller, c.node)
+	}
 	if file == nil && err == nil && !p.fs.opts.DiskWorks() {
 		err = p.fs.ns.Files.AvoidPassthrough(c.node)
 	}

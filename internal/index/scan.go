@@ -149,3 +149,16 @@ func (t *Tree) Subdirs(dir string, limit int) (count int, known bool) {
 	}
 	return count, true
 }
+
+// ListStart lists the first limit names of dir, unless the index has all of it. A failure only leaves them unknown.
+func (t *Tree) ListStart(ctx context.Context, dir string, limit int) {
+	t.mu.Lock()
+	if d := t.dirs[dir]; d != nil && d.listed != 0 {
+		t.mu.Unlock()
+		return
+	}
+	l := t.newListing(dir, Speculative)
+	t.mu.Unlock()
+	defer l.Close()
+	_, _ = l.upTo(ctx, limit)
+}

@@ -39,10 +39,12 @@ func (s *Set) Op(name string) *Op {
 }
 
 // Done records an operation that began at start. An errno of 0 is success.
-func (op *Op) Done(start time.Time, errno syscall.Errno) {
+func (op *Op) Done(start time.Time, errno syscall.Errno) (took time.Duration) {
+	took = time.Since(start)
 	op.count.Inc()
-	op.latency.Observe(float64(time.Since(start).Microseconds()))
+	op.latency.Observe(float64(took.Microseconds()))
 	if errno != 0 {
 		op.errors[categoryOf(errno)]().Inc()
 	}
+	return took
 }

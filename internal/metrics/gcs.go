@@ -10,7 +10,7 @@ import (
 // Method is a kind of request to a bucket.
 type Method int
 
-// The values of the gcs_method label. All but the last two are gcsfuse's.
+// The values of the gcs_method label. All but the last three are gcsfuse's.
 const (
 	StatObject Method = iota
 	ListObjects
@@ -55,8 +55,30 @@ var methodLabels = [...]string{
 
 func (m Method) String() string { return methodLabels[m] }
 
+// Class is how a request is billed.
+type Class int
+
+// The classes.
+const (
+	ClassA Class = iota
+	ClassB
+	Free
+)
+
+// class counts a resumable upload once, at its start.
+func (m Method) class() Class {
+	switch m {
+	case StatObject, NewReader, GetFolder, GetStorageLayout, GetBucket:
+		return ClassB
+	case FlushPendingWrites, FinalizeUpload, CancelUpload, DeleteObject, DeleteFolder:
+		return Free
+	default:
+		return ClassA
+	}
+}
+
 type gcsMetrics struct {
-	total                     atomic.Int64
+	billed                    [Free + 1]atomic.Int64
 	requests                  [len(methodLabels)]prometheus.Counter
 	latencies                 [len(methodLabels)]prometheus.Observer
 	downloads, downloadBytes  either[prometheus.Counter] // by whether the read is sequential
@@ -82,13 +104,16 @@ func (s *Set) registerGCS() {
 
 // Request records an attempt that began at start.
 func (s *Set) Request(m Method, start time.Time) {
-	s.gcs.total.Add(1)
+	s.gcs.billed[m.class()].Add(1)
 	s.gcs.requests[m].Inc()
 	s.gcs.latencies[m].Observe(float64(time.Since(start).Milliseconds()))
 }
 
 // Requests returns the number of attempts of every method so far.
-func (s *Set) Requests() int64 { return s.gcs.total.Load() }
+func (s *Set) Requests() int64 { return s.Billed(ClassA) + s.Billed(ClassB) + s.Billed(Free) }
+
+// Billed returns the number of those that are of one class.
+func (s *Set) Billed(c Class) int64 { return s.gcs.billed[c].Load() }
 
 // Downloaded records one download of that many bytes.
 func (s *Set) Downloaded(sequential bool, bytes int64) {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -15,6 +16,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/meter"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
 	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/namespace/volume"
@@ -29,100 +31,163 @@ const (
 	sweepInterval  = time.Hour
 )
 
-// buckets is the connection, limits and retry policy that all buckets of a mount share.
-type buckets struct {
-	*Mount
+// connection is the client, limits and retry policy that all buckets of a mount share.
+type connection struct {
+	once    sync.Once
+	err     error
 	client  *gcs.Client
 	limiter *limit.Limiter
 	policy  retry.Policy
 }
 
-func (m *Mount) connect(ctx context.Context) (*buckets, error) {
-	auth, conn, r := &m.cfg.Auth, &m.cfg.Connection, &m.cfg.Retry
-	client, err := gcs.NewClient(context.WithoutCancel(ctx), gcs.Options{
-		Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: strings.TrimSpace("cistern/" + m.opts.Version + " " + conn.AppName),
-		Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
-		LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), m.limits.sockets),
-		MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
+// connect finds the credentials, the first time that it is called.
+func (m *Mount) connect(ctx context.Context) error {
+	c, auth, conn, r := &m.connection, &m.cfg.Auth, &m.cfg.Connection, &m.cfg.Retry
+	c.once.Do(func() {
+		c.client, c.err = gcs.NewClient(context.WithoutCancel(ctx), gcs.Options{
+			Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: strings.TrimSpace("cistern/" + m.opts.Version + " " + conn.AppName),
+			Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
+			LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), m.limits.sockets),
+			MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
+		})
+		if c.err == nil {
+			m.onClose(c.client.Close)
+		}
+		c.limiter, c.policy = limit.New(conn.OpsPerSec, conn.BytesPerSec), retry.Policy{
+			Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
+			StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &m.health,
+			OnRetry: func(method string, err error, stalled bool) {
+				m.metrics.Retry(stalled)
+				m.opts.Log.Debug("trying a request again", "method", method, "error", err)
+			},
+		}
 	})
-	if err != nil {
-		return nil, err
-	}
-	m.onClose(client.Close)
-	return &buckets{Mount: m, client: client, limiter: limit.New(conn.OpsPerSec, conn.BytesPerSec), policy: retry.Policy{
-		Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
-		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &m.health,
-		OnRetry: func(method string, err error, stalled bool) {
-			m.metrics.Retry(stalled)
-			m.opts.Log.Debug("trying a request again", "method", method, "error", err)
-		},
-	}}, nil
+	return c.err
 }
 
-// open returns a bucket behind the limits and retries, once it has answered this server or an earlier one.
-func (b *buckets) open(ctx context.Context, name string, earlier *volume.Saved) (_ *upload.Remote, err error) {
-	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
-		return nil, bucket.ErrNotFound
+// metered and impatient follow connect.
+
+func (m *Mount) metered(name string) bucket.Bucket {
+	return meter.Wrap(m.connection.client.Bucket(name), m.metrics, m.opts.Log)
+}
+
+func (m *Mount) impatient(metered bucket.Bucket) bucket.Bucket {
+	policy := m.connection.policy
+	policy.Deadline = min(policy.Deadline, attachPatience)
+	return retry.Wrap(metered, policy)
+}
+
+func (m *Mount) patient(name string, metered bucket.Bucket) *upload.Remote {
+	return &upload.Remote{
+		Bucket: m.connection.limiter.Wrap(retry.Wrap(metered, m.connection.policy)), Name: name, TempDir: m.root + format.TempDir, Log: m.opts.Log,
 	}
-	metered := meter.Wrap(b.client.Bucket(name), b.metrics, b.opts.Log)
-	hierarchical := earlier != nil && earlier.Hierarchical
-	if earlier == nil {
-		hierarchical, err = b.isHierarchical(ctx, name, metered)
-	}
+}
+
+// remote returns a bucket behind the limits and retries, without a request.
+func (m *Mount) remote(ctx context.Context, name string) (*upload.Remote, error) {
+	err := m.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return &upload.Remote{
-		Bucket: b.limiter.Wrap(retry.Wrap(metered, b.policy)), Name: name,
-		TempDir: b.cfg.FileSystem.OnlyDir + format.TempDir, Hierarchical: hierarchical, Log: b.opts.Log,
-	}, nil
+	return m.patient(name, m.metered(name)), nil
+}
+
+// openBucket is remote for a bucket that has answered for dir, and said how it is laid out.
+func (m *Mount) openBucket(ctx context.Context, name, dir string) (*upload.Remote, error) {
+	parsed, err := config.ParseBucket(name)
+	if err != nil || parsed != name {
+		return nil, bucket.ErrNotFound
+	}
+	err = m.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	metered := m.metered(name)
+	layout, err := m.impatient(metered).Layout(ctx, dir)
+	if err != nil {
+		return nil, withAdvice(err)
+	}
+	if layout.Zonal {
+		return nil, fmt.Errorf("%q is a zonal bucket, which needs gRPC; Cistern mounts regional and multi-region buckets", name)
+	}
+	remote := m.patient(name, metered)
+	remote.Hierarchical = layout.Hierarchical && m.cfg.FileSystem.HNS
+	return remote, nil
+}
+
+// reopenBucket is openBucket for one that has answered an earlier server.
+func (m *Mount) reopenBucket(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
+	err := m.connect(ctx)
+	if err != nil {
+		return nil, err
+	}
+	handle := m.connection.client.KnownBucket(earlier.Name, bucket.Layout{Hierarchical: earlier.Hierarchical})
+	remote := m.patient(earlier.Name, meter.Wrap(handle, m.metrics, m.opts.Log))
+	remote.Hierarchical = earlier.Hierarchical
+	return remote, nil
+}
+
+func withAdvice(err error) error {
+	switch {
+	case errors.Is(err, bucket.ErrUnavailable):
+		return fmt.Errorf("%w; check the network and --custom-endpoint", err)
+	case errors.Is(err, bucket.ErrPermission):
+		return fmt.Errorf("%w; give these credentials the role storage.objectViewer, or choose others with --key-file", err)
+	}
+	return err
 }
 
 // attach builds the layers between the namespace and one bucket.
-func (b *buckets) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
-	remote, err := b.open(ctx, name, earlier)
+func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) (_ *volume.Volume, err error) {
+	v := &volume.Volume{Root: m.root}
+	switch {
+	case m.snapshot != nil:
+		v.Remote, err = m.snapshotView(ctx, earlier)
+	case earlier != nil:
+		v.Remote, err = m.reopenBucket(ctx, earlier)
+	default:
+		v.Remote, err = m.openBucket(ctx, name, m.root)
+	}
 	if err != nil {
 		return nil, err
 	}
-	files := &b.cfg.FileCache
-	source := b.store.Source(b.cfg.Connection.Endpoint, name, remote.Bucket)
-	remote.Bucket = source
-	v := &volume.Volume{
-		Root: b.cfg.FileSystem.OnlyDir, Source: source, Remote: remote,
-		Tree: b.index.Tree(source, index.TreeOptions{Hierarchical: remote.Hierarchical, Hidden: remote.TempDir}),
+	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, v.Remote.Bucket)
+	v.Remote.Bucket = v.Source
+	if m.snapshot != nil {
+		v.Snapshot = m.snapshot.ID
+		v.Source.AssumeProven()
 	}
-	opts := prefetch.Options{Bucket: name, Siblings: files.Prefetch != config.PrefetchOff, Loads: b.loads()}
-	if files.Prefetch == config.PrefetchDataset && b.disk != nil {
-		opts.Fits = b.disk.Fits
-	} else if opts.Siblings && b.disk != nil {
-		opts.Room = b.disk.Room
-	}
-	v.Watcher = prefetch.NewWatcher(b.ctx, v.Scope(), opts)
-	if !b.cfg.Mount.ReadOnly {
-		go b.sweep(v.Remote)
+	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Remote.Hierarchical, Hidden: m.root + format.TempDir})
+	v.Watcher = prefetch.NewWatcher(m.ctx, v.Scope(), m.prefetchOptions(v))
+	if !m.cfg.Mount.ReadOnly {
+		go m.sweep(v.Remote)
 	}
 	return v, nil
 }
 
+var wholeFiles = map[config.LoadAtOpen]prefetch.WholeFiles{
+	config.LoadAtOpenAuto: prefetch.OnEvidence, config.LoadAtOpenAlways: prefetch.Always, config.LoadAtOpenNever: prefetch.Never,
+}
+
+func (m *Mount) prefetchOptions(v *volume.Volume) prefetch.Options {
+	files := &m.cfg.FileCache
+	opts := prefetch.Options{Bucket: v.Remote.Name, Siblings: files.Prefetch != config.PrefetchOff, WholeFiles: wholeFiles[files.LoadAtOpen], Loads: m.loads()}
+	if m.disk == nil {
+		return opts
+	}
+	opts.Fits, opts.Datasets = m.disk.Fits, files.Prefetch == config.PrefetchDataset
+	switch {
+	case m.wanted != nil: // no guess can do better
+		opts.Siblings = false
+		opts.Wanted = func(ctx context.Context, visit func(*content.Object) error) error { return m.wanted(ctx, v, visit) }
+	case files.Prefetch == config.PrefetchSiblings:
+		opts.Room = m.disk.Room
+	}
+	return opts
+}
+
 // loads is how many files are loaded at once when nobody is waiting to read them.
 func (m *Mount) loads() int { return min(m.cfg.FileCache.MaxDownloads, unlimitedWorkers) }
-
-func (b *buckets) isHierarchical(ctx context.Context, name string, remote bucket.Bucket) (bool, error) {
-	policy := b.policy
-	policy.Deadline = min(policy.Deadline, attachPatience)
-	layout, err := retry.Wrap(remote, policy).Layout(ctx, b.cfg.FileSystem.OnlyDir)
-	switch {
-	case errors.Is(err, bucket.ErrUnavailable):
-		return false, fmt.Errorf("%w; check the network and --custom-endpoint", err)
-	case errors.Is(err, bucket.ErrPermission):
-		return false, fmt.Errorf("%w; give these credentials the role storage.objectViewer, or choose others with --key-file", err)
-	case err != nil:
-		return false, err
-	case layout.Zonal:
-		return false, fmt.Errorf("%q is a zonal bucket, which needs gRPC; Cistern mounts regional and multi-region buckets", name)
-	}
-	return layout.Hierarchical && b.cfg.FileSystem.HNS, nil
-}
 
 func (m *Mount) sweep(remote *upload.Remote) {
 	for pause := firstSweep; ; pause = sweepInterval {

@@ -19,6 +19,7 @@ func (m *Mount) serveMetrics(ctx context.Context) error {
 		return nil
 	}
 	m.registerMetrics()
+	m.registerWaits()
 	m.metrics.SetHealth(m.healthCheck)
 	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
 	m.onClose(func() { _ = server.Close() })
@@ -82,10 +83,11 @@ func (m *Mount) registerMetrics() {
 	}
 	gauge("file_cache_bytes", "Disk space that the file cache takes, for all mounts that share it.", func() int64 { return m.diskStats().Used })
 	gauge("file_cache_limit_bytes", "Disk space that the file cache may take.", func() int64 { return m.diskStats().Capacity })
+	gauge("file_cache_pinned_bytes", "Size of the pinned files.", func() int64 { return m.diskStats().Pinned.Bytes })
 	counter("file_cache_evictions", "Entries that this mount has evicted.", func() int64 { return m.diskStats().Evictions })
 	counter("file_cache_evicted_bytes", "Bytes that this mount has evicted.", func() int64 { return m.diskStats().EvictedBytes })
 	counter("file_cache_damaged", "Entries that failed their checksum.", func() int64 { return m.diskStats().Damaged })
-	counter("prefetched_bytes", "Bytes fetched into memory before they were asked for.", func() int64 { return m.store.Stats().PrefetchedBytes })
+	counter("prefetched_bytes", "Bytes downloaded before they were asked for.", func() int64 { return m.store.Stats().PrefetchedBytes })
 	counter("prefetch_used_bytes", "Bytes read from those fetched ahead.", func() int64 { return m.store.Stats().PrefetchUsed })
 	gauge("buffer_bytes", "Memory that holds downloads.", func() int64 { return m.store.Stats().BufferBytes })
 	gauge("stat_cache_bytes", "Memory of the stat cache.", func() int64 { return m.index.Stats().StatBytes })

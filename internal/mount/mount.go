@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -25,8 +26,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/mounttable"
 	"github.com/cistern-fs/cistern/internal/namespace"
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
+	"github.com/cistern-fs/cistern/internal/snapshot"
 	"github.com/cistern-fs/cistern/internal/supervisor"
 	"github.com/cistern-fs/cistern/internal/upload"
+	"github.com/cistern-fs/cistern/internal/waits"
 )
 
 const (
@@ -66,19 +69,25 @@ const (
 
 // Mount is a running file system.
 type Mount struct {
-	opts    Options
-	cfg     *config.Config
-	point   fusefs.MountPoint
-	metrics *metrics.Set
-	disk    *diskcache.Cache // nil without a file cache
-	store   *content.Store
-	index   *index.Cache
-	spooler *upload.Spooler
-	health  retry.Health
-	limits  limits
-	ns      *namespace.Namespace
-	server  *fusefs.Server
-	control *control.Server // nil if the mount's device is unknown
+	opts         Options
+	cfg          *config.Config
+	bucket, root string             // what is mounted, which a snapshot may decide
+	snapshot     *snapshot.Snapshot // or nil
+	wanted       wantedFiles        // or nil
+	connection   connection
+	waits        waits.Recorder
+	began        time.Time
+	point        fusefs.MountPoint
+	metrics      *metrics.Set
+	disk         *diskcache.Cache // nil without a file cache
+	store        *content.Store
+	index        *index.Cache
+	spooler      *upload.Spooler
+	health       retry.Health
+	limits       limits
+	ns           *namespace.Namespace
+	server       *fusefs.Server
+	control      *control.Server // nil if the mount's device is unknown
 
 	ctx       context.Context // of the work that the mount starts by itself
 	cancel    context.CancelFunc
@@ -95,13 +104,16 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 		opts.Hooks.Now = time.Now
 	}
 	m := &Mount{opts: opts, cfg: opts.Config, metrics: metrics.New(), limits: chooseLimits(opts.Config), served: make(chan struct{})}
+	m.bucket, m.root, m.began = opts.Bucket, m.cfg.FileSystem.OnlyDir, time.Now()
 	m.ctx, m.cancel = context.WithCancel(context.WithoutCancel(ctx))
 	defer func() {
 		if err != nil {
 			m.close(context.WithoutCancel(ctx))
 		}
 	}()
-	steps := []func(context.Context) error{m.prepareMountPoint, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce}
+	steps := []func(context.Context) error{
+		m.prepareMountPoint, m.openSnapshot, m.openPrefetchList, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce,
+	}
 	for _, step := range steps {
 		err = step(ctx)
 		if err != nil {
@@ -110,7 +122,7 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 	}
 	m.phase.Store(int32(serving))
 	if m.inherited() == nil {
-		opts.Log.Info("mounted", "bucket", opts.Bucket, "dir", m.point.String(), "version", opts.Version)
+		opts.Log.Info("mounted", "bucket", m.bucket, "dir", m.point.String(), "version", opts.Version)
 	} else {
 		opts.Log.Warn("took the mount over", "dir", m.point.String(), "cause", opts.Supervisor.History.Cause, "version", opts.Version)
 	}
@@ -130,6 +142,12 @@ func (m *Mount) prepareMountPoint(context.Context) (err error) {
 }
 
 func (m *Mount) onClose(closer func()) { m.closers = append(m.closers, closer) }
+
+func (m *Mount) runClosers() {
+	for _, closer := range slices.Backward(m.closers) {
+		closer()
+	}
+}
 
 // checkDirs refuses a directory that the mount would hide, since the mount would then wait for itself.
 func (m *Mount) checkDirs() error {
@@ -170,6 +188,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
 		Memory: m.limits.buffers, MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
 		Metrics: m.metrics, Log: m.opts.Log, OnDamage: func(o *content.Object) { m.ns.Damaged(o) },
+		StoppableLoads: files.StopLoadAtClose, OnMostlyRead: func(o *content.Object) { m.ns.MostlyRead(o) },
 	})
 	if err != nil {
 		return err
@@ -199,7 +218,9 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	buckets, err := m.connect(ctx)
+	if !cfg.Offline {
+		err = m.connect(ctx)
+	}
 	if err != nil {
 		return err
 	}
@@ -209,7 +230,7 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 		return err
 	}
 	m.ns, err = namespace.New(ctx, namespace.Options{
-		Bucket: m.opts.Bucket, Attach: buckets.attach, Index: m.index, Spooler: m.spooler, Journal: journal,
+		Bucket: m.bucket, Attach: m.attach, Index: m.index, Spooler: m.spooler, Journal: journal,
 		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, NodeBytes: m.limits.nodes,
 		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
 		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Log: m.opts.Log,
@@ -260,9 +281,9 @@ func (m *Mount) listOnMount(ctx context.Context) error {
 
 func (m *Mount) mount(context.Context) (err error) {
 	opts := fusefs.Options{
-		Mount: m.cfg.Mount, Source: cmp.Or(m.opts.Bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
+		Mount: m.cfg.Mount, Source: cmp.Or(m.bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
 		Type: cmp.Or(m.opts.Type, "cistern"), Deadline: m.cfg.Retry.Deadline, Outage: m.health.Failing,
-		NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Log: m.opts.Log,
+		StopLoadAtClose: m.cfg.FileCache.StopLoadAtClose, NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Waits: &m.waits, Log: m.opts.Log,
 	}
 	switch {
 	case m.disk == nil:

@@ -72,6 +72,9 @@ func (m *Mount) Status(ctx context.Context, r control.StatusRequest, report func
 }
 
 func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, error) {
+	if r.Brief {
+		return new(census), nil
+	}
 	if r.List {
 		c, err := m.countListed(ctx, r)
 		if errors.Is(err, bucket.ErrNotFound) {
@@ -108,16 +111,19 @@ func (m *Mount) status(inside string, c *census) control.Status {
 	disk, store, names := m.diskStats(), m.store.Stats(), m.index.Stats()
 	readPath, reason := m.server.ReadPath()
 	s := control.Status{
-		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.opts.Bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
+		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
 		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
-		Supervisor: m.supervisorStatus(), ReadPath: string(readPath), ReadPathReason: reason,
+		Supervisor: m.supervisorStatus(), Snapshot: m.snapshotStatus(), UptimeSeconds: time.Since(m.began).Seconds(), Waits: m.waitStatus(), Billing: m.billingStatus(),
+		ReadPath: string(readPath), ReadPathReason: reason,
 		FileCache: control.FileCacheStatus{
 			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
 			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged, Disk: string(disk.Condition),
+			PinnedFiles: disk.Pinned.Files, PinnedBytes: disk.Pinned.Bytes,
 		},
 		Metadata: control.MetadataStatus{UsedBytes: names.StatBytes + names.TypeBytes, Hits: names.Hits, Misses: names.Misses, Evictions: names.Evictions},
 		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
-		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, UncommittedFiles: m.ns.Files.Uncommitted(), SpoolBytes: m.spooler.Bytes(),
+		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, PrefetchUnusedBytes: store.PrefetchedBytes - store.PrefetchUsed,
+		UncommittedFiles: m.ns.Files.Uncommitted(), SpoolBytes: m.spooler.Bytes(),
 	}
 	s.Advice = advise(m.cfg, &s)
 	return s

@@ -3,7 +3,6 @@ package mount
 import (
 	"context"
 	"fmt"
-	"slices"
 	"time"
 )
 
@@ -116,11 +115,7 @@ func (m *Mount) close(ctx context.Context) {
 		defer cancel()
 		stopWatching := context.AfterFunc(ctx, func() { time.AfterFunc(lastEffort, cancel) })
 		defer stopWatching()
-		waitOrGiveUp(patience, func() {
-			for _, closer := range slices.Backward(m.closers) {
-				closer()
-			}
-		})
+		waitOrGiveUp(patience, m.runClosers)
 	})
 }
 

@@ -57,6 +57,13 @@ func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(con
 	if err := w.reporting(report, func() error { return w.list(ctx) }); err != nil {
 		return err
 	}
+	if r.Pin {
+		err := w.pin(ctx)
+		if err != nil {
+			return err
+		}
+		w.progress.PinnedFiles = w.progress.Files
+	}
 	w.progress.Listed, w.progress.Warning = true, w.warning()
 	report(w.progress)
 	w.progress.Warning = ""
@@ -96,7 +103,7 @@ func (w *warming) reporting(report func(control.Progress), work func() error) er
 
 func (w *warming) list(ctx context.Context) error {
 	return forEach(ctx, w.asked.Paths, pathsAtOnce, func(ctx context.Context, path string) error {
-		scopes, err := w.ns.Locate(ctx, path, false)
+		scopes, err := w.locateListed(ctx, path)
 		if errors.Is(err, bucket.ErrNotFound) {
 			w.locked(func() { w.missing = append(w.missing, path) })
 			return nil
@@ -121,7 +128,7 @@ func (w *warming) add(o *content.Object) error {
 	case w.asked.MetadataOnly:
 	case w.wanted[name] != nil || !o.Cacheable() && o.Size > 0:
 		return nil
-	case !w.disk.Fits(w.footprint + o.Footprint()):
+	case !w.asked.Pin && !w.disk.Fits(w.footprint+o.Footprint()): // pins that cannot fit are refused together
 		w.tooMuch += o.Size
 		return nil
 	default:
@@ -156,8 +163,12 @@ func (w *warming) warning() string {
 	return ""
 }
 
+func (w *warming) inOrder() []*content.Object {
+	return slices.SortedFunc(maps.Values(w.wanted), func(a, b *content.Object) int { return cmp.Compare(a.Name, b.Name) })
+}
+
 func (w *warming) load(ctx context.Context) error {
-	objects := slices.SortedFunc(maps.Values(w.wanted), func(a, b *content.Object) int { return cmp.Compare(a.Name, b.Name) })
+	objects := w.inOrder()
 	w.wanted = nil
 	return forEach(ctx, objects, w.loads(), func(ctx context.Context, o *content.Object) error {
 		err := o.Load(ctx, func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) })
@@ -188,7 +199,7 @@ func forEach[T string | *content.Object](ctx context.Context, items []T, atOnce 
 func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
 
 // Invalidate implements control.Service.
-func (m *Mount) Invalidate(ctx context.Context, r control.InvalidateRequest) {
+func (m *Mount) Invalidate(ctx context.Context, r control.PathsRequest) {
 	for _, path := range r.Paths {
 		m.ns.Invalidate(ctx, path)
 	}

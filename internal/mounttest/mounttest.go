@@ -20,8 +20,6 @@ import (
 
 const (
 	patience = 45 * time.Second
-	// noFiles is a path under which a status has nothing to count.
-	noFiles = "no such directory"
 	// ticksPerSecond is USER_HZ, in which /proc counts time.
 	ticksPerSecond = 100
 )
@@ -106,7 +104,7 @@ func (p *Process) Signal(signal syscall.Signal) { _ = p.cmd.Process.Signal(signa
 
 // Server returns the process ID of a Cistern mount's server, or 0 if none answers.
 func (p *Process) Server() (pid int) {
-	_ = p.Control().Status(context.Background(), control.StatusRequest{Path: noFiles}, func(s control.Status) { pid = s.PID })
+	_ = p.Control().Status(context.Background(), control.StatusRequest{Brief: true}, func(s control.Status) { pid = s.PID })
 	return pid
 }
 

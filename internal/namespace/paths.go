@@ -38,6 +38,16 @@ func (ns *Namespace) volumesAt(names []string) (volumes []*volume.Volume, rest [
 	return volumes, names[1:]
 }
 
+// Resolve returns the volumes that a path lies in or above, and the rest of it. It does not look whether that exists.
+func (ns *Namespace) Resolve(ctx context.Context, where string) (volumes []*volume.Volume, inside string, err error) {
+	names := split(where)
+	if ns.opts.Bucket == "" && len(names) > 0 {
+		_, err = ns.volumes.Get(ctx, names[0])
+	}
+	volumes, names = ns.volumesAt(names)
+	return volumes, strings.Join(names, "/"), err
+}
+
 // Invalidate makes the next access to anything under where see the bucket, and returns once the kernel knows.
 func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 	volumes, names := ns.volumesAt(split(where))
@@ -58,6 +68,15 @@ func (ns *Namespace) Damaged(o *content.Object) {
 			c := nodes.Change{Volume: v, Generation: o.Generation, Extent: nodes.Pages}
 			c.Dir, c.Name = path.Split(o.Name)
 			ns.Nodes.Changed(c)
+		}
+	}
+}
+
+// MostlyRead is told of a large object of which more than half has been read.
+func (ns *Namespace) MostlyRead(o *content.Object) {
+	for _, v := range ns.volumes.Attached() {
+		if v.Source == o.Source {
+			v.Watcher.MostlyRead(o)
 		}
 	}
 }
@@ -117,4 +136,10 @@ func (ns *Namespace) URL(n *nodes.Node) string {
 		return "gs://"
 	}
 	return "gs://" + v.ClaimPath()
+}
+
+// DirURL is URL for a directory, or for the one that a file is in.
+func (ns *Namespace) DirURL(n *nodes.Node) string {
+	url := ns.URL(n)
+	return url[:strings.LastIndexByte(url, '/')+1]
 }

@@ -124,7 +124,13 @@ func (w *Watcher) loadTree(ctx context.Context, scope Scope) error {
 	loads, running := errgroup.WithContext(ctx)
 	loads.SetLimit(w.opts.Loads)
 	var total atomic.Int64
-	err := scope.Each(running, index.Speculative, func(o *content.Object) error {
+	each := w.opts.Wanted
+	if each == nil {
+		each = func(ctx context.Context, visit func(*content.Object) error) error {
+			return scope.Each(ctx, index.Speculative, visit)
+		}
+	}
+	err := each(running, func(o *content.Object) error {
 		if !o.Cacheable() {
 			return nil
 		}

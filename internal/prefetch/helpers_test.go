@@ -38,7 +38,7 @@ type setup struct {
 
 var (
 	siblings = setup{Options: Options{Siblings: true}, slots: 128}
-	datasets = setup{Options: Options{Fits: func(int64) bool { return true }}, disk: true, slots: 128}
+	datasets = setup{Options: Options{Datasets: true, Fits: func(int64) bool { return true }}, disk: true, slots: 128}
 	rests    = setup{Options: Options{Siblings: true, Room: func() int64 { return math.MaxInt64 }}, disk: true, slots: 128}
 )
 

@@ -19,11 +19,25 @@ import (
 // maxDirs bounds the directories that a Watcher remembers. Past it, it starts again.
 const maxDirs = 1 << 16
 
+// WholeFiles says when a large file is taken to be wanted whole as soon as it is opened.
+type WholeFiles uint8
+
+// The choices.
+const (
+	OnEvidence WholeFiles = iota // once another shard of its set has been read
+	Always
+	Never
+)
+
 // Options configures a Watcher.
 type Options struct {
 	Bucket   string
 	Siblings bool
-	// Fits, if set, turns the loading of data sets on. It reports whether the cache can hold so many bytes.
+	Datasets bool // which needs Fits
+	// Wanted, if set, is all that is loaded of a data set, from its first read on. It visits the files in order.
+	Wanted     func(ctx context.Context, visit func(*content.Object) error) error
+	WholeFiles WholeFiles
+	// Fits reports whether the cache can hold so many bytes. It is nil without one.
 	Fits func(bytes int64) bool
 	// Room, if set, turns on loading the rest of a directory. It returns what the cache can take without evicting.
 	Room func() int64
@@ -44,6 +58,7 @@ type Watcher struct {
 	lastRun     *run
 	lastByInode bool // the last directory whose order was tried is being read in that of inode numbers
 	downloads   map[string]*downloaded
+	shardSets   map[string]*shardSet // by their directories and patterns
 	tallies     map[string]*tally
 	loads       map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
@@ -52,7 +67,8 @@ type Watcher struct {
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 	return &Watcher{
 		ctx: ctx, opts: opts, root: root, restSlots: semaphore.NewWeighted(int64(opts.Loads)),
-		runs: map[string]*run{}, downloads: map[string]*downloaded{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
+		shardSets: map[string]*shardSet{},
+		runs:      map[string]*run{}, downloads: map[string]*downloaded{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
 	}
 }
 
@@ -60,7 +76,10 @@ func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 func (w *Watcher) Began(dir string, file *index.Entry) {
 	w.mu.Lock()
 	var next []index.Entry
-	if w.opts.Fits != nil {
+	switch {
+	case w.opts.Wanted != nil && w.loads[w.root.Dir] == nil:
+		w.load(w.root.Dir)
+	case w.opts.Wanted == nil && w.opts.Datasets:
 		w.count(dir)
 	}
 	if w.opts.Siblings {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"io"
 	"log/slog"
 	"maps"
 	"regexp"
@@ -61,6 +62,27 @@ func (r *Remote) PutText(ctx context.Context, name, body string, metadata map[st
 	target := bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(now))}}}
 	maps.Copy(target.Metadata, metadata)
 	return r.Put(ctx, target, strings.NewReader(body), bucket.Content{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body))})
+}
+
+// Replace stores size bytes under a name, in place of the object that has it now.
+func (r *Remote) Replace(ctx context.Context, name string, data io.ReaderAt, size int64) error {
+	var whole run
+	err := whole.catchUp(data, size)
+	if err != nil {
+		return err
+	}
+	target := bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(time.Now()))}}}
+	live, err := r.Stat(ctx, name)
+	if err == nil {
+		target.IfGeneration = live.Generation
+	}
+	if bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission) != nil { // a role may only create
+		return err
+	}
+	s := &direct{remote: r, data: data}
+	defer s.discard(context.WithoutCancel(ctx))
+	_, err = s.finish(ctx, target, bucket.Content{Size: size, CRC32C: whole.sum})
+	return err
 }
 
 // Duplicate copies an object whose checksum is known, within the service, to a temporary one.

@@ -109,16 +109,21 @@ func parseEndpoint(text string) (*url.URL, error) {
 }
 
 // Bucket returns a handle on the named bucket, without checking that it exists.
-func (c *Client) Bucket(name string) bucket.Bucket {
+func (c *Client) Bucket(name string) bucket.Bucket { return c.KnownBucket(name, bucket.Layout{}) }
+
+// KnownBucket is Bucket for a caller that will not call Layout, since it knows the answer.
+func (c *Client) KnownBucket(name string, layout bucket.Layout) bucket.Bucket {
 	objects := c.endpoint.EscapedPath() + "b/" + url.PathEscape(name) + "/o"
 	origin := c.endpoint.Scheme + "://" + c.endpoint.Host
-	return &handle{
+	h := &handle{
 		Client:    c,
 		name:      name,
 		downloads: c.storage.Bucket(name),
 		listURL:   origin + objects,
 		uploadURL: origin + "/upload" + objects,
 	}
+	h.hierarchical.Store(layout.Hierarchical)
+	return h
 }
 
 // Close drops idle connections. Calls under way are left to their contexts.

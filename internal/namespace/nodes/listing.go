@@ -14,13 +14,14 @@ type DirView struct {
 	Path           string
 	Ino, ParentIno uint64
 	ChangedAt      index.Stamp // a listing that began before this is out of date
+	MovedAt        index.Stamp // as in View
 }
 
 // ViewDir returns what is known of a directory.
 func (t *Table) ViewDir(n *Node) DirView {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	v := DirView{Volume: n.dir.volume, Path: n.dir.path, Ino: n.ino, ParentIno: n.ino, ChangedAt: n.dir.changedAt}
+	v := DirView{Volume: n.dir.volume, Path: n.dir.path, Ino: n.ino, ParentIno: n.ino, ChangedAt: n.dir.changedAt, MovedAt: n.dir.movedAt}
 	if n.parent != nil {
 		v.ParentIno = n.parent.ino
 	}

@@ -105,6 +105,7 @@ func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 		t.markUnsaved(n)
 		if n.dir != nil {
 			n.dir.path = newPath + strings.TrimPrefix(n.dir.path, oldPath)
+			n.dir.movedAt = x.at
 			x.allAbsences(n) // a name may have been missed while it moved
 		}
 	})

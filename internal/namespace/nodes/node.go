@@ -48,6 +48,7 @@ type directory struct {
 	mtime     int64
 	digest    uint64      // of the names in its last listing; 0 if unknown
 	changedAt index.Stamp // when what was known of its names last went out of date
+	movedAt   index.Stamp // when this mount last renamed it, or a directory above it
 }
 
 // ID never changes.

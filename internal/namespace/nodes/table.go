@@ -147,10 +147,12 @@ func (t *Table) Describe(n *Node) Info {
 // View is a node at one moment.
 type View struct {
 	index.Entry
-	Volume   *volume.Volume // nil for the root of a dynamic mount
-	Parent   *Node
-	Dir      string // the parent's path
-	Path     string // of its object; a directory's ends in a slash
+	Volume *volume.Volume // nil for the root of a dynamic mount
+	Parent *Node
+	Dir    string // the parent's path
+	Path   string // of its object; a directory's ends in a slash
+	// MovedAt is when this mount last renamed a directory on the path. It tells a rename there and back from none.
+	MovedAt  index.Stamp
 	Copy     string // the temporary object that stands in for an unlinked file's
 	Fate     Fate
 	Attached bool // it still has its name
@@ -162,6 +164,12 @@ type View struct {
 // Object returns where the stored bytes of a file or symlink are.
 func (v *View) Object() *content.Object {
 	return v.Volume.Source.Object(cmp.Or(v.Copy, v.Path), v.Version)
+}
+
+// Unmoved reports whether a file has had the same generation under the same path since an earlier view.
+// If not, it may be this mount's own doing that a request did not find its object.
+func (v *View) Unmoved(earlier *View) bool {
+	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.Generation == earlier.Generation && v.MovedAt == earlier.MovedAt
 }
 
 // ClaimPath is the node's path for package claims, which knows no buckets.
@@ -196,7 +204,10 @@ func (t *Table) view(n *Node) View {
 		Fate: n.fate, Attached: n.attached(), Top: n.isTop(), Drafted: t.drafts[n] != nil, Frozen: t.frozen[n],
 	}
 	if n.parent != nil {
-		v.Dir = n.parent.dir.path
+		v.Dir, v.MovedAt = n.parent.dir.path, n.parent.dir.movedAt
+	}
+	if n.dir != nil {
+		v.MovedAt = n.dir.movedAt
 	}
 	return v
 }

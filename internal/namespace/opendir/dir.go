@@ -212,7 +212,7 @@ func (d *Dir) checkUnmoved(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if now.Path != d.pass.dir.Path {
+	if now.MovedAt != d.pass.dir.MovedAt {
 		return errMoved
 	}
 	d.pass.arrived = done

@@ -125,7 +125,7 @@ func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 			return err
 		case v.Fate == nodes.Unlinked:
 			return t.admitUnlinked(f, &v, Access{})
-		case v.Path == before.Path && v.Generation == before.Generation:
+		case v.Unmoved(&before):
 			t.Nodes.Outdated(f.node).Await(nodes.KernelPatience)
 			return nodes.ErrStale
 		}

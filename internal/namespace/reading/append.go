@@ -58,7 +58,7 @@ func (r *Reader) check(n *nodes.Node) {
 		return
 	}
 	now, err := r.nodes.ViewAtRest(r.ctx, n)
-	if err == nil && MayGrow(&now) && now.Path == before.Path && now.Generation == before.Generation {
+	if err == nil && MayGrow(&now) && now.Unmoved(&before) {
 		r.nodes.Disown(n, nodes.Superseded)
 	}
 }

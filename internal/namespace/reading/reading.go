@@ -104,17 +104,17 @@ func (r *Reader) retry(ctx context.Context, n *nodes.Node, read func(*nodes.View
 		if !errors.Is(err, bucket.ErrNotFound) {
 			return err
 		}
-		err = r.awaitSuccessor(ctx, n, o)
+		err = r.awaitSuccessor(ctx, n, &v)
 		if err != nil {
 			return err
 		}
 	}
 }
 
-// awaitSuccessor is called when gone, which was the object of n, is no longer in the bucket.
-func (r *Reader) awaitSuccessor(ctx context.Context, n *nodes.Node, gone *content.Object) error {
+// awaitSuccessor is called when the object that n had in the view gone was not in the bucket.
+func (r *Reader) awaitSuccessor(ctx context.Context, n *nodes.Node, gone *nodes.View) error {
 	v, err := r.nodes.ViewAtRest(ctx, n)
-	if err != nil || !sameObject(&v, gone) {
+	if err != nil || !v.Unmoved(gone) {
 		return err
 	}
 	if MayGrow(&v) {
@@ -125,15 +125,10 @@ func (r *Reader) awaitSuccessor(ctx context.Context, n *nodes.Node, gone *conten
 		}
 		v = r.nodes.View(n)
 	}
-	if !sameObject(&v, gone) {
+	if !v.Unmoved(gone) {
 		return nil
 	}
 	// A program that tries again at once should not meet the old node.
 	r.nodes.Outdated(n).Await(nodes.KernelPatience)
 	return nodes.ErrStale
-}
-
-func sameObject(v *nodes.View, o *content.Object) bool {
-	now := v.Object()
-	return now.Name == o.Name && now.Generation == o.Generation
 }

@@ -17,11 +17,12 @@ import (
 
 // Volume is the mounted part of one bucket.
 type Volume struct {
-	Remote  *upload.Remote
-	Source  *content.Source
-	Tree    *index.Tree
-	Watcher *prefetch.Watcher
-	Root    string // "" or "a/b/"
+	Remote   *upload.Remote
+	Source   *content.Source
+	Tree     *index.Tree
+	Watcher  *prefetch.Watcher
+	Root     string // "" or "a/b/"
+	Snapshot string // the ID of the one that is mounted, or ""
 }
 
 // Scope is all that is mounted of the bucket.

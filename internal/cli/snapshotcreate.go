@@ -1,0 +1,177 @@
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"github.com/google/renameio/v2"
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/snapshot"
+)
+
+// maxManifestBytes holds the names of a hundred thousand shards.
+const maxManifestBytes = 16 << 20
+
+func snapshotCreateCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:   "create [flags] gs://BUCKET[/DIR] FILE",
+		Short: "List a tree, and save that",
+		Long:  "List a tree, and save that as FILE, in place of any file of that name. Objects that change meanwhile may be in it or not.",
+		Args:  operands(2, 2),
+	}
+	reports := c.Flags().StringArray("from-inventory", nil, "read this inventory `REPORT` instead of listing: a CSV file, or the JSON manifest of several; may be repeated")
+	asJSON := c.Flags().Bool("json", false, "describe the snapshot in JSON")
+	connect := takeConnectionFlags(c, "temp-dir")
+	c.RunE = func(c *cobra.Command, args []string) error {
+		tree, err := config.ParseTreeURL(args[0])
+		if err != nil {
+			return err
+		}
+		storage, cfg, done, err := connect()
+		if err != nil {
+			return err
+		}
+		defer done()
+		m := &snapshotMaker{storage: storage, tree: tree, reports: *reports, tempDir: cfg.Write.TempDir, display: newProgressDisplay(os.Stderr)}
+		info, err := m.save(c.Context(), args[1])
+		m.display.clear()
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return json.NewEncoder(c.OutOrStdout()).Encode(info)
+		}
+		return say(c, fmt.Sprintf("saved %s (%s) as %s, with the ID %s", counted(info.Objects, "object", "objects"), size(info.Bytes), args[1], info.ID))
+	}
+	return c
+}
+
+type snapshotMaker struct {
+	storage *mount.Storage
+	tree    config.ObjectURL
+	reports []string
+	tempDir string
+	display progressDisplay
+}
+
+// save gives the snapshot its name only once it is whole.
+func (m *snapshotMaker) save(ctx context.Context, name string) (snapshot.Info, error) {
+	if config.IsURL(name) {
+		return m.saveInBucket(ctx, name)
+	}
+	existing, err := os.Stat(name)
+	if err == nil && !existing.Mode().IsRegular() {
+		return snapshot.Info{}, fmt.Errorf("%s is not a regular file; name the file to write", name)
+	}
+	file, err := renameio.NewPendingFile(name, renameio.WithTempDir(filepath.Dir(name)), renameio.WithPermissions(0o666), renameio.WithExistingPermissions())
+	if err != nil {
+		return snapshot.Info{}, fmt.Errorf("cannot write %s: %w", name, errors.Unwrap(err))
+	}
+	defer file.Cleanup() //nolint:errcheck // nothing more can be done about a temporary file
+	info, err := m.write(ctx, file)
+	if err != nil {
+		return info, err
+	}
+	return info, file.CloseAtomicallyReplace()
+}
+
+func (m *snapshotMaker) saveInBucket(ctx context.Context, name string) (snapshot.Info, error) {
+	to, err := config.ParseObjectURL(name)
+	if err != nil {
+		return snapshot.Info{}, err
+	}
+	file, err := os.CreateTemp(m.tempDir, "cistern-snapshot-")
+	if err != nil {
+		return snapshot.Info{}, fmt.Errorf("%w; give --temp-dir a directory that this user may write to", err)
+	}
+	defer file.Close()
+	_ = os.Remove(file.Name()) // so that it goes with the process
+	info, err := m.write(ctx, file)
+	if err != nil {
+		return info, err
+	}
+	length, err := file.Seek(0, io.SeekCurrent)
+	if err != nil {
+		return info, err
+	}
+	return info, m.storage.Upload(ctx, to, file, length)
+}
+
+func (m *snapshotMaker) write(ctx context.Context, to io.Writer) (snapshot.Info, error) {
+	info := snapshot.Info{Bucket: m.tree.Bucket, Prefix: m.tree.Name, Created: time.Now().UTC().Truncate(time.Second)}
+	progress := func(i snapshot.Info) { m.display.show(control.Progress{Files: i.Objects, Bytes: i.Bytes}) }
+	var add func(*snapshot.Writer) error
+	if len(m.reports) > 0 {
+		files, err := m.openReports(ctx)
+		if err != nil {
+			return info, err
+		}
+		add = func(w *snapshot.Writer) error { return w.AddInventory(ctx, files, m.tempDir, progress) }
+	} else {
+		remote, err := m.storage.Bucket(ctx, info.Bucket, info.Prefix)
+		if err != nil {
+			return info, err
+		}
+		info.Hierarchical = remote.Hierarchical
+		add = func(w *snapshot.Writer) error { return w.AddListed(ctx, remote, progress) }
+	}
+	w := snapshot.NewWriter(to, info)
+	err := add(w)
+	if err != nil {
+		return info, err
+	}
+	if w.Progress().Objects == 0 {
+		return info, fmt.Errorf("there is no object under %s; check its spelling", m.tree)
+	}
+	return w.Finish()
+}
+
+func (m *snapshotMaker) openReports(ctx context.Context) (files []snapshot.File, err error) {
+	for _, report := range m.reports {
+		names := []string{report}
+		if strings.EqualFold(filepath.Ext(report), ".json") {
+			names, err = m.shardsOf(ctx, report)
+		}
+		if err != nil {
+			return nil, err
+		}
+		for _, name := range names {
+			file, err := m.storage.OpenFile(ctx, name)
+			if err != nil {
+				return nil, err
+			}
+			files = append(files, file)
+		}
+	}
+	return files, nil
+}
+
+// shardsOf returns the files that a manifest names. They lie beside it.
+func (m *snapshotMaker) shardsOf(ctx context.Context, manifest string) (names []string, err error) {
+	file, err := m.storage.OpenFile(ctx, manifest)
+	if err != nil {
+		return nil, err
+	}
+	var parsed struct {
+		Shards []string `json:"report_shards_file_names"`
+	}
+	err = json.NewDecoder(io.LimitReader(file.Reader(ctx), maxManifestBytes)).Decode(&parsed)
+	if err != nil || len(parsed.Shards) == 0 {
+		return nil, fmt.Errorf("%s is not the manifest of an inventory report: it lists no report_shards_file_names", manifest)
+	}
+	for _, shard := range parsed.Shards {
+		names = append(names, manifest[:strings.LastIndexByte(manifest, '/')+1]+filepath.Base(shard))
+	}
+	return names, nil
+}

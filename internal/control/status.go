@@ -1,0 +1,111 @@
+package control
+
+// Status is what `cistern status --json` prints. Counts start when the mount's server does.
+type Status struct {
+	Version       string            `json:"version"`
+	PID           int               `json:"pid"`
+	Bucket        string            `json:"bucket"`
+	MountPoint    string            `json:"mount_point"`
+	ReadOnly      bool              `json:"read_only"`
+	Supervisor    *SupervisorStatus `json:"supervisor,omitempty"`
+	Snapshot      *SnapshotStatus   `json:"snapshot,omitempty"`
+	UptimeSeconds float64           `json:"uptime_seconds"`
+
+	Path        string `json:"path"`
+	Files       int64  `json:"files"`
+	Bytes       int64  `json:"bytes"`
+	CachedBytes int64  `json:"cached_bytes"`
+	// Complete is false if the tree was not listed, so that it may hold more.
+	Complete bool `json:"complete"`
+
+	ReadPath       string `json:"read_path"`
+	ReadPathReason string `json:"read_path_reason"`
+
+	FileCache FileCacheStatus `json:"file_cache"`
+	Metadata  MetadataStatus  `json:"metadata_cache"`
+	Waits     WaitStatus      `json:"waits"`
+	Billing   BillingStatus   `json:"billing"`
+
+	Requests            int64 `json:"requests"`
+	RequestsSaved       int64 `json:"requests_saved"`
+	DownloadedBytes     int64 `json:"downloaded_bytes"`
+	PrefetchedBytes     int64 `json:"prefetched_bytes"`
+	PrefetchUsedBytes   int64 `json:"prefetch_used_bytes"`
+	PrefetchUnusedBytes int64 `json:"prefetch_unused_bytes"`
+	UncommittedFiles    int   `json:"uncommitted_files"`
+	SpoolBytes          int64 `json:"spool_bytes"`
+
+	Advice []string `json:"advice"`
+}
+
+// SupervisorStatus is there for a mount that was made with --supervise.
+type SupervisorStatus struct {
+	PID      int `json:"pid"`
+	Restarts int `json:"restarts"`
+	// UpgradeError says why the last upgrade was undone.
+	UpgradeError string `json:"upgrade_error,omitempty"`
+}
+
+// FileCacheStatus has no Dir if the file cache is off.
+type FileCacheStatus struct {
+	Dir            string `json:"dir"`
+	UsedBytes      int64  `json:"used_bytes"`
+	LimitBytes     int64  `json:"limit_bytes"`
+	Hits           int64  `json:"hits"`
+	Misses         int64  `json:"misses"`
+	HitBytes       int64  `json:"hit_bytes"`
+	Evictions      int64  `json:"evictions"`
+	EvictedBytes   int64  `json:"evicted_bytes"`
+	DamagedEntries int64  `json:"damaged_entries"`
+	PinnedFiles    int64  `json:"pinned_files"`
+	PinnedBytes    int64  `json:"pinned_bytes"`
+	// Disk is "working", or else says why the disk is being left out.
+	Disk string `json:"disk"`
+}
+
+// MetadataStatus covers the stat and type caches.
+type MetadataStatus struct {
+	UsedBytes int64 `json:"used_bytes"`
+	Hits      int64 `json:"hits"`
+	Misses    int64 `json:"misses"`
+	Evictions int64 `json:"evictions"`
+}
+
+// SnapshotStatus is there for a mount that was made with --snapshot.
+type SnapshotStatus struct {
+	File    string `json:"file"`
+	ID      string `json:"id"`
+	Created string `json:"created"`
+	Offline bool   `json:"offline"`
+}
+
+// WaitStatus gives the seconds during which at least one caller was waiting, and who waited most in about the last minute.
+type WaitStatus struct {
+	Seconds          float64         `json:"seconds"`
+	BucketSeconds    float64         `json:"bucket_seconds"`
+	CacheDiskSeconds float64         `json:"cache_disk_seconds"`
+	UploadSeconds    float64         `json:"upload_seconds"`
+	Processes        []ProcessWait   `json:"processes"`
+	Directories      []DirectoryWait `json:"directories"`
+}
+
+// ProcessWait sums the waits of a process's threads. PID 0 stands for all that the mount cannot see.
+type ProcessWait struct {
+	PID     uint32  `json:"pid"`
+	Command string  `json:"command"`
+	Seconds float64 `json:"seconds"`
+}
+
+// DirectoryWait sums the waits for a directory and the files in it.
+type DirectoryWait struct {
+	URL     string  `json:"url"`
+	Seconds float64 `json:"seconds"`
+}
+
+// BillingStatus counts requests by how they are billed. Cost is at the mount's --price options.
+type BillingStatus struct {
+	ClassA int64   `json:"class_a"`
+	ClassB int64   `json:"class_b"`
+	Free   int64   `json:"free"`
+	Cost   float64 `json:"cost"`
+}

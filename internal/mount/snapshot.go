@@ -1,0 +1,90 @@
+package mount
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/namespace/volume"
+	"github.com/cistern-fs/cistern/internal/snapshot"
+	"github.com/cistern-fs/cistern/internal/upload"
+)
+
+// Up to these sizes, a snapshot is checked whole before it is mounted. Each block of a larger one is checked when it is read.
+const (
+	verifiedLocalBytes  = 256 * mib
+	verifiedRemoteBytes = 4 * mib
+)
+
+// openSnapshot also settles which bucket and directory are mounted.
+func (m *Mount) openSnapshot(ctx context.Context) error {
+	name := m.cfg.Snapshot
+	if name == "" {
+		return nil
+	}
+	file, err := m.openFile(ctx, name)
+	if err != nil {
+		return fmt.Errorf("cannot open the snapshot: %w", err)
+	}
+	s, err := snapshot.Open(ctx, file)
+	if err == nil && (file.Size <= verifiedRemoteBytes || file.Size <= verifiedLocalBytes && !config.IsURL(name)) {
+		err = s.Verify(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	m.snapshot, m.bucket, m.root = s, cmp.Or(m.bucket, s.Bucket), cmp.Or(m.root, s.Prefix)
+	if m.bucket != s.Bucket || !strings.HasPrefix(m.root, s.Prefix) {
+		return fmt.Errorf("the snapshot %s is of gs://%s/%s, which does not hold gs://%s/%s", name, s.Bucket, s.Prefix, m.bucket, m.root)
+	}
+	return nil
+}
+
+// snapshotView returns the bucket as the snapshot has it, once the service has accepted this mount's credentials.
+func (m *Mount) snapshotView(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
+	s := m.snapshot
+	if earlier != nil && earlier.Snapshot != s.ID {
+		return nil, fmt.Errorf("the snapshot %s has been replaced since it was mounted", m.cfg.Snapshot)
+	}
+	view := &upload.Remote{Bucket: s.View(nil, m.opts.Log), Name: s.Bucket, Hierarchical: s.Hierarchical, Log: m.opts.Log}
+	if m.cfg.Offline {
+		return view, nil
+	}
+	live, err := m.remote(ctx, s.Bucket)
+	if err == nil && earlier == nil {
+		err = m.proveAccess(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	view.Bucket = s.View(live.Bucket, m.opts.Log)
+	return view, nil
+}
+
+// proveAccess asks about one object. Only a caller who may read it is told that it is gone.
+func (m *Mount) proveAccess(ctx context.Context) error {
+	cursor := m.snapshot.Scan()
+	cursor.Seek(m.root)
+	first, err := cursor.Next(ctx)
+	if first == nil {
+		return err
+	}
+	_, err = m.impatient(m.metered(m.snapshot.Bucket)).Stat(ctx, first.Name)
+	if errors.Is(err, bucket.ErrUnavailable) {
+		return fmt.Errorf("%w; check the network and --custom-endpoint, or mount with --offline", err)
+	}
+	return withAdvice(bucket.Unless(err, bucket.ErrNotFound))
+}
+
+func (m *Mount) snapshotStatus() *control.SnapshotStatus {
+	if m.snapshot == nil {
+		return nil
+	}
+	return &control.SnapshotStatus{File: m.cfg.Snapshot, ID: m.snapshot.ID, Created: m.snapshot.Created.Format(time.RFC3339), Offline: m.cfg.Offline}
+}

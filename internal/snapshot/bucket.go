@@ -1,0 +1,88 @@
+package snapshot
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// ErrOffline is for bytes that an offline mount would have to download.
+var ErrOffline = errors.New("it is not cached, and the mount is offline")
+
+// view is a bucket as a snapshot found it. Only the objects' bytes come from the service.
+type view struct {
+	bucket.Bucket // nil if offline. A mount of a snapshot is read-only, so the calls that write are never made.
+	snapshot      *Snapshot
+	log           *slog.Logger
+}
+
+// View returns the bucket as it was. live is nil for a mount that is offline.
+func (s *Snapshot) View(live bucket.Bucket, log *slog.Logger) bucket.Bucket {
+	return &view{Bucket: live, snapshot: s, log: log}
+}
+
+func (v *view) from(name string) *Cursor {
+	c := &Cursor{snapshot: v.snapshot, block: v.snapshot.keptBlock}
+	c.Seek(name)
+	return c
+}
+
+func (v *view) Stat(ctx context.Context, name string) (*bucket.Object, error) {
+	o, err := v.from(name).Next(ctx)
+	if err == nil && (o == nil || o.Name != name) {
+		return nil, bucket.ErrNotFound
+	}
+	return o, err
+}
+
+func (v *view) StatFolder(ctx context.Context, name string) error {
+	o, err := v.from(name).Next(ctx)
+	if err == nil && (o == nil || !strings.HasPrefix(o.Name, name)) {
+		return bucket.ErrNotFound
+	}
+	return err
+}
+
+// List gives a page the first name of the next for its token.
+func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
+	page, c := new(bucket.Page), v.from(max(q.Prefix, q.From, q.PageToken))
+	for room := cmp.Or(q.Limit, bucket.MaxPage); ; room-- {
+		o, err := c.Next(ctx)
+		switch {
+		case err != nil:
+			return nil, err
+		case o == nil || !strings.HasPrefix(o.Name, q.Prefix) || q.Before != "" && o.Name >= q.Before:
+			return page, nil
+		case room == 0:
+			page.NextToken = o.Name
+			return page, nil
+		}
+		subdir, below, nested := strings.Cut(o.Name[len(q.Prefix):], "/")
+		folded := q.Shallow && nested
+		if !folded || below == "" {
+			page.Objects = append(page.Objects, *o)
+		}
+		if folded {
+			page.Prefixes = append(page.Prefixes, q.Prefix+subdir+"/")
+			c.Seek(q.Prefix + subdir + "0") // the character after the slash
+		}
+	}
+}
+
+func (v *view) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
+	if v.Bucket == nil {
+		return nil, fmt.Errorf("reading %q: %w", r.Name, ErrOffline)
+	}
+	body, err := v.Bucket.Read(ctx, r)
+	if errors.Is(err, bucket.ErrNotFound) {
+		v.log.Warn("an object has been replaced or deleted since the snapshot, and the bucket has not kept its old version",
+			"bucket", v.snapshot.Bucket, "object", r.Name, "generation", r.Generation)
+	}
+	return body, err
+}

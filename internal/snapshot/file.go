@@ -1,0 +1,101 @@
+package snapshot
+
+import (
+	"context"
+	"io"
+	"os"
+	"strings"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	// A file in a bucket is read in pieces that hold dozens of blocks, since the next are often wanted next.
+	pieceBytes = 1 << 20
+	keptPieces = 16
+)
+
+// File is the bytes of a snapshot or a report, wherever they are.
+type File struct {
+	Name string // for messages
+	Size int64
+	// ReadAt fills p, which ends within the file.
+	ReadAt func(ctx context.Context, p []byte, off int64) error
+}
+
+// Local describes an open file.
+func Local(file *os.File) (File, error) {
+	info, err := file.Stat()
+	if err != nil {
+		return File{}, err
+	}
+	return File{Name: file.Name(), Size: info.Size(), ReadAt: func(ctx context.Context, p []byte, off int64) error {
+		if ctx.Err() != nil {
+			return ctx.Err()
+		}
+		_, err := file.ReadAt(p, off)
+		return err
+	}}, nil
+}
+
+// Remote describes one generation of an object.
+func Remote(url string, b bucket.Bucket, o *bucket.Object) File {
+	pieces, _ := lru.New[int64, []byte](keptPieces) // it fails only for a size below 1
+	return File{Name: url, Size: o.Size, ReadAt: func(ctx context.Context, p []byte, off int64) error {
+		for len(p) > 0 {
+			start := off / pieceBytes * pieceBytes
+			piece, kept := pieces.Get(start)
+			if !kept {
+				piece = make([]byte, min(pieceBytes, o.Size-start))
+				err := download(ctx, b, bucket.Range{Name: o.Name, Generation: o.Generation, Offset: start, Length: int64(len(piece))}, piece)
+				if err != nil {
+					return err
+				}
+				pieces.Add(start, piece)
+			}
+			copied := copy(p, piece[off-start:])
+			p, off = p[copied:], off+int64(copied)
+		}
+		return nil
+	}}
+}
+
+func download(ctx context.Context, b bucket.Bucket, r bucket.Range, into []byte) error {
+	body, err := b.Read(ctx, r)
+	if err != nil {
+		return err
+	}
+	defer body.Close()
+	_, err = io.ReadFull(body, into)
+	return err
+}
+
+// Reader reads the file from its start.
+func (f File) Reader(ctx context.Context) io.Reader { return &fileReader{ctx: ctx, file: f} }
+
+type fileReader struct {
+	ctx  context.Context
+	file File
+	off  int64
+}
+
+func (r *fileReader) Read(p []byte) (int, error) {
+	if r.off == r.file.Size {
+		return 0, io.EOF
+	}
+	p = p[:min(int64(len(p)), r.file.Size-r.off)]
+	err := r.file.ReadAt(r.ctx, p, r.off)
+	if err != nil {
+		return 0, err
+	}
+	r.off += int64(len(p))
+	return len(p), nil
+}
+
+// IsSnapshot reports whether the file starts as a snapshot does.
+func (f File) IsSnapshot(ctx context.Context) bool {
+	start, _ := io.ReadAll(io.LimitReader(f.Reader(ctx), int64(len(magic))))
+	return strings.HasPrefix(string(start), magic)
+}

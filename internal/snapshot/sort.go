@@ -1,0 +1,151 @@
+package snapshot
+
+import (
+	"container/heap"
+	"context"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	// runBytes bounds the objects that are sorted in memory. Each takes objectBytes besides its name.
+	runBytes    = 96 << 20
+	objectBytes = 224
+	progressGap = 50_000
+)
+
+// sorter puts any number of objects in order, through sorted runs on disk. Each run is a snapshot.
+type sorter struct {
+	tempDir  string
+	runBytes int
+	objects  []*bucket.Object
+	bytes    int
+	runs     []*os.File
+}
+
+// AddInventory adds the objects of an inventory report's files, which are in no order, and calls progress as it reads them.
+func (w *Writer) AddInventory(ctx context.Context, files []File, tempDir string, progress func(Info)) error {
+	return w.addSorted(ctx, files, &sorter{tempDir: tempDir, runBytes: runBytes}, progress)
+}
+
+func (w *Writer) addSorted(ctx context.Context, files []File, s *sorter, progress func(Info)) error {
+	defer s.close()
+	seen := w.info
+	for _, file := range files {
+		err := readReport(ctx, file, &w.info, func(o *bucket.Object) error {
+			seen.Objects, seen.Bytes = seen.Objects+1, seen.Bytes+o.Size
+			if seen.Objects%progressGap == 0 {
+				progress(seen)
+			}
+			return s.add(o)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	err := s.endRun()
+	if err != nil {
+		return err
+	}
+	return s.merge(ctx, w.addUnlessTemporary)
+}
+
+func (s *sorter) add(o *bucket.Object) error {
+	s.objects, s.bytes = append(s.objects, o), s.bytes+objectBytes+len(o.Name)
+	if s.bytes < s.runBytes {
+		return nil
+	}
+	return s.endRun()
+}
+
+func (s *sorter) endRun() error {
+	file, err := os.CreateTemp(s.tempDir, "cistern-sort-")
+	if err != nil {
+		return err
+	}
+	s.runs = append(s.runs, file)
+	_ = os.Remove(file.Name()) // so that it goes with the process
+	slices.SortFunc(s.objects, func(a, b *bucket.Object) int { return strings.Compare(a.Name, b.Name) })
+	run := NewWriter(file, Info{})
+	for _, o := range s.objects {
+		err = run.Add(o)
+		if err != nil {
+			return err
+		}
+	}
+	clear(s.objects)
+	s.objects, s.bytes = s.objects[:0], 0
+	_, err = run.Finish()
+	return err
+}
+
+func (s *sorter) close() {
+	for _, file := range s.runs {
+		_ = file.Close()
+	}
+}
+
+// head is a run, and its least object that has not been taken.
+type head struct {
+	*Cursor
+	object *bucket.Object
+}
+
+// heads is a heap that only shrinks.
+type heads []head
+
+func (h *heads) Len() int           { return len(*h) }
+func (h *heads) Less(i, j int) bool { return (*h)[i].object.Name < (*h)[j].object.Name }
+func (h *heads) Swap(i, j int)      { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
+func (h *heads) Push(any)           { panic("snapshot: a run was added during the merge") }
+
+func (h *heads) Pop() any {
+	*h = (*h)[:len(*h)-1]
+	return nil
+}
+
+func (s *sorter) merge(ctx context.Context, visit func(*bucket.Object) error) error {
+	var runs heads
+	for _, file := range s.runs {
+		first, err := openRun(ctx, file)
+		if err != nil {
+			return err
+		}
+		if first.object != nil {
+			runs = append(runs, first)
+		}
+	}
+	heap.Init(&runs)
+	for len(runs) > 0 {
+		err := visit(runs[0].object)
+		if err == nil {
+			runs[0].object, err = runs[0].Next(ctx)
+		}
+		switch {
+		case err != nil:
+			return err
+		case runs[0].object == nil:
+			heap.Pop(&runs)
+		default:
+			heap.Fix(&runs, 0)
+		}
+	}
+	return nil
+}
+
+func openRun(ctx context.Context, file *os.File) (first head, err error) {
+	local, err := Local(file)
+	if err != nil {
+		return first, err
+	}
+	run, err := Open(ctx, local)
+	if err != nil {
+		return first, err
+	}
+	first.Cursor = run.Scan()
+	first.object, err = first.Next(ctx)
+	return first, err
+}
