@@ -1,10 +1,12 @@
 package namespace
 
 import (
+	"fmt"
 	"os"
 	"slices"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -203,4 +205,83 @@ func TestOwnersAndExtendedAttributesReachAnotherMount(t *testing.T) {
 			w.want(value == name && len(other.ns.Xattrs(n)) == 1, "%s has %q, and keeps %q", name, other.ns.Xattrs(n), value)
 		}
 	})
+}
+
+func TestEditIsNotFailedByThisMountsMoveOfItsFile(t *testing.T) {
+	for name, move := range map[string]func(m *mount) error{
+		"rename of the file":      func(m *mount) error { return m.rename("d/f", "d/g") },
+		"rename of its directory": func(m *mount) error { return m.rename("d", "e") },
+		"unlink":                  func(m *mount) error { return m.remove("d/f") },
+	} {
+		inSubWorld(t, name, func(w *world) {
+			w.put("d/f", "0123456789")
+			m := w.mount()
+			f := m.open("d/f", os.O_RDWR)
+			// A part of an object is downloaded twice, and the move comes between the two.
+			gate, reads := make(chan struct{}), 0
+			w.bucket.SetRule(func(r buckettest.Request) (fate buckettest.Fate) {
+				if r.Method == buckettest.Read {
+					reads++
+				}
+				if r.Method == buckettest.Read && reads == 2 {
+					fate.HoldBefore = gate
+				}
+				return fate
+			})
+			truncated := begin(func() error { return m.ns.Files.Truncate(m.ctx, f.node(), 5, f.process()) })
+			moved := begin(func() error { return move(m) })
+			close(gate)
+			w.ok(moved())
+			w.ok(truncated())
+			m.readsOpen(f, "01234")
+			w.ok(f.close())
+		})
+	}
+}
+
+// A hierarchical bucket keeps generations, so after both renames nothing shows that the file was ever away.
+func TestRenameOfADirectoryThereAndBackFailsNoCallInIt(t *testing.T) {
+	for name, use := range map[string]func(m *mount, f *file, d *dir) error{
+		"read": func(_ *mount, f *file, _ *dir) error { return errOf(f.readAll()) },
+		"fstat": func(m *mount, f *file, _ *dir) error {
+			<-m.ns.Reader.Check(f.node())
+			return nil
+		},
+		"open": func(m *mount, f *file, _ *dir) error {
+			return m.ns.Files.Open(m.ctx, 1000, f.node(), openfile.Access{}, 1)
+		},
+		"list": func(_ *mount, _ *file, d *dir) error {
+			names, err := d.readRest()
+			if err == nil && len(names) != 1 {
+				return fmt.Errorf("it lists %q", names)
+			}
+			return err
+		},
+	} {
+		inSubWorld(t, name, func(w *world) {
+			w.bucket.Hierarchical = true
+			w.fill("d/f")
+			m := w.mount(func(s *settings) { s.CheckAtOpen = true })
+			f := m.open("d/f", os.O_RDONLY)
+			d, err := m.openDir("d")
+			w.ok(err)
+			// The call's requests arrive while the directory is away, and are answered when it is on its way back.
+			away, back := make(chan struct{}), make(chan struct{})
+			w.bucket.SetRule(func(buckettest.Request) buckettest.Fate { return buckettest.Fate{HoldBefore: away, HoldAfter: back} })
+			used := begin(func() error { return use(m, f, d) })
+			w.bucket.SetRule(nil)
+			w.ok(m.rename("d", "e"))
+			close(away)
+			synctest.Wait()
+			release := w.hold(buckettest.RenameFolder)
+			renamed := begin(func() error { return m.rename("e", "d") })
+			close(back)
+			synctest.Wait()
+			release()
+			w.ok(renamed())
+			w.ok(used())
+			w.want(m.ns.Nodes.View(f.node()).Attached, "the file has lost its name")
+			m.readsOpen(f, "d/f")
+		})
+	}
 }

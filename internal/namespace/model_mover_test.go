@@ -71,7 +71,28 @@ func (a *actor) newParcel(dir, other string) {
 	a.pause()
 	err = errors.Join(err, f.append(p.data[half:]), f.close())
 	a.ended("write "+name, err, a.whileMoved()...)
+	if err == nil && a.random.IntN(2) == 0 {
+		err = a.rewriteParcel(dir+"/"+name, p.data)
+	}
 	a.locked(func() { p.acknowledged = err == nil })
+}
+
+// rewriteParcel makes the mount download the file's start, while that may be moving.
+func (a *actor) rewriteParcel(name, data string) error {
+	f, err := a.on.openSlowly(name, os.O_RDWR, a.pause)
+	a.ended("open "+name+" to write", err, raced...)
+	if err != nil {
+		return nil
+	}
+	a.pause()
+	half := len(data) / 2
+	err = a.on.ns.Files.Truncate(f.ctx, f.node(), int64(half), f.process())
+	if err == nil {
+		err = f.append(data[half:])
+	}
+	err = errors.Join(err, f.close())
+	a.ended("rewrite "+name, err, a.whileMoved()...)
+	return err
 }
 
 func (a *actor) useParcel(dir, other string) {

@@ -203,10 +203,18 @@ func (a *actor) replace(name, data string) error {
 	return a.on.rename(temp, name)
 }
 
+func (a *actor) replaceShared(data string) {
+	excuses := conflicts
+	if a.faultRate > 0 { // nothing shows that a move has landed if its reply is lost and its result replaced
+		excuses = slices.Concat(conflicts, []error{bucket.ErrNotFound})
+	}
+	a.ended("replace shared", a.replace("pub/shared", data), excuses...)
+}
+
 // replaceHere is the only writer of "hot".
 func (a *actor) replaceHere() {
 	if a.random.IntN(4) == 0 {
-		a.ended("replace shared", a.replace("pub/shared", a.newVersion("pub/shared", a.random)), conflicts...)
+		a.replaceShared(a.newVersion("pub/shared", a.random))
 		return
 	}
 	data := a.newVersion("pub/hot", a.random)
@@ -237,7 +245,7 @@ func (a *actor) replaceThere() {
 	case 1:
 		a.ended("overwrite shared", a.write("pub/shared", overwrite, data), conflicts...)
 	default:
-		a.ended("replace shared", a.replace("pub/shared", data), conflicts...)
+		a.replaceShared(data)
 	}
 }
 

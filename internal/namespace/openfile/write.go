@@ -64,6 +64,25 @@ func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, ch
 	return err
 }
 
+// despiteMoves repeats a change that did not find the stored bytes because this mount was renaming or
+// removing the file. A change holds no claim, so that a long download keeps no rename waiting.
+func (t *Table) despiteMoves(ctx context.Context, n *nodes.Node, change func() error) error {
+	for {
+		before := t.Nodes.View(n)
+		err := change()
+		if !errors.Is(err, bucket.ErrPrecondition) {
+			return err
+		}
+		now, waitErr := t.Nodes.ViewAtRest(ctx, n)
+		if waitErr != nil {
+			return waitErr
+		}
+		if now.Unmoved(&before) {
+			return err
+		}
+	}
+}
+
 func (t *Table) noteChange(f *file, e event, by Process) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -76,13 +95,15 @@ func (t *Table) noteChange(f *file, e event, by Process) {
 
 // Write writes all of data.
 func (t *Table) Write(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
-	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
+	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error {
+		return t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
+	})
 }
 
 // WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
 func (t *Table) WriteBack(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
 	return t.edit(ctx, n, wroteBack, by, func(w *upload.Writer) error {
-		err := w.WriteAt(ctx, data, off)
+		err := t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
 		if err != nil {
 			w.Lose(err)
 			t.Nodes.Disown(n, nodes.Live)
@@ -97,7 +118,9 @@ func (t *Table) Truncate(ctx context.Context, n *nodes.Node, size int64, by Proc
 	if by == Nobody {
 		e = emptied
 	}
-	return t.edit(ctx, n, e, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
+	return t.edit(ctx, n, e, by, func(w *upload.Writer) error {
+		return t.despiteMoves(ctx, n, func() error { return w.Truncate(ctx, size) })
+	})
 }
 
 // TruncateByName sets the size of a file, and commits that unless a writer's close will.
