@@ -13,6 +13,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/notify"
+	"github.com/cistern-fs/cistern/internal/namespace/openfile"
 )
 
 func TestNameIsAbsentOnlyIfTheBucketSaidSo(t *testing.T) {
@@ -225,6 +226,43 @@ func TestReadOfAnObjectThatIsGoneGoesOnInItsAppendedSuccessor(t *testing.T) {
 		w.put("log", "one\ntwo\n")
 		m.readsOpen(f, "one\ntwo\n")
 	})
+}
+
+func TestWriterThatOpensWhileAReaderFollowsAnAppendKeepsThatAppend(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.put("log", "one\n")
+		m := w.mount()
+		tail := m.open("log", os.O_RDONLY)
+		release := w.holdReply(buckettest.Stat)
+		appended := begin(func() error { return m.writeFile("log", appending, "ours\n") })
+		w.bucket.SetRule(nil)
+		w.put("log", "one\ntheirs\n")
+		<-m.ns.Reader.Check(tail.node())
+		release()
+		w.ok(appended())
+		w.holds("log", "one\ntheirs\nours\n")
+		m.readsOpen(tail, "one\ntheirs\nours\n")
+	})
+}
+
+// The kernel appends at the size that it was last given.
+func TestFileThatGrewGetsNoWriterUntilTheKernelHasItsSize(t *testing.T) {
+	for name, tell := range map[string]func(m *mount, n *nodes.Node) (nodes.Info, error){
+		"by fstat": func(m *mount, n *nodes.Node) (nodes.Info, error) { return m.ns.GetAttr(m.ctx, n) },
+		"by name":  func(m *mount, _ *nodes.Node) (nodes.Info, error) { return m.ns.Lookup(m.ctx, m.node(""), "log") },
+	} {
+		inSubWorld(t, name, func(w *world) {
+			w.put("log", "one\n")
+			m := w.mount()
+			n := m.open("log", os.O_RDONLY).node()
+			w.put("log", "one\ntheirs\n")
+			<-m.ns.Reader.Check(n)
+			w.fails(m.ns.Files.Open(m.ctx, 1000, n, openfile.Access{Write: true}, 1), nodes.ErrStale)
+			info, err := tell(m, n)
+			w.want(err == nil && info.ID == n.ID() && info.Size == 11, "got %+v and %v", info, err)
+			w.ok(m.ns.Files.Open(m.ctx, 1001, n, openfile.Access{Write: true}, 1))
+		})
+	}
 }
 
 func TestOpenFileNeverFollowsAReplacement(t *testing.T) {

@@ -130,7 +130,7 @@ func (ns *Namespace) GetAttr(ctx context.Context, n *nodes.Node) (nodes.Info, er
 		case <-ctx.Done():
 		}
 	}
-	return ns.Nodes.Describe(n), nil
+	return ns.Nodes.Tell(n), nil
 }
 
 // recheckDir is for a kernel that cannot just expire a directory's name. It asks for the attributes before it goes through.

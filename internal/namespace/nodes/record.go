@@ -2,6 +2,7 @@ package nodes
 
 import (
 	"strings"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
@@ -119,6 +120,7 @@ func (t *Table) Grew(n *Node, from int64, to index.Entry) (shown <-chan struct{}
 func (t *Table) showGrowth(n *Node, oldSize int64) (shown <-chan struct{}) {
 	t.oldSizes[n] = oldSize
 	dropped, done := t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
+	t.untold[n] = done
 	go func() {
 		defer close(done)
 		<-dropped.Done()
@@ -132,12 +134,26 @@ func (t *Table) showGrowth(n *Node, oldSize int64) (shown <-chan struct{}) {
 	return done
 }
 
-// Freeze keeps a file at the generation that it has, if that is the given one, until Thaw. It needs no claim.
+// AwaitGrowth waits a moment for the new size of a file that has grown to show. It needs no claim.
+func (t *Table) AwaitGrowth(n *Node) {
+	t.mu.RLock()
+	shown := t.untold[n]
+	t.mu.RUnlock()
+	if shown == nil {
+		return
+	}
+	select {
+	case <-shown:
+	case <-time.After(KernelPatience):
+	}
+}
+
+// Freeze keeps a file at its generation until Thaw, if that is the given one and the kernel has been
+// told its size. It needs no claim.
 func (t *Table) Freeze(n *Node, generation int64) (frozen bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	_, growing := t.oldSizes[n]
-	if n.attrs.Generation != generation || growing {
+	if n.attrs.Generation != generation || t.untold[n] != nil {
 		return false
 	}
 	t.frozen[n] = true

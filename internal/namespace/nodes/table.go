@@ -64,8 +64,10 @@ type Table struct {
 	moving   map[*Node]chan struct{} // closed when the rename or removal has ended
 	copies   map[*Node]string        // the temporary objects that unlinked files are read from
 	oldSizes map[*Node]int64         // shown until the kernel has dropped the last page of a file that grew
-	frozen   map[*Node]bool          // read straight from a cache file, and so unable to change
-	unsaved  unsaved
+	// untold are the files that grew, until the kernel is given the new size. Each channel is closed once that size shows.
+	untold  map[*Node]<-chan struct{}
+	frozen  map[*Node]bool // read straight from a cache file, and so unable to change
+	unsaved unsaved
 }
 
 // New returns a table with only a root, which is that of v or, if v is nil, holds buckets.
@@ -73,7 +75,7 @@ func New(opts Options, v *volume.Volume) *Table {
 	t := &Table{
 		opts: opts, caches: opts.Index.Options(), tooLarge: make(chan struct{}, 1), emptied: emptiedDirs{names: map[dirKey]map[string]index.Stamp{}},
 		drafts: map[*Node]Draft{}, moving: map[*Node]chan struct{}{}, copies: map[*Node]string{}, oldSizes: map[*Node]int64{},
-		frozen: map[*Node]bool{},
+		frozen: map[*Node]bool{}, untold: map[*Node]<-chan struct{}{},
 	}
 	t.Kernel = notify.New(opts.Deliver, t.allNames)
 	t.root = &Node{kind: index.Dir, fetched: opts.Index.Stamp(), dir: &directory{volume: v, mtime: t.now()}, ino: uint64(RootID), id: t.slots.newID(), lookups: 1}
@@ -112,6 +114,7 @@ func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
 		t.inodes.remember(n)
 	}
 	t.detach(n)
+	delete(t.untold, n)
 	t.slots.remove(n)
 	t.bytes -= n.bytes()
 	if n.dir != nil {
@@ -142,6 +145,19 @@ func (t *Table) Describe(n *Node) Info {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return t.describe(n)
+}
+
+// Tell is Describe for a reply to the kernel.
+func (t *Table) Tell(n *Node) Info {
+	t.mu.RLock()
+	info, untold := t.describe(n), t.untold[n] != nil
+	t.mu.RUnlock()
+	if !untold {
+		return info
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.tell(n)
 }
 
 // View is a node at one moment.
@@ -232,6 +248,13 @@ func (t *Table) fresh(n *Node) time.Duration {
 func (t *Table) hold(n *Node) Info {
 	n.lookups++
 	t.markUnsaved(n)
+	return t.tell(n)
+}
+
+func (t *Table) tell(n *Node) Info {
+	if _, growing := t.oldSizes[n]; !growing {
+		delete(t.untold, n)
+	}
 	return t.describe(n)
 }
 

@@ -80,10 +80,28 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
 		return nodes.ErrStale
 	}
+	started := t.startDraftUnlessGrown(f, v, live)
+	if !started { // the kernel's second lookup gets the new size
+		t.Nodes.AwaitGrowth(f.node)
+		return nodes.ErrStale
+	}
+	return nil
+}
+
+// startDraftUnlessGrown fails if a reader has followed another client's append since v, or so lately
+// that the kernel has the old size. The draft would lack the new bytes, or the kernel append over them.
+func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) (started bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.startDraft(f, v, live)
-	return nil
+	if f.draft != nil {
+		return true
+	}
+	frozen := t.Nodes.Freeze(f.node, v.Generation)
+	if frozen {
+		t.startDraft(f, v, o)
+		t.Nodes.Thaw(f.node) // a file with a draft does not grow
+	}
+	return frozen
 }
 
 // startDraft requires Table.mu.
