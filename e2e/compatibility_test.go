@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"crypto/rand"
 	"encoding/json"
 	"flag"
 	"maps"
@@ -23,6 +24,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/gcstest"
 	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/snapshot"
 )
 
 var update = flag.Bool("update", false, "add new names to testdata/interface.txt")
@@ -47,10 +50,14 @@ func commandNames(c *cobra.Command) (names []string) {
 
 func fieldNames(prefix string, t reflect.Type) (names []string) {
 	for field := range t.Fields() {
+		if field.Anonymous {
+			names = append(names, fieldNames(prefix, field.Type)...)
+			continue
+		}
 		tag, _, _ := strings.Cut(field.Tag.Get("json"), ",")
-		if name := prefix + tag; field.Type.Kind() == reflect.Struct {
+		if name := prefix + tag; field.Type.Kind() == reflect.Struct && field.Type != reflect.TypeFor[time.Time]() {
 			names = append(names, fieldNames(name+".", field.Type)...)
-		} else if field.Type.Kind() == reflect.Pointer {
+		} else if kind := field.Type.Kind(); kind == reflect.Pointer || kind == reflect.Slice && field.Type.Elem().Kind() == reflect.Struct {
 			names = append(names, fieldNames(name+".", field.Type.Elem())...)
 		} else {
 			names = append(names, name)
@@ -62,9 +69,14 @@ func fieldNames(prefix string, t reflect.Type) (names []string) {
 func TestInterfaceOnlyGrows(t *testing.T) {
 	const list = "testdata/interface.txt"
 	m, get := newWorld(t).serveMetrics()
-	m.lacks("f")
+	m.eventually("the rankings of waits have a series", func() bool {
+		m.lacks(rand.Text())
+		return len(m.status().Waits.Processes) > 0
+	})
 	now := slices.Concat(commandNames(cli.NewCommand(nil, mount.Hooks{})),
-		fieldNames("json status ", reflect.TypeFor[control.Status]()), fieldNames("json cache ", reflect.TypeFor[diskcache.Report]()))
+		fieldNames("json status ", reflect.TypeFor[control.Status]()), fieldNames("json cache ", reflect.TypeFor[diskcache.Report]()),
+		fieldNames("json rescue ", reflect.TypeFor[rescue.File]()), fieldNames("json snapshot info ", reflect.TypeFor[snapshot.Info]()),
+		fieldNames("json snapshot ls ", reflect.TypeFor[cli.ListedObject]()), fieldNames("json snapshot diff ", reflect.TypeFor[cli.ListedDifference]()))
 	for _, name := range config.Names() {
 		if !strings.HasPrefix(name, "-") {
 			now = append(now, "key "+name)

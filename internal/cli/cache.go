@@ -37,7 +37,11 @@ func cacheCommand() *cobra.Command {
 		})
 	}
 	add("usage", "Show how much is cached", diskcache.Usage, func(r diskcache.Report) string {
-		return fmt.Sprintf("%s in %s, %s partial; %s pinned (%s)", size(r.Bytes), counted(r.Entries, "entry", "entries"), number(r.Partial), files(r.PinnedFiles), size(r.PinnedBytes))
+		text := fmt.Sprintf("%s in %s, %s partial", size(r.Bytes), counted(r.Entries, "entry", "entries"), number(r.Partial))
+		if r.PinnedFiles > 0 {
+			text += fmt.Sprintf("; %s pinned (%s)", files(r.PinnedFiles), size(r.PinnedBytes))
+		}
+		return text
 	})
 	add("verify", "Check every entry against its checksum, and remove the damaged ones", diskcache.Verify, func(r diskcache.Report) string {
 		return fmt.Sprintf("checked %s: %s damaged, %s removed", counted(r.Entries, "entry", "entries"), number(r.Damaged), number(r.Removed))

@@ -35,6 +35,9 @@ type stream struct {
 
 func (st *stream) isSequential() bool { return st != nil && st.state == sequential }
 
+// fromStart allows for first pages that the kernel had already.
+func (st *stream) fromStart() bool { return st.start < blockSize }
+
 // readAhead follows the streams of one file, and fetches what they will read next. It requires the file's lock.
 type readAhead struct {
 	file     *file
@@ -66,7 +69,7 @@ func (a *readAhead) follow(off, length int64) *stream {
 	st.start, st.next = min(st.start, off), max(st.next, off+length)
 	st.run += length
 	st.usedAt = time.Now()
-	longEnough := st.run >= sequentialFromInside || st.start == 0 && st.run >= sequentialFromStart
+	longEnough := st.run >= sequentialFromInside || st.fromStart() && st.run >= sequentialFromStart
 	if longEnough && st.run >= (st.next-st.start)/2 && st.next < a.file.Size {
 		a.setState(st, sequential)
 	} else {
@@ -99,7 +102,7 @@ func (a *readAhead) setState(st *stream, state streamState) {
 // window returns how many blocks to have ready or on their way ahead of st.
 func (a *readAhead) window(st *stream) int64 {
 	bytes := st.run
-	if st.start == 0 {
+	if st.fromStart() {
 		bytes *= 16
 	} else if st.run >= longRun {
 		bytes *= 4

@@ -24,6 +24,8 @@ type Bucket struct {
 	Zonal bool
 	// NoSoftDelete is reported in the bucket's description, and changes nothing else. Like the service, a new bucket has soft delete.
 	NoSoftDelete bool
+	// Versioned lets a generation be downloaded by its number after it has been replaced or deleted.
+	Versioned bool
 	// RequesterPays refuses requests that name no billing project.
 	RequesterPays bool
 	// PageSize, unless 0, caps a page of a listing. Like the service, a bucket otherwise lists
@@ -39,6 +41,7 @@ type Bucket struct {
 	objects      table[*Object]
 	folders      table[time.Time] // when each was made
 	operations   map[string]bool
+	generations  map[int64]*Object // if Versioned
 	lastGen      int64
 }
 
@@ -72,6 +75,17 @@ func (b *Bucket) Get(name string) *Object {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.objects.values[name]
+}
+
+// version returns a kept generation of name, or else the live one.
+func (b *Bucket) version(name string, generation int64) *Object {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	live := b.objects.values[name]
+	if kept := b.generations[generation]; kept != nil && kept.Name == name && (live == nil || live.Generation != generation) {
+		return kept
+	}
+	return live
 }
 
 // Edit changes the attributes of an object, which must exist, as another client would.
@@ -130,6 +144,9 @@ func (b *Bucket) commit(o *Object) *Object {
 	o.StorageClass = cmp.Or(o.StorageClass, defaultClass)
 	if b.ManagedKey {
 		o.KMSKey = cmp.Or(o.KMSKey, defaultKey)
+	}
+	if b.Versioned {
+		b.generations[o.Generation] = o
 	}
 	b.objects.set(o.Name, o)
 	b.makeFolders(o.Name[:strings.LastIndexByte(o.Name, '/')+1])

@@ -52,7 +52,8 @@ func (c *call) stat() {
 }
 
 func (c *call) download() {
-	o := c.bucket.Get(c.object)
+	generation, _ := strconv.ParseInt(c.query.Get("generation"), 10, 64)
+	o := c.bucket.version(c.object, generation)
 	if !c.exists(o, "generation") || !c.admits("if", o) {
 		return
 	}

@@ -272,7 +272,7 @@ func (t *Table) Forgotten(n *nodes.Node) {
 	var left []Handle
 	t.mu.RLock()
 	for h, open := range t.handles {
-		if open.file.node == n {
+		if open.file.node == n && h < firstOwnHandle {
 			left = append(left, h)
 		}
 	}

@@ -1,0 +1,65 @@
+package diskcache
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+)
+
+func TestPinsHoldForOtherProcessesAndAfterARestart(t *testing.T) {
+	const size = 2 << 20
+	for _, epoch := range []bool{false, true} {
+		c := start(t, Options{Dir: t.TempDir(), Limit: 6 * size, Epoch: epoch})
+		other := beside(t, c)
+		kept := []item{newItem("large", size), newItem("small", 1000), newItem("unchecked", size).segmented()}
+		flood := func(c *Cache, round int) {
+			for i := range 12 {
+				_ = store(c, newItem(fmt.Sprint(round, "/", i), size)) // the epoch policy may refuse it
+			}
+		}
+		flood(other, 0)
+		check(t, c.AddPins(Pins{"a/large": kept[0].Key, "a/small": kept[1].Key, "b": kept[2].Key}))
+		mustStore(t, c, kept...)
+		flood(other, 1)
+		c = restart(t, c)
+		flood(c, 2)
+		wantCached(t, c, kept...)
+		wantEqual(t, "the pins", c.Stats().Pinned, Pinned{3, 2*size + 1000})
+
+		removed, err := other.RemovePins(func(name string) bool { return strings.HasPrefix(name, "a/") })
+		check(t, err)
+		wantEqual(t, "the removed pins", removed, Pinned{2, size + 1000})
+		wantEqual(t, "the pin of a/large", c.IsPinned(kept[0].Key), false)
+		wantEqual(t, "the pin of b", c.IsPinned(kept[2].Key), true)
+	}
+}
+
+func TestPinsThatCannotFitAreRefusedWithTheSizes(t *testing.T) {
+	c := start(t, Options{Dir: t.TempDir(), Limit: 16 << 20})
+	check(t, c.AddPins(Pins{"a": NewKey("a", 6<<20, 0, true)}))
+	check(t, c.AddPins(Pins{"a": NewKey("a, replaced", 10<<20, 0, true)}))
+	err := c.AddPins(Pins{"b": NewKey("b", 7<<20, 0, true)})
+	wantErr(t, err, ErrNoRoom)
+	for _, size := range []string{"7.0 MiB", "10 MiB", "16 MiB"} {
+		if !strings.Contains(err.Error(), size) {
+			t.Errorf("%q lacks %s", err, size)
+		}
+	}
+	wantEqual(t, "the pins", c.Stats().Pinned, Pinned{1, 10 << 20})
+}
+
+func TestDamagedPinsAreNoneAndClearRemovesThem(t *testing.T) {
+	c := startRoomy(t)
+	pins, path := Pins{"a": NewKey("a", 100, 0, true)}, filepath.Join(c.root(), pinsName)
+	check(t, c.AddPins(pins))
+	flipByte(t, path, 12)
+	wantEqual(t, "damaged pins", beside(t, c).Stats().Pinned, Pinned{})
+	check(t, c.AddPins(pins))
+	report, err := Clear(t.Context(), c.opts.Dir)
+	check(t, err)
+	wantEqual(t, "the pins that were found", report.PinnedFiles, 1)
+	_, err = os.Stat(path)
+	wantErr(t, err, os.ErrNotExist)
+}
