@@ -245,7 +245,7 @@ func TestRenameOfADirectoryThereAndBackFailsNoCallInIt(t *testing.T) {
 		"read": func(_ *mount, f *file, _ *dir) error { return errOf(f.readAll()) },
 		"fstat": func(m *mount, f *file, _ *dir) error {
 			<-m.ns.Reader.Check(f.node())
-			return nil
+			return errOf(m.ns.GetAttr(m.ctx, f.node()))
 		},
 		"open": func(m *mount, f *file, _ *dir) error {
 			return m.ns.Files.Open(m.ctx, 1000, f.node(), openfile.Access{}, 1)

@@ -287,6 +287,11 @@ func (k *kernel) tryStat(where string) (info nodes.Info, err error) {
 
 func (k *kernel) make(where string, request func(dir *nodes.Node, name string) (nodes.Info, error)) error {
 	return k.change(where, func(c *call, name nameIn) error {
+		c.again = true // Linux always checks a name that is to be made
+		id, err := c.step(name, true)
+		if id != 0 || err != nil {
+			return cmp.Or(err, bucket.ErrExists)
+		}
 		info, err := request(c.get(name.dir), name.name)
 		if err == nil {
 			c.enter(name, info)
