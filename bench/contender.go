@@ -89,7 +89,7 @@ func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
 		}
 		return exec.Command(c.path, flags...)
 	}
-	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--disable-autoconfig", "--implicit-dirs",
+	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--implicit-dirs",
 		"--log-severity=warning", "--metadata-cache-ttl-secs=-1", "--stat-cache-max-size-mb=-1", "--kernel-list-cache-ttl-secs=-1")
 	if !s.noCache {
 		flags = append(flags, "--cache-dir="+cache, "--file-cache-enable-parallel-downloads")
@@ -100,5 +100,5 @@ func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
 	if c.program == cistern {
 		return &exec.Cmd{Path: self, Args: slices.Concat([]string{roleCistern}, flags, s.cisternFlags, []string{bucketName, dir})}
 	}
-	return exec.Command(c.path, append(flags, bucketName, dir)...)
+	return exec.Command(c.path, append(flags, "--disable-autoconfig", bucketName, dir)...) // or it asks for the machine's type
 }

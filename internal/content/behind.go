@@ -38,7 +38,9 @@ func (w *writeBehind) start(workers int) {
 	}
 }
 
+// close waits for the queue to empty, since a job may add the next.
 func (w *writeBehind) close() {
+	_ = w.room.Acquire(context.Background(), w.limit)
 	close(w.jobs)
 	w.workers.Wait()
 }

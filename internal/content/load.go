@@ -49,13 +49,14 @@ const (
 
 // loader brings all of one file into the disk cache. The file's lock guards it.
 type loader struct {
-	file     *file
-	running  int
-	endedAt  time.Time
-	err      error // of any request or write since the last load began
-	obstacle obstacle
-	stop     context.CancelFunc // ends the load that a read began; nil if none is running
-	local    *os.File           // the same bytes, while they are being copied to the cache
+	file         *file
+	running      int
+	allRequested bool // by the load that is running
+	endedAt      time.Time
+	err          error // of any request or write since the last load began
+	obstacle     obstacle
+	stop         context.CancelFunc // ends the load that a read began; nil if none is running
+	local        *os.File           // the same bytes, while they are being copied to the cache
 }
 
 func noProgress(int64) {}
@@ -188,7 +189,17 @@ func (o *Object) StopLoad() {
 // LoadForOpen loads a large object in the background. It returns once Pin would work, or the load has
 // ended or stalled, and reports which.
 func (o *Object) LoadForOpen(ctx context.Context) (pinnable bool) {
-	o, err := o.ready(ctx)
+	return o.loadUntil(ctx, func(*loader) bool { return false })
+}
+
+// LoadAhead is LoadForOpen for an open that is to come. It returns once the last request has been
+// sent, so that the next object's can follow without a gap.
+func (o *Object) LoadAhead(ctx context.Context) {
+	o.loadUntil(ctx, func(l *loader) bool { return l.allRequested })
+}
+
+func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (pinnable bool) {
+	o, err := o.WithChecksum(ctx) // Pin checks the right to read, which a download will have shown
 	if err != nil || !o.cacheable || o.Small() {
 		return false
 	}
@@ -210,7 +221,7 @@ func (o *Object) LoadForOpen(ctx context.Context) (pinnable bool) {
 	}
 	_ = f.await(ctx, func() bool {
 		stalled.Reset(loadStall) // a request or a write has just ended
-		return entry.Pinnable() || f.load.running == 0
+		return entry.Pinnable() || f.load.running == 0 || enough(&f.load)
 	})
 	return entry.Pinnable()
 }
@@ -219,12 +230,14 @@ func (o *Object) LoadForOpen(ctx context.Context) (pinnable bool) {
 func (l *loader) begin() {
 	l.running++
 	if l.running == 1 {
-		l.err = nil
+		l.err, l.allRequested = nil, false
 	}
 }
 
 // run loads the file, going back for skipped blocks. The caller has called begin.
 func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
+	l.file.store.loading.Add(1)
+	defer l.file.store.loading.Add(-1)
 	for range loadPasses {
 		var met obstacle
 		met, err = l.pass(ctx, progress)
@@ -260,6 +273,8 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 		next = l.requestFrom(ctx, next, &requests, progress)
 	}
 	f.mu.Lock()
+	l.allRequested = true
+	f.signal()
 	err := f.await(ctx, func() bool { return f.requests == 0 })
 	f.mu.Unlock()
 	if err != nil {
@@ -338,5 +353,7 @@ func (l *loader) requestBlocks() int64 {
 	case downloads == 1:
 		return f.store.maxRequestBlocks()
 	}
+	// When many files are being loaded, each has few downloads.
+	downloads = max(min(downloads, f.store.opts.MaxDownloads/max(f.store.loading.Load(), 1)), 1)
 	return min(max(total/downloads, minLoadBlocks), max(usualLoadBlocks, total/longLoadsOverFile), f.store.maxRequestBlocks())
 }

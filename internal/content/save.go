@@ -21,7 +21,9 @@ type saver struct {
 	awaited atomic.Bool // an open waits, or will, until the entry can be pinned
 
 	// Guarded by the file's lock.
-	queued int // batches
+	queued int // batches, those being written too
+	// waiting are written one after another: a file system lets one write to a file at a time, and others would spin.
+	waiting []*batch
 	// ignoreClaimsUntil is set when another process has held a block for too long.
 	ignoreClaimsUntil time.Time
 }
@@ -33,6 +35,7 @@ type batch struct {
 	blocks []*block
 	sums   []uint32
 	begun  bool
+	write  func(data [][]byte) error
 }
 
 func (b *batch) takes(claim *diskcache.Claim, next *block) bool {
@@ -99,21 +102,27 @@ func (s *saver) skipStoring(blocks ...*block) {
 
 // queue requires the file's lock, and room in the queue for the batch's blocks.
 func (s *saver) queue(next *batch, write func(data [][]byte) error) {
+	next.write = write
+	s.waiting = append(s.waiting, next)
 	s.queued++
-	s.file.store.behind.jobs <- func() { s.write(next, write) }
+	if s.queued == 1 {
+		s.file.store.behind.jobs <- s.writeNext
+	}
 }
 
-func (s *saver) write(next *batch, write func(data [][]byte) error) {
+// writeNext writes one batch, and then lets other files have their turn.
+func (s *saver) writeNext() {
 	f := s.file
 	f.mu.Lock()
-	next.begun = true
+	next := s.waiting[0]
+	s.waiting, next.begun = s.waiting[1:], true
 	f.mu.Unlock()
 	data := make([][]byte, len(next.blocks))
 	for i, b := range next.blocks {
 		data[i] = b.data
 	}
 	returned := f.disk().WatchChange()
-	err := write(data)
+	err := next.write(data)
 	returned()
 	f.load.noteDiskError(err)
 	s.sealIfComplete()
@@ -123,6 +132,9 @@ func (s *saver) write(next *batch, write func(data [][]byte) error) {
 		f.blocks.unpin(b)
 	}
 	s.queued--
+	if s.queued > 0 {
+		f.store.behind.jobs <- s.writeNext
+	}
 	f.signal()
 	f.mu.Unlock()
 	f.store.behind.leave(int64(len(data)))

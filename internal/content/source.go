@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"hash/maphash"
+	"io"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -19,13 +20,13 @@ const (
 )
 
 // Source is a bucket that content is read from. Use it in place of the bucket that it wraps, so
-// that it learns of any Stat that succeeds.
+// that it learns of any Stat or Read that succeeds.
 type Source struct {
 	bucket.Bucket
 	store          *Store
 	endpoint, name string
 	// A listing does not prove the right to read, and the disk cache may hold what other credentials
-	// fetched. So nothing is served from it before this mount has been allowed a Stat.
+	// fetched. So nothing is served from it before this mount has been allowed one of those.
 	proven         atomic.Bool
 	checkingAccess chan struct{} // holds a value while checkAccess has a Stat under way
 	checksums      checksums
@@ -45,7 +46,16 @@ func (src *Source) Stat(ctx context.Context, name string) (*bucket.Object, error
 	return o, err
 }
 
-// checkAccess sends a Stat, unless one has succeeded before.
+// Read implements bucket.Bucket.
+func (src *Source) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
+	body, err := src.Bucket.Read(ctx, r)
+	if err == nil && !src.proven.Load() {
+		src.proven.Store(true)
+	}
+	return body, err
+}
+
+// checkAccess sends a Stat, unless that or a Read has succeeded before.
 func (src *Source) checkAccess(ctx context.Context, name string) error {
 	if src.proven.Load() {
 		return nil

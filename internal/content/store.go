@@ -65,6 +65,7 @@ type Store struct {
 
 	slots, backgroundSlots, sealSlots *semaphore.Weighted
 	streams                           atomic.Int64 // being read ahead of
+	loading                           atomic.Int64 // files
 
 	hits, misses, hitBytes, downloaded atomic.Int64
 	prefetched, prefetchUsed           atomic.Int64

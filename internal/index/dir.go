@@ -66,6 +66,8 @@ type dir struct {
 	// listed is the start of the last whole listing that a user asked for. It is zero once any name
 	// has been evicted or found to differ.
 	listed Stamp
+	// seenWhole means that some listing has shown all its names, and none has been evicted. It serves only for guesses.
+	seenWhole bool
 	// prefetched is when lookups last caused a listing.
 	prefetched Stamp
 	// short means that a user has listed it, and that it had at most shortListing names.
@@ -236,7 +238,7 @@ func (d *dir) detach(ch *chunk) {
 }
 
 func (d *dir) evict(ch *chunk) {
-	d.listed = 0
+	d.listed, d.seenWhole = 0, false
 	d.tree.noteEviction(d.path)
 	d.detach(ch)
 	if len(d.chunks) == 0 {

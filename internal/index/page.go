@@ -143,6 +143,7 @@ func (l *Listing) finish() {
 		return
 	}
 	d := l.tree.dir(l.dir)
+	d.seenWhole = !l.watch.evicted
 	for _, ch := range slices.Clone(d.chunks) {
 		d.removeIf(ch, func(r record) bool {
 			gone := r.fetched() < l.started && r.kind() != Absent

@@ -182,6 +182,9 @@ func (t *Tree) recordProbe(top string, page *bucket.Page, at Stamp) {
 			t.recordName(dir, name, t.StatOf(o), at)
 		}
 	}
+	if d := t.dirs[top]; d != nil && withFiles && page.NextToken == "" {
+		d.seenWhole, d.prefetched = true, at
+	}
 }
 
 // recordDirs records the directories between top and o, except those above previous too, and returns the deepest.

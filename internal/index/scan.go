@@ -95,7 +95,7 @@ func (t *Tree) Files(dir string, limit int) (files []Entry, all bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	d := t.dirs[dir]
-	if d == nil || d.listed == 0 {
+	if d == nil || !d.seenWhole {
 		return nil, false
 	}
 	for e, complete := range d.from("") {
@@ -153,7 +153,7 @@ func (t *Tree) Subdirs(dir string, limit int) (count int, known bool) {
 // ListStart lists the first limit names of dir, unless the index has all of it. A failure only leaves them unknown.
 func (t *Tree) ListStart(ctx context.Context, dir string, limit int) {
 	t.mu.Lock()
-	if d := t.dirs[dir]; d != nil && d.listed != 0 {
+	if d := t.dirs[dir]; d != nil && d.seenWhole {
 		t.mu.Unlock()
 		return
 	}

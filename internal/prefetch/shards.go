@@ -146,7 +146,7 @@ func (w *Watcher) loadShards(set *shardSet, dir string) {
 		}
 		// With less room, it would evict the shard that is being read.
 		if w.opts.Fits(next.Footprint() * int64(2*(1+ahead))) {
-			next.LoadForOpen(w.ctx)
+			next.LoadAhead(w.ctx)
 		}
 	}
 }

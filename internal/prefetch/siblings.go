@@ -56,6 +56,10 @@ func (w *Watcher) follow(dir string, e *index.Entry) []index.Entry {
 	if e.Name == r.last {
 		return nil
 	}
+	if r.onDisk { // following a run slows every hit, and a miss finds it again within two files
+		*r = run{order: byName{w.root.Tree, dir}, last: e.Name, streak: 1, onDisk: true}
+		return nil
+	}
 	w.chooseOrder(r, dir, e)
 	r.advance(e.Name, w.lastRun)
 	w.lastRun = r
@@ -66,7 +70,7 @@ func (w *Watcher) follow(dir string, e *index.Entry) []index.Entry {
 	if r.atEnd {
 		r.order = byName{w.root.Tree, dir} // a sorted copy is of no more use
 	}
-	if window <= 0 || r.onDisk {
+	if window <= 0 {
 		return nil
 	}
 	var wanted []index.Entry
