@@ -33,7 +33,7 @@ type options struct {
 	scale           float64
 	gcsfuse, rclone string
 	chart, profiles string
-	waste           bool
+	waste, snapshot bool
 }
 
 func main() {
@@ -68,6 +68,7 @@ func parse(args []string) options {
 	flag.StringVar(&o.chart, "chart", "", "write a chart to this SVG `file`")
 	flag.StringVar(&o.profiles, "profiles", "", "save Cistern's CPU, mutex and allocation profiles of each step in this `directory`")
 	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
+	flag.BoolVar(&o.snapshot, "snapshot", false, "time a large snapshot, and nothing else")
 	_ = flag.CommandLine.Parse(args) // it exits on an error
 	return o
 }
@@ -104,6 +105,9 @@ func run(o options) error {
 	}
 	if o.waste {
 		return printWaste(os.Stdout)
+	}
+	if o.snapshot {
+		return printSnapshotCosts(os.Stdout, o.scale)
 	}
 	contenders := installed(o)
 	var rows []*row

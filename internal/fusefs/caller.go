@@ -105,7 +105,7 @@ func (c *caller) watch() error {
 		case <-c.watched.Done():
 			return nil
 		case <-parts.C:
-			if n := c.fs.node(c.request.node); n != nil {
+			if n := c.fs.node(c.node); n != nil {
 				c.noteWait(n, c.cause, time.Now())
 			}
 			continue

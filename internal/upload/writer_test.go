@@ -36,6 +36,13 @@ func (w *world) reach(s state) (*testFile, []byte) {
 	return f, content
 }
 
+func neverFails(call func(*testFile)) func(*testFile) error {
+	return func(f *testFile) error {
+		call(f)
+		return nil
+	}
+}
+
 func TestEveryTransition(t *testing.T) {
 	calls := map[string]func(*testFile) error{
 		"append":    func(f *testFile) error { return f.tryAppend([]byte("x")) },
@@ -50,14 +57,8 @@ func TestEveryTransition(t *testing.T) {
 			f.spooler.opts.MaxBytes = 2 * mib
 			return f.tryAppend(noise(0, 3*mib))
 		},
-		"lose": func(f *testFile) error {
-			f.Lose(io.ErrShortWrite)
-			return nil
-		},
-		"close": func(f *testFile) error {
-			f.close()
-			return nil
-		},
+		"lose":  neverFails(func(f *testFile) { f.Lose(io.ErrShortWrite) }),
+		"close": neverFails((*testFile).close),
 	}
 	type outcome struct {
 		state state
