@@ -113,6 +113,11 @@ func (t *snapshotTrial) mountAndList() error {
 	if err != nil {
 		return err
 	}
+	// Both first passes then have to make the kernel's inodes. The disk's blocks stay in memory.
+	err = os.WriteFile("/proc/sys/vm/drop_caches", []byte("2"), 0)
+	if err != nil {
+		return err
+	}
 	for _, pass := range []string{"first", "again"} {
 		onDisk, diskErr := timeLongListing(filepath.Join(local, "part0"))
 		mounted, mountErr := timeLongListing(m.Path("part0"))
@@ -120,13 +125,13 @@ func (t *snapshotTrial) mountAndList() error {
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(t.table, "| `ls -lR` of %d files, %s | %s s, %s times the disk's, %.0f MiB at most |\n",
-			t.objects/snapshotParts, pass, rounded(mounted), rounded(mounted/onDisk), m.Usage().PeakMiB)
+		fmt.Fprintf(t.table, "| `ls -lR` of %d files, %s | %.1f s, against %.1f s on the disk; %.0f MiB at most |\n",
+			t.objects/snapshotParts, pass, mounted, onDisk, m.Usage().PeakMiB)
 	}
 	return nil
 }
 
-// copyNames makes the first part's files on the disk, empty. They stay in the kernel's caches.
+// copyNames makes the first part's files on the disk, empty.
 func (t *snapshotTrial) copyNames(dir string) error {
 	for i := range t.objects / snapshotParts {
 		file, err := create(dir, &gcstest.Object{Name: t.name(i)})

@@ -35,12 +35,17 @@ func chooseLimits(cfg *config.Config) limits {
 	share := max(memory/8, 16*mib)
 	buffers := cmp.Or(cfg.BufferMemory, min(max(64*mib*int64(runtime.GOMAXPROCS(0)), 160*mib), share))
 
+	nodes := min(max(min(cfg.Metadata.StatCacheSize, share)*nodesPerStatByte, minNodeBytes), share)
+	if cfg.Snapshot != "" { // its nodes never go stale, and need no entry in the stat cache
+		nodes = share
+	}
+
 	var files unix.Rlimit
 	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &files)
 	spare := int(max(min(files.Cur, math.MaxInt32), 2*ownFiles)) - ownFiles
 	return limits{
 		buffers:    buffers - buffers/5, // the rest is for the kernel's requests
-		nodes:      min(max(min(cfg.Metadata.StatCacheSize, share)*nodesPerStatByte, minNodeBytes), share),
+		nodes:      nodes,
 		spoolFiles: spare / 2, sockets: spare / 4, cacheFiles: spare / 8, // and an eighth for those that are open for a moment
 	}
 }

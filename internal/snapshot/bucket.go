@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"slices"
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -28,7 +29,7 @@ func (s *Snapshot) View(live bucket.Bucket, log *slog.Logger) bucket.Bucket {
 }
 
 func (v *view) from(name string) *Cursor {
-	c := &Cursor{snapshot: v.snapshot, block: v.snapshot.keptBlock}
+	c := &Cursor{snapshot: v.snapshot, block: v.snapshot.readAndKeep}
 	c.Seek(name)
 	return c
 }
@@ -52,27 +53,34 @@ func (v *view) StatFolder(ctx context.Context, name string) error {
 // List gives a page the first name of the next for its token.
 func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 	page, c := new(bucket.Page), v.from(max(q.Prefix, q.From, q.PageToken))
+	var found []*bucket.Object // objects are large, so they are copied once their number is known
 	for room := cmp.Or(q.Limit, bucket.MaxPage); ; room-- {
 		o, err := c.Next(ctx)
-		switch {
-		case err != nil:
+		if err != nil {
 			return nil, err
-		case o == nil || !strings.HasPrefix(o.Name, q.Prefix) || q.Before != "" && o.Name >= q.Before:
-			return page, nil
-		case room == 0:
+		}
+		if o == nil || !strings.HasPrefix(o.Name, q.Prefix) || q.Before != "" && o.Name >= q.Before {
+			break
+		}
+		if room == 0 {
 			page.NextToken = o.Name
-			return page, nil
+			break
 		}
 		subdir, below, nested := strings.Cut(o.Name[len(q.Prefix):], "/")
 		folded := q.Shallow && nested
 		if !folded || below == "" {
-			page.Objects = append(page.Objects, *o)
+			found = append(found, o)
 		}
 		if folded {
 			page.Prefixes = append(page.Prefixes, q.Prefix+subdir+"/")
 			c.Seek(q.Prefix + subdir + "0") // the character after the slash
 		}
 	}
+	page.Objects = slices.Grow(page.Objects, len(found))
+	for _, o := range found {
+		page.Objects = append(page.Objects, *o)
+	}
+	return page, nil
 }
 
 func (v *view) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {

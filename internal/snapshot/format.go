@@ -3,7 +3,7 @@
 //
 // A snapshot is data from outside, and every length in it is checked. docs/snapshots.md describes the file.
 //
-// Locks: only those of the caches, which are held across no read.
+// Locks: keptBlock.turn is held while that block is read. The caches' own are held across no read.
 package snapshot
 
 import (

@@ -25,7 +25,13 @@ type Snapshot struct {
 	file         File
 	decompressor *zstd.Decoder
 	blocks       []blockInfo
-	kept         *lru.Cache[int, []bucket.Object]
+	kept         *lru.Cache[int, *keptBlock]
+}
+
+// keptBlock is read once, though the listings of neighbouring directories ask for it at the same time.
+type keptBlock struct {
+	turn    chan struct{} // holds a token while objects is used
+	objects []bucket.Object
 }
 
 type blockInfo struct {
@@ -38,7 +44,7 @@ type blockInfo struct {
 // Open reads the index. The blocks are checked as they are read, or by Verify.
 func Open(ctx context.Context, file File) (*Snapshot, error) {
 	s := &Snapshot{file: file, decompressor: newDecompressor(maxBlockBytes)}
-	s.kept, _ = lru.New[int, []bucket.Object](keptBlocks) // it fails only for a size below 1
+	s.kept, _ = lru.New[int, *keptBlock](keptBlocks) // it fails only for a size below 1
 	err := s.checkHeader(ctx)
 	if err == nil {
 		err = s.readIndex(ctx)
@@ -166,17 +172,27 @@ func (s *Snapshot) readBlock(ctx context.Context, index int) ([]bucket.Object, e
 	return objects, nil
 }
 
-// keptBlock is readBlock for a block that may well be wanted again.
-func (s *Snapshot) keptBlock(ctx context.Context, index int) ([]bucket.Object, error) {
-	objects, kept := s.kept.Get(index)
-	if kept {
-		return objects, nil
+// readAndKeep is readBlock for a block that may well be wanted again.
+func (s *Snapshot) readAndKeep(ctx context.Context, index int) ([]bucket.Object, error) {
+	b, kept := s.kept.Get(index)
+	if !kept {
+		b = &keptBlock{turn: make(chan struct{}, 1)}
+		earlier, raced, _ := s.kept.PeekOrAdd(index, b)
+		if raced {
+			b = earlier
+		}
 	}
-	objects, err := s.readBlock(ctx, index)
-	if err == nil {
-		s.kept.Add(index, objects)
+	select {
+	case b.turn <- struct{}{}:
+		defer func() { <-b.turn }()
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
 	}
-	return objects, err
+	var err error
+	if b.objects == nil {
+		b.objects, err = s.readBlock(ctx, index)
+	}
+	return b.objects, err
 }
 
 // Cursor goes through a snapshot's objects in order.
