@@ -309,7 +309,7 @@ func (m *mounted) reads(objects ...*gcstest.Object) {
 func (m *mounted) rereads(objects ...*gcstest.Object) {
 	m.t.Helper()
 	for _, o := range objects {
-		mounttest.DropPages(m.Path(o.Name))
+		m.eventually("the kernel drops its pages", func() bool { return mounttest.DropPages(m.Path(o.Name)) == 0 })
 		m.reads(o)
 	}
 }

@@ -70,7 +70,7 @@ func fileCacheOptions(d *draft) []option {
 		},
 		{
 			flag: "file-cache-max-parallel-downloads", key: "file-cache.max-parallel-downloads", def: strconv.Itoa(defaultMaxDownloads()),
-			value: into(&d.FileCache.MaxDownloads, countLimit), shown: "8 a core, at least 64",
+			value: into(&d.FileCache.MaxDownloads, countLimit), shown: "8 a core, at least 96",
 			help: "The same for the whole mount; -1 is no limit.",
 		},
 		{
@@ -148,4 +148,4 @@ func metadataOptions(d *draft) []option {
 
 // defaultMaxDownloads has a high floor because a download of a small file
 // spends its time waiting for the server, not on a core.
-func defaultMaxDownloads() int { return max(64, 8*runtime.GOMAXPROCS(0)) }
+func defaultMaxDownloads() int { return max(96, 8*runtime.GOMAXPROCS(0)) }

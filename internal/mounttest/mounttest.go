@@ -198,12 +198,17 @@ func UsageOf(pid int) (u Usage) {
 }
 
 // DropPages removes a file from its own file system's page cache, so that the next read of a mounted
-// file has to come from the file cache or the bucket.
-func DropPages(path string) {
-	if fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
-		_ = unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED)
-		_ = unix.Close(fd)
+// file has to come from the file cache or the bucket. Pages that read-ahead is still filling stay.
+func DropPages(path string) (pagesLeft uint64) {
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0
 	}
+	defer unix.Close(fd)
+	_ = unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED)
+	var cached unix.Cachestat_t
+	_ = unix.Cachestat(uint(fd), &unix.CachestatRange{}, &cached, 0) // a kernel before 6.5 does not tell
+	return cached.Cache
 }
 
 // DiskUse returns the bytes that are allocated under dir.

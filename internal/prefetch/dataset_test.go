@@ -135,6 +135,24 @@ func TestRestOfADirectoryIsLoadedOnceThreeQuartersAreRead(t *testing.T) {
 	})
 }
 
+func TestRestOfADirectoryIsLoadedForAJobThatNeverLists(t *testing.T) {
+	inWorld(t, rests, func(w *world) {
+		var names []string
+		for i := range 100 {
+			names = append(names, fmt.Sprintf("f%03d", i*37%100))
+			w.bucket.Store("d/"+names[i], make([]byte, fileSize))
+		}
+		var files []file
+		for _, name := range names {
+			found, err := w.root.Tree.Lookup(w.Context(), "d/", name)
+			w.ok(err)
+			files = append(files, file{"d/", found.Entry})
+		}
+		w.read(files[:75]...)
+		w.downloaded(files...)
+	})
+}
+
 func TestRestOfADirectoryIsNotLoadedAtTheCostOfEvictions(t *testing.T) {
 	s := rests
 	s.Room = func() int64 { return fileSize }

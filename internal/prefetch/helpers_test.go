@@ -60,7 +60,7 @@ func inWorld(t *testing.T, s setup, test func(w *world)) {
 		})
 		w.ok(err)
 		t.Cleanup(store.Close)
-		cache := index.New(index.Options{TTL: time.Hour, StatBytes: math.MaxInt64, TypeBytes: math.MaxInt64, ImplicitDirs: true, Now: time.Now})
+		cache := index.New(index.Options{TTL: time.Hour, StatBytes: math.MaxInt64, TypeBytes: math.MaxInt64, ImplicitDirs: true, BurstEntries: 5000, Now: time.Now})
 		t.Cleanup(cache.Close)
 		source := store.Source("endpoint", "data", w.bucket)
 		s.Bucket, s.Loads = "data", loads
