@@ -15,8 +15,9 @@ const (
 	maxVictims = 100_000
 	// sampleSize bounds a scan that a read may be waiting for, at some 3 µs an entry.
 	sampleSize = 20_000
-	// fruitlessPause keeps a cache that is all in use from being scanned for every block.
-	fruitlessPause = 200 * time.Millisecond
+	// pauseFactor keeps a cache that is all in use from being scanned for every block. The pause is a multiple
+	// of the scan's own time, since it is small caches that are all in use, and often only for a moment.
+	pauseFactor = 4
 	// abandonedAfter is when an empty file is taken for the claim of a process that was killed.
 	abandonedAfter = time.Minute
 )
@@ -31,6 +32,7 @@ type victim struct {
 type victims struct {
 	evictMu sync.Mutex // one evictor in this process; taken before mu
 	retryAt time.Time
+	pause   time.Duration // that is due if the last scan proves fruitless
 
 	mu        sync.Mutex
 	list      []victim
@@ -65,6 +67,13 @@ func (c *Cache) findVictims(budget int) {
 	c.victims.mu.Lock()
 	defer c.victims.mu.Unlock()
 	c.victims.list, c.victims.truncated = slices.Clone(list), truncated
+}
+
+// sampleVictims requires evictMu.
+func (c *Cache) sampleVictims() {
+	start := time.Now()
+	c.findVictims(sampleSize)
+	c.victims.pause = pauseFactor * time.Since(start)
 }
 
 // oldest returns the first victim that has not been used or removed since the scan.
@@ -109,11 +118,11 @@ func (c *Cache) evict(bytes int64, keep name) bool {
 		case time.Now().Before(c.victims.retryAt):
 			return false
 		case sinceScan == 0:
-			c.victims.retryAt = time.Now().Add(fruitlessPause)
+			c.victims.retryAt = time.Now().Add(c.victims.pause)
 			return false
 		default:
 			before, _ := c.space()
-			c.findVictims(sampleSize)
+			c.sampleVictims()
 			after, _ := c.space()
 			repaired, sinceScan = repaired+max(before-after, 0), 0
 		}
@@ -156,10 +165,10 @@ func (c *Cache) oldestUse() int64 {
 	defer c.victims.evictMu.Unlock()
 	c.saveRecency()
 	v, _, ok := c.oldest(false)
-	if !ok && time.Now().After(c.victims.retryAt) {
-		c.findVictims(sampleSize)
+	if !ok && !time.Now().Before(c.victims.retryAt) {
+		c.sampleVictims()
 		if v, _, ok = c.oldest(false); !ok {
-			c.victims.retryAt = time.Now().Add(fruitlessPause)
+			c.victims.retryAt = time.Now().Add(c.victims.pause)
 		}
 	}
 	if !ok {

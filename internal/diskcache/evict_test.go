@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -104,6 +105,18 @@ func TestEntriesInUseAreNotEvicted(t *testing.T) {
 	mustStore(t, c, items[2])
 	wantPresent(t, c, items, "-xx")
 	claim.Release(largeBlocks-1, 1)
+}
+
+func TestSmallCacheStoresAgainAsSoonAsAnEntryIsFree(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, items := start(t, Options{Dir: t.TempDir(), Limit: limitFor(1, largeSize)}), series("a", 2, largeSize)
+		mustStore(t, c, items[0])
+		held := c.Pin(items[0].Key)
+		wantErr(t, store(c, items[1]), ErrNoRoom)
+		check(t, held.Close())
+		mustStore(t, c, items[1])
+		wantPresent(t, c, items, "-x")
+	})
 }
 
 func TestEvictedEntryIsRightUntilItsDescriptorIsClosed(t *testing.T) {
