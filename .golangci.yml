@@ -39,22 +39,23 @@ linters:
           files: ["!**/internal/fusefs/**"]
           deny: [{pkg: github.com/hanwen/go-fuse, desc: only fusefs knows FUSE}]
         storage-client:
-          files: ["!**/internal/bucket/gcs/**", "!$test"]
+          files: ["!**/internal/bucket/gcs/**", "!**/internal/storageproto/**", "!**/internal/gcstest/**", "!**/internal/telemetry/**", "!$test"]
           deny:
-            - {pkg: cloud.google.com/go, desc: only bucket/gcs knows Google's libraries}
-            - {pkg: google.golang.org/api, desc: only bucket/gcs knows Google's libraries}
+            - {pkg: cloud.google.com/go, desc: only the clients and the test server know Google's libraries}
+            - {pkg: google.golang.org/api, desc: only the clients and the test server know Google's libraries}
         leaves:
           list-mode: lax
           files:
             - "**/internal/checksum/**"
             - "**/internal/config/**"
-            - "**/internal/gcstest/**"
             - "**/internal/journal/**"
             - "**/internal/logging/**"
             - "**/internal/metrics/**"
             - "**/internal/mounttable/**"
             - "**/internal/pathlist/**"
             - "**/internal/privatedir/**"
+            - "**/internal/storageproto/**"
+            - "**/internal/telemetry/**"
             - "**/internal/waits/**"
             - "!$test"
           deny: &project [{pkg: github.com/cistern-fs/cistern/internal, desc: imports point down the layers}]
@@ -67,6 +68,15 @@ linters:
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
             - github.com/cistern-fs/cistern/internal/metrics
+            - github.com/cistern-fs/cistern/internal/storageproto
+        gcstest:
+          list-mode: lax
+          files:
+            - "**/internal/gcstest/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/storageproto
         pager:
           list-mode: lax
           files:

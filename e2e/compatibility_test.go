@@ -57,7 +57,7 @@ func fieldNames(prefix string, t reflect.Type) (names []string) {
 		tag, _, _ := strings.Cut(field.Tag.Get("json"), ",")
 		if name := prefix + tag; field.Type.Kind() == reflect.Struct && field.Type != reflect.TypeFor[time.Time]() {
 			names = append(names, fieldNames(name+".", field.Type)...)
-		} else if kind := field.Type.Kind(); kind == reflect.Pointer || kind == reflect.Slice && field.Type.Elem().Kind() == reflect.Struct {
+		} else if kind := field.Type.Kind(); (kind == reflect.Pointer || kind == reflect.Slice) && field.Type.Elem().Kind() == reflect.Struct {
 			names = append(names, fieldNames(name+".", field.Type.Elem())...)
 		} else {
 			names = append(names, name)

@@ -1,4 +1,4 @@
-// Package e2e tests the program as its users meet it: as a process, on real mounts, against an HTTP server.
+// Package e2e tests the program as its users meet it: as a process, on real mounts, against a local server.
 //
 // The test binary is also the program, so that the race detector watches both.
 package e2e
@@ -35,6 +35,8 @@ const (
 	failVariable = "CISTERN_TEST_FAIL"
 	failMark     = "failing on purpose:"
 )
+
+var protocol = flag.String("protocol", "http1", "the --client-protocol of the tests that choose none")
 
 // binDir holds this binary under the names of roles.
 var binDir string

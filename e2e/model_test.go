@@ -50,6 +50,8 @@ func TestModel(t *testing.T) {
 		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical"), verified: map[*gcstest.Object]*byte{}}
 		w := makeWorld(t, m.hierarchical)
 		w.bucket.PageSize, w.bucket.Descending = rapid.SampledFrom([]int{0, 2}).Draw(t, "page"), rapid.Bool().Draw(t, "descending")
+		w.protocol = rapid.SampledFrom([]string{"http1", "grpc"}).Draw(t, "protocol")
+		w.bucket.Zonal = m.hierarchical && rapid.Bool().Draw(t, "zonal")
 		choose := func(label string, flags ...string) string {
 			m.flags = append(m.flags, rapid.SampledFrom(flags).Draw(t, label))
 			return m.flags[len(m.flags)-1]
@@ -184,7 +186,7 @@ func (m *machine) putOutside(t *rapid.T) {
 		t.Skip("the name is taken")
 	}
 	data := drawData(t)
-	m.bucket.Put(name, data)
+	m.bucket.PutObject(gcstest.Object{Name: name, Unfinalized: m.bucket.Zonal && len(data)%2 == 0}, data)
 	m.tree.changeOutside(name, data, !m.hierarchical)
 }
 

@@ -53,7 +53,6 @@ func setUpScript(env *testscript.Env) error {
 	})
 	server.Bucket("data")
 	server.Bucket("status")
-	server.Bucket("zonal").Zonal = true
 	env.Values[serverKey{}] = server
 	env.Setenv("ENDPOINT", "--custom-endpoint="+server.Endpoint)
 	env.Setenv("GCE_METADATA_HOST", server.Host)

@@ -44,14 +44,15 @@ type tester interface {
 
 // world is a server with one bucket, and a directory for mounts of it.
 type world struct {
-	t      tester
-	server *gcstest.Server
-	bucket *gcstest.Bucket
-	dir    string
-	cached string // the flag that turns the file cache on
-	env    []string
-	user   *syscall.Credential // of the commands that follow; nil is this process's
-	mounts int
+	t        tester
+	server   *gcstest.Server
+	bucket   *gcstest.Bucket
+	dir      string
+	cached   string // the flag that turns the file cache on
+	protocol string
+	env      []string
+	user     *syscall.Credential // of the commands that follow; nil is this process's
+	mounts   int
 }
 
 func newWorld(t *testing.T) *world {
@@ -60,19 +61,23 @@ func newWorld(t *testing.T) *world {
 	return makeWorld(t, false)
 }
 
-// inBothLayouts runs a test on a flat bucket and on a hierarchical one.
+// inBothLayouts runs a test on a flat bucket and on a hierarchical one, and on the latter over gRPC too.
 func inBothLayouts(t *testing.T, test func(w *world)) {
 	t.Helper()
 	t.Parallel()
-	for name, hierarchical := range map[string]bool{"flat": false, "hierarchical": true} {
-		t.Run(name, func(t *testing.T) { test(makeWorld(t, hierarchical)) })
-	}
+	t.Run("flat", func(t *testing.T) { test(makeWorld(t, false)) })
+	t.Run("hierarchical", func(t *testing.T) { test(makeWorld(t, true)) })
+	t.Run("grpc", func(t *testing.T) {
+		w := makeWorld(t, true)
+		w.protocol = "grpc"
+		test(w)
+	})
 }
 
 func makeWorld(t tester, hierarchical bool) *world {
 	t.Helper()
 	needFUSE(t)
-	w := &world{t: t, server: value(gcstest.Start()), dir: value(filepath.EvalSymlinks(value(os.MkdirTemp("", "cistern-test-"))))}
+	w := &world{t: t, protocol: *protocol, server: value(gcstest.Start()), dir: value(filepath.EvalSymlinks(value(os.MkdirTemp("", "cistern-test-"))))}
 	t.Cleanup(func() {
 		w.server.Close()
 		w.ok(os.RemoveAll(w.dir))
@@ -105,7 +110,7 @@ func (w *world) command(args ...string) *exec.Cmd {
 
 // connection is the flags that reach the server.
 func (w *world) connection() string {
-	return "--anonymous-access --max-retry-sleep=5ms --custom-endpoint=" + w.server.Endpoint
+	return "--anonymous-access --max-retry-sleep=5ms --client-protocol=" + w.protocol + " --custom-endpoint=" + w.server.Endpoint
 }
 
 // mounted is a mount, with checks that fail its world's test.

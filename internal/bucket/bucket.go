@@ -61,7 +61,8 @@ type Object struct {
 // Layout is how a bucket is organised.
 type Layout struct {
 	Hierarchical bool
-	Zonal        bool
+	// Zonal means that objects are written by Append alone: Put, StartUpload and Compose are refused.
+	Zonal bool
 }
 
 // Terms is what decides the cost of an object that is removed at once.
@@ -146,6 +147,7 @@ type Bucket interface {
 	Layout(ctx context.Context, prefix string) (Layout, error)
 	// Terms needs the right to get the bucket, which the roles for objects lack.
 	Terms(ctx context.Context) (Terms, error)
+	// Stat measures an unfinalized object, whose size in the result of any other call may lag.
 	Stat(ctx context.Context, name string) (*Object, error)
 	List(ctx context.Context, q Query) (*Page, error)
 	// Read yields exactly r.Length bytes or an error. A replaced generation is ErrNotFound.
@@ -157,6 +159,9 @@ type Bucket interface {
 	// Compose joins sources, which must share a storage class; the result has that class.
 	// The service does not check c; the result is compared with it.
 	Compose(ctx context.Context, t Target, sources []Source, c Content) (*Object, error)
+	// Append takes over the unfinalized version from of t.Name or, if from is zero, creates t, which
+	// others see from the first Flush on. It is for zonal buckets, and sends no request itself.
+	Append(t Target, from Version) Appender
 	Patch(ctx context.Context, p Patch) (*Object, error)
 	Move(ctx context.Context, m Move) (*Object, error)
 	// Delete removes that generation only: ErrPrecondition if another one is live.
@@ -179,4 +184,23 @@ type Upload interface {
 	Finish(ctx context.Context, data io.ReaderAt, c Content) (*Object, error)
 	// Abort releases the upload, if the service can be reached.
 	Abort(ctx context.Context)
+}
+
+// Ending is what an Appender does once its bytes are stored.
+type Ending int
+
+// The endings.
+const (
+	KeepOpen Ending = iota // so that the next Flush is a single round trip
+	Leave                  // the object stays unfinalized
+	Finalize               // it gets a checksum, and perhaps a new generation
+)
+
+// Appender adds to one object, and is used by one goroutine.
+type Appender interface {
+	// Flush returns once the service holds every byte of data before end. It reads data at the object's
+	// own offsets, and can be repeated after a failure. ErrPrecondition means another writer, and is final.
+	Flush(ctx context.Context, data io.ReaderAt, end int64, then Ending) (Version, error)
+	// Abort drops the connection. What has been stored stays.
+	Abort()
 }

@@ -8,6 +8,14 @@ type Version struct {
 	// HasCRC32C is false in a listing of objects under a customer-managed key, though a Stat has
 	// their checksums, and always false under a customer-supplied key.
 	HasCRC32C bool
+	// Unfinalized marks an object of a zonal bucket that may still grow under its generation. Its
+	// first Size bytes never change, and it has no checksum that can be relied on.
+	Unfinalized bool
+}
+
+// Covers reports whether v is the generation that was seen, and has every byte that it had then.
+func (v Version) Covers(seen Version) bool {
+	return v.Generation == seen.Generation && v.Size >= seen.Size
 }
 
 // Content is the size and checksum of v.
@@ -16,12 +24,22 @@ func (v Version) Content() Content { return Content{Size: v.Size, CRC32C: v.CRC3
 // Holds reports whether v is known to have the content c.
 func (v Version) Holds(c Content) bool { return v.HasCRC32C && v.Content() == c }
 
-// Merge returns v, with the checksum from an earlier sight of the same generation if v lacks it.
+// Merge returns v, with what an earlier sight of the same generation knew better: a checksum that a
+// listing left out, or a size that the service's figure lags behind.
 func (v Version) Merge(earlier Version) Version {
-	if !v.HasCRC32C && earlier.Generation == v.Generation {
-		v.CRC32C, v.HasCRC32C = earlier.CRC32C, earlier.HasCRC32C
+	if earlier.Covers(v) && (earlier.Size > v.Size && v.Unfinalized || earlier.Size == v.Size && earlier.HasCRC32C && !v.HasCRC32C) {
+		return earlier
 	}
 	return v
+}
+
+// Becomes returns what v is after a move or an edit that had this result. Only a Stat tells of growth.
+func (v Version) Becomes(result Version) Version {
+	v.Generation = result.Generation
+	if v.Unfinalized && v.Size != result.Size {
+		return v
+	}
+	return result.Merge(v)
 }
 
 // Write is a change whose reply may be lost.
@@ -41,7 +59,7 @@ func (w Write) Landed(live *Object) bool {
 	if live == nil || live.Generation == w.IfGeneration || live.Size != w.Result.Size {
 		return false
 	}
-	if w.Result.HasCRC32C && !live.Holds(w.Result.Content()) {
+	if w.Result.HasCRC32C && !live.Unfinalized && !live.Holds(w.Result.Content()) {
 		return false
 	}
 	for key, want := range w.Metadata {

@@ -90,6 +90,9 @@ func serve(ctx context.Context, opts mount.Options, warnings []string) error {
 		return err
 	}
 	defer logFile.Close()
+	if id := opts.Config.MountID; id != "" {
+		log = log.With("mount-id", id)
+	}
 	for _, text := range warnings {
 		log.Warn(text)
 	}

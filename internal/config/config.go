@@ -28,6 +28,7 @@ type Config struct {
 	Snapshot     string // a path or a gs:// URL; "" mounts the bucket as it is
 	Offline      bool
 	Supervise    bool
+	MountID      string
 	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
 
 	Auth       Auth
@@ -40,6 +41,7 @@ type Config struct {
 	Write      Write
 	Log        Log
 	Metrics    Metrics
+	Export     Export
 }
 
 // Auth says where credentials come from. With nothing set, they are the
@@ -56,7 +58,9 @@ type Connection struct {
 	Endpoint       string // as given, so possibly without a scheme; "" is Google's
 	BillingProject string
 	AppName        string
-	HTTP2          bool
+	Protocol       Protocol
+	DirectPathOnly bool
+	GRPCConns      int
 	LocalAddress   string
 	Timeout        time.Duration // 0 is none
 	MaxConns       int           // 0 is no limit
@@ -68,6 +72,7 @@ type Connection struct {
 // Retry says how failed and stalled requests are repeated.
 type Retry struct {
 	Deadline      time.Duration // for a read or a metadata call
+	AtMount       bool          // a missing bucket or right is waited for
 	MaxAttempts   int           // 0 is no limit
 	MaxSleep      time.Duration
 	Multiplier    float64
@@ -92,6 +97,7 @@ type Mount struct {
 	MaxBackground           int   // 0 leaves the choice to the mount
 	CongestionThreshold     int   // 0 leaves the choice to the mount
 	MaxReadAhead            int64 // 0 leaves the choice to the mount
+	KernelParamsFile        string
 }
 
 // FileSystem says how objects appear as files.
@@ -101,6 +107,7 @@ type FileSystem struct {
 	FileMode, DirMode uint32
 	ImplicitDirs      bool
 	HNS               bool
+	ManagedFolders    bool
 	StandardSymlinks  bool
 	RenameDirLimit    int
 	RemoveHidden      bool // objects whose names cannot be shown go with their directory
@@ -141,6 +148,9 @@ type FileCache struct {
 // Write configures uploads.
 type Write struct {
 	Streaming       bool
+	CreateEmpty     bool
+	RapidAppends    bool
+	Finalize        bool
 	TempDir         string
 	SpoolSize       int64         // may be Unlimited
 	ParallelUploads int           // 0 is off, and -1 leaves it to the bucket's terms
@@ -161,6 +171,29 @@ type Metrics struct {
 	Port                     int     // 0 is off
 	PriceClassA, PriceClassB float64 // for a thousand
 }
+
+// Export says what is sent to OpenTelemetry collectors and to Google Cloud. It converts to telemetry.Export.
+type Export struct {
+	MetricsInterval                 time.Duration // 0 is off
+	MetricsByOTLP, GRPCMetrics      bool
+	MetricsEndpoint, MetricsProject string
+	MonitoringEndpoint              string
+	TraceRatio                      float64 // 0 is off
+	TraceExporters                  []string
+	TraceProject                    string
+	Logs                            bool
+	LogsEndpoint, LogsProject       string
+}
+
+// Protocol is the way to Cloud Storage.
+type Protocol string
+
+// The values of --client-protocol.
+const (
+	HTTP1 Protocol = "http1"
+	HTTP2 Protocol = "http2"
+	GRPC  Protocol = "grpc"
+)
 
 // ReadPath is the way the kernel reads cached files.
 type ReadPath string

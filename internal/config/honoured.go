@@ -16,6 +16,7 @@ func honouredGroups(d *draft) []group {
 		{"Connection", connectionOptions(d)},
 		{"Retries", retryOptions(d)},
 		{"Logs and metrics", logOptions(d)},
+		{"OpenTelemetry", exportOptions(d)},
 	}
 }
 
@@ -34,7 +35,17 @@ func generalOptions(d *draft) []option {
 		{
 			flag: "disable-autoconfig", key: "disable-autoconfig", def: "false",
 			value: into(&d.noProfile, boolean),
-			help:  "Ignore `--profile`. Cistern never probes the machine type.",
+			help:  "Ignore `--profile` and `--machine-type`.",
+		},
+		{
+			flag: "machine-type", key: "machine-type",
+			value: into(&d.machineType, label),
+			help:  "For a large GPU or TPU machine, such as `a3-highgpu-8g`, default to a TTL of -1, a negative TTL of 0 and a stat cache of 1024 MiB. It is never detected.",
+		},
+		{
+			flag: "mount-id", key: "mount-id",
+			value: into(&d.MountID, label),
+			help:  "Name of this mount in its log, its User-Agent header and what it exports.",
 		},
 		{
 			flag: "foreground", key: "foreground", def: "false", everyday: true,

@@ -49,6 +49,11 @@ func fileSystemOptions(d *draft) []option {
 			help:  "Use the folders of a bucket that has a hierarchical namespace.",
 		},
 		{
+			flag: "enable-empty-managed-folders", key: "list.enable-empty-managed-folders", def: "false",
+			value: into(&d.FileSystem.ManagedFolders, boolean),
+			help:  "Show managed folders that hold no object, as implicit directories.",
+		},
+		{
 			flag: "enable-standard-symlinks", key: "enable-standard-symlinks", def: "true",
 			value: into(&d.FileSystem.StandardSymlinks, boolean),
 			help:  "Store symbolic links in the form that Google's other tools read.",
@@ -123,6 +128,11 @@ func kernelOptions(d *draft) []option {
 			value: into(&d.Mount.MaxReadAhead, bounded[int64]("KiB", kib, 0, math.MaxInt32)),
 			help:  "The kernel's read-ahead, which takes privilege to raise; 0 is Cistern's choice.",
 		},
+		{
+			flag: "kernel-params-file", key: "file-system.kernel-params-file",
+			value: into(&d.Mount.KernelParamsFile, localPath),
+			help:  "Write the three values above to this JSON file, for GKE's driver to apply.",
+		},
 	}
 }
 
@@ -132,6 +142,21 @@ func writeOptions(d *draft) []option {
 			flag: "enable-streaming-writes", key: "write.enable-streaming-writes", def: "true",
 			value: into(&d.Write.Streaming, boolean),
 			help:  "Upload a new file while it is being written.",
+		},
+		{
+			flag: "create-empty-file", key: "write.create-empty-file", def: "false",
+			value: into(&d.Write.CreateEmpty, boolean),
+			help:  "Store a new file, empty, as soon as it is created.",
+		},
+		{
+			flag: "enable-rapid-appends", key: "write.enable-rapid-appends", def: "true",
+			value: into(&d.Write.RapidAppends, boolean),
+			help:  "In a zonal bucket, add to an unfinalized object in place. With `false`, each commit uploads the whole file.",
+		},
+		{
+			flag: "finalize-file-for-rapid", key: "write.finalize-file-for-rapid", def: "false",
+			value: into(&d.Write.Finalize, boolean),
+			help:  "In a zonal bucket, finalize a file after its last close. It gets a checksum, and the next append uploads all of it.",
 		},
 		{
 			flag: "temp-dir", key: "file-system.temp-dir",

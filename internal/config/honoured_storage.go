@@ -1,5 +1,11 @@
 package config
 
+const (
+	directPathOnly      = "direct-path-only"
+	directPathPreferred = "direct-path-with-fallback"
+	maxGRPCConns        = 1024
+)
+
 func authOptions(d *draft) []option {
 	return []option{
 		{
@@ -30,7 +36,7 @@ func connectionOptions(d *draft) []option {
 		{
 			flag: "custom-endpoint", key: "gcs-connection.custom-endpoint",
 			value: into(&d.Connection.Endpoint, endpoint),
-			help:  "Use this server in place of Google's.",
+			help:  "Use this server in place of Google's. `HOST:PORT` means TLS, except for anonymous access over gRPC.",
 		},
 		{
 			flag: "billing-project", key: "gcs-connection.billing-project",
@@ -44,8 +50,18 @@ func connectionOptions(d *draft) []option {
 		},
 		{
 			flag: "client-protocol", key: "gcs-connection.client-protocol", def: "http1",
-			value: into(&d.Connection.HTTP2, useHTTP2),
-			help:  "`http1` or `http2`. `grpc` warns and uses `http1`; `httpmtls` is refused.",
+			value: into(&d.Connection.Protocol, protocol),
+			help:  "`http1`, `http2` or `grpc`; `httpmtls` is refused. Writes to a zonal bucket always use gRPC.",
+		},
+		{
+			flag: "grpc-path-strategy", key: "gcs-connection.grpc-path-strategy", def: directPathPreferred,
+			value: into(&d.pathStrategy, oneOf(directPathOnly, directPathPreferred)),
+			help:  "With `direct-path-only`, gRPC fails where DirectPath is not available, and never falls back to HTTP.",
+		},
+		{
+			flag: "experimental-grpc-conn-pool-size", key: "gcs-connection.grpc-conn-pool-size", def: "4",
+			value: into(&d.Connection.GRPCConns, count(0, maxGRPCConns)),
+			help:  "gRPC connections, each of which carries 100 calls at once.",
 		},
 		{
 			flag: "experimental-local-socket-address", key: "gcs-connection.experimental-local-socket-address",
@@ -91,6 +107,11 @@ func retryOptions(d *draft) []option {
 			flag: "max-retry-attempts", key: "gcs-retries.max-retry-attempts", def: "0",
 			value: into(&d.Retry.MaxAttempts, anyCount()),
 			help:  "Most attempts at one request, the first included; 0 leaves it to the deadline.",
+		},
+		{
+			flag: "enable-mount-retries", key: "gcs-retries.enable-mount-retries", def: "false",
+			value: into(&d.Retry.AtMount, boolean),
+			help:  "Have a new mount wait for a bucket that is missing, denied or out of reach, for `--max-retry-attempts` or until it is stopped.",
 		},
 		{
 			flag: "max-retry-sleep", key: "gcs-retries.max-retry-sleep", def: "30s",

@@ -2,7 +2,6 @@ package config
 
 import (
 	"fmt"
-	"slices"
 	"strings"
 )
 
@@ -69,21 +68,20 @@ func (l *loader) has(flag string) bool {
 	return ok
 }
 
-// applyProfile fills in the profile's values wherever the user gave none.
+// applyProfile fills in the values of the machine type, and then of the profile, wherever the user gave none.
 func (l *loader) applyProfile() error {
-	if l.profile == "" {
-		return nil
+	if l.noProfile && l.profile != "" {
+		l.warnings = append(l.warnings, fmt.Sprintf("profile %s has no effect, because disable-autoconfig is set", l.profile))
 	}
 	if l.noProfile {
-		l.warnings = append(l.warnings, fmt.Sprintf("profile %s has no effect, because disable-autoconfig is set", l.profile))
 		return nil
 	}
-	for _, p := range slices.Concat(everyProfile, profiles[l.profile]) {
+	for _, p := range presetsFor(l.machineType, l.profile) {
 		if l.has(p.flag) {
 			continue
 		}
 		if err := l.options[p.flag].value.set(p.text); err != nil {
-			return fmt.Errorf("--%s in profile %s: %w", p.flag, l.profile, err)
+			return fmt.Errorf("preset of --%s: %w", p.flag, err)
 		}
 	}
 	return nil
@@ -106,9 +104,6 @@ func (l *loader) reviewCompat() error {
 	}
 	if len(ignored) > 0 {
 		l.warnings = append(l.warnings, "ignoring options that Cistern does not support: "+strings.Join(ignored, ", "))
-	}
-	if s := l.given["client-protocol"]; fold(s.text) == "grpc" {
-		l.warnings = append(l.warnings, s.name+" is grpc, which Cistern does not support; using http1")
 	}
 	return nil
 }

@@ -60,7 +60,7 @@ func TestDefault(t *testing.T) {
 	t.Setenv("TMPDIR", "/scratch")
 	want := &Config{
 		Auth:       Auth{ReuseToken: true},
-		Connection: Connection{MaxIdleConns: 256},
+		Connection: Connection{Protocol: HTTP1, GRPCConns: 4, MaxIdleConns: 256},
 		Retry: Retry{
 			Deadline: time.Minute, MaxSleep: 30 * time.Second, Multiplier: 2,
 			ReadStall: 3 * time.Second, WriteDeadline: 2 * time.Minute, WriteStall: 10 * time.Second,
@@ -78,9 +78,12 @@ func TestDefault(t *testing.T) {
 			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings, LoadAtOpen: LoadAtOpenAuto,
 			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
-		Write:   Write{Streaming: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
+		Write:   Write{Streaming: true, RapidAppends: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
 		Log:     Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
 		Metrics: Metrics{PriceClassA: 0.005, PriceClassB: 0.0004},
+		Export: Export{
+			GRPCMetrics: true, MonitoringEndpoint: "monitoring.googleapis.com", TraceExporters: []string{"gcpexporter"}, LogsEndpoint: "telemetry.googleapis.com",
+		},
 	}
 	if got := Default(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)
@@ -95,26 +98,30 @@ func TestFlagsResolve(t *testing.T) {
 	t.Setenv("HOME", "/home/ann")
 	t.Chdir("/")
 	for args, change := range map[string]func(*Config){
-		"--cache-dir ~/c --key-file k/../key.json":    func(c *Config) { c.FileCache.Dir, c.Auth.KeyFile = "/home/ann/c", "/key.json" },
-		"--cache-dir=/c --file-cache-max-size-mb=0":   func(c *Config) { c.FileCache.MaxSize = 0 },
-		"--file-cache-max-size-mb=1e3":                func(c *Config) { c.FileCache.MaxSize = 1000 * mib },
-		"--stat-cache-max-size-mb=17592186044415":     func(c *Config) { c.Metadata.StatCacheSize = Unlimited },
-		"-metadata-cache-ttl-secs -1":                 func(c *Config) { c.Metadata.TTL = Forever },
-		"--kernel-list-cache-ttl-secs=9223372036":     func(c *Config) { c.Mount.ListCacheTTL = Forever },
-		"--only-dir=/a//./b/":                         func(c *Config) { c.FileSystem.OnlyDir = "a/b/" },
-		"--only-dir=/":                                func(*Config) {},
-		"--uid=7 --gid=8 --dir-mode=700":              func(c *Config) { c.FileSystem.UID, c.FileSystem.GID, c.FileSystem.DirMode = 7, 8, 0o700 },
-		"--client-protocol=HTTP2":                     func(c *Config) { c.Connection.HTTP2 = true },
-		"--custom-endpoint=127.0.0.1:9":               func(c *Config) { c.Connection.Endpoint = "127.0.0.1:9" },
-		"--token-url=unix:///run/token.sock":          func(c *Config) { c.Auth.TokenURL = "unix:///run/token.sock" },
-		"--prometheus-address=[::1]":                  func(c *Config) { c.Metrics.Address = "::1" },
-		"--limit-ops-per-sec=2.5":                     func(c *Config) { c.Connection.OpsPerSec = 2.5 },
-		"--max-read-ahead-kb=4 --buffer-memory-mb=16": func(c *Config) { c.Mount.MaxReadAhead, c.BufferMemory = 4096, 16*mib },
-		"--enable-read-stall-retry=false":             func(c *Config) { c.Retry.ReadStall = 0 },
-		"--debug_gcs --log-severity=error":            func(c *Config) { c.Log.Level = -8 },
-		"--log-severity=off --log-severity=WARNING":   func(c *Config) { c.Log.Level = slog.LevelWarn },
-		"--file-cache-include-regex=a.b":              func(c *Config) { c.FileCache.Include = regexp.MustCompile("a.b") },
-		"--file-cache-max-parallel-downloads=-1":      func(c *Config) { c.FileCache.MaxDownloads = Unlimited },
+		"--cache-dir ~/c --key-file k/../key.json":                          func(c *Config) { c.FileCache.Dir, c.Auth.KeyFile = "/home/ann/c", "/key.json" },
+		"--cache-dir=/c --file-cache-max-size-mb=0":                         func(c *Config) { c.FileCache.MaxSize = 0 },
+		"--file-cache-max-size-mb=1e3":                                      func(c *Config) { c.FileCache.MaxSize = 1000 * mib },
+		"--stat-cache-max-size-mb=17592186044415":                           func(c *Config) { c.Metadata.StatCacheSize = Unlimited },
+		"-metadata-cache-ttl-secs -1":                                       func(c *Config) { c.Metadata.TTL = Forever },
+		"--kernel-list-cache-ttl-secs=9223372036":                           func(c *Config) { c.Mount.ListCacheTTL = Forever },
+		"--only-dir=/a//./b/":                                               func(c *Config) { c.FileSystem.OnlyDir = "a/b/" },
+		"--only-dir=/":                                                      func(*Config) {},
+		"--uid=7 --gid=8 --dir-mode=700":                                    func(c *Config) { c.FileSystem.UID, c.FileSystem.GID, c.FileSystem.DirMode = 7, 8, 0o700 },
+		"--client-protocol=GRPC":                                            func(c *Config) { c.Connection.Protocol = GRPC },
+		"--grpc-path-strategy=direct-path-only":                             func(c *Config) { c.Connection.DirectPathOnly = true },
+		"--stackdriver-export-interval=1m":                                  func(c *Config) { c.Export.MetricsInterval = time.Minute },
+		"--machine-type=A3-highgpu-8g --metadata-cache-negative-ttl-secs=5": func(c *Config) { c.Metadata.TTL, c.Metadata.StatCacheSize = Forever, 1024*mib },
+		"--client-protocol=HTTP2":                                           func(c *Config) { c.Connection.Protocol = HTTP2 },
+		"--custom-endpoint=127.0.0.1:9":                                     func(c *Config) { c.Connection.Endpoint = "127.0.0.1:9" },
+		"--token-url=unix:///run/token.sock":                                func(c *Config) { c.Auth.TokenURL = "unix:///run/token.sock" },
+		"--prometheus-address=[::1]":                                        func(c *Config) { c.Metrics.Address = "::1" },
+		"--limit-ops-per-sec=2.5":                                           func(c *Config) { c.Connection.OpsPerSec = 2.5 },
+		"--max-read-ahead-kb=4 --buffer-memory-mb=16":                       func(c *Config) { c.Mount.MaxReadAhead, c.BufferMemory = 4096, 16*mib },
+		"--enable-read-stall-retry=false":                                   func(c *Config) { c.Retry.ReadStall = 0 },
+		"--debug_gcs --log-severity=error":                                  func(c *Config) { c.Log.Level = -8 },
+		"--log-severity=off --log-severity=WARNING":                         func(c *Config) { c.Log.Level = slog.LevelWarn },
+		"--file-cache-include-regex=a.b":                                    func(c *Config) { c.FileCache.Include = regexp.MustCompile("a.b") },
+		"--file-cache-max-parallel-downloads=-1":                            func(c *Config) { c.FileCache.MaxDownloads = Unlimited },
 		"--file-cache-enable-parallel-downloads=false --file-cache-max-parallel-downloads=0": func(c *Config) {
 			c.FileCache.ParallelDownloads, c.FileCache.DownloadsPerFile = false, 1
 		},
@@ -200,7 +207,7 @@ func TestBadFlags(t *testing.T) {
 		"--config-file=/no/such.yaml":      "/no/such.yaml: no such file",
 		"--config-file=/":                  "is a directory",
 
-		"--create-empty-file --enable-streaming-writes=false":  "--create-empty-file is not supported",
+		"--trace-sampling-ratio=2":                             "from 0 to 1",
 		"--cache-dir=/c --file-cache-max-parallel-downloads=0": "use 1 or more",
 	} {
 		t.Run(args, func(t *testing.T) {
@@ -213,8 +220,9 @@ func TestBadFlags(t *testing.T) {
 func TestWarnings(t *testing.T) {
 	for args, want := range map[string]string{
 		"--enable-buffered-read --trace-sampling-ratio=0.0 --enable-dummy-io=false": "",
-		"--machine-type=a3 --trace-sampling-ratio=1":                                "support: --trace-sampling-ratio, --machine-type",
-		"--client-protocol=GRPC":                                                    "using http1",
+		"--wire-log=f --enable-cloud-profiler":                                      "support: --enable-cloud-profiler, --wire-log",
+		"--machine-type=a3-highgpu-8g --disable-autoconfig":                         "",
+		"--machine-type=n2-standard-4":                                              "",
 		"--profile=aiml-serving --disable-autoconfig":                               "aiml-serving has no effect",
 	} {
 		c, warnings, err := loadArgs(strings.Fields(args)...)

@@ -73,7 +73,7 @@ func table(d *draft) []option {
 	for _, g := range honouredGroups(d) {
 		all = append(all, g.options...)
 	}
-	return append(all, compatOptions(d)...)
+	return append(all, compatOptions()...)
 }
 
 // catalog is the table for those who need only names and descriptions. Its

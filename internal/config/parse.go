@@ -49,10 +49,6 @@ func either(words []string) string {
 
 var text = parser[string]{"string", func(s string) (string, error) { return s, nil }}
 
-var list = parser[[]string]{kindList, func(s string) ([]string, error) {
-	return strings.Split(fold(s), ","), nil
-}}
-
 // label is text that is sent in an HTTP header.
 var label = parser[string]{"string", func(s string) (string, error) {
 	s = strings.TrimSpace(s)
@@ -234,17 +230,11 @@ var severity = parser[slog.Level]{"string", func(s string) (slog.Level, error) {
 	return level, nil
 }}
 
-// useHTTP2 reads --client-protocol. The loader warns about grpc.
-var useHTTP2 = parser[bool]{"string", func(s string) (bool, error) {
-	switch fold(s) {
-	case "http1", "grpc":
-		return false, nil
-	case "http2":
-		return true, nil
-	case "httpmtls":
-		return false, errors.New("client certificates are not supported, so use http1 or http2 if the bucket needs none")
+var protocol = parser[Protocol]{"string", func(s string) (Protocol, error) {
+	if fold(s) == "httpmtls" {
+		return "", errors.New("client certificates are not supported, so use http1, http2 or grpc if the bucket needs none")
 	}
-	return false, errors.New("use http1 or http2")
+	return oneOf(HTTP1, HTTP2, GRPC).parse(s)
 }}
 
 var pattern = parser[*regexp.Regexp]{"regexp", func(s string) (*regexp.Regexp, error) {

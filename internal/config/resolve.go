@@ -1,7 +1,6 @@
 package config
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -16,14 +15,16 @@ const statEntrySize = 1720
 type draft struct {
 	Config
 
-	profile          string
-	noProfile        bool
-	mount            parsedMountOptions
-	statTTL, typeTTL time.Duration
-	statEntries      int
-	cacheAbsent      bool
-	retryStalls      bool
-	createEmptyFile  bool
+	profile           string
+	noProfile         bool
+	mount             parsedMountOptions
+	statTTL, typeTTL  time.Duration
+	statEntries       int
+	cacheAbsent       bool
+	retryStalls       bool
+	machineType       string
+	pathStrategy      string
+	oldExportInterval time.Duration
 
 	debugFUSE, debugGCS, debugMutex bool
 }
@@ -37,11 +38,16 @@ func (l *loader) resolve() error {
 	if !l.retryStalls {
 		l.Retry.ReadStall = 0
 	}
+	l.Connection.DirectPathOnly = l.pathStrategy == directPathOnly
+	if l.Export.MetricsInterval == 0 {
+		l.Export.MetricsInterval = l.oldExportInterval
+	}
 	l.resolveMetadata()
 	if err := l.resolveFileCache(); err != nil {
 		return err
 	}
-	return cmp.Or(l.resolveSnapshot(), l.resolveWrite())
+	l.resolveTempDir()
+	return l.resolveSnapshot()
 }
 
 // resolveSnapshot keeps everything for good, since nothing in a snapshot changes.
@@ -96,11 +102,7 @@ func (l *loader) resolveFileCache() error {
 	return nil
 }
 
-func (l *loader) resolveWrite() error {
-	if l.createEmptyFile && !l.Write.Streaming {
-		s := l.given["create-empty-file"]
-		return fmt.Errorf("%s%s is not supported; remove it, and sync a new file to make it appear in the bucket", s.place, s.name)
-	}
+func (l *loader) resolveTempDir() {
 	if l.Write.TempDir == "" {
 		dir, err := localPath.parse(os.TempDir())
 		if err != nil {
@@ -108,7 +110,6 @@ func (l *loader) resolveWrite() error {
 		}
 		l.Write.TempDir = dir
 	}
-	return nil
 }
 
 // roundUp rounds n up to a multiple of unit, or to Unlimited if that overflows.

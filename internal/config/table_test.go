@@ -137,3 +137,10 @@ func TestManOptions(t *testing.T) {
 		}
 	}
 }
+
+func TestFewOptionsAreLeftOut(t *testing.T) {
+	left := slices.DeleteFunc(slices.Clone(known().options), func(o option) bool { return o.class != unsupported && o.class != refused })
+	if len(left) > 15 {
+		t.Errorf("%d options are unsupported or refused", len(left))
+	}
+}

@@ -9,7 +9,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
-// Object is one generation of an object. It is immutable and holds no resources.
+// Object is one generation of an object or, if that is unfinalized, its first Size bytes. It is immutable and holds no resources.
 type Object struct {
 	Source *Source
 	Name   string
@@ -30,7 +30,7 @@ func (src *Source) Object(name string, v bucket.Version) *Object {
 		cacheable: opts.Disk != nil && v.Size > 0 &&
 			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
 	}
-	if !v.HasCRC32C && v.Size > 0 {
+	if !v.HasCRC32C && !v.Unfinalized && v.Size > 0 {
 		stated, found := src.checksums.get(name, v.Generation)
 		o.Version, o.checksumUnknown = v.Merge(stated), !found
 	}

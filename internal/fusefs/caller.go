@@ -37,7 +37,8 @@ type caller struct {
 	request
 	fs         *fileSystem
 	interrupt  <-chan struct{}
-	foundCause waits.Cause // of the wait, as the handler has found it
+	foundCause waits.Cause     // of the wait, as the handler has found it
+	traced     context.Context // holds the call's span, or is nil
 
 	mu         sync.Mutex
 	notedUntil time.Time
@@ -56,10 +57,11 @@ func newCaller(fs *fileSystem, interrupt <-chan struct{}, r request) *caller {
 
 // release reuses only a caller that nobody has waited on, since nobody can have kept it.
 func (c *caller) release() {
-	if c.current() == context.Background() {
-		callers.Put(c)
-	} else {
+	switch {
+	case c.current() != context.Background():
 		c.cancel(nil)
+	case c.traced == nil:
+		callers.Put(c)
 	}
 }
 
@@ -74,7 +76,14 @@ func (c *caller) current() context.Context {
 
 func (c *caller) Deadline() (time.Time, bool) { return time.Time{}, false }
 func (c *caller) Err() error                  { return c.current().Err() }
-func (c *caller) Value(key any) any           { return c.current().Value(key) }
+
+func (c *caller) Value(key any) any {
+	value := c.current().Value(key)
+	if value == nil && c.traced != nil {
+		return c.traced.Value(key)
+	}
+	return value
+}
 
 func (c *caller) Done() <-chan struct{} {
 	c.mu.Lock()

@@ -13,6 +13,7 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	lru "github.com/hashicorp/golang-lru/v2"
+	"go.opentelemetry.io/otel/trace"
 
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/metrics"
@@ -117,7 +118,7 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 		return fuse.Status(syscall.ESTALE)
 	}
 	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable(), cause: o.cause()})
-	err := c.explain(handle(c))
+	err := c.run(handle)
 	if o == opRelease || o == opReleaseDir {
 		fs.ns.SaveLater()
 	} else {
@@ -133,6 +134,21 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 	}
 	c.release()
 	return fuse.Status(errno)
+}
+
+// run puts the handler's requests under a span, if calls are traced.
+func (c call) run(handle func(call) error) error {
+	tracer := c.fs.opts.Metrics.Tracer
+	if tracer == nil {
+		return c.explain(handle(c))
+	}
+	var span trace.Span
+	c.traced, span = tracer.Start(context.Background(), "fs."+opNames[c.op], trace.WithSpanKind(trace.SpanKindServer))
+	err := c.explain(handle(c))
+	if span.IsRecording() {
+		metrics.EndSpan(span, c.fs.ns.URL(c.node), err)
+	}
+	return err
 }
 
 // resent marks the number of a request that an earlier server had read, and did not answer.

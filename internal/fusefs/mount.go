@@ -23,11 +23,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/waits"
 )
 
-const (
-	// maxTransfer is the most that the kernel puts in one request, unless its limit is raised.
-	maxTransfer      = 1 << 20
-	defaultReadAhead = 1 << 20
-)
+// maxTransfer is the most that the kernel puts in one request, unless its limit is raised.
+const maxTransfer = 1 << 20
 
 // Options configures a mount.
 type Options struct {
@@ -84,11 +81,7 @@ func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, er
 	fs.device = duplicate(fs.fd)
 	fs.start()
 	s := &Server{Device: point.deviceNumber(), fs: fs, point: point, served: make(chan struct{})}
-	// INIT can only lower the window from the kernel's 128 KiB.
-	kib := strconv.FormatInt(cmp.Or(opts.MaxReadAhead, defaultReadAhead)>>10, 10)
-	if err := os.WriteFile("/sys/class/bdi/"+s.Device+"/read_ahead_kb", []byte(kib), 0); err != nil && opts.MaxReadAhead > 128<<10 {
-		opts.Log.Warn("--max-read-ahead-kb needs root and a writable /sys; the kernel's default stays", "error", err)
-	}
+	s.tuneKernel(&direct)
 	return s, nil
 }
 

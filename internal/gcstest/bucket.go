@@ -20,8 +20,14 @@ type Bucket struct {
 	Name string
 	// Descending makes generations count down: the service promises only that they are unique.
 	Descending bool
-	// Zonal is reported in the storage layout, and changes nothing else.
+	// Zonal buckets take only appendable writes, and neither compose nor copy.
 	Zonal bool
+	// SizesLag describes an unfinalized object as it was before its last append.
+	SizesLag bool
+	// FinalizingRenumbers gives an object a new generation when it is finalized.
+	FinalizingRenumbers bool
+	// ManagedFolders are listed, in a flat bucket too, to a caller who asks for folders.
+	ManagedFolders bool
 	// NoSoftDelete is reported in the bucket's description, and changes nothing else. Like the service, a new bucket has soft delete.
 	NoSoftDelete bool
 	// Versioned lets a generation be downloaded by its number after it has been replaced or deleted.
@@ -52,7 +58,7 @@ func (b *Bucket) Put(name string, data []byte) *Object {
 
 // PutObject is Put with the name and the attributes of attrs.
 func (b *Bucket) PutObject(attrs Object, data []byte) *Object {
-	attrs.extents, attrs.Size, attrs.CRC32C = nil, 0, 0
+	attrs.extents, attrs.Size, attrs.CRC32C, attrs.earlier = nil, 0, 0, summary{}
 	attrs.grow(data)
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -162,7 +168,7 @@ func (b *Bucket) revise(o *Object) {
 
 // makeFolders requires b.mu.
 func (b *Bucket) makeFolders(name string) {
-	for ; b.hierarchical && name != "" && !b.folders.has(name); name = parentFolder(name) {
+	for ; (b.hierarchical || b.ManagedFolders) && name != "" && !b.folders.has(name); name = parentFolder(name) {
 		b.folders.set(name, time.Now().UTC())
 	}
 }

@@ -170,5 +170,8 @@ func (c *call) getOperation() {
 
 func (c *call) respondOperation(id string, done bool) {
 	name := "projects/_/buckets/" + c.bucket.Name + "/operations/" + id
+	if c.rpc != nil {
+		c.rpc.operation = name
+	}
 	respond(c, operationResource{Kind: "storage#operation", Name: name, Done: done})
 }

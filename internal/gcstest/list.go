@@ -38,6 +38,11 @@ func (c *call) pageLimit(param string) int {
 
 func (c *call) list() {
 	page, fields := c.page(), itemMask(c.query.Get("fields"))
+	time.Sleep(c.shape.PerListItem * time.Duration(len(page.Items)+len(page.Prefixes)))
+	if c.rpc != nil {
+		c.rpc.page = page
+		return
+	}
 	reply := listing[objectResource]{
 		NextPageToken: page.NextPageToken,
 		Prefixes:      page.Prefixes,
@@ -49,7 +54,6 @@ func (c *call) list() {
 			reply.Items[i].CRC32C = ""
 		}
 	}
-	time.Sleep(c.shape.PerListItem * time.Duration(len(page.Items)+len(page.Prefixes)))
 	respond(c, reply)
 }
 

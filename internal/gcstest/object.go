@@ -19,7 +19,7 @@ var noise = sync.OnceValue(func() []byte {
 	return b
 })
 
-// Object is one generation of an object. It is immutable once stored.
+// Object is one generation of an object. It is immutable once stored: an append stores a copy.
 type Object struct {
 	Name               string
 	Size               int64
@@ -36,6 +36,10 @@ type Object struct {
 	KMSKey             string // without a key version
 	Metadata           map[string]string
 	Updated            time.Time
+	Unfinalized        bool
+
+	earlier summary // before the last append
+	writer  *writer // the last to take it over
 
 	// Extents share memory with the noise, with upload chunks and with the sources of a
 	// composite, so that no write copies the content.

@@ -60,6 +60,7 @@ type objectResource struct {
 	Metageneration     int64             `json:"metageneration,omitempty,string"`
 	Updated            string            `json:"updated,omitempty"`
 	TimeCreated        string            `json:"timeCreated,omitempty"`
+	TimeFinalized      string            `json:"timeFinalized,omitempty"`
 	MediaLink          string            `json:"mediaLink,omitempty"`
 	ContentType        string            `json:"contentType,omitempty"`
 	ContentEncoding    string            `json:"contentEncoding,omitempty"`
@@ -98,6 +99,7 @@ func masked[T any](m mask, field string, value T) (kept T) {
 }
 
 func (c *call) resource(o *Object, m mask) objectResource {
+	o = c.bucket.stated(o)
 	updated := o.Updated.Format(timeFormat)
 	r := objectResource{
 		Kind:               masked(m, "kind", "storage#object"),
@@ -121,6 +123,9 @@ func (c *call) resource(o *Object, m mask) objectResource {
 	if o.KMSKey != "" {
 		r.KMSKeyName = masked(m, "kmsKeyName", o.KMSKey+keyVersions+"1")
 	}
+	if !o.Unfinalized {
+		r.TimeFinalized = masked(m, "timeFinalized", updated)
+	}
 	if m.has("mediaLink") {
 		r.MediaLink = "http://" + c.r.Host + "/download/storage/v1/b/" + c.bucket.Name + "/o/" + url.PathEscape(o.Name) +
 			"?generation=" + strconv.FormatInt(o.Generation, 10) + "&alt=media"
@@ -128,7 +133,13 @@ func (c *call) resource(o *Object, m mask) objectResource {
 	return r
 }
 
-func (c *call) respondObject(o *Object) { respond(c, c.resource(o, nil)) }
+func (c *call) respondObject(o *Object) {
+	if c.rpc != nil {
+		c.rpc.object = o
+		return
+	}
+	respond(c, c.resource(o, nil))
+}
 
 func encodeCRC(sum uint32) string {
 	var b [4]byte

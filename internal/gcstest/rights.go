@@ -56,6 +56,9 @@ type permissionsResource struct {
 
 // testPermissions needs no rights itself.
 func (c *call) testPermissions() {
-	held := slices.DeleteFunc(c.query["permissions"], func(name string) bool { return c.bucket.Allowed&permissions[name] == 0 })
-	respond(c, permissionsResource{Permissions: held})
+	respond(c, permissionsResource{Permissions: c.bucket.held(c.query["permissions"])})
+}
+
+func (b *Bucket) held(wanted []string) []string {
+	return slices.DeleteFunc(wanted, func(name string) bool { return b.Allowed&permissions[name] == 0 })
 }

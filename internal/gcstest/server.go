@@ -1,4 +1,4 @@
-// Package gcstest serves the Cloud Storage JSON and XML APIs on loopback, with latency,
+// Package gcstest serves the Cloud Storage JSON, XML and gRPC APIs on one loopback port, with latency,
 // per-stream bandwidth, request counters and injected faults.
 //
 // Tests, benchmarks and the demo share it. It is linked into the program, so it imports no
@@ -16,6 +16,8 @@ import (
 	"strings"
 	"sync"
 	"time"
+
+	"github.com/soheilhy/cmux"
 )
 
 // Server is a running Cloud Storage server.
@@ -23,7 +25,7 @@ type Server struct {
 	Host     string // address and port
 	Endpoint string // the value for --custom-endpoint
 
-	http *http.Server
+	stop func()
 	wire
 
 	mu       sync.Mutex // guards the rest
@@ -49,9 +51,17 @@ func Start() (*Server, error) {
 }
 
 func (s *Server) serve(l net.Listener) {
-	server := &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}
-	s.http = server
-	go func() { _ = server.Serve(l) }()
+	web, rpc, port := &http.Server{Handler: s, ReadHeaderTimeout: time.Minute}, s.newRPCServer(), cmux.New(l)
+	rpcListener, webListener := port.Match(cmux.HTTP2()), port.Match(cmux.Any())
+	go func() { _ = rpc.Serve(rpcListener) }()
+	go func() { _ = web.Serve(webListener) }()
+	go func() { _ = port.Serve() }()
+	s.stop = func() {
+		port.Close()
+		_ = l.Close()
+		_ = web.Close()
+		rpc.Stop()
+	}
 }
 
 // Reopen follows Close, and serves the same buckets at the same address. Calls of the two must not overlap.
@@ -64,13 +74,20 @@ func (s *Server) Reopen() error {
 }
 
 // Close stops the server and drops its connections.
-func (s *Server) Close() { _ = s.http.Close() }
+func (s *Server) Close() { s.stop() }
 
 // Bucket returns the named bucket, creating a flat one if needed.
 func (s *Server) Bucket(name string) *Bucket { return s.bucket(name, false) }
 
 // HierarchicalBucket returns the named bucket, creating one with real folders if needed.
 func (s *Server) HierarchicalBucket(name string) *Bucket { return s.bucket(name, true) }
+
+// ZonalBucket returns the named bucket, creating one with real folders and appendable objects if needed.
+func (s *Server) ZonalBucket(name string) *Bucket {
+	b := s.bucket(name, true)
+	b.Zonal = true
+	return b
+}
 
 func (s *Server) bucket(name string, hierarchical bool) *Bucket {
 	s.mu.Lock()
@@ -100,6 +117,7 @@ type call struct {
 	target string // destination of a copy, move or rename
 	fault  Fault
 	shape  Shape
+	rpc    *outcome // nil over HTTP
 }
 
 // ServeHTTP answers one request to either API.
@@ -110,7 +128,12 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	c := &call{w: w, r: r, server: s, query: r.URL.Query()}
-	kind, bucket, handle := c.route()
+	c.answer(c.route())
+}
+
+// answer runs handle if the caller and the bucket allow it.
+func (c *call) answer(kind Kind, bucket string, handle func()) {
+	s, r := c.server, c.r
 	s.mu.Lock()
 	c.bucket = s.buckets[bucket]
 	accepts := s.accepts
@@ -125,7 +148,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			c.fail(http.StatusBadRequest, "Bucket is a requester pays bucket but no user project provided.")
 		}
 	}
-	c.carry(Request{Kind: kind, Method: r.Method, Bucket: bucket, Object: c.object, Path: r.URL.Path}, handle)
+	c.carry(Request{Kind: kind, Method: r.Method, Bucket: bucket, Object: c.object, Path: r.URL.Path, GRPC: c.rpc != nil}, handle)
 }
 
 func (c *call) route() (kind Kind, bucket string, handle func()) {
@@ -163,7 +186,7 @@ func (c *call) route() (kind Kind, bucket string, handle func()) {
 		kind, handle = c.routeFolder(p)
 	case p[1] == "o" && strings.HasPrefix(path, "/upload/"):
 		c.object = c.query.Get("name")
-		kind, handle = Write, c.needing(MayCreate, c.upload)
+		kind, handle = Write, c.needing(MayCreate, c.unlessZonal(c.upload))
 	case p[1] == "o":
 		kind, handle = c.routeObject(p)
 	}
@@ -184,11 +207,11 @@ func (c *call) routeObject(p []string) (Kind, func()) {
 	case len(p) == 3 && method == http.MethodPatch:
 		return Write, c.needing(MayUpdate, c.patch)
 	case len(p) == 4 && p[3] == "compose":
-		return Write, c.needing(MayGet|MayCreate, c.compose)
+		return Write, c.needing(MayGet|MayCreate, c.unlessZonal(c.compose))
 	case len(p) == 6 && p[3] == "moveTo":
 		return Write, c.needing(MayGet|MayCreate|MayDelete, func() { c.copy(p[3]) })
 	case len(p) == 8 && p[5] == p[0] && (p[3] == "rewriteTo" || p[3] == "copyTo"):
-		return Write, c.needing(MayGet|MayCreate, func() { c.copy(p[3]) })
+		return Write, c.needing(MayGet|MayCreate, c.unlessZonal(func() { c.copy(p[3]) }))
 	}
 	return Other, c.unsupported
 }
@@ -205,20 +228,25 @@ func (c *call) listBuckets() {
 }
 
 func (c *call) getBucket() {
-	described := bucketResource{Name: c.bucket.Name, StorageClass: defaultClass, Location: "US"}
-	if !c.bucket.NoSoftDelete {
-		described.SoftDelete.Seconds = 7 * 24 * 60 * 60
-	}
-	respond(c, described)
+	respond(c, bucketResource{Name: c.bucket.Name, StorageClass: defaultClass, Location: "US", SoftDelete: softDeleteResource{c.bucket.softDeleteSeconds()}})
 }
 
-func (c *call) storageLayout() {
-	layout := layoutResource{Bucket: c.bucket.Name, Location: "US", LocationType: "multi-region"}
-	layout.HierarchicalNamespace.Enabled = c.bucket.hierarchical
-	if c.bucket.Zonal {
+func (b *Bucket) softDeleteSeconds() int64 {
+	if b.NoSoftDelete {
+		return 0
+	}
+	return 7 * 24 * 60 * 60
+}
+
+func (c *call) storageLayout() { respond(c, c.bucket.layout()) }
+
+func (b *Bucket) layout() layoutResource {
+	layout := layoutResource{Bucket: b.Name, Location: "US", LocationType: "multi-region"}
+	layout.HierarchicalNamespace.Enabled = b.hierarchical
+	if b.Zonal {
 		layout.Location, layout.LocationType = "US-CENTRAL1", "zone"
 	}
-	respond(c, layout)
+	return layout
 }
 
 func (c *call) unsupported() {
@@ -226,11 +254,17 @@ func (c *call) unsupported() {
 }
 
 func respond[T any](c *call, body T) {
+	if c.rpc != nil {
+		return
+	}
 	c.w.Header().Set("Content-Type", "application/json")
 	_ = json.NewEncoder(c.w).Encode(body)
 }
 
 func (c *call) fail(status int, message string) {
+	if c.rpc != nil {
+		c.rpc.status, c.rpc.message = status, message
+	}
 	var body errorResource
 	body.Error.Code, body.Error.Message = status, message
 	c.w.Header().Set("Content-Type", "application/json")

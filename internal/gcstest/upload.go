@@ -26,12 +26,13 @@ const (
 
 // session is a resumable upload.
 type session struct {
-	attrs attrs
-	query url.Values // of the first request, which holds the preconditions
+	bucket string // for gRPC, whose later requests do not name it
+	attrs  attrs
+	query  url.Values // of the first request, which holds the preconditions
 
 	mu      sync.Mutex // guards the rest; taken before Bucket.mu
 	content Object
-	done    *objectResource
+	done    *Object
 }
 
 // receive returns the content in r, or its first half if the fault breaks the body.
@@ -96,26 +97,39 @@ func (c *call) startSession() {
 	if !decode(c, &s.attrs) {
 		return
 	}
-	id := rand.Text()
-	c.server.mu.Lock()
-	c.server.sessions[id] = s
-	c.server.mu.Unlock()
-	query := url.Values{"upload_id": {id}, "name": {cmp.Or(c.object, s.attrs.Name)}, "userProject": c.query["userProject"]}
+	query := url.Values{"upload_id": {c.server.addSession(s)}, "name": {cmp.Or(c.object, s.attrs.Name)}, "userProject": c.query["userProject"]}
 	c.w.Header().Set("Location", "http://"+c.r.Host+c.r.URL.Path+"?"+query.Encode())
+}
+
+func (s *Server) addSession(added *session) (id string) {
+	id = rand.Text()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.sessions[id] = added
+	return id
+}
+
+// session returns nil for an unknown one.
+func (s *Server) session(id string) *session {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.sessions[id]
+}
+
+func (s *Server) dropSession(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.sessions, id)
 }
 
 func (c *call) continueSession() {
 	id := c.query.Get("upload_id")
-	c.server.mu.Lock()
-	s := c.server.sessions[id]
-	if c.r.Method == http.MethodDelete {
-		delete(c.server.sessions, id)
-	}
-	c.server.mu.Unlock()
+	s := c.server.session(id)
 	switch {
 	case s == nil:
 		c.fail(http.StatusNotFound, "No such upload.")
 	case c.r.Method == http.MethodDelete:
+		c.server.dropSession(id)
 		c.fail(statusCancelled, "The upload was cancelled.")
 	default:
 		c.uploadChunk(s)
@@ -136,28 +150,35 @@ func (c *call) uploadChunk(s *session) {
 		c.fail(http.StatusBadRequest, "Invalid chunk: a gap, or not a multiple of 256 KiB.")
 		return
 	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.done == nil && total == strconv.FormatInt(s.content.Size, 10) {
-		c.query = s.query
-		o := c.create(s.attrs, s.content)
-		if o == nil {
-			return
-		}
-		s.content, s.done = Object{}, new(c.resource(o, nil))
-	}
-	if s.done != nil {
-		respond(c, s.done)
+	size, err := strconv.ParseInt(total, 10, 64)
+	stored, done, ok := c.settle(s, size, err == nil)
+	if !ok {
 		return
 	}
-	if s.content.Size > 0 {
-		c.w.Header().Set("Range", fmt.Sprintf("bytes=0-%d", s.content.Size-1))
+	if done != nil {
+		c.respondObject(done)
+		return
+	}
+	if stored > 0 {
+		c.w.Header().Set("Range", fmt.Sprintf("bytes=0-%d", stored-1))
 	}
 	if c.r.Header.Get("X-Guploader-No-308") == "yes" {
 		c.w.Header().Set("X-Http-Status-Code-Override", "308")
 	} else {
 		c.w.WriteHeader(http.StatusPermanentRedirect)
 	}
+}
+
+// settle commits a session that has reached its final size, and returns what it holds, unless it has replied with an error.
+func (c *call) settle(s *session, size int64, final bool) (stored int64, done *Object, ok bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.done == nil && final && size == s.content.Size {
+		c.query = s.query
+		s.done = c.create(s.attrs, s.content)
+		return 0, s.done, s.done != nil
+	}
+	return s.content.Size, s.done, true
 }
 
 // store ignores the bytes that the session already has, and refuses a gap.

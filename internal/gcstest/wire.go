@@ -24,6 +24,7 @@ const (
 type Request struct {
 	Kind                         Kind
 	Method, Bucket, Object, Path string
+	GRPC                         bool // Method and Path are then those of the like request over HTTP
 }
 
 // Fault is what goes wrong with one request.
@@ -60,6 +61,7 @@ type Stats struct {
 	Stats, Lists, Reads, Writes, Others int
 	Downloaded, Uploaded                int64
 	PeakReads                           int // most downloads in flight at once
+	ReadStreams                         int // bidirectional ones that were opened
 }
 
 // Requests is the total of all kinds.

@@ -19,6 +19,7 @@ const (
 	CreateObjectChunkWriter // the start of a resumable upload
 	FlushPendingWrites      // a piece of one
 	FinalizeUpload          // its last piece
+	CreateAppendableObjectWriter
 	ComposeObjects
 	UpdateObject
 	MoveObject
@@ -33,24 +34,25 @@ const (
 )
 
 var methodLabels = [...]string{
-	StatObject:              "StatObject",
-	ListObjects:             "ListObjects",
-	NewReader:               "NewReader",
-	CreateObject:            "CreateObject",
-	CreateObjectChunkWriter: "CreateObjectChunkWriter",
-	FlushPendingWrites:      "FlushPendingWrites",
-	FinalizeUpload:          "FinalizeUpload",
-	ComposeObjects:          "ComposeObjects",
-	UpdateObject:            "UpdateObject",
-	MoveObject:              "MoveObject",
-	DeleteObject:            "DeleteObject",
-	GetFolder:               "GetFolder",
-	CreateFolder:            "CreateFolder",
-	DeleteFolder:            "DeleteFolder",
-	RenameFolder:            "RenameFolder",
-	GetStorageLayout:        "GetStorageLayout",
-	CancelUpload:            "CancelUpload",
-	GetBucket:               "GetBucket",
+	StatObject:                   "StatObject",
+	ListObjects:                  "ListObjects",
+	NewReader:                    "NewReader",
+	CreateObject:                 "CreateObject",
+	CreateObjectChunkWriter:      "CreateObjectChunkWriter",
+	FlushPendingWrites:           "FlushPendingWrites",
+	FinalizeUpload:               "FinalizeUpload",
+	CreateAppendableObjectWriter: "CreateAppendableObjectWriter",
+	ComposeObjects:               "ComposeObjects",
+	UpdateObject:                 "UpdateObject",
+	MoveObject:                   "MoveObject",
+	DeleteObject:                 "DeleteObject",
+	GetFolder:                    "GetFolder",
+	CreateFolder:                 "CreateFolder",
+	DeleteFolder:                 "DeleteFolder",
+	RenameFolder:                 "RenameFolder",
+	GetStorageLayout:             "GetStorageLayout",
+	CancelUpload:                 "CancelUpload",
+	GetBucket:                    "GetBucket",
 }
 
 func (m Method) String() string { return methodLabels[m] }

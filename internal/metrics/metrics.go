@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"go.opentelemetry.io/otel/trace"
 )
 
 // The histogram bounds are gcsfuse's.
@@ -25,6 +26,9 @@ var (
 
 // Set is the metrics of one mount. It is safe for concurrent use.
 type Set struct {
+	// Tracer, unless nil, gives each call a span. It is set before the first.
+	Tracer trace.Tracer
+
 	registry *prometheus.Registry
 	fs       fsMetrics
 	cache    cacheMetrics
@@ -68,6 +72,9 @@ func (s *Set) SetHealth(check func() error) {
 	defer s.mu.Unlock()
 	s.health = check
 }
+
+// Gatherer returns the metrics for another exporter.
+func (s *Set) Gatherer() prometheus.Gatherer { return s.registry }
 
 // Handler serves /metrics and /healthz.
 func (s *Set) Handler() http.Handler {

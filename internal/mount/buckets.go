@@ -10,6 +10,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/googleapis/gax-go/v2"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/limit"
@@ -45,13 +47,17 @@ func (m *Mount) connect(ctx context.Context) error {
 	c, auth, conn, r := &m.connection, &m.cfg.Auth, &m.cfg.Connection, &m.cfg.Retry
 	c.once.Do(func() {
 		c.client, c.err = gcs.NewClient(context.WithoutCancel(ctx), gcs.Options{
-			Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: strings.TrimSpace("cistern/" + m.opts.Version + " " + conn.AppName),
+			Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: m.userAgent(), ManagedFolders: m.cfg.FileSystem.ManagedFolders,
 			Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
-			LocalAddress: conn.LocalAddress, HTTP2: conn.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), m.limits.sockets),
+			LocalAddress: conn.LocalAddress, HTTP2: conn.Protocol == config.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), m.limits.sockets),
 			MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
+			GRPC: conn.Protocol == config.GRPC, DirectPathOnly: conn.DirectPathOnly, GRPCConns: conn.GRPCConns, GRPCMetrics: m.exporters.GRPCMetrics,
 		})
 		if c.err == nil {
 			m.onClose(c.client.Close)
+		}
+		if c.err == nil && conn.Protocol == config.GRPC && !c.client.UsesGRPC() {
+			m.opts.Log.Warn("client-protocol is grpc, which the endpoint turns away; using http1")
 		}
 		c.limiter, c.policy = limit.New(conn.OpsPerSec, conn.BytesPerSec), retry.Policy{
 			Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
@@ -63,6 +69,14 @@ func (m *Mount) connect(ctx context.Context) error {
 		}
 	})
 	return c.err
+}
+
+func (m *Mount) userAgent() string {
+	agent := strings.TrimSpace("cistern/" + m.opts.Version + " " + m.cfg.Connection.AppName)
+	if m.cfg.MountID != "" {
+		agent += " (mount-id:" + m.cfg.MountID + ")"
+	}
+	return agent
 }
 
 // metered and impatient follow connect.
@@ -107,12 +121,27 @@ func (m *Mount) openBucket(ctx context.Context, name, dir string) (*upload.Remot
 	if err != nil {
 		return nil, withAdvice(err)
 	}
-	if layout.Zonal {
-		return nil, fmt.Errorf("%q is a zonal bucket, which needs gRPC; Cistern mounts regional and multi-region buckets", name)
-	}
 	remote := m.patient(name, metered)
-	remote.Hierarchical = layout.Hierarchical && m.cfg.FileSystem.HNS
+	remote.Hierarchical, remote.Zonal = layout.Hierarchical && m.cfg.FileSystem.HNS, layout.Zonal
 	return remote, nil
+}
+
+// awaitBucket is openBucket for a bucket, or a right to it, that may be made after the mount starts.
+func (m *Mount) awaitBucket(ctx context.Context, name string) (*upload.Remote, error) {
+	r := &m.cfg.Retry
+	pause := gax.Backoff{Initial: min(time.Second, r.MaxSleep), Max: r.MaxSleep, Multiplier: r.Multiplier}
+	for attempt := 1; ; attempt++ {
+		remote, err := m.openBucket(ctx, name, m.root)
+		passing := errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, bucket.ErrUnavailable)
+		if !passing || attempt == r.MaxAttempts {
+			return remote, err
+		}
+		m.opts.Log.Warn("the bucket cannot be mounted yet", "bucket", name, "error", err)
+		stopped := gax.Sleep(m.ctx, pause.Pause())
+		if stopped != nil {
+			return nil, err
+		}
+	}
 }
 
 // reopenBucket is openBucket for one that has answered an earlier server.
@@ -121,9 +150,9 @@ func (m *Mount) reopenBucket(ctx context.Context, earlier *volume.Saved) (*uploa
 	if err != nil {
 		return nil, err
 	}
-	handle := m.connection.client.KnownBucket(earlier.Name, bucket.Layout{Hierarchical: earlier.Hierarchical})
+	handle := m.connection.client.KnownBucket(earlier.Name, bucket.Layout{Hierarchical: earlier.Hierarchical, Zonal: earlier.Zonal})
 	remote := m.patient(earlier.Name, meter.Wrap(handle, m.metrics, m.opts.Log))
-	remote.Hierarchical = earlier.Hierarchical
+	remote.Hierarchical, remote.Zonal = earlier.Hierarchical, earlier.Zonal
 	return remote, nil
 }
 
@@ -145,6 +174,8 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 		v.Remote, err = m.snapshotView(ctx, earlier)
 	case earlier != nil:
 		v.Remote, err = m.reopenBucket(ctx, earlier)
+	case m.cfg.Retry.AtMount && m.bucket != "":
+		v.Remote, err = m.awaitBucket(ctx, name)
 	default:
 		v.Remote, err = m.openBucket(ctx, name, m.root)
 	}
@@ -200,5 +231,14 @@ func (m *Mount) sweep(remote *upload.Remote) {
 		if err != nil {
 			m.opts.Log.Debug("temporary objects were not swept", "bucket", remote.Name, "error", err)
 		}
+	}
+}
+
+func (m *Mount) tidyBuckets() {
+	if m.ns == nil {
+		return
+	}
+	for _, v := range m.ns.Attached() {
+		v.Remote.Tidy()
 	}
 }

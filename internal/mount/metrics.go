@@ -10,16 +10,30 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/telemetry"
 )
 
 const portPoll = 50 * time.Millisecond
 
+func (m *Mount) startExports(ctx context.Context) error {
+	auth := &m.cfg.Auth
+	m.exporters = *telemetry.Start(ctx, telemetry.Options{
+		Export: telemetry.Export(m.cfg.Export), Version: m.opts.Version, MountID: m.cfg.MountID, Metrics: m.metrics.Gatherer(), Log: m.opts.Log,
+		KeyFile: auth.KeyFile, NoMetadataServer: auth.Anonymous || m.cfg.Offline || m.cfg.Connection.Endpoint != "",
+	})
+	m.opts.Log, m.metrics.Tracer = m.exporters.Log, m.exporters.Tracer
+	m.onClose(m.exporters.Close)
+	return nil
+}
+
 func (m *Mount) serveMetrics(ctx context.Context) error {
+	if m.cfg.Metrics.Port != 0 || m.cfg.Export.MetricsInterval > 0 {
+		m.registerMetrics()
+		m.registerWaits()
+	}
 	if m.cfg.Metrics.Port == 0 {
 		return nil
 	}
-	m.registerMetrics()
-	m.registerWaits()
 	m.metrics.SetHealth(m.healthCheck)
 	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
 	m.onClose(func() { _ = server.Close() })

@@ -28,6 +28,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/snapshot"
 	"github.com/cistern-fs/cistern/internal/supervisor"
+	"github.com/cistern-fs/cistern/internal/telemetry"
 	"github.com/cistern-fs/cistern/internal/upload"
 	"github.com/cistern-fs/cistern/internal/waits"
 )
@@ -79,6 +80,7 @@ type Mount struct {
 	began        time.Time
 	point        fusefs.MountPoint
 	metrics      *metrics.Set
+	exporters    telemetry.Exporters
 	disk         *diskcache.Cache // nil without a file cache
 	store        *content.Store
 	index        *index.Cache
@@ -112,7 +114,7 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 		}
 	}()
 	steps := []func(context.Context) error{
-		m.prepareMountPoint, m.openSnapshot, m.openPrefetchList, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce,
+		m.prepareMountPoint, m.startExports, m.openSnapshot, m.openPrefetchList, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce,
 	}
 	for _, step := range steps {
 		err = step(ctx)
@@ -122,9 +124,9 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 	}
 	m.phase.Store(int32(serving))
 	if m.inherited() == nil {
-		opts.Log.Info("mounted", "bucket", m.bucket, "dir", m.point.String(), "version", opts.Version)
+		m.opts.Log.Info("mounted", "bucket", m.bucket, "dir", m.point.String(), "version", opts.Version)
 	} else {
-		opts.Log.Warn("took the mount over", "dir", m.point.String(), "cause", opts.Supervisor.History.Cause, "version", opts.Version)
+		m.opts.Log.Warn("took the mount over", "dir", m.point.String(), "cause", opts.Supervisor.History.Cause, "version", opts.Version)
 	}
 	return m, nil
 }
@@ -212,7 +214,8 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	cfg, fs := m.cfg, &m.cfg.FileSystem
 	m.spooler = upload.New(upload.Options{
 		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles),
-		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
+		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, TakeOver: cfg.Write.RapidAppends, Finalize: cfg.Write.Finalize,
+		Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	})
 	err := m.prepareSpool()
 	if err != nil {
@@ -224,6 +227,7 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
+	m.onClose(m.tidyBuckets)
 	m.onClose(m.spooler.Close)
 	journal, err := m.openJournal()
 	if err != nil {
@@ -233,7 +237,7 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 		Bucket: m.bucket, Attach: m.attach, Index: m.index, Spooler: m.spooler, Journal: journal,
 		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, NodeBytes: m.limits.nodes,
 		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
-		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, Log: m.opts.Log,
+		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, CreateEmpty: cfg.Write.CreateEmpty, Log: m.opts.Log,
 	})
 	return err
 }

@@ -34,7 +34,7 @@ type openedBucket struct {
 func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
 	return &Storage{
 		mount:   &Mount{opts: Options{Config: cfg, Version: version, Log: log}, cfg: cfg, root: cfg.FileSystem.OnlyDir, metrics: metrics.New(), limits: chooseLimits(cfg)},
-		spooler: upload.New(upload.Options{TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, Parallel: cfg.Write.ParallelUploads, Log: log, Now: time.Now}),
+		spooler: upload.New(upload.Options{TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, Parallel: cfg.Write.ParallelUploads, TakeOver: cfg.Write.RapidAppends, Log: log, Now: time.Now}),
 		opened:  map[string]openedBucket{},
 	}
 }
@@ -42,6 +42,11 @@ func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
 // Close gives the removal of temporary objects a moment, and ends the connection.
 func (s *Storage) Close() {
 	s.spooler.Close()
+	for _, opened := range s.opened {
+		if opened.err == nil {
+			opened.remote.Tidy()
+		}
+	}
 	s.mount.runClosers()
 }
 
@@ -76,6 +81,15 @@ func (s *Storage) Upload(ctx context.Context, to config.ObjectURL, data io.Reade
 	remote, err := s.mount.remote(ctx, to.Bucket)
 	if err != nil {
 		return err
+	}
+	refusal := remote.Replace(ctx, to.Name, data, size)
+	if !errors.Is(refusal, bucket.ErrInvalid) {
+		return refusal
+	}
+	// Only now, since a role that may only create cannot ask for the layout.
+	remote, err = s.Bucket(ctx, to.Bucket, "")
+	if err != nil || !remote.Zonal {
+		return refusal
 	}
 	return remote.Replace(ctx, to.Name, data, size)
 }

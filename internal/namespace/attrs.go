@@ -109,6 +109,7 @@ func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.Vi
 	p.Source = bucket.Source{Name: v.Path, Generation: v.Generation}
 	patched, err := v.Volume.Remote.Patch(ctx, p)
 	if err == nil {
+		patched.Version = v.Becomes(patched.Version)
 		ns.Nodes.Stored(n, ns.opts.Index.StatOf(patched))
 	}
 	return err

@@ -69,6 +69,14 @@ func inBothLayouts(t *testing.T, test func(w *world)) {
 	})
 }
 
+func inZonalWorld(t *testing.T, name string, test func(w *world)) {
+	t.Helper()
+	inSubWorld(t, name, func(w *world) {
+		w.bucket.Hierarchical, w.bucket.Zonal = true, true
+		test(w)
+	})
+}
+
 // settings are what a test may choose of a mount.
 type settings struct {
 	Options
@@ -124,7 +132,7 @@ func (m *mount) startServer() {
 	m.Cleanup(store.Close)
 	opts.Log, opts.Index = log, index.New(m.settings.caches)
 	m.Cleanup(opts.Index.Close)
-	opts.Spooler = upload.New(upload.Options{TempDir: m.tempDir, MaxBytes: math.MaxInt64, MaxFiles: 64, Streaming: true, Log: log, Now: time.Now})
+	opts.Spooler = upload.New(upload.Options{TempDir: m.tempDir, MaxBytes: math.MaxInt64, MaxFiles: 64, Streaming: true, TakeOver: true, Log: log, Now: time.Now})
 	m.Cleanup(opts.Spooler.Close)
 	opts.Attach = func(ctx context.Context, name string, earlier *volume.Saved) (_ *volume.Volume, err error) {
 		if !strings.HasPrefix(name, "data") {
@@ -137,7 +145,7 @@ func (m *mount) startServer() {
 			return nil, err
 		}
 		source := store.Source("", name, m.settings.wrap(m.bucket))
-		m.remote = &upload.Remote{Bucket: source, Name: name, TempDir: format.TempDir, Hierarchical: m.bucket.Hierarchical, Log: log}
+		m.remote = &upload.Remote{Bucket: source, Name: name, TempDir: format.TempDir, Hierarchical: m.bucket.Hierarchical, Zonal: m.bucket.Zonal, Log: log}
 		v := &volume.Volume{Source: source, Remote: m.remote, Tree: opts.Index.Tree(source, index.TreeOptions{Hierarchical: m.bucket.Hierarchical, Hidden: format.TempDir})}
 		v.Watcher = prefetch.NewWatcher(m.Context(), v.Scope(), prefetch.Options{Bucket: name})
 		return v, nil

@@ -79,7 +79,7 @@ func (ns *Namespace) lookUp(ctx context.Context, parent *nodes.Node, name string
 
 // followIfOpen keeps a name with its open file across another client's append, so that tail -F sees one file.
 func (ns *Namespace) followIfOpen(ctx context.Context, n *nodes.Node, found index.Entry) {
-	if n != nil && !n.IsDir() && ns.Files.IsOpen(n) && ns.Nodes.View(n).Generation != found.Generation {
+	if n != nil && !n.IsDir() && ns.Files.IsOpen(n) && !ns.Nodes.View(n).Covers(found.Version) {
 		_, _ = ns.Reader.Follow(ctx, n, found) // failing that, the name gets a new node
 	}
 }

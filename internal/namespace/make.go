@@ -29,7 +29,28 @@ func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner forma
 		return nodes.Info{}, err
 	}
 	f.Metadata = ns.ownerMetadata(owner)
-	return ns.Files.Create(f), nil
+	info := ns.Files.Create(f)
+	if ns.opts.CreateEmpty {
+		err = ns.storeEmpty(ns.Nodes.Get(info.ID), f)
+	}
+	return info, err
+}
+
+// storeEmpty commits a file that has just been created, or takes its creation back.
+func (ns *Namespace) storeEmpty(n *nodes.Node, f openfile.NewFile) error {
+	err := ns.Files.Sync(n)
+	if err == nil {
+		return nil
+	}
+	_ = ns.Files.Release(f.Handle)
+	ns.Forget(n, 1)
+	switch {
+	case !errors.Is(err, bucket.ErrPrecondition):
+		return err
+	case f.Exclusive:
+		return bucket.ErrExists
+	}
+	return nodes.ErrStale
 }
 
 // checkFree asks the bucket about a name that a cache says is absent.

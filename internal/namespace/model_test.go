@@ -71,6 +71,9 @@ func runModel(w *world, seed uint64) {
 	random := s.random("settings")
 	s.faultRate, m.harsh = pick(random, 0, 0.03, 0.1), random.IntN(3) == 0
 	w.bucket.Hierarchical, w.bucket.ManagedKey, w.bucket.PageSize = random.IntN(3) == 0, random.IntN(4) == 0, pick(random, 2, 0)
+	if seed%4 == 1 {
+		w.bucket.Hierarchical, w.bucket.Zonal = true, true
+	}
 	life, checkAtOpen := pick(random, 0, 50*time.Millisecond, ttl), random.IntN(4) == 0
 	choose := func(s *settings) {
 		s.caches.TTL, s.caches.NegativeTTL, s.CheckAtOpen, s.supervised = life, life, checkAtOpen, seed%3 == 0
@@ -82,8 +85,8 @@ func runModel(w *world, seed uint64) {
 	m.here, m.there = w.mount(choose), w.mount(choose)
 	defer func() {
 		if w.Failed() {
-			w.Logf("%s\nfaults %v, harsh %v, yard shared %v, hierarchical %v, managed key %v, TTL %v, check at open %v\nto run it again: go test ./internal/namespace -run TestModel -model.seed=%d -count=20",
-				s.history(), s.faultRate, m.harsh, m.yardShared, w.bucket.Hierarchical, w.bucket.ManagedKey, life, checkAtOpen, seed)
+			w.Logf("%s\nfaults %v, harsh %v, yard shared %v, hierarchical %v, zonal %v, managed key %v, TTL %v, check at open %v\nto run it again: go test ./internal/namespace -run TestModel -model.seed=%d -count=20",
+				s.history(), s.faultRate, m.harsh, m.yardShared, w.bucket.Hierarchical, w.bucket.Zonal, w.bucket.ManagedKey, life, checkAtOpen, seed)
 		}
 	}()
 	for _, name := range []string{"pub/hot", "pub/shared"} {

@@ -59,6 +59,7 @@ type Options struct {
 	ReadOnly          bool
 	CheckAtOpen       bool
 	StandardSymlinks  bool
+	CreateEmpty       bool // a new file is stored at once
 	// NoKernelEntries says that the kernel looks every name up, even one that it has just been told.
 	NoKernelEntries bool
 	Hidden          dirops.Hidden
@@ -247,3 +248,6 @@ func (ns *Namespace) failed(err error, names ...nodes.Change) error {
 func oneName(parent *nodes.Node, name string) nodes.Change {
 	return nodes.ChangeIn(parent, name, nodes.OneName)
 }
+
+// Attached returns the volumes so far, by the names of their buckets.
+func (ns *Namespace) Attached() map[string]*volume.Volume { return ns.volumes.Attached() }

@@ -7,6 +7,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
+	"github.com/cistern-fs/cistern/internal/upload"
 )
 
 // Unlink gives nodes.ErrStale if another client has replaced the object, so that the kernel tries again.
@@ -34,7 +35,7 @@ func (ns *Namespace) Unlink(ctx context.Context, parent *nodes.Node, name string
 	if !v.Attached {
 		return nodes.ErrStale
 	}
-	removal := ns.Files.PrepareRemoval(changing, n)
+	removal := ns.Files.PrepareRemoval(changing, n, (*upload.Remote).SetAside)
 	err = deleteObject(changing, &v)
 	if err != nil {
 		removal.Cancel()

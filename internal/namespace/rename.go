@@ -10,6 +10,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/openfile"
+	"github.com/cistern-fs/cistern/internal/upload"
 )
 
 // renaming is one rename.
@@ -117,7 +118,7 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 	var replacedGeneration int64
 	if r.target != nil {
 		replacedGeneration = r.Nodes.View(r.target).Generation
-		replaced = r.Files.PrepareRemoval(ctx, r.target)
+		replaced = r.Files.PrepareRemoval(ctx, r.target, (*upload.Remote).Duplicate)
 	}
 	var moved *bucket.Object
 	if r.Files.NeverStored(r.node) {

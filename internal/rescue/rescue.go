@@ -38,6 +38,8 @@ type Record struct {
 	Bucket     string `json:"bucket"`
 	Object     string `json:"object"`
 	Generation int64  `json:"generation"` // that the file was to replace; 0 if it was new
+	// UnfinalizedSize is the size that Generation had, if it could still grow.
+	UnfinalizedSize *int64 `json:"unfinalized_size,omitempty"`
 	// Offset is where the content starts. The file is a hole before it.
 	Offset int64 `json:"offset"`
 	// StartLost means that some bytes before Offset were only in an upload that was never finished.

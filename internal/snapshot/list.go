@@ -46,7 +46,7 @@ func addChecksums(ctx context.Context, b bucket.Bucket, objects []bucket.Object)
 	stats.SetLimit(statsAtOnce)
 	for i := range objects {
 		o := &objects[i]
-		if o.HasCRC32C || o.Size == 0 {
+		if o.HasCRC32C || o.Size == 0 && !o.Unfinalized {
 			continue
 		}
 		stats.Go(func() error {

@@ -37,6 +37,8 @@ func (a *attributes) edit(p bucket.Patch) {
 	a.removed = append(a.removed, p.Remove...)
 }
 
+func (a *attributes) edited() bool { return len(a.set)+len(a.removed) > 0 }
+
 func (a *attributes) metadata() map[string]string {
 	metadata := map[string]string{}
 	maps.Copy(metadata, a.stored.Metadata)
@@ -56,6 +58,7 @@ func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[str
 	}
 	defer w.leave()
 	if !w.Dirty() {
+		w.tail.mtimeUnsaved = false // the caller's own patch holds a time
 		return nil, nil
 	}
 	if _, setsTime := p.Set[format.KeyMtime]; setsTime {
@@ -115,6 +118,7 @@ func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want 
 			"bucket", w.remote.Name, "object", o.Name, "error", err)
 		return o
 	}
+	patched.Version = o.Becomes(patched.Version)
 	return patched
 }
 

@@ -74,6 +74,11 @@ func (c *commit) perform(publish Publish) error {
 	}
 	publish(o, true)
 	c.neverStored.Store(false)
+	c.tail.written = true
+	if c.tail.of.Generation != o.Generation {
+		c.tail.drop()
+		c.tail.mtimeUnsaved = false
+	}
 	c.apply(committed)
 	if c.spool != nil {
 		c.spool.dropRescued()
@@ -225,6 +230,10 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		if err == nil && live.Generation == to.Generation {
 			c.attrs.observe(live)
 		}
+		// The precondition does not see another client's append. An appender does, and knows its own.
+		if err == nil && live.Unfinalized && c.appendAt == 0 && !to.Covers(live.Version) {
+			return nil, fmt.Errorf("%q: %w", to.Name, bucket.ErrPrecondition)
+		}
 	}
 	for range maxEdits {
 		target := c.target(to)
@@ -269,5 +278,10 @@ func (w *Writer) MayHaveWritten(ctx context.Context, live *bucket.Object) bool {
 		return false
 	}
 	defer w.leave()
-	return w.unconfirmed != nil && w.unconfirmed.Landed(live)
+	earlier := w.unconfirmed
+	if earlier == nil {
+		return false
+	}
+	appended := w.tail.of.Generation == live.Generation && live.Size <= earlier.Result.Size
+	return appended || earlier.Landed(live)
 }

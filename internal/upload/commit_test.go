@@ -366,7 +366,7 @@ func TestSweepRemovesOnlyAbandonedTemporaryObjects(t *testing.T) {
 		w.bucket.PageSize = 1
 		o, err := w.remote.PutText(w.Context(), "f", "text", nil, time.Now())
 		w.ok(err)
-		own, err := w.remote.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version})
+		own, err := w.remote.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil)
 		w.ok(err)
 		abandoned, recent, foreign := format.TempDir+"0123456789abcdef", format.TempDir+"fedcba9876543210", format.TempDir+"notes"
 		w.bucket.Store(abandoned, nil)

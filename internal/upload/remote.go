@@ -23,6 +23,7 @@ const (
 	tempRequests = 32
 	// abandonedAfter is the age at which a temporary object is taken for a dead mount's.
 	abandonedAfter = 24 * time.Hour
+	tidyAfter      = 5 * time.Second
 )
 
 var tempSuffix = regexp.MustCompile(`^[0-9a-f]{16}$`)
@@ -33,6 +34,7 @@ type Remote struct {
 	Name         string
 	TempDir      string // ends in a slash
 	Hierarchical bool
+	Zonal        bool
 	Log          *slog.Logger
 
 	askTerms  sync.Once
@@ -40,6 +42,7 @@ type Remote struct {
 
 	mu    sync.Mutex
 	temps map[string]int64 // their generations
+	tidy  *time.Timer      // removes the folder that moved temporary objects have left
 }
 
 func (r *Remote) tempName() string {
@@ -57,11 +60,55 @@ func (r *Remote) noteTemp(s bucket.Source) {
 	r.temps[s.Name] = s.Generation
 }
 
+// tempMoved follows the move of a temporary object to its own name.
+func (r *Remote) tempMoved(name string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	delete(r.temps, name)
+	if r.tidy == nil {
+		r.tidy = time.AfterFunc(tidyAfter, r.Tidy)
+	} else {
+		r.tidy.Reset(tidyAfter)
+	}
+}
+
+// Tidy removes the folder of temporary objects, if this mount has left it empty.
+func (r *Remote) Tidy() {
+	r.mu.Lock()
+	tidy := r.tidy
+	r.tidy = nil
+	r.mu.Unlock()
+	if tidy == nil {
+		return
+	}
+	tidy.Stop()
+	ctx, cancel := context.WithTimeout(context.Background(), cleanUpPatience)
+	defer cancel()
+	_ = r.DeleteFolder(ctx, r.TempDir)
+}
+
+func stamped(name string, now time.Time) bucket.Target {
+	return bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(now))}}}
+}
+
+// store writes a whole object that nobody will add to.
+func (r *Remote) store(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
+	var s sender = &direct{remote: r, data: data}
+	if r.Zonal {
+		s = r.newStaged(t, data, bucket.Finalize)
+	}
+	o, err := s.finish(ctx, t, c)
+	cleaning, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpPatience)
+	defer cancel()
+	s.discard(cleaning)
+	return o, err
+}
+
 // PutText creates a small object. The time in its metadata tells it from another client's like one.
 func (r *Remote) PutText(ctx context.Context, name, body string, metadata map[string]string, now time.Time) (*bucket.Object, error) {
-	target := bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(now))}}}
+	target := stamped(name, now)
 	maps.Copy(target.Metadata, metadata)
-	return r.Put(ctx, target, strings.NewReader(body), bucket.Content{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body))})
+	return r.store(ctx, target, strings.NewReader(body), bucket.Content{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body))})
 }
 
 // Replace stores size bytes under a name, in place of the object that has it now.
@@ -71,7 +118,7 @@ func (r *Remote) Replace(ctx context.Context, name string, data io.ReaderAt, siz
 	if err != nil {
 		return err
 	}
-	target := bucket.Target{Name: name, Attrs: bucket.Attrs{Metadata: map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(time.Now()))}}}
+	target := stamped(name, time.Now())
 	live, err := r.Stat(ctx, name)
 	if err == nil {
 		target.IfGeneration = live.Generation
@@ -79,22 +126,8 @@ func (r *Remote) Replace(ctx context.Context, name string, data io.ReaderAt, siz
 	if bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission) != nil { // a role may only create
 		return err
 	}
-	s := &direct{remote: r, data: data}
-	defer s.discard(context.WithoutCancel(ctx))
-	_, err = s.finish(ctx, target, bucket.Content{Size: size, CRC32C: whole.sum})
+	_, err = r.store(ctx, target, data, bucket.Content{Size: size, CRC32C: whole.sum})
 	return err
-}
-
-// Duplicate copies an object whose checksum is known, within the service, to a temporary one.
-func (r *Remote) Duplicate(ctx context.Context, s Stored) (*bucket.Object, error) {
-	name := r.tempName()
-	sources := []bucket.Source{{Name: s.Name, Generation: s.Generation}}
-	o, err := r.Compose(ctx, bucket.Target{Name: name}, sources, s.Content())
-	if err != nil {
-		return nil, err
-	}
-	r.noteTemp(bucket.Source{Name: name, Generation: o.Generation})
-	return o, nil
 }
 
 // RemoveTemps leaves what it cannot remove to a later Sweep.

@@ -31,6 +31,9 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 	record := rescue.Record{
 		Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation, Time: w.spooler.opts.Now().UTC(), Reason: reason.Error(),
 	}
+	if to.Unfinalized {
+		record.UnfinalizedSize = &to.Size
+	}
 	path, offset, err := w.keepSpool(disk.spool, record)
 	switch {
 	case err != nil:

@@ -90,7 +90,9 @@ func (r *resend) run() (written bool, err error) {
 	if err != nil && !mayOnlyCreate {
 		return false, err
 	}
-	if r.kept.Offset > 0 && !r.redirected() && live.Generation != toReplace {
+	size := r.kept.UnfinalizedSize
+	changed := live.Generation != toReplace || !r.redirected() && size != nil && live.Size != *size
+	if changed && !r.redirected() && r.kept.Offset > 0 || live.Unfinalized && r.kept.Offset == 0 {
 		// The mount's commit may have landed after all.
 		landed, err := r.endsIn(remote, live)
 		if landed || err != nil {
@@ -109,7 +111,7 @@ func (r *resend) run() (written bool, err error) {
 	if err != nil || live.Holds(content) {
 		return false, err
 	}
-	if live.Generation != toReplace && !r.Overwrite {
+	if changed && !r.Overwrite {
 		return false, r.conflict(live, toReplace)
 	}
 	_, err = c.store(nil)
@@ -135,6 +137,8 @@ func (r *resend) conflict(live *bucket.Object, toReplace int64) error {
 	switch {
 	case live.Generation == 0:
 		what = "has been removed since the file was opened"
+	case live.Generation == toReplace:
+		what = "has been added to since the file was opened"
 	case toReplace == 0:
 		what = "exists, with other content"
 	}

@@ -18,7 +18,7 @@ const parallelFrom = 32 << 20
 
 var errComposing = errors.New("making the object from parts")
 
-// sender carries spooled bytes to an object, which changes only in finish.
+// sender carries spooled bytes to an object, which changes only in finish. Those for zonal buckets have files of their own.
 type sender interface {
 	// send returns once the service holds every byte before end.
 	send(ctx context.Context, end int64) error
@@ -33,6 +33,12 @@ type sender interface {
 
 // newSender chooses how to send a file of at least size bytes. It requires the writer's lock.
 func (w *Writer) newSender(to Stored, size int64) sender {
+	switch {
+	case w.remote.Zonal && w.appendAt > 0:
+		return extension{w, to}
+	case w.remote.Zonal:
+		return w.remote.newStaged(w.target(to), w.spool, bucket.Leave)
+	}
 	streams := 1
 	if size >= parallelFrom {
 		streams = w.streams()

@@ -2,7 +2,8 @@
 //
 // Every byte written goes to a spool file. A sequential run is also sent from there while the
 // program still writes, but the object changes only in Commit, in one step, under a generation
-// precondition and a checksum. Content that the bucket refuses is kept on disk.
+// precondition and a checksum. Only an append to an unfinalized object shows in parts. Content that the
+// bucket refuses is kept on disk.
 //
 // Locks, in order: Writer.lock, which is held across requests; Writer.moving, which a rename holds
 // across its own; then spool.mu or Remote.mu, which are held across none. A Writer calls its File
@@ -51,8 +52,10 @@ type Options struct {
 	MaxFiles  int64
 	Streaming bool
 	Parallel  int // streams of a composite upload; below 2, large files go in one, unless it is ParallelIfFree
-	Log       *slog.Logger
-	Now       func() time.Time
+	// In a zonal bucket, TakeOver lets a commit add to an unfinalized object, and Finalize is for Settle.
+	TakeOver, Finalize bool
+	Log                *slog.Logger
+	Now                func() time.Time
 	// Fail, if set, is asked before each change to the disk, and its error replaces that call.
 	Fail func(call string) error
 }

@@ -113,7 +113,7 @@ func (w *Writer) streamThreshold() int64 {
 }
 
 func (w *Writer) startStream() {
-	if !w.spooler.opts.Streaming || w.run.rewritten {
+	if !w.spooler.opts.Streaming || w.run.rewritten || w.remote.Zonal && w.appendAt > 0 {
 		return
 	}
 	to := w.file.Stored()

@@ -57,6 +57,7 @@ type Writer struct {
 	run                   run
 	stream                *stream
 	origin                *origin // or nil
+	tail                  tail
 
 	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
 	composeRefused bool
@@ -72,7 +73,7 @@ type onDisk struct {
 
 // Edit returns a Writer that starts from the object o, whose file has mtime.
 func (s *Spooler) Edit(remote *Remote, file File, o *bucket.Object, mtime int64) *Writer {
-	w := &Writer{spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1), spooledFrom: o.Size}
+	w := &Writer{spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1), spooledFrom: o.Size, composeRefused: remote.Zonal}
 	w.attrs.observe(o)
 	w.size.Store(o.Size)
 	w.mtime.Store(mtime)
@@ -93,7 +94,7 @@ func (s *Spooler) Create(remote *Remote, file File, metadata map[string]string, 
 
 // appendOffset returns how much of a stored object a commit would add to instead of sending it again.
 func (w *Writer) appendOffset(v bucket.Version) int64 {
-	if v.Size >= minAppend && v.HasCRC32C && !w.composeRefused {
+	if v.Unfinalized && w.spooler.opts.TakeOver || v.Size >= minAppend && v.HasCRC32C && !w.composeRefused {
 		return v.Size
 	}
 	return 0
@@ -296,6 +297,7 @@ func (w *Writer) failOnDisk(err error) error {
 // end enters the state failed or closed.
 func (w *Writer) end(how event, reason error) {
 	w.abortStream()
+	w.tail.drop()
 	w.apply(how)
 	if w.spool != nil {
 		_ = w.spool.detach().Close()

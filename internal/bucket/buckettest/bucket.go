@@ -24,6 +24,7 @@ const (
 // Bucket holds the live generation of each object. Set its fields before it is used.
 type Bucket struct {
 	Hierarchical bool
+	Zonal        bool // objects are written by Append alone
 	SoftDelete   bool // it shows in Terms, and changes nothing else
 	// PageSize caps a page of a listing; 0 is bucket.MaxPage.
 	PageSize int
@@ -45,7 +46,8 @@ var _ bucket.Bucket = (*Bucket)(nil)
 // stored is never changed once it is in the bucket, so it may be read without the mutex.
 type stored struct {
 	bucket.Object
-	data []byte
+	data   []byte
+	writer *appender // the last to take an unfinalized object over
 }
 
 // describe returns a copy that the caller may change, or nil for no object.

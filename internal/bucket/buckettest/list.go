@@ -12,7 +12,7 @@ import (
 // Layout implements bucket.Bucket.
 func (b *Bucket) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
 	return fetch(ctx, b, Request{Method: Layout, Name: prefix}, func() (bucket.Layout, error) {
-		return bucket.Layout{Hierarchical: b.Hierarchical}, nil
+		return bucket.Layout{Hierarchical: b.Hierarchical, Zonal: b.Zonal}, nil
 	})
 }
 

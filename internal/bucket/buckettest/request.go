@@ -8,7 +8,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// Method is the name of a method of bucket.Bucket or bucket.Upload.
+// Method is the name of a method of bucket.Bucket, bucket.Upload or bucket.Appender.
 type Method string
 
 // The methods.
@@ -23,6 +23,7 @@ const (
 	Send         Method = "Send"
 	Finish       Method = "Finish"
 	Abort        Method = "Abort"
+	Flush        Method = "Flush"
 	Compose      Method = "Compose"
 	Patch        Method = "Patch"
 	Move         Method = "Move"
@@ -38,7 +39,7 @@ type Request struct {
 	Method Method
 	// Name is the prefix for Layout and List, and the source for Move and RenameFolder.
 	Name string
-	// Offset and Length are the bytes that Read, Put, Send or Finish moves.
+	// Offset and Length are the bytes that Read, Put, Send, Finish or Flush moves.
 	Offset, Length int64
 }
 

@@ -28,7 +28,7 @@ type upload struct {
 // StartUpload implements bucket.Bucket. The preconditions are checked by Finish.
 func (b *Bucket) StartUpload(ctx context.Context, t bucket.Target) (bucket.Upload, error) {
 	return fetch(ctx, b, Request{Method: StartUpload, Name: t.Name}, func() (bucket.Upload, error) {
-		if !validName(t.Name) {
+		if b.Zonal || !validName(t.Name) {
 			return nil, bucket.ErrInvalid
 		}
 		t.Metadata = maps.Clone(t.Metadata)

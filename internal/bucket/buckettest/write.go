@@ -37,6 +37,9 @@ func receive(data io.ReaderAt, start, end int64, fate Fate) ([]byte, error) {
 
 // writeChecked is write for data that must have the content c.
 func (b *Bucket) writeChecked(t bucket.Target, data []byte, c bucket.Content) (*bucket.Object, error) {
+	if b.Zonal {
+		return nil, bucket.ErrInvalid
+	}
 	if contentOf(data) != c {
 		return nil, bucket.ErrChecksum
 	}
@@ -77,7 +80,7 @@ func validMetadata(metadata map[string]string) bool {
 // which the result gets, and a result with the wrong content is stored all the same.
 func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Compose, Name: t.Name}, func() (*bucket.Object, error) {
-		if len(sources) == 0 || len(sources) > bucket.MaxComposeSources {
+		if b.Zonal || len(sources) == 0 || len(sources) > bucket.MaxComposeSources {
 			return nil, bucket.ErrInvalid
 		}
 		var data []byte
@@ -164,6 +167,9 @@ func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 			return nil, err
 		}
 		delete(b.objects, m.Name)
+		if live.Unfinalized {
+			o.Version = m.Becomes(b.extend(m.To, nil, nil).Version)
+		}
 		return o, nil
 	})
 }

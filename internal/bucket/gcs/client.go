@@ -1,11 +1,13 @@
-// Package gcs implements bucket.Bucket on Cloud Storage's HTTP APIs.
+// Package gcs implements bucket.Bucket on Cloud Storage's HTTP APIs and, in the rpc files, on its gRPC API.
 //
 // Every call makes one attempt, and its failure wraps one of package bucket's errors; trying
 // again is package retry's job. No error's text holds a token, a key or an upload session.
 //
-// Downloads go through Google's storage client, and the other calls through its generated JSON
-// client. Listings and uploads are written out here, since the libraries' versions allocate
-// large structures for each object and buffers for each upload.
+// Downloads and appends go through Google's storage client, and the other calls through its generated
+// clients and messages. Listings and uploads are written out here, since the libraries' versions
+// allocate large structures for each object and buffers for each upload, and cannot resume at a chosen offset.
+//
+// Locks: each one here guards a few fields, and only source.mu is held across a call.
 package gcs
 
 import (
@@ -14,10 +16,12 @@ import (
 	"net/http"
 	"net/url"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"cloud.google.com/go/storage"
+	"go.opentelemetry.io/otel/metric"
 	"google.golang.org/api/googleapi"
 	"google.golang.org/api/option"
 	raw "google.golang.org/api/storage/v1"
@@ -25,7 +29,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-const jsonPath = "/storage/v1/"
+const (
+	jsonPath = "/storage/v1/"
+	// fallbackPatience is how long a client waits to hear that its endpoint does not speak gRPC.
+	fallbackPatience = time.Second
+)
 
 // Options configure a Client. The zero value reaches Google with application default credentials.
 // Anonymous beats KeyFile, which beats TokenURL.
@@ -37,25 +45,35 @@ type Options struct {
 	UserAgent      string
 	LocalAddress   string // the IP address to connect from
 	Anonymous      bool
+	ManagedFolders bool // shallow listings of flat buckets include the empty ones
 	ReuseToken     bool // keep a token from TokenURL until it expires
 	HTTP2          bool
-	MaxConns       int           // 0 is no limit
-	MaxIdleConns   int           // 0 is 100
-	Timeout        time.Duration // for a whole request, its body included; 0 is none
+	GRPC           bool                 // for every call. Writes to a zonal bucket use it anyway.
+	DirectPathOnly bool                 // gRPC is to fail sooner than take another route
+	GRPCConns      int                  // 0 is 1
+	GRPCMetrics    metric.MeterProvider // or nil
+	MaxConns       int                  // 0 is no limit
+	MaxIdleConns   int                  // 0 is 100
+	Timeout        time.Duration        // for a whole request, its body included; 0 is none
 }
 
 // Client holds the connections and credentials that the buckets of a mount share.
 type Client struct {
 	endpoint       *url.URL
 	billingProject string
+	managedFolders bool
 	callOptions    []googleapi.CallOption
 	transport      *transport
 	http           *http.Client
 	storage        *storage.Client
 	api            *raw.Service
+
+	useGRPC bool
+	dial    func() (*channel, error) // it dials once
+	dialled atomic.Pointer[channel]
 }
 
-// NewClient checks the options and finds credentials. It sends no request to Cloud Storage.
+// NewClient checks the options and finds credentials. It asks nothing about any bucket. ctx must outlast the client.
 func NewClient(ctx context.Context, o Options) (*Client, error) {
 	t, err := newTransport(o)
 	if err != nil {
@@ -65,11 +83,14 @@ func NewClient(ctx context.Context, o Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	if o.GRPC && o.Anonymous && o.Endpoint != "" && !strings.Contains(address, "://") {
+		address = "http://" + address // as in gcsfuse, where this names an emulator
+	}
 	endpoint, err := parseEndpoint(address)
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{endpoint: endpoint, billingProject: o.BillingProject, transport: t}
+	c := &Client{endpoint: endpoint, billingProject: o.BillingProject, managedFolders: o.ManagedFolders, transport: t}
 	c.http = &http.Client{Transport: t, Timeout: o.Timeout, CheckRedirect: noRedirect}
 	if o.BillingProject != "" {
 		c.callOptions = append(c.callOptions, googleapi.QueryParameter("userProject", o.BillingProject))
@@ -86,8 +107,41 @@ func NewClient(ctx context.Context, o Options) (*Client, error) {
 		return nil, fmt.Errorf("set up the storage client: %w", err)
 	}
 	c.storage.SetRetry(storage.WithPolicy(storage.RetryNever))
-	return c, nil
+	c.dial = sync.OnceValues(func() (*channel, error) {
+		ch, err := dialChannel(ctx, o, endpoint, t)
+		c.dialled.Store(ch)
+		return ch, err
+	})
+	if o.GRPC {
+		c.useGRPC, err = c.prefersGRPC(ctx, o.DirectPathOnly)
+	}
+	return c, err
 }
+
+// prefersGRPC reports false if the endpoint turns gRPC away and answers HTTP, as an emulator or a proxy may.
+func (c *Client) prefersGRPC(ctx context.Context, insist bool) (bool, error) {
+	ch, err := c.dial()
+	if err != nil || insist {
+		return true, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, fallbackPatience)
+	defer cancel()
+	if !ch.refused(ctx) {
+		return true, nil
+	}
+	req, err := http.NewRequestWithContext(ctx, http.MethodHead, c.endpoint.String(), http.NoBody)
+	if err != nil {
+		return true, err
+	}
+	res, err := c.transport.base.RoundTrip(req)
+	if err != nil || !ch.refusedAgain(ctx) { // an outage, which may just have ended
+		return true, nil
+	}
+	return false, res.Body.Close()
+}
+
+// UsesGRPC reports whether Options.GRPC was set, and the endpoint did not turn it away.
+func (c *Client) UsesGRPC() bool { return c.useGRPC }
 
 // noRedirect keeps the token from following a redirect to another host.
 func noRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
@@ -113,30 +167,40 @@ func (c *Client) Bucket(name string) bucket.Bucket { return c.KnownBucket(name, 
 
 // KnownBucket is Bucket for a caller that will not call Layout, since it knows the answer.
 func (c *Client) KnownBucket(name string, layout bucket.Layout) bucket.Bucket {
+	p := &place{name: name, managedFolders: c.managedFolders}
+	p.learn(layout)
+	if c.useGRPC {
+		return c.dialled.Load().bucket(p)
+	}
 	objects := c.endpoint.EscapedPath() + "b/" + url.PathEscape(name) + "/o"
 	origin := c.endpoint.Scheme + "://" + c.endpoint.Host
-	h := &handle{
-		Client:    c,
-		name:      name,
-		downloads: c.storage.Bucket(name),
-		listURL:   origin + objects,
-		uploadURL: origin + "/upload" + objects,
-	}
-	h.hierarchical.Store(layout.Hierarchical)
-	return h
+	return &handle{Client: c, place: p, downloads: c.storage.Bucket(name), listURL: origin + objects, uploadURL: origin + "/upload" + objects}
 }
 
-// Close drops idle connections. Calls under way are left to their contexts.
-func (c *Client) Close() { c.transport.base.CloseIdleConnections() }
+// Close drops idle HTTP connections, and all of gRPC's. Calls under way are left to their contexts.
+func (c *Client) Close() {
+	c.transport.base.CloseIdleConnections()
+	if ch := c.dialled.Load(); ch != nil {
+		ch.close()
+	}
+}
 
-// handle is one bucket.
+// handle is one bucket, over HTTP.
 type handle struct {
 	*Client
-	name         string
-	downloads    *storage.BucketHandle
-	listURL      string
-	uploadURL    string
-	hierarchical atomic.Bool // learnt by Layout
+	*place
+	downloads *storage.BucketHandle
+	listURL   string
+	uploadURL string
+}
+
+// Append has no counterpart in the HTTP APIs.
+func (h *handle) Append(t bucket.Target, from bucket.Version) bucket.Appender {
+	ch, err := h.dial()
+	if err != nil {
+		return &appender{failure: err}
+	}
+	return ch.bucket(h.place).Append(t, from)
 }
 
 // query starts the parameters of a request that is written out here.

@@ -63,7 +63,7 @@ var fakeLacks = map[string]string{
 }
 
 // gcstestBucket also makes every call name a billing project, since the bucket refuses any that does not.
-func gcstestBucket(t *testing.T, hierarchical bool) bucket.Bucket {
+func gcstestBucket(t *testing.T, hierarchical, grpc bool) bucket.Bucket {
 	s := startServer(t)
 	create := s.Bucket
 	if hierarchical {
@@ -71,7 +71,7 @@ func gcstestBucket(t *testing.T, hierarchical bool) bucket.Bucket {
 	}
 	stored := create("data")
 	stored.RequesterPays, stored.Descending = true, true
-	b := newClient(t, gcs.Options{Endpoint: s.Endpoint, Anonymous: true, BillingProject: "payer"}).Bucket("data")
+	b := newClient(t, gcs.Options{Endpoint: s.Endpoint, Anonymous: true, BillingProject: "payer", GRPC: grpc}).Bucket("data")
 	layout, err := b.Layout(t.Context(), "")
 	check(t, err)
 	if layout != (bucket.Layout{Hierarchical: hierarchical}) {
@@ -102,8 +102,10 @@ func fakeBucket(t *testing.T) bucket.Bucket {
 func TestConformance(t *testing.T) {
 	for _, name := range slices.Sorted(maps.Keys(conformance)) {
 		test := conformance[name]
-		t.Run("flat/"+name, func(t *testing.T) { test(t, gcstestBucket(t, false)) })
-		t.Run("hierarchical/"+name, func(t *testing.T) { test(t, gcstestBucket(t, true)) })
+		for protocol, grpc := range protocols {
+			t.Run(protocol+"/flat/"+name, func(t *testing.T) { test(t, gcstestBucket(t, false, grpc)) })
+			t.Run(protocol+"/hierarchical/"+name, func(t *testing.T) { test(t, gcstestBucket(t, true, grpc)) })
+		}
 		t.Run("memory/flat/"+name, func(t *testing.T) { test(t, memoryBucket(false)) })
 		t.Run("memory/hierarchical/"+name, func(t *testing.T) { test(t, memoryBucket(true)) })
 		t.Run("fake-gcs-server/"+name, func(t *testing.T) {

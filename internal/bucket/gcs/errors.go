@@ -51,6 +51,9 @@ func classify(ctx context.Context, err error) error {
 	if reply, ok := errors.AsType[*googleapi.Error](err); ok {
 		return refusal(reply)
 	}
+	if reply, ok := errors.AsType[statusError](err); ok {
+		return rpcRefusal(reply.GRPCStatus())
+	}
 	if errors.Is(err, storage.ErrObjectNotExist) {
 		return failf(bucket.ErrNotFound, "no such object or generation (HTTP 404)")
 	}
@@ -99,6 +102,10 @@ func message(reply *googleapi.Error) string {
 		_ = xml.Unmarshal([]byte(reply.Body), &body)
 	}
 	text := cmp.Or(reply.Message, body.Details, body.Message, http.StatusText(reply.Code))
+	return sanitized(text)
+}
+
+func sanitized(text string) string {
 	return secrets.ReplaceAllString(strings.Join(strings.Fields(text), " "), "${1}…")
 }
 
@@ -109,15 +116,15 @@ func hasStatus(err error, status int) bool {
 }
 
 // failed classifies err, which may be nil, and says what was being done.
-func (h *handle) failed(ctx context.Context, verb, name string, err error) error {
+func (p *place) failed(ctx context.Context, verb, name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return h.describe(verb, name, classify(ctx, err))
+	return p.describe(verb, name, classify(ctx, err))
 }
 
-func (h *handle) describe(verb, name string, err error) error {
-	return fmt.Errorf("%s %q: %w", verb, "gs://"+h.name+"/"+name, err)
+func (p *place) describe(verb, name string, err error) error {
+	return fmt.Errorf("%s %q: %w", verb, "gs://"+p.name+"/"+name, err)
 }
 
 func discard(res *http.Response) {

@@ -5,21 +5,11 @@ import (
 	"errors"
 	"net/http"
 	"path"
-	"time"
 
-	"github.com/googleapis/gax-go/v2"
 	raw "google.golang.org/api/storage/v1"
 	"google.golang.org/grpc/codes"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-)
-
-const (
-	firstPoll   = 20 * time.Millisecond
-	slowestPoll = time.Second
-	pollTimeout = 5 * time.Second
-	// maxFailedPolls is how many polls in a row may fail before a rename's outcome is unknown.
-	maxFailedPolls = 10
 )
 
 func (h *handle) StatFolder(ctx context.Context, name string) error {
@@ -63,61 +53,22 @@ func (h *handle) RenameFolder(ctx context.Context, from, to string) error {
 		return h.describe("rename folder to", to, bucket.ErrExists)
 	}
 	if err == nil {
-		err = h.await(ctx, op)
+		err = await(ctx, fromOperation(op), h.poll)
 	}
 	return h.failed(ctx, "rename folder", from, err)
 }
 
-// await polls op until it is done. It rides out failed polls itself, since the operation goes
-// on regardless and a caller could only ask for a second one.
-func (h *handle) await(ctx context.Context, op *raw.GoogleLongrunningOperation) error {
-	if op == nil || op.Name == "" && !op.Done {
-		return errEmptyReply
-	}
-	pause := gax.Backoff{Initial: firstPoll, Max: slowestPoll}
-	for id, failures := path.Base(op.Name), 0; !op.Done; {
-		if err := gax.Sleep(ctx, pause.Pause()); err != nil {
-			return err
-		}
-		latest, err := h.poll(ctx, id)
-		if err == nil {
-			op, failures = latest, 0
-		} else if failures++; failures == maxFailedPolls || !errors.Is(err, bucket.ErrUnavailable) {
-			return err
-		}
-	}
-	if op.Error == nil {
-		return nil
-	}
-	class := operationClass(codes.Code(op.Error.Code))
-	return failf(class, "%v (%s)", class, op.Error.Message)
+func (h *handle) poll(ctx context.Context, name string) (operation, error) {
+	op, err := h.api.Operations.Get(h.name, path.Base(name)).Context(ctx).Do(h.callOptions...)
+	return fromOperation(op), err
 }
 
-func (h *handle) poll(ctx context.Context, id string) (*raw.GoogleLongrunningOperation, error) {
-	limited, cancel := context.WithTimeout(ctx, pollTimeout)
-	defer cancel()
-	op, err := h.api.Operations.Get(h.name, id).Context(limited).Do(h.callOptions...)
-	if err == nil && op == nil {
-		err = errEmptyReply
+func fromOperation(op *raw.GoogleLongrunningOperation) operation {
+	switch {
+	case op == nil:
+		return operation{}
+	case op.Error == nil:
+		return operation{name: op.Name, done: op.Done}
 	}
-	err = classify(ctx, err)
-	if errors.Is(err, bucket.ErrNotApplied) { // true of the poll, but not of the rename
-		return nil, failf(bucket.ErrUnavailable, "%v", err)
-	}
-	return op, err
-}
-
-func operationClass(code codes.Code) error {
-	switch code {
-	case codes.NotFound:
-		return bucket.ErrNotFound
-	case codes.AlreadyExists:
-		return bucket.ErrExists
-	case codes.PermissionDenied:
-		return bucket.ErrPermission
-	case codes.Aborted, codes.DeadlineExceeded, codes.Internal, codes.ResourceExhausted, codes.Unavailable:
-		return bucket.ErrUnavailable
-	default:
-		return bucket.ErrInvalid
-	}
+	return operation{name: op.Name, done: op.Done, code: codes.Code(op.Error.Code), message: op.Error.Message}
 }

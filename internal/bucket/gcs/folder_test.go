@@ -13,7 +13,7 @@ import (
 )
 
 func TestFolders(t *testing.T) {
-	t.Run("gcstest", func(t *testing.T) { testFolders(t, gcstestBucket(t, true)) })
+	overBoth(t, func(t *testing.T, grpc bool) { testFolders(t, gcstestBucket(t, true, grpc)) })
 	t.Run("memory", func(t *testing.T) { testFolders(t, memoryBucket(true)) })
 }
 

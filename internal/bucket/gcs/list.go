@@ -20,6 +20,7 @@ type listedObject struct {
 	Metageneration int64             `json:"metageneration,string"`
 	CRC32C         checksum          `json:"crc32c"`
 	Updated        time.Time         `json:"updated"`
+	Finalized      time.Time         `json:"timeFinalized"`
 	Metadata       map[string]string `json:"metadata"`
 }
 
@@ -40,22 +41,31 @@ func (h *handle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error)
 		NextToken: reply.NextPageToken,
 	}
 	for i, item := range reply.Items {
+		stated := bucket.Version{Generation: item.Generation, Size: item.Size, CRC32C: item.CRC32C.sum, HasCRC32C: item.CRC32C.known}
 		page.Objects[i] = bucket.Object{
 			Name:           item.Name,
-			Version:        bucket.Version{Generation: item.Generation, Size: item.Size, CRC32C: item.CRC32C.sum, HasCRC32C: item.CRC32C.known},
+			Version:        h.version(stated, !item.Finalized.IsZero()),
 			Metageneration: item.Metageneration,
 			Updated:        item.Updated,
 			Attrs:          bucket.Attrs{Metadata: item.Metadata},
 		}
 	}
-	// Emulators do not all keep the service's order. Sorting what is sorted takes one pass.
+	return inOrder(page), nil
+}
+
+// inOrder is for emulators, which do not all keep the service's order. Sorting what is sorted takes one pass.
+func inOrder(page *bucket.Page) *bucket.Page {
 	slices.SortFunc(page.Objects, func(a, b bucket.Object) int { return strings.Compare(a.Name, b.Name) })
 	slices.Sort(page.Prefixes)
-	return page, nil
+	return page
 }
 
 func (h *handle) fetchPage(ctx context.Context, q bucket.Query) (*listReply, error) {
-	params := h.query("nextPageToken,prefixes,items(" + listedFields + ")")
+	fields := listedFields
+	if h.zonal.Load() {
+		fields += ",timeFinalized"
+	}
+	params := h.query("nextPageToken,prefixes,items(" + fields + ")")
 	if q.Prefix != "" {
 		params.Set("prefix", q.Prefix)
 	}
@@ -73,7 +83,7 @@ func (h *handle) fetchPage(ctx context.Context, q bucket.Query) (*listReply, err
 	if q.Shallow {
 		params.Set("delimiter", "/")
 		params.Set("includeTrailingDelimiter", "true")
-		if h.hierarchical.Load() {
+		if h.listsFolders() {
 			params.Set("includeFoldersAsPrefixes", "true")
 		}
 	}

@@ -65,6 +65,16 @@ func anonymous(tb testing.TB, endpoint string) bucket.Bucket {
 	return newClient(tb, gcs.Options{Endpoint: endpoint, Anonymous: true}).Bucket("data")
 }
 
+// protocols says of each whether it is gRPC.
+var protocols = map[string]bool{"http": false, "grpc": true}
+
+func overBoth(t *testing.T, test func(t *testing.T, grpc bool)) {
+	t.Helper()
+	for protocol, grpc := range protocols {
+		t.Run(protocol, func(t *testing.T) { test(t, grpc) })
+	}
+}
+
 // serve returns the URL of a server for one test.
 func serve(t *testing.T, handler http.HandlerFunc) string {
 	t.Helper()

@@ -19,15 +19,15 @@ func checkName(name string) error {
 }
 
 func (h *handle) Stat(ctx context.Context, name string) (*bucket.Object, error) {
-	if checkName(name) != nil {
-		return nil, h.describe("stat", name, bucket.ErrNotFound)
-	}
+	return h.statAndMeasure(ctx, h, name)
+}
+
+func (h *handle) stat(ctx context.Context, name string) (*bucket.Object, error) {
 	r, err := h.api.Objects.Get(h.name, name).Fields(objectFields).Context(ctx).Do(h.callOptions...)
 	if err != nil {
-		return nil, h.failed(ctx, "stat", name, err)
+		return nil, err
 	}
-	o, err := fromResource(r)
-	return o, h.failed(ctx, "stat", name, err)
+	return h.fromResource(r)
 }
 
 func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
@@ -49,7 +49,7 @@ func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.
 	if err != nil {
 		return nil, h.failed(ctx, "compose", t.Name, err)
 	}
-	o, err := verified(r, c)
+	o, err := h.written(r, c)
 	return o, h.failed(ctx, "compose", t.Name, err)
 }
 
@@ -62,7 +62,7 @@ func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 	if err != nil {
 		return nil, h.failed(ctx, "update", p.Name, err)
 	}
-	o, err := fromResource(r)
+	o, err := h.fromResource(r)
 	return o, h.failed(ctx, "update", p.Name, err)
 }
 
@@ -77,8 +77,12 @@ func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 	if err != nil {
 		return nil, h.failed(ctx, "move", m.Name, err)
 	}
-	o, err := fromResource(r)
-	return o, h.failed(ctx, "move", m.Name, err)
+	o, err := h.fromResource(r)
+	if err != nil {
+		return nil, h.failed(ctx, "move", m.Name, err)
+	}
+	o.Version = m.Becomes(o.Version)
+	return o, nil
 }
 
 // Delete gives the generation as a precondition. Naming it as well bypasses a bucket's versioning.

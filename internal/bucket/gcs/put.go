@@ -80,5 +80,5 @@ func (h *handle) putMultipart(ctx context.Context, t bucket.Target, data io.Read
 	if err := decodeReply(res, &stored); err != nil {
 		return nil, err
 	}
-	return verified(&stored, c)
+	return h.written(&stored, c)
 }

@@ -18,6 +18,10 @@ const skipBuffer = 128 << 10
 
 var errCutBody = failf(bucket.ErrUnavailable, "the download broke off")
 
+func errRangeMissing(r bucket.Range) error {
+	return failf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
+}
+
 // downloadKey marks the context of a download. Its value says whether the request was sent.
 type downloadKey struct{}
 
@@ -54,10 +58,9 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 	unwanted := r.Offset - body.Attrs.StartOffset
 	if body.Attrs.Decompressed || unwanted < 0 || body.Remain() < unwanted+r.Length {
 		_ = body.Close()
-		return nil, h.describe("read", r.Name,
-			failf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset))
+		return nil, h.describe("read", r.Name, errRangeMissing(r))
 	}
-	d := &download{ctx: ctx, handle: h, name: r.Name, body: body, left: unwanted + r.Length}
+	d := &download{ctx: ctx, place: h.place, name: r.Name, body: body, left: unwanted + r.Length}
 	if err := d.skip(unwanted); err != nil {
 		_ = d.Close()
 		return nil, err
@@ -65,13 +68,27 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 	return d, nil
 }
 
+func (h *handle) measure(ctx context.Context, name string, generation int64) (int64, error) {
+	body, err := h.downloads.Object(name).Generation(generation).ReadCompressed(true).NewRangeReader(
+		context.WithValue(ctx, downloadKey{}, new(atomic.Bool)), -1, -1, storage.WithDisableReaderChecksum())
+	if hasStatus(err, http.StatusRequestedRangeNotSatisfiable) {
+		return 0, nil
+	}
+	if err != nil {
+		return 0, err
+	}
+	defer body.Close()
+	n, err := io.Copy(io.Discard, body)
+	return body.Attrs.StartOffset + n, err
+}
+
 // download yields exactly the bytes that were asked for, or an error.
 type download struct {
-	ctx    context.Context
-	handle *handle
-	name   string
-	body   *storage.Reader
-	left   int64
+	ctx   context.Context
+	place *place
+	name  string
+	body  io.ReadCloser
+	left  int64
 }
 
 // skip drops the next n bytes. That can take long, so it reports them as they arrive.
@@ -99,7 +116,7 @@ func (d *download) Read(p []byte) (int, error) {
 	if errors.Is(err, io.EOF) {
 		err = errCutBody
 	}
-	return n, d.handle.failed(d.ctx, "read", d.name, err)
+	return n, d.place.failed(d.ctx, "read", d.name, err)
 }
 
 // Close drops the library's result, which repeats the last error of Read.

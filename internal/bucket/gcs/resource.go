@@ -19,7 +19,7 @@ import (
 const (
 	listedFields = "name,size,generation,metageneration,crc32c,updated,metadata"
 	objectFields = listedFields + ",contentType,contentEncoding,contentLanguage,contentDisposition,cacheControl" +
-		",customTime,storageClass,kmsKeyName"
+		",customTime,storageClass,kmsKeyName,timeFinalized"
 )
 
 // checksum is a CRC32C in the API's form: four big-endian bytes in base64.
@@ -84,17 +84,17 @@ func toChange(p bucket.Patch) *raw.Object {
 // errEmptyReply is for a success with no resource, which the library passes on as nil or as zeros.
 var errEmptyReply = failf(bucket.ErrUnavailable, "%v: the reply is empty", bucket.ErrUnavailable)
 
-func fromResource(r *raw.Object) (*bucket.Object, error) {
+func (p *place) fromResource(r *raw.Object) (*bucket.Object, error) {
 	if r == nil || r.Name == "" {
 		return nil, errEmptyReply
 	}
 	var crc checksum
 	_ = crc.UnmarshalText([]byte(r.Crc32c))
 	updated, _ := time.Parse(time.RFC3339, r.Updated)
-	key, _, _ := strings.Cut(r.KmsKeyName, "/cryptoKeyVersions/") // a write must name the key alone
+	stated := bucket.Version{Generation: r.Generation, Size: int64(r.Size), CRC32C: crc.sum, HasCRC32C: crc.known}
 	return &bucket.Object{
 		Name:           r.Name,
-		Version:        bucket.Version{Generation: r.Generation, Size: int64(r.Size), CRC32C: crc.sum, HasCRC32C: crc.known},
+		Version:        p.version(stated, r.TimeFinalized != ""),
 		Metageneration: r.Metageneration,
 		Updated:        updated,
 		Attrs: bucket.Attrs{
@@ -105,18 +105,28 @@ func fromResource(r *raw.Object) (*bucket.Object, error) {
 			CacheControl:       r.CacheControl,
 			CustomTime:         r.CustomTime,
 			StorageClass:       r.StorageClass,
-			KMSKey:             key,
+			KMSKey:             keyAlone(r.KmsKeyName),
 			Metadata:           r.Metadata,
 		},
 	}, nil
 }
 
-// verified returns the object that a write made, if it has the content that was meant.
-func verified(r *raw.Object, want bucket.Content) (*bucket.Object, error) {
-	o, err := fromResource(r)
+// keyAlone drops the version from a key's name, as a write must.
+func keyAlone(name string) string {
+	key, _, _ := strings.Cut(name, "/cryptoKeyVersions/")
+	return key
+}
+
+func (p *place) written(r *raw.Object, want bucket.Content) (*bucket.Object, error) {
+	o, err := p.fromResource(r)
 	if err != nil {
 		return nil, err
 	}
+	return verified(o, want)
+}
+
+// verified returns the object that a write made, if it has the content that was meant.
+func verified(o *bucket.Object, want bucket.Content) (*bucket.Object, error) {
 	if o.Size != want.Size || o.HasCRC32C && o.CRC32C != want.CRC32C {
 		return nil, failf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
 			bucket.ErrChecksum, o.Generation, o.Size, o.CRC32C, want.Size, want.CRC32C)

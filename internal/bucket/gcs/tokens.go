@@ -23,6 +23,7 @@ const (
 )
 
 type token struct {
+	value    *auth.Token
 	header   string
 	renewAt  time.Time // zero if it does not expire
 	refusals int32     // of the tokens just before this one
@@ -77,7 +78,7 @@ func (c *tokenCache) fetch() (*token, error) {
 	if err != nil {
 		return nil, c.source.explain(err)
 	}
-	t := &token{header: authorization(fresh), refusals: c.refusals.Load()}
+	t := &token{value: fresh, header: authorization(fresh), refusals: c.refusals.Load()}
 	if !fresh.Expiry.IsZero() {
 		// The wall clock, unlike the monotonic one, runs on while a machine is suspended.
 		t.renewAt = fresh.Expiry.Round(0).Add(-min(expiryMargin, time.Until(fresh.Expiry)/2))
@@ -111,7 +112,7 @@ func (c *tokenCache) accepted() {
 	if c.refusals.Load() != 0 {
 		c.refusals.Store(0)
 		if t := c.current.Load(); t != nil {
-			c.current.CompareAndSwap(t, &token{header: t.header, renewAt: t.renewAt})
+			c.current.CompareAndSwap(t, &token{value: t.value, header: t.header, renewAt: t.renewAt})
 		}
 	}
 }

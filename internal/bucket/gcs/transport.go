@@ -17,6 +17,7 @@ const (
 // transport adds the headers that every request carries.
 type transport struct {
 	base           *http.Transport
+	dialer         *net.Dialer
 	tokens         *tokenCache // nil for anonymous access
 	userAgent      string
 	billingProject string
@@ -39,7 +40,7 @@ func newTransport(o Options) (*transport, error) {
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
 	protocols.SetHTTP2(o.HTTP2)
-	t := &transport{userAgent: o.UserAgent, billingProject: o.BillingProject, base: &http.Transport{
+	t := &transport{dialer: dialer, userAgent: o.UserAgent, billingProject: o.BillingProject, base: &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         dialer.DialContext,
 		Protocols:           &protocols,

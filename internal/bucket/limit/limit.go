@@ -97,6 +97,10 @@ func (l *limited) Compose(ctx context.Context, t bucket.Target, sources []bucket
 	return fetch(ctx, l.Limiter, func() (*bucket.Object, error) { return l.next.Compose(ctx, t, sources, c) })
 }
 
+func (l *limited) Append(t bucket.Target, from bucket.Version) bucket.Appender {
+	return &appender{Appender: l.next.Append(t, from), limiter: l.Limiter}
+}
+
 func (l *limited) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
 	return fetch(ctx, l.Limiter, func() (*bucket.Object, error) { return l.next.Patch(ctx, p) })
 }
@@ -137,6 +141,15 @@ func (u *upload) Send(ctx context.Context, data io.ReaderAt, end int64) error {
 
 func (u *upload) Finish(ctx context.Context, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
 	return fetch(ctx, u.limiter, func() (*bucket.Object, error) { return u.Upload.Finish(ctx, data, c) })
+}
+
+type appender struct {
+	bucket.Appender
+	limiter *Limiter
+}
+
+func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending) (bucket.Version, error) {
+	return fetch(ctx, a.limiter, func() (bucket.Version, error) { return a.Appender.Flush(ctx, data, end, then) })
 }
 
 // reader pays after each read, when the count is known.

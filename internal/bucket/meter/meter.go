@@ -8,6 +8,8 @@ import (
 	"log/slog"
 	"time"
 
+	"go.opentelemetry.io/otel/trace"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/metrics"
 )
@@ -28,6 +30,10 @@ type metered struct {
 // done records a call on the named object, folder or prefix, and returns err.
 func (m *metered) done(ctx context.Context, method metrics.Method, name string, start time.Time, err error, detail ...slog.Attr) error {
 	m.set.Request(method, start)
+	if m.set.Tracer != nil {
+		_, span := m.set.Tracer.Start(ctx, "gcs."+method.String(), trace.WithTimestamp(start), trace.WithSpanKind(trace.SpanKindClient))
+		metrics.EndSpan(span, name, err)
+	}
 	if !m.log.Enabled(ctx, levelTrace) {
 		return err
 	}
@@ -95,6 +101,10 @@ func (m *metered) Compose(ctx context.Context, t bucket.Target, sources []bucket
 	return o, m.done(ctx, metrics.ComposeObjects, t.Name, start, err, slog.Int("sources", len(sources)))
 }
 
+func (m *metered) Append(t bucket.Target, from bucket.Version) bucket.Appender {
+	return &appender{Appender: m.next.Append(t, from), meter: m, name: t.Name}
+}
+
 func (m *metered) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
 	start := time.Now()
 	o, err := m.next.Patch(ctx, p)
@@ -153,6 +163,23 @@ func (u *upload) Abort(ctx context.Context) {
 	start := time.Now()
 	u.next.Abort(ctx)
 	_ = u.meter.done(ctx, metrics.CancelUpload, u.name, start, nil)
+}
+
+type appender struct {
+	bucket.Appender
+	meter   *metered
+	name    string
+	started bool
+}
+
+func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending) (bucket.Version, error) {
+	method := metrics.FlushPendingWrites
+	if !a.started {
+		method, a.started = metrics.CreateAppendableObjectWriter, true
+	}
+	start := time.Now()
+	v, err := a.Appender.Flush(ctx, data, end, then)
+	return v, a.meter.done(ctx, method, a.name, start, err, slog.Int64("end", end))
 }
 
 type reader struct {

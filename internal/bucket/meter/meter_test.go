@@ -56,6 +56,7 @@ func TestEveryCallIsCountedUnderItsOwnMethod(t *testing.T) {
 		errOf(b.Patch(ctx, bucket.Patch{Source: source})), errOf(b.Move(ctx, bucket.Move{Name: source.Name, Version: bucket.Version{Generation: source.Generation}, To: "g"})),
 		b.Delete(ctx, source), b.StatFolder(ctx, "d/"), b.CreateFolder(ctx, "d/"), b.DeleteFolder(ctx, "d/"),
 		b.RenameFolder(ctx, "d/", "e/"), errOf(u.Finish(ctx, data, bucket.Content{})), u.Send(ctx, data, 0),
+		errOf(b.Append(target, bucket.Version{}).Flush(ctx, data, 0, bucket.Leave)),
 	} {
 		if !errors.Is(err, bucket.ErrUnavailable) {
 			t.Errorf("call %d: got %v", i, err)

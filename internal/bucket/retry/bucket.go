@@ -3,7 +3,6 @@ package retry
 import (
 	"context"
 	"errors"
-	"net/http/httptrace"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -128,8 +127,7 @@ func (r *retrier) RenameFolder(ctx context.Context, from, to string) error {
 	a := r.policy.writing("RenameFolder")
 	err := a.run(ctx, func(w *watchdog) error {
 		// A large rename takes as long as it takes. Each answered poll shows that it has not stalled.
-		polled := httptrace.WithClientTrace(w.ctx, &httptrace.ClientTrace{GotFirstResponseByte: w.feed})
-		return r.next.RenameFolder(polled, from, to)
+		return r.next.RenameFolder(bucket.WithProgress(w.ctx, w.feed), from, to)
 	})
 	if !a.mayBeOwn(err, bucket.ErrNotFound, bucket.ErrExists) {
 		return err

@@ -30,12 +30,14 @@ type rig struct {
 	retries int
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T) *rig { return newRigOver(t, false) }
+
+func newRigOver(t *testing.T, grpc bool) *rig {
 	t.Parallel()
 	s, err := gcstest.Start()
 	check(t, err)
 	t.Cleanup(s.Close)
-	c, err := gcs.NewClient(t.Context(), gcs.Options{Endpoint: s.Endpoint, Anonymous: true})
+	c, err := gcs.NewClient(t.Context(), gcs.Options{Endpoint: s.Endpoint, Anonymous: true, GRPC: grpc})
 	check(t, err)
 	t.Cleanup(c.Close)
 	r := &rig{T: t, server: s, stored: s.HierarchicalBucket("data")}
@@ -215,13 +217,15 @@ func TestEveryCallSurvivesEveryFault(t *testing.T) {
 			if c.only != nil && !slices.Contains(c.only, method) {
 				continue
 			}
-			t.Run(name+"/"+method, func(t *testing.T) {
-				r := newRig(t)
-				call(r, func() { r.fail(c.faults...) })
-				if r.retries == 0 {
-					t.Error("no retry was reported")
-				}
-			})
+			for protocol, grpc := range map[string]bool{"http": false, "grpc": true} {
+				t.Run(name+"/"+method+"/"+protocol, func(t *testing.T) {
+					r := newRigOver(t, grpc)
+					call(r, func() { r.fail(c.faults...) })
+					if r.retries == 0 {
+						t.Error("no retry was reported")
+					}
+				})
+			}
 		}
 	}
 }

@@ -56,23 +56,47 @@ func (p *progress) run(ctx context.Context, a *attempts, send func(context.Conte
 	})
 }
 
-func (r *retrier) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
-	a, p := r.policy.writing("Put"), &progress{data: data}
+// runUntilIntact is run for a send that the service refuses whole if it arrives damaged.
+func (p *progress) runUntilIntact(ctx context.Context, a *attempts, send func(context.Context) error) error {
 	for damaged := 1; ; damaged++ {
-		var o *bucket.Object
-		err := p.run(ctx, &a, func(ctx context.Context) (err error) {
-			o, err = r.next.Put(ctx, t, p, c)
-			return err
-		})
-		if a.mayBeOwn(err, bucket.ErrPrecondition, bucket.ErrNotFound) {
-			return r.findOwn(ctx, bucket.WriteOf(t, c), err)
-		}
+		err := p.run(ctx, a, send)
 		if !errors.Is(err, bucket.ErrChecksum) || damaged == maxChecksumFailures {
-			return o, err
+			return err
 		}
-		r.policy.report("Put", err, false)
+		a.policy.report(a.method, err, false)
 		a.since = time.Now() // the service answered
 	}
+}
+
+func (r *retrier) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (o *bucket.Object, err error) {
+	a, p := r.policy.writing("Put"), &progress{data: data}
+	err = p.runUntilIntact(ctx, &a, func(ctx context.Context) (err error) {
+		o, err = r.next.Put(ctx, t, p, c)
+		return err
+	})
+	if a.mayBeOwn(err, bucket.ErrPrecondition, bucket.ErrNotFound) {
+		return r.findOwn(ctx, bucket.WriteOf(t, c), err)
+	}
+	return o, err
+}
+
+func (r *retrier) Append(t bucket.Target, from bucket.Version) bucket.Appender {
+	return &appender{Appender: r.next.Append(t, from), policy: &r.policy}
+}
+
+// appender only repeats calls: the appender under it finds out what a failed one has stored.
+type appender struct {
+	bucket.Appender
+	policy *Policy
+}
+
+func (u *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending) (v bucket.Version, err error) {
+	a, p := u.policy.writing("Flush"), &progress{data: data}
+	err = p.runUntilIntact(ctx, &a, func(ctx context.Context) (err error) {
+		v, err = u.Appender.Flush(ctx, p, end, then)
+		return err
+	})
+	return v, err
 }
 
 func (r *retrier) StartUpload(ctx context.Context, t bucket.Target) (bucket.Upload, error) {

@@ -188,7 +188,7 @@ func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, erro
 	confirm := func(name string) error {
 		m := moves[name]
 		o, err := r.Remote.Stat(ctx, r.Renamed(name))
-		if err == nil && o.Size == m.From.Size && (!m.From.HasCRC32C || o.Holds(m.From.Content())) {
+		if err == nil && (o.Size == m.From.Size || m.From.Unfinalized && o.Generation == m.From.Generation) && (!m.From.HasCRC32C || o.Holds(m.From.Content())) {
 			m.To = o.Generation
 		}
 		return bucket.Unless(err, bucket.ErrNotFound)

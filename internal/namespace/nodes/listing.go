@@ -105,7 +105,7 @@ func (b Batch) Listed(listed index.Entry, dir string, started index.Stamp) (DirE
 	switch {
 	case certain && b.lookups && d.path == dir && e.Kind != index.Absent:
 		n = t.adopt(b.node, e)
-	case n != nil && n.fetched < e.Fetched && !t.dirty(n) && (n.kind != e.Kind || n.dir == nil && n.attrs.Generation != e.Generation):
+	case n != nil && n.fetched < e.Fetched && !t.dirty(n) && (n.kind != e.Kind || n.dir == nil && !n.attrs.Covers(e.Version)):
 		n = nil
 	}
 	if n != nil {

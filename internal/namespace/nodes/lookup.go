@@ -105,6 +105,10 @@ func (t *Table) JustFoundAbsent(parent *Node, name string) bool {
 
 // recheck replaces an entry that a change may have overtaken since it was asked for.
 func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, certain bool) {
+	if e.Unfinalized { // a listing's size may lag behind one that the index has had
+		known, _ := d.volume.Tree.Peek(d.path, e.Name)
+		e.Version = e.Merge(known.Version)
+	}
 	if e.Fetched > d.changedAt {
 		return e, true
 	}
@@ -128,7 +132,7 @@ func (t *Table) adopt(parent *Node, e index.Entry) *Node {
 	case n == nil:
 	case n.fetched > e.Fetched || t.dirty(n):
 		return n
-	case n.kind == e.Kind && (n.dir != nil || n.attrs.Generation == e.Generation):
+	case n.kind == e.Kind && (n.dir != nil || n.attrs.Covers(e.Version)):
 		t.update(n, e.Fetched, e.Attrs)
 		return n
 	case t.moveOf(n) != nil:

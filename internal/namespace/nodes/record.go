@@ -81,11 +81,11 @@ func (t *Table) SetDirTime(n *Node, mtime int64) {
 }
 
 // Confirmed says that the bucket had s under the name of n at a stamp. It does nothing if n is of
-// another generation by now, and needs no claim.
+// another generation by now or s has grown, and needs no claim.
 func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if n.attrs.Generation == s.Generation && n.kind == s.Kind && at > n.fetched && !t.dirty(n) {
+	if n.attrs.Covers(s.Version) && n.kind == s.Kind && at > n.fetched && !t.dirty(n) {
 		t.update(n, at, s.Attrs)
 	}
 }
@@ -101,14 +101,14 @@ func (t *Table) Checksummed(n *Node, v bucket.Version) {
 	}
 }
 
-// Grew carries a file from one generation over to another that starts with the same bytes, and needs no
+// Grew carries a file from one version over to another that starts with the same bytes, and needs no
 // claim. The kernel has padded its copy of the old last page with zeros, so the new size shows only
 // once it has dropped that page, which is when shown is closed.
-func (t *Table) Grew(n *Node, from int64, to index.Entry) (shown <-chan struct{}, ok bool) {
+func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry) (shown <-chan struct{}, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	_, growing := t.oldSizes[n]
-	if n.attrs.Generation != from || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || growing {
+	if n.attrs.Generation != from.Generation || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || growing {
 		return nil, false
 	}
 	oldSize := n.attrs.Size

@@ -182,10 +182,10 @@ func (v *View) Object() *content.Object {
 	return v.Volume.Source.Object(cmp.Or(v.Copy, v.Path), v.Version)
 }
 
-// Unmoved reports whether a file has had the same generation under the same path since an earlier view.
+// Unmoved reports whether a file has had the same generation and size under the same path since an earlier view.
 // If not, it may be this mount's own doing that a request did not find its object.
 func (v *View) Unmoved(earlier *View) bool {
-	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.Generation == earlier.Generation && v.MovedAt == earlier.MovedAt
+	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.Generation == earlier.Generation && v.Size == earlier.Size && v.MovedAt == earlier.MovedAt
 }
 
 // ClaimPath is the node's path for package claims, which knows no buckets.

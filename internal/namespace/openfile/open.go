@@ -76,7 +76,7 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 	}
 	_, draft := t.find(f.node)
 	// A file that has never been stored has generation 0, as has an object that is absent.
-	if live.Generation != v.Generation && (draft == nil || !draft.MayHaveWritten(ctx, live)) {
+	if !v.Covers(live.Version) && (draft == nil || !draft.MayHaveWritten(ctx, live)) {
 		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
 		return nodes.ErrStale
 	}
@@ -97,11 +97,15 @@ func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) 
 		return true
 	}
 	frozen := t.Nodes.Freeze(f.node, v.Generation)
-	if frozen {
-		t.startDraft(f, v, o)
-		t.Nodes.Thaw(f.node) // a file with a draft does not grow
+	if !frozen {
+		return false
 	}
-	return frozen
+	defer t.Nodes.Thaw(f.node) // a file with a draft does not grow
+	if t.Nodes.View(f.node).Size != v.Size {
+		return false
+	}
+	t.startDraft(f, v, o)
+	return true
 }
 
 // startDraft requires Table.mu.
@@ -129,7 +133,7 @@ func (t *Table) stat(ctx context.Context, n *nodes.Node, v *nodes.View) (*bucket
 func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 	for {
 		live, err := t.stat(ctx, f.node, &v)
-		if err != nil || live.Generation == v.Generation {
+		if err != nil || v.Covers(live.Version) {
 			return err
 		}
 		_, draft := t.find(f.node)
@@ -204,6 +208,7 @@ func (t *Table) releaseWriter(f *file) (err error) {
 	if draft.Dirty() {
 		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelPatience)
 	}
+	t.storing(f, draft, func(publish upload.Publish) { draft.Settle(t.ctx, publish) })
 	content := draft.Close()
 	if content != nil {
 		v := t.Nodes.View(f.node)

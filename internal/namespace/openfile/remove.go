@@ -90,7 +90,7 @@ type Removal struct {
 
 // PrepareRemoval requires the node's claim, and follows BeginMove. If no copy can be made, the file's
 // readers will get nodes.ErrStale.
-func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node) *Removal {
+func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep upload.Keep) *Removal {
 	v := t.Nodes.View(n)
 	r := &Removal{table: t, node: n, remote: v.Volume.Remote, object: v.Object()}
 	f, draft := t.find(n)
@@ -100,7 +100,7 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node) *Removal {
 	_, o, err := t.Reader.Object(ctx, n)
 	if err == nil {
 		r.object = o
-		r.standIn, err = r.remote.Duplicate(ctx, upload.Stored{Name: o.Name, Version: o.Version})
+		r.standIn, err = keep(r.remote, ctx, upload.Stored{Name: o.Name, Version: o.Version}, o)
 	}
 	if bucket.Unless(err, bucket.ErrNotFound) != nil {
 		t.Log.Warn("a removed file cannot be kept for those who have it open", "object", v.Path, "error", err)

@@ -198,9 +198,25 @@ func (t *Table) whyDropped(n *nodes.Node) error {
 func (t *Table) commit(f *file, draft *upload.Writer) error {
 	t.detachCopies(f)
 	t.happen(f, commitBegan)
+	var err error
+	t.storing(f, draft, func(publish upload.Publish) { err = draft.Commit(t.ctx, publish) })
+	if err == nil {
+		t.happen(f, commitNeedless)
+		return nil
+	}
+	t.happen(f, commitFailed)
+	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+	}
+	return err
+}
+
+// storing records the objects that store publishes, and then frees what was cached of those that they replace.
+func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish)) {
 	var replaced []*content.Object
-	err := draft.Commit(t.ctx, func(o *bucket.Object, current bool) {
-		if before := t.Nodes.View(f.node); !draft.NeverStored() {
+	store(func(o *bucket.Object, current bool) {
+		before := t.Nodes.View(f.node)
+		if appended := o.Unfinalized && o.Generation == before.Generation; !appended && !draft.NeverStored() {
 			replaced = append(replaced, before.Object())
 		}
 		t.mu.Lock()
@@ -214,15 +230,6 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 	for _, o := range replaced {
 		o.Discard()
 	}
-	if err == nil {
-		t.happen(f, commitNeedless)
-		return nil
-	}
-	t.happen(f, commitFailed)
-	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
-		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
-	}
-	return err
 }
 
 func (t *Table) happen(f *file, e event) {

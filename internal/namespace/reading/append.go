@@ -49,12 +49,12 @@ func (r *Reader) check(n *nodes.Node) {
 	if err != nil {
 		return
 	}
-	if found.Kind == index.File && found.Generation == before.Generation {
+	if found.Kind == index.File && before.Covers(found.Version) {
 		r.nodes.Confirmed(n, found.Stat, found.Fetched)
 		return
 	}
 	followed, err := r.Follow(r.ctx, n, found.Entry)
-	if followed || err != nil {
+	if followed || err != nil || found.Generation == before.Generation {
 		return
 	}
 	now, err := r.nodes.ViewAtRest(r.ctx, n)
@@ -63,38 +63,48 @@ func (r *Reader) check(n *nodes.Node) {
 	}
 }
 
-// Follow carries n over to the generation that now has its name, if the checksums prove that this
-// starts with the bytes of the old: the old checksum, joined with that of the tail, must give the new.
+// Follow carries n over to the version that now has its name, if that is proven to start with the bytes of the old.
 func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (followed bool, err error) {
 	old := r.nodes.View(n)
-	tail := newer.Size - old.Size
-	if !MayGrow(&old) || newer.Kind != index.File || newer.Fetched < old.Fetched || tail < 0 || tail > maxTail || !old.HasCRC32C && old.Size > 0 {
+	if !MayGrow(&old) || newer.Kind != index.File || newer.Fetched < old.Fetched || newer.Size < old.Size {
 		return false, nil
 	}
-	o, err := old.Volume.Source.Object(old.Path, newer.Version).WithChecksum(ctx)
-	if err != nil || !o.HasCRC32C {
+	proven := newer.Generation == old.Generation || newer.Unfinalized && old.Size == 0
+	if !proven {
+		newer.Version, proven, err = proveAppend(ctx, &old, newer.Version)
+	}
+	if !proven {
 		return false, err
 	}
-	sum, buf := old.CRC32C, make([]byte, min(tail, tailPiece))
-	for off := old.Size; off < o.Size; off += tailPiece {
-		piece := buf[:min(o.Size-off, tailPiece)]
-		err = o.ReadAt(ctx, piece, off)
-		if err != nil {
-			return false, err
-		}
-		sum = checksum.Extend(sum, piece)
-	}
-	if !o.Holds(bucket.Content{Size: newer.Size, CRC32C: sum}) {
-		return false, nil
-	}
-	newer.Version = o.Version
-	shown, followed := r.nodes.Grew(n, old.Generation, newer)
+	shown, followed := r.nodes.Grew(n, old.Version, newer)
 	if !followed { // another call may have come first
-		return r.nodes.View(n).Generation == newer.Generation, nil
+		return r.nodes.View(n).Covers(newer.Version), nil
 	}
 	select {
 	case <-shown:
 	case <-time.After(nodes.KernelPatience):
 	}
 	return true, nil
+}
+
+// proveAppend joins the old checksum with that of the tail, which must give the new one. It returns newer with its checksum.
+func proveAppend(ctx context.Context, old *nodes.View, newer bucket.Version) (_ bucket.Version, proven bool, _ error) {
+	tail := newer.Size - old.Size
+	if tail > maxTail || !old.HasCRC32C && old.Size > 0 {
+		return newer, false, nil
+	}
+	o, err := old.Volume.Source.Object(old.Path, newer).WithChecksum(ctx)
+	if err != nil || !o.HasCRC32C {
+		return newer, false, err
+	}
+	sum, buf := old.CRC32C, make([]byte, min(tail, tailPiece))
+	for off := old.Size; off < o.Size; off += tailPiece {
+		piece := buf[:min(o.Size-off, tailPiece)]
+		err = o.ReadAt(ctx, piece, off)
+		if err != nil {
+			return newer, false, err
+		}
+		sum = checksum.Extend(sum, piece)
+	}
+	return o.Version, o.Holds(bucket.Content{Size: newer.Size, CRC32C: sum}), nil
 }

@@ -12,6 +12,7 @@ import (
 type Saved struct {
 	Name         string
 	Hierarchical bool
+	Zonal        bool
 	Snapshot     string
 	Proven       bool // the mount has shown its right to read the bucket
 
@@ -21,7 +22,7 @@ type Saved struct {
 // Save returns every attached volume.
 func (s *Set) Save() (saved []Saved) {
 	for name, v := range s.Attached() {
-		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Snapshot: v.Snapshot, Proven: v.Source.Proven(), source: v.Source})
+		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Zonal: v.Remote.Zonal, Snapshot: v.Snapshot, Proven: v.Source.Proven(), source: v.Source})
 	}
 	return saved
 }

@@ -1,0 +1,68 @@
+package upload
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// Keep makes a temporary object with the content of one that is about to lose its name.
+type Keep func(r *Remote, ctx context.Context, s Stored, content Content) (*bucket.Object, error)
+
+// Content reads an object, perhaps from a cache.
+type Content interface {
+	ReadAt(ctx context.Context, p []byte, off int64) error
+}
+
+// SetAside is a Keep for an object that is to be deleted, and may be gone when it returns.
+func (r *Remote) SetAside(ctx context.Context, s Stored, content Content) (*bucket.Object, error) {
+	if !r.Zonal {
+		return r.Duplicate(ctx, s, content)
+	}
+	return r.noted(r.Move(ctx, bucket.Move{Name: s.Name, Version: s.Version, To: r.tempName()}))
+}
+
+// Duplicate is a Keep that leaves the object alone. Only in a zonal bucket do the bytes leave the service.
+func (r *Remote) Duplicate(ctx context.Context, s Stored, content Content) (*bucket.Object, error) {
+	if r.Zonal {
+		return r.noted(r.uploadCopy(ctx, s, content))
+	}
+	return r.noted(r.Compose(ctx, bucket.Target{Name: r.tempName()}, []bucket.Source{{Name: s.Name, Generation: s.Generation}}, s.Content()))
+}
+
+func (r *Remote) noted(temp *bucket.Object, err error) (*bucket.Object, error) {
+	if err == nil {
+		r.noteTemp(bucket.Source{Name: temp.Name, Generation: temp.Generation})
+	}
+	return temp, err
+}
+
+func (r *Remote) uploadCopy(ctx context.Context, s Stored, content Content) (*bucket.Object, error) {
+	target, ending := stamped(r.tempName(), time.Now()), bucket.Finalize
+	if s.Unfinalized { // so that what is cached of it fits the copy
+		ending = bucket.Leave
+	}
+	v, err := r.Append(target, bucket.Version{}).Flush(ctx, contentReader{ctx, content}, s.Size, ending)
+	if err == nil && s.HasCRC32C && !v.Holds(s.Content()) {
+		err = fmt.Errorf("the copy of %q: %w", s.Name, bucket.ErrChecksum)
+	}
+	if err != nil { // a sweep removes what there is of it
+		return nil, err
+	}
+	return &bucket.Object{Name: target.Name, Version: v}, nil
+}
+
+type contentReader struct {
+	ctx     context.Context
+	content Content
+}
+
+func (c contentReader) ReadAt(p []byte, off int64) (int, error) {
+	err := c.content.ReadAt(c.ctx, p, off)
+	if err != nil {
+		return 0, err
+	}
+	return len(p), nil
+}
