@@ -5,6 +5,8 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+
+	"github.com/cistern-fs/cistern/internal/gcstest"
 )
 
 // program is a file system. A peer is timed with its defaults and with its best flags, and the better time counts.
@@ -62,6 +64,8 @@ func installed(o options) []contender {
 func (c contender) suits(s scenario) bool {
 	first := s.steps[0].load
 	switch {
+	case c.program == rclone && s.access != overHTTP:
+		return false
 	case c.program == rclone && (first == writeBig || first == copyFile): // its close does not promise that the bucket holds the file
 		return false
 	case c.program == rclone && c.tuning == tuned: // its flags are for large files, and take gigabytes for ranges
@@ -73,7 +77,8 @@ func (c contender) suits(s scenario) bool {
 }
 
 // command mounts with every cache that the scenario allows set never to expire.
-func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
+func (c contender) command(s scenario, server *gcstest.Server, dir, cache string) *exec.Cmd {
+	endpoint := server.Endpoint
 	var flags []string
 	if c.tuning != plain {
 		flags = slices.Clone(tunedFlags[c.program])
@@ -88,6 +93,9 @@ func (c contender) command(s scenario, endpoint, dir, cache string) *exec.Cmd {
 			flags = append(flags, "--vfs-cache-mode=full", "--cache-dir="+cache)
 		}
 		return exec.Command(c.path, flags...)
+	}
+	if s.access != overHTTP {
+		flags, endpoint = append(flags, "--client-protocol=grpc"), server.Host
 	}
 	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--implicit-dirs",
 		"--log-severity=warning", "--metadata-cache-ttl-secs=-1", "--stat-cache-max-size-mb=-1", "--kernel-list-cache-ttl-secs=-1")

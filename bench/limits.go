@@ -61,7 +61,7 @@ func (t *trial) timeDisk(round int) error {
 
 // timeDownload times what people do without a mount: a parallel download, and then the first step on the copy.
 func (t *trial) timeDownload(round int) error {
-	if t.noCache || !t.large() || t.steps[0].load == readRanges {
+	if t.noCache || t.access != overHTTP || !t.large() || t.steps[0].load == readRanges {
 		return nil
 	}
 	dir, err := os.MkdirTemp("", "cistern-bench")

@@ -33,10 +33,12 @@ const (
 	copyFile   load = "copy"
 	writeBig   load = "write-big"
 	writeSmall load = "write-small"
+	appendLog  load = "append"
 
 	bigWrite                             = 512 << 20
 	smallWrite                           = 16 << 10
 	smallWrites                          = 50
+	appends, appendBytes                 = 1000, 4 << 10
 	bufferSize                           = 1 << 20
 	tensorBytes                          = 4 << 20
 	rangeBytes, rangeCount, rangeReaders = 128 << 10, 100, 4
@@ -85,7 +87,8 @@ var loads = map[load]func(job) int64{
 		check(exec.Command("cp", j.path, j.path+".copy").Run())
 		return must(os.Stat(j.path + ".copy")).Size()
 	},
-	writeBig: func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
+	appendLog: func(j job) int64 { return appendAndSync(j.path + "/log") },
+	writeBig:  func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
 	writeSmall: func(j job) (bytes int64) {
 		for i := range smallWrites {
 			bytes += writeFile(fmt.Sprintf("%s/f%03d", j.path, i), smallWrite)
@@ -210,4 +213,15 @@ func writeFile(path string, size int) (total int64) {
 	}
 	check(syscall.Close(fd))
 	return total
+}
+
+func appendAndSync(path string) int64 {
+	fd := must(syscall.Open(path, syscall.O_WRONLY|syscall.O_CREAT|syscall.O_APPEND, 0o644))
+	record := make([]byte, appendBytes)
+	for range appends {
+		must(syscall.Write(fd, record))
+		check(syscall.Fsync(fd))
+	}
+	check(syscall.Close(fd))
+	return must(os.Stat(path)).Size()
 }

@@ -44,7 +44,11 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 	}
 	defer server.Close()
 	server.SetShape(gcstest.Regional)
-	bucket := server.Bucket(bucketName)
+	newBucket := server.Bucket
+	if s.access == zonalOverGRPC {
+		newBucket = server.ZonalBucket
+	}
+	bucket := newBucket(bucketName)
 	bucket.NoSoftDelete = s.noSoftDelete
 	t := &trial{scenario: s, opts: opts, server: server, objects: s.fill(bucket)}
 	for _, st := range s.steps {
@@ -89,7 +93,7 @@ func (t *trial) timeMount(c contender, round int) error {
 			_ = m.Unmount()
 		}
 		if i == 0 || st.state == remounted {
-			if m, err = mounttest.Start(c.command(t.scenario, t.server.Endpoint, dir, filepath.Join(scratch, "cache")), dir, t.server.Host); err != nil {
+			if m, err = mounttest.Start(c.command(t.scenario, t.server, dir, filepath.Join(scratch, "cache")), dir, t.server.Host); err != nil {
 				return err
 			}
 			defer m.Kill()

@@ -31,14 +31,24 @@ type step struct {
 	state
 }
 
+// access is the protocol and the kind of bucket.
+type access int
+
+const (
+	overHTTP access = iota
+	overGRPC
+	zonalOverGRPC
+)
+
 type scenario struct {
 	files             int // 0 is one file, without a directory
 	size              int64
 	flat              bool // one directory, with names that are spread like hashes
 	noCache, writable bool
 	noSoftDelete      bool
-	cisternFlags      []string // opt-in features that no peer has
-	steps             []step
+	access
+	cisternFlags []string // opt-in features that no peer has
+	steps        []step
 }
 
 var scenarios = []scenario{
@@ -63,6 +73,12 @@ var scenarios = []scenario{
 	{files: 1, noCache: true, writable: true, steps: []step{{"write-big", writeBig, cold}, {"write-small", writeSmall, cold}}},
 	{files: 1, noCache: true, writable: true, noSoftDelete: true, steps: []step{{"write-big-parallel", writeBig, cold}}},
 	{size: 256 << 20, noCache: true, writable: true, steps: []step{{"copy-big", copyFile, cold}}},
+	{size: 1 << 30, writable: true, access: overGRPC, steps: []step{{"grpc-model-first", readWhole, cold}}},
+	{size: 1 << 30, noCache: true, access: overGRPC, steps: []step{{"grpc-stream-no-cache", readWhole, cold}}},
+	{files: 1000, size: 32 << 10, access: overGRPC, steps: []step{{"grpc-epoch-first", shuffled8, cold}}},
+	{size: 4 << 30, access: overGRPC, steps: []step{{"grpc-ranges-first", readRanges, cold}}},
+	{size: 4 << 30, access: zonalOverGRPC, steps: []step{{"zonal-ranges-first", readRanges, cold}}},
+	{files: 1, noCache: true, writable: true, access: zonalOverGRPC, steps: []step{{"zonal-appends", appendLog, cold}}},
 }
 
 func (s scenario) large() bool { return s.size >= 16<<20 }
@@ -112,6 +128,8 @@ func (s scenario) amount(l load) int64 {
 		return bigWrite
 	case writeSmall:
 		return smallWrites * smallWrite
+	case appendLog:
+		return appends * appendBytes
 	default:
 		return s.size * int64(max(s.files, 1))
 	}

@@ -73,7 +73,7 @@ func (c chore) traffic(flags ...string) (gcstest.Stats, error) {
 	}
 	defer os.RemoveAll(scratch)
 	dir := filepath.Join(scratch, "mnt")
-	m, err := mounttest.Start(contender{program: cistern}.command(s, server.Endpoint, dir, filepath.Join(scratch, "cache")), dir, server.Host)
+	m, err := mounttest.Start(contender{program: cistern}.command(s, server, dir, filepath.Join(scratch, "cache")), dir, server.Host)
 	if err != nil {
 		return gcstest.Stats{}, err
 	}
