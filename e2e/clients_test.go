@@ -13,6 +13,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/gcstest"
@@ -33,6 +34,15 @@ func TestShellAndTouchMakeOneObjectWithOneWrite(t *testing.T) {
 		s := w.server.Settle()
 		w.want(s.Writes == 1 && s.Others == 0 && w.bucket.Get(name).Metageneration == 1, "%s cost %v", script, s)
 	}
+}
+
+func TestCloseStoresAnEmptyFileThatIsStillOpenForReading(t *testing.T) {
+	w := newWorld(t)
+	m := w.mount()
+	writer := m.open("new", os.O_WRONLY|os.O_CREATE)
+	m.open("new", os.O_RDONLY)
+	w.every(1, gcstest.Write, gcstest.Forbidden)
+	w.fails(writer.Close(), syscall.EACCES)
 }
 
 func TestTailFollowsAnotherClientsAppend(t *testing.T) {

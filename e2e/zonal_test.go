@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"os"
 	"slices"
 	"syscall"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/rescue"
 )
 
 // inZonalBucket runs a test over each protocol, on a bucket that is as awkward as the service may be.
@@ -86,7 +88,10 @@ func TestZonalWriterThatIsTakenOverFails(t *testing.T) {
 		w.stored("log", []byte("one\ntwo\nthree\n"))
 		_ = log.Close()
 		first.unmount()
-		w.run(w.command("rescue upload --all --to gs://data/late", w.connection()))
+		var kept []rescue.File
+		w.ok(json.Unmarshal(w.run(w.command("rescue list --json")), &kept))
+		w.refuses(w.command("rescue upload --all", w.connection()), "gs://data/log")
+		w.run(w.command("rescue upload --to gs://data/late", w.connection(), kept[0].Name))
 		w.stored("late", []byte("one\ntwo\nlate\n"))
 	})
 }

@@ -173,7 +173,7 @@ func (fs *fileSystem) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.St
 			return nil
 		}
 		defer c.showWait()()
-		return fs.ns.Files.Flush(c.node, c.user(in.Fh), func() bool { return hasOpen(c.thread, fs.ns.Nodes.Describe(c.node).Ino) })
+		return fs.ns.Files.Flush(c.node, c.user(in.Fh), func() bool { return canWrite(c.thread, fs.ns.Nodes.Describe(c.node).Ino) })
 	})
 }
 

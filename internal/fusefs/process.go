@@ -34,8 +34,8 @@ func beingKilled(thread uint32) bool {
 	return pending&(1<<(unix.SIGKILL-1)) != 0
 }
 
-// hasOpen reports whether a thread has a descriptor of an inode. It reads fdinfo, since stat would come back to this mount.
-func hasOpen(thread uint32, ino uint64) bool {
+// canWrite reports whether a thread has an inode open for writing. It reads fdinfo, since stat would come back to this mount.
+func canWrite(thread uint32, ino uint64) bool {
 	dir, err := os.Open(procPath(thread, "fdinfo"))
 	if err != nil {
 		return false
@@ -43,7 +43,11 @@ func hasOpen(thread uint32, ino uint64) bool {
 	defer dir.Close()
 	descriptors, _ := dir.Readdirnames(maxDescriptors)
 	for _, fd := range descriptors {
-		if procField(thread, "fdinfo/"+fd, "ino") == strconv.FormatUint(ino, 10) {
+		if procField(thread, "fdinfo/"+fd, "ino") != strconv.FormatUint(ino, 10) {
+			continue
+		}
+		flags, _ := strconv.ParseUint(procField(thread, "fdinfo/"+fd, "flags"), 8, 32)
+		if flags&unix.O_ACCMODE != unix.O_RDONLY {
 			return true
 		}
 	}

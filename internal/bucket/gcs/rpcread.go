@@ -123,7 +123,7 @@ func (h *rpcHandle) measure(ctx context.Context, name string, generation int64) 
 		return 0, err
 	}
 	defer body.Close()
-	start := body.reply.Child("content_range").Int("start")
+	start, stated := body.reply.Child("content_range").Int("start"), body.reply.Child("metadata").Int("size")
 	n, err := io.Copy(io.Discard, body)
-	return start + n, err
+	return max(start+n, stated), err // storage-testbench states no range for such a read
 }

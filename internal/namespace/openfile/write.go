@@ -152,7 +152,7 @@ func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by 
 
 // Flush follows the close of any copy of a descriptor. It commits only for a process that has
 // changed the file: a child that merely inherited the descriptor must not publish half of it. Nor does
-// it commit a new, empty file of which hasAnother says that the process has another descriptor, as a
+// it commit a new, empty file of which hasAnother says that the process has another descriptor for writing, as a
 // shell has after dup2.
 func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	t.mu.RLock()
