@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 
 	"github.com/cistern-fs/cistern/internal/gcstest"
 )
@@ -95,7 +96,8 @@ func (c contender) command(s scenario, server *gcstest.Server, dir, cache string
 		return exec.Command(c.path, flags...)
 	}
 	if s.access != overHTTP {
-		flags, endpoint = append(flags, "--client-protocol=grpc"), server.Host
+		flags = append(flags, "--client-protocol=grpc")
+		endpoint = strings.Replace(server.Host, "127.0.0.1", "localhost", 1) // gcsfuse refuses an address here
 	}
 	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--implicit-dirs",
 		"--log-severity=warning", "--metadata-cache-ttl-secs=-1", "--stat-cache-max-size-mb=-1", "--kernel-list-cache-ttl-secs=-1")

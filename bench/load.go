@@ -41,7 +41,7 @@ const (
 	appends, appendBytes                 = 1000, 4 << 10
 	bufferSize                           = 1 << 20
 	tensorBytes                          = 4 << 20
-	rangeBytes, rangeCount, rangeReaders = 128 << 10, 100, 4
+	rangeBytes, rangeCount, rangeReaders = 128 << 10, 400, 4
 )
 
 // pythonEpoch reads as a data loader does, and prints what runLoad would.

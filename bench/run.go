@@ -18,7 +18,8 @@ import (
 const (
 	stepLimit = 5 * time.Minute
 	// A step that changes no cache is short, so it is repeated and its best time counts.
-	repeats = 3
+	repeats      = 3
+	zonalLatency = time.Millisecond
 )
 
 // sample is one contender's figures for one step.
@@ -43,11 +44,11 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 		return nil, err
 	}
 	defer server.Close()
-	server.SetShape(gcstest.Regional)
-	newBucket := server.Bucket
+	newBucket, shape := server.Bucket, gcstest.Regional
 	if s.access == zonalOverGRPC {
-		newBucket = server.ZonalBucket
+		newBucket, shape.Latency = server.ZonalBucket, zonalLatency
 	}
+	server.SetShape(shape)
 	bucket := newBucket(bucketName)
 	bucket.NoSoftDelete = s.noSoftDelete
 	t := &trial{scenario: s, opts: opts, server: server, objects: s.fill(bucket)}
