@@ -20,6 +20,7 @@ linters:
     misspell:
       locale: UK
       mode: restricted
+      ignore-rules: [finalize, finalized, finalizes, finalization] # Cloud Storage's term
     revive:
       rules:
         - name: context-as-argument

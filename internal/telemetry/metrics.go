@@ -7,7 +7,7 @@ import (
 	"net"
 	"strings"
 
-	monitoring "github.com/GoogleCloudPlatform/opentelemetry-operations-go/exporter/metric"
+	monitoring "github.com/GoogleCloudPlatform/opentelemetry-operations-go/exporter/metric" //nolint:staticcheck // see monitoringExporter
 	bridge "go.opentelemetry.io/contrib/bridges/prometheus"
 	"go.opentelemetry.io/otel/exporters/otlp/otlpmetric/otlpmetrichttp"
 	"go.opentelemetry.io/otel/sdk/metric"
@@ -59,6 +59,9 @@ func otlpMetricExporter(ctx context.Context, to destination) (metric.Exporter, e
 	return otlpmetrichttp.New(ctx, options...)
 }
 
+// monitoringExporter writes gcsfuse's metric types, which dashboards and alerts name.
+//
+//nolint:staticcheck // OTLP, which replaces this exporter, cannot choose a metric's type
 func monitoringExporter(_ context.Context, to destination) (metric.Exporter, error) {
 	if to.url == nil || to.project == "" {
 		return nil, errors.New("an endpoint and a project are needed for Cloud Monitoring; set --experimental-otel-metrics-project-id")
