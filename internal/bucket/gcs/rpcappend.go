@@ -192,10 +192,15 @@ func (a *appender) compare(ctx context.Context, data io.ReaderAt, r bucket.Range
 }
 
 func (a *appender) open(ctx context.Context, end int64, finalize bool) error {
-	streaming, cancel := context.WithCancel(a.handle.ctx)
-	stopWatching := context.AfterFunc(ctx, cancel)
+	// The library has a data race when its context ends during a takeover, so only its stream is broken then.
+	streaming, breakStream := withBreaker(a.handle.ctx)
+	streaming, cancel := context.WithCancel(streaming)
+	stopWatching := context.AfterFunc(ctx, breakStream)
 	defer stopWatching()
-	a.stream = &appendStream{cancel: cancel}
+	a.stream = &appendStream{cancel: func() {
+		cancel()
+		breakStream()
+	}}
 	object := a.handle.plain.Bucket(a.handle.name).Object(a.target.Name)
 	buffer := int(min(max(end-a.held.Size, bucket.ChunkAlignment), maxWriterBuffer))
 	if a.held.Generation == 0 {

@@ -63,7 +63,7 @@ func (h *headers) unary(ctx context.Context, method string, request, reply any, 
 }
 
 func (h *headers) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	ctx, t, err := h.prepare(ctx, method)
+	ctx, t, err := h.prepare(breakable(ctx), method)
 	if err != nil {
 		return nil, err
 	}
