@@ -86,7 +86,7 @@ func TestSnapshotIsRefusedOrLeftUnwritten(t *testing.T) {
 	w.want(!bytes.Contains(w.shell(`ls -a "$1"`, w.dir), []byte(".v1")), "a temporary file is left")
 
 	w.server.SetFaults(nil)
-	w.bucket.Allowed = gcstest.MayList
+	w.bucket.Allow(gcstest.MayList)
 	w.refuses(mount(flag, w.cached), "storage.objectViewer")
 }
 

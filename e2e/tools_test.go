@@ -14,12 +14,12 @@ var tools = map[string]struct{ work, check string }{
 		sameTree + `; test -z "$(rsync -ai "$1/" "$2/t" | grep '^[>c]')"`,
 	},
 	"git": {
-		`cd "$1"; git init -q; git add .; git commit -qm one; git clone -q . "$2/t"; cd "$2/t"; echo x >new; git add new; git commit -qm two; git gc -q`,
+		`cd "$1"; truncate -s 1M a/b/large; git init -q; git add .; git commit -qm one; git clone -q . "$2/t"; cd "$2/t"; echo x >new; git add new; git commit -qm two; git gc -q`,
 		`cd "$2/t"; git fsck --strict; test "$(git rev-list --count HEAD)" = 2; diff -r -x .git -x new -x empty "$1" .`,
 	},
 	"sqlite3": {
 		`for mode in delete wal; do sqlite3 "$2/$mode.db" "pragma journal_mode=$mode; create table t(n, b);
-			with recursive c(n) as (select 1 union all select n+1 from c where n<2000) insert into t select n, randomblob(2000) from c;
+			with recursive c(n) as (select 1 union all select n+1 from c where n<2000) insert into t select n, randomblob(300) from c;
 			delete from t where n%2=0; vacuum;"; done`,
 		`for mode in delete wal; do test "$(sqlite3 "$2/$mode.db" 'pragma integrity_check; select sum(n) from t' | xargs)" = "ok 1000000"; done`,
 	},

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -39,8 +40,8 @@ type Bucket struct {
 	PageSize int
 	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.
 	ManagedKey bool
-	// Allowed is what every caller may do. A new bucket has AllRights.
-	Allowed Rights
+
+	denied atomic.Uint32 // the Rights that callers lack
 
 	mu           sync.Mutex // guards the rest
 	hierarchical bool

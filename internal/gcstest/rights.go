@@ -29,9 +29,14 @@ var permissions = map[string]Rights{
 	"storage.objects.update": MayUpdate,
 }
 
+// Allow sets what every caller may do, also while requests are under way. A new bucket allows AllRights.
+func (b *Bucket) Allow(rights Rights) { b.denied.Store(uint32(AllRights &^ rights)) }
+
+func (b *Bucket) lacks(needed Rights) bool { return Rights(b.denied.Load())&needed != 0 }
+
 // permits replies 403 unless the caller has all of needed.
 func (c *call) permits(needed Rights) bool {
-	if c.bucket.Allowed&needed != needed {
+	if c.bucket.lacks(needed) {
 		c.fail(http.StatusForbidden, "The caller does not have permission.")
 		return false
 	}
@@ -60,5 +65,5 @@ func (c *call) testPermissions() {
 }
 
 func (b *Bucket) held(wanted []string) []string {
-	return slices.DeleteFunc(wanted, func(name string) bool { return b.Allowed&permissions[name] == 0 })
+	return slices.DeleteFunc(wanted, func(name string) bool { return permissions[name] == 0 || b.lacks(permissions[name]) })
 }

@@ -93,7 +93,7 @@ func (s *Server) bucket(name string, hierarchical bool) *Bucket {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.buckets[name] == nil {
-		s.buckets[name] = &Bucket{Name: name, Allowed: AllRights, hierarchical: hierarchical, operations: map[string]bool{}, generations: map[int64]*Object{}}
+		s.buckets[name] = &Bucket{Name: name, hierarchical: hierarchical, operations: map[string]bool{}, generations: map[int64]*Object{}}
 	}
 	return s.buckets[name]
 }

@@ -46,12 +46,12 @@ func TestEachCallNeedsItsRights(t *testing.T) {
 			if c.needs&lacking == 0 {
 				continue
 			}
-			stored.Allowed = gcstest.AllRights &^ lacking
+			stored.Allow(gcstest.AllRights &^ lacking)
 			if err := c.call(b, o); !errors.Is(err, bucket.ErrPermission) {
 				t.Errorf("%s without %05b: got %v", name, lacking, err)
 			}
 		}
-		stored.Allowed = c.needs
+		stored.Allow(c.needs)
 		if err := c.call(b, o); !errors.Is(err, c.want) {
 			t.Errorf("%s with its rights: got %v", name, err)
 		}
@@ -61,12 +61,12 @@ func TestEachCallNeedsItsRights(t *testing.T) {
 func TestLayoutNeedsTheRightToListOrToGet(t *testing.T) {
 	s := startServer(t)
 	stored, b := s.HierarchicalBucket("data"), anonymous(t, s.Endpoint)
-	stored.Allowed = gcstest.MayGet
+	stored.Allow(gcstest.MayGet)
 	if layout, err := b.Layout(t.Context(), ""); err != nil || layout.Hierarchical {
 		t.Errorf("with only the right to get, got %+v, %v", layout, err)
 	}
 	for _, allowed := range []gcstest.Rights{0, gcstest.MayCreate} {
-		stored.Allowed = allowed
+		stored.Allow(allowed)
 		_, err := b.Layout(t.Context(), "")
 		wantErr(t, err, bucket.ErrPermission)
 	}
@@ -89,7 +89,7 @@ func TestLayoutWhereOnlyLookupsAreAnswered(t *testing.T) {
 
 func TestLayoutTakesNoOutageForALackOfRights(t *testing.T) {
 	s := startServer(t)
-	s.Bucket("data").Allowed = gcstest.MayGet
+	s.Bucket("data").Allow(gcstest.MayGet)
 	for failing := range 4 { // the layout, a listing, a lookup and the test of permissions
 		seen := 0
 		s.SetFaults(func(gcstest.Request) gcstest.Fault {

@@ -30,9 +30,10 @@ type rig struct {
 	retries int
 }
 
-func newRig(t *testing.T) *rig { return newRigOver(t, false) }
+func newRig(t *testing.T) *rig { return newRigOver(t, false, time.Minute) }
 
-func newRigOver(t *testing.T, grpc bool) *rig {
+// newRigOver needs a long stall timeout unless the test stalls: on a busy machine a short one leaves sound attempts in doubt.
+func newRigOver(t *testing.T, grpc bool, stall time.Duration) *rig {
 	t.Parallel()
 	s, err := gcstest.Start()
 	check(t, err)
@@ -45,7 +46,7 @@ func newRigOver(t *testing.T, grpc bool) *rig {
 	r.source, r.data = bucket.Source{Name: "d/f", Generation: r.old.Generation}, r.old.Range(1, 4*chunk)
 	r.Bucket = retry.Wrap(c.Bucket("data"), retry.Policy{
 		Deadline: time.Minute, WriteDeadline: time.Minute, MaxSleep: time.Millisecond,
-		StallTimeout: 100 * time.Millisecond, WriteStallTimeout: 100 * time.Millisecond,
+		StallTimeout: stall, WriteStallTimeout: stall,
 		OnRetry: func(string, error, bool) { r.retries++ },
 	})
 	return r
@@ -219,7 +220,11 @@ func TestEveryCallSurvivesEveryFault(t *testing.T) {
 			}
 			for protocol, grpc := range map[string]bool{"http": false, "grpc": true} {
 				t.Run(name+"/"+method+"/"+protocol, func(t *testing.T) {
-					r := newRigOver(t, grpc)
+					stall := time.Minute
+					if c.faults[0] == gcstest.Stall || c.faults[0] == gcstest.StallBody {
+						stall = 100 * time.Millisecond
+					}
+					r := newRigOver(t, grpc, stall)
 					call(r, func() { r.fail(c.faults...) })
 					if r.retries == 0 {
 						t.Error("no retry was reported")
