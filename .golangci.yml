@@ -40,7 +40,7 @@ linters:
           files: ["!**/internal/fusefs/**"]
           deny: [{pkg: github.com/hanwen/go-fuse, desc: only fusefs knows FUSE}]
         storage-client:
-          files: ["!**/internal/bucket/gcs/**", "!**/internal/storageproto/**", "!**/internal/gcstest/**", "!**/internal/telemetry/**", "!$test"]
+          files: ["!**/internal/bucket/gcs/**", "!**/internal/storageproto/**", "!**/internal/gcstest/**", "!**/internal/telemetry/**", "!**/internal/events/**", "!$test"]
           deny:
             - {pkg: cloud.google.com/go, desc: only the clients and the test server know Google's libraries}
             - {pkg: google.golang.org/api, desc: only the clients and the test server know Google's libraries}
@@ -78,9 +78,11 @@ linters:
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/storageproto
-        pager:
+        on-bucket:
           list-mode: lax
           files:
+            - "**/internal/events/**"
+            - "**/internal/fleet/**"
             - "**/internal/pager/**"
             - "!$test"
           deny: *project

@@ -28,12 +28,12 @@ const (
 )
 
 type options struct {
-	steps           *regexp.Regexp
-	rounds          int
-	scale           float64
-	gcsfuse, rclone string
-	chart, profiles string
-	waste, snapshot bool
+	steps                  *regexp.Regexp
+	rounds                 int
+	scale                  float64
+	gcsfuse, rclone        string
+	chart, profiles        string
+	waste, snapshot, fleet bool
 }
 
 func main() {
@@ -69,6 +69,7 @@ func parse(args []string) options {
 	flag.StringVar(&o.profiles, "profiles", "", "save Cistern's CPU, mutex and allocation profiles of each step in this `directory`")
 	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
 	flag.BoolVar(&o.snapshot, "snapshot", false, "time a large snapshot, and nothing else")
+	flag.BoolVar(&o.fleet, "fleet", false, "time a fleet cache, and nothing else")
 	_ = flag.CommandLine.Parse(args) // it exits on an error
 	return o
 }
@@ -108,6 +109,9 @@ func run(o options) error {
 	}
 	if o.snapshot {
 		return printSnapshotCosts(os.Stdout, o.scale)
+	}
+	if o.fleet {
+		return printFleetTimes(os.Stdout, o)
 	}
 	contenders := installed(o)
 	var rows []*row

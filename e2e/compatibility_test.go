@@ -22,6 +22,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/control"
 	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/fleet"
 	"github.com/cistern-fs/cistern/internal/gcstest"
 	"github.com/cistern-fs/cistern/internal/mount"
 	"github.com/cistern-fs/cistern/internal/rescue"
@@ -68,7 +69,9 @@ func fieldNames(prefix string, t reflect.Type) (names []string) {
 
 func TestInterfaceOnlyGrows(t *testing.T) {
 	const list = "testdata/interface.txt"
-	m, get := newWorld(t).serveMetrics()
+	w := newWorld(t)
+	w.startPubSub()
+	m, get := w.serveMetrics("--fleet-cache="+w.server.Host, "--notifications="+topic)
 	m.eventually("the rankings of waits have a series", func() bool {
 		m.lacks(rand.Text())
 		return len(m.status().Waits.Processes) > 0
@@ -76,6 +79,7 @@ func TestInterfaceOnlyGrows(t *testing.T) {
 	now := slices.Concat(commandNames(cli.NewCommand(nil, mount.Hooks{})),
 		fieldNames("json status ", reflect.TypeFor[control.Status]()), fieldNames("json cache ", reflect.TypeFor[diskcache.Report]()),
 		fieldNames("json rescue ", reflect.TypeFor[rescue.File]()), fieldNames("json snapshot info ", reflect.TypeFor[snapshot.Info]()),
+		fieldNames("json fleet status ", reflect.TypeFor[fleet.Report]()),
 		fieldNames("json snapshot ls ", reflect.TypeFor[cli.ListedObject]()), fieldNames("json snapshot diff ", reflect.TypeFor[cli.ListedDifference]()))
 	for _, name := range config.Names() {
 		if !strings.HasPrefix(name, "-") {

@@ -118,6 +118,20 @@ func describeStatus(s *control.Status) string {
 	if f := &s.FileCache; f.PinnedFiles > 0 {
 		row("Pinned", fmt.Sprintf("%s (%s), for all mounts of the cache", files(f.PinnedFiles), size(f.PinnedBytes)))
 	}
+	if f := s.Fleet; f != nil {
+		row("Fleet cache", fmt.Sprintf("%d of %d nodes up; %s; %s read, and %s from the bucket instead",
+			int64(len(f.Nodes))-f.NodesOut(), len(f.Nodes), hitRate(f.Hits, f.Misses, "slices"), size(f.Bytes), size(f.BypassedBytes)))
+		for _, n := range f.Nodes {
+			if !n.Up {
+				row("", n.URL+" is left out: "+n.Error)
+			}
+		}
+	}
+	if n := s.Notifications; n != nil && n.Live {
+		row("Changes", fmt.Sprintf("notifications are live; %s, %s malformed", counted(n.Messages, "message", "messages"), number(n.Malformed)))
+	} else if n != nil {
+		row("Changes", fmt.Sprintf("notifications are lost, so the TTL is at most %.0f s until they are back: %s", n.FallbackTTLSeconds, n.Error))
+	}
 	m := &s.Metadata
 	row("Metadata", fmt.Sprintf("%s; %s; %s evicted", size(m.UsedBytes), hitRate(m.Hits, m.Misses, "lookups"), number(m.Evictions)))
 	row("Requests", fmt.Sprintf("%s sent, %s saved, not counting the kernel's own hits", number(s.Requests), number(s.RequestsSaved)))

@@ -42,6 +42,9 @@ type Config struct {
 	Log        Log
 	Metrics    Metrics
 	Export     Export
+
+	Fleet         Fleet
+	Notifications Notifications
 }
 
 // Auth says where credentials come from. With nothing set, they are the
@@ -143,6 +146,18 @@ type FileCache struct {
 	DownloadsPerFile  int // 1 without ParallelDownloads
 	MaxDownloads      int // at least 1; may be Unlimited
 	ChunkSize         int64
+}
+
+// Fleet names the nodes of a cache that machines share.
+type Fleet struct {
+	URLs   []string // each with a scheme; none when there is no fleet
+	CAFile string
+}
+
+// Notifications says where other clients' changes are announced.
+type Notifications struct {
+	Source      string // the full name of a Pub/Sub topic or subscription; "" is off
+	FallbackTTL time.Duration
 }
 
 // Write configures uploads.

@@ -10,6 +10,7 @@ func honouredGroups(d *draft) []group {
 		{"File system", fileSystemOptions(d)},
 		{"File cache", fileCacheOptions(d)},
 		{"Metadata cache", metadataOptions(d)},
+		{"Fleets", fleetOptions(d)},
 		{"Kernel", kernelOptions(d)},
 		{"Writes", writeOptions(d)},
 		{"Credentials", authOptions(d)},

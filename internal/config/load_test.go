@@ -84,6 +84,7 @@ func TestDefault(t *testing.T) {
 		Export: Export{
 			GRPCMetrics: true, MonitoringEndpoint: "monitoring.googleapis.com", TraceExporters: []string{"gcpexporter"}, LogsEndpoint: "telemetry.googleapis.com",
 		},
+		Notifications: Notifications{FallbackTTL: 5 * time.Second},
 	}
 	if got := Default(); !reflect.DeepEqual(got, want) {
 		t.Errorf("got  %+v\nwant %+v", got, want)

@@ -47,6 +47,7 @@ func (l *loader) resolve() error {
 		return err
 	}
 	l.resolveTempDir()
+	l.resolveFleet()
 	return l.resolveSnapshot()
 }
 

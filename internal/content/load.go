@@ -64,6 +64,14 @@ func noProgress(int64) {}
 // Load returns once the whole object is in the disk cache. It runs behind reads and read-ahead,
 // and passes progress, from any goroutine, byte counts that add up to the object's size.
 func (o *Object) Load(ctx context.Context, progress func(bytes int64)) error {
+	err := o.loadOnce(ctx, progress)
+	if errors.Is(err, bucket.ErrChecksum) && o.Source.Fleet != nil { // this time the fleet is bypassed
+		return o.loadOnce(ctx, noProgress)
+	}
+	return err
+}
+
+func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error {
 	if o.Size == 0 {
 		return nil
 	}

@@ -166,7 +166,7 @@ func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 		}
 	}
 	want := byteRange()
-	body, err := r.Source.Read(bucket.InBackground(r.ctx, r.awaited), want)
+	body, err := r.openRange(bucket.InBackground(r.ctx, r.awaited), want)
 	if err != nil {
 		return err
 	}

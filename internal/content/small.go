@@ -146,6 +146,7 @@ func (r *request) downloadSmall(parts [][]byte) (err error) {
 		if !errors.Is(err, bucket.ErrChecksum) {
 			break
 		}
+		r.distrustFleet()
 	}
 	return err
 }

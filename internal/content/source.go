@@ -23,6 +23,7 @@ const (
 // that it learns of any Stat or Read that succeeds.
 type Source struct {
 	bucket.Bucket
+	Fleet          Fleet // or nil; set it before the first read
 	store          *Store
 	endpoint, name string
 	// A listing does not prove the right to read, and the disk cache may hold what other credentials

@@ -105,6 +105,7 @@ func (c *checker) mismatch() error {
 // dropDamaged drops every copy of the object, and fails its readers: they may have seen a wrong byte.
 func (c *checker) dropDamaged() error {
 	f, err := c.file, c.mismatch()
+	f.distrustFleet()
 	f.mu.Lock()
 	c.damages.Add(1)
 	hadReaders := c.anyServed.Swap(false)

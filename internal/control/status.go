@@ -21,10 +21,12 @@ type Status struct {
 	ReadPath       string `json:"read_path"`
 	ReadPathReason string `json:"read_path_reason"`
 
-	FileCache FileCacheStatus `json:"file_cache"`
-	Metadata  MetadataStatus  `json:"metadata_cache"`
-	Waits     WaitStatus      `json:"waits"`
-	Billing   BillingStatus   `json:"billing"`
+	FileCache     FileCacheStatus     `json:"file_cache"`
+	Metadata      MetadataStatus      `json:"metadata_cache"`
+	Fleet         *FleetStatus        `json:"fleet_cache,omitempty"`
+	Notifications *NotificationStatus `json:"notifications,omitempty"`
+	Waits         WaitStatus          `json:"waits"`
+	Billing       BillingStatus       `json:"billing"`
 
 	Requests            int64 `json:"requests"`
 	RequestsSaved       int64 `json:"requests_saved"`
@@ -77,6 +79,46 @@ type SnapshotStatus struct {
 	ID      string `json:"id"`
 	Created string `json:"created"`
 	Offline bool   `json:"offline"`
+}
+
+// FleetStatus is there for a mount that was made with --fleet-cache. It counts this mount's requests.
+type FleetStatus struct {
+	URLs          []string    `json:"urls"`
+	CAFile        string      `json:"ca_file,omitempty"`
+	Hits          int64       `json:"hits"`
+	Misses        int64       `json:"misses"`
+	Bytes         int64       `json:"bytes"`
+	BypassedBytes int64       `json:"bypassed_bytes"`
+	Nodes         []FleetNode `json:"nodes"`
+}
+
+// FleetNode has an Error that says why it is being left out, unless it is Up.
+type FleetNode struct {
+	URL    string `json:"url"`
+	Up     bool   `json:"up"`
+	Error  string `json:"error,omitempty"`
+	Hits   int64  `json:"hits"`
+	Misses int64  `json:"misses"`
+}
+
+// NodesOut counts the nodes that are not up.
+func (s *FleetStatus) NodesOut() (out int64) {
+	for _, n := range s.Nodes {
+		if !n.Up {
+			out++
+		}
+	}
+	return out
+}
+
+// NotificationStatus is there for a mount that was made with --notifications. Unless it is Live, the fallback TTL holds.
+type NotificationStatus struct {
+	Subscription       string  `json:"subscription"`
+	Live               bool    `json:"live"`
+	Error              string  `json:"error,omitempty"`
+	FallbackTTLSeconds float64 `json:"fallback_ttl_seconds"`
+	Messages           int64   `json:"messages"`
+	Malformed          int64   `json:"malformed"`
 }
 
 // WaitStatus gives the seconds during which at least one caller was waiting, and who waited most in about the last minute.

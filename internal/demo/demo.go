@@ -38,9 +38,9 @@ type demo struct {
 
 // Run leaves nothing behind, apart from a Dir that it had to make.
 func Run(ctx context.Context, opts Options) error {
-	scratch, err := os.MkdirTemp("", "cistern-demo-")
+	scratch, err := makeScratch()
 	if err != nil {
-		return fmt.Errorf("%w; set TMPDIR to a directory that this user may write to", err)
+		return err
 	}
 	defer os.RemoveAll(scratch)
 	d := &demo{Options: opts, config: config.Default()}
@@ -82,9 +82,20 @@ func Run(ctx context.Context, opts Options) error {
 	})
 }
 
+func makeScratch() (string, error) {
+	scratch, err := os.MkdirTemp("", "cistern-demo-")
+	if err != nil {
+		return "", fmt.Errorf("%w; set TMPDIR to a directory that this user may write to", err)
+	}
+	return scratch, nil
+}
+
+func logFrom(least slog.Level) *slog.Logger {
+	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: least}))
+}
+
 func (d *demo) mounted(ctx context.Context, use func(*mount.Mount) error) error {
-	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
-	m, err := mount.Start(ctx, mount.Options{Bucket: bucketName, MountPoint: d.Dir, Config: d.config, Version: d.Version, Log: log})
+	m, err := mount.Start(ctx, mount.Options{Bucket: bucketName, MountPoint: d.Dir, Config: d.config, Version: d.Version, Log: logFrom(slog.LevelWarn)})
 	if err != nil {
 		return err
 	}

@@ -59,6 +59,7 @@ func (c *call) download() {
 	}
 	h := c.w.Header()
 	h.Set("Content-Type", "application/octet-stream")
+	h.Set("Cache-Control", "private, max-age=0")
 	h.Set("Last-Modified", o.Updated.Format(http.TimeFormat))
 	h.Set("X-Goog-Generation", strconv.FormatInt(o.Generation, 10))
 	h.Set("X-Goog-Metageneration", strconv.FormatInt(o.Metageneration, 10))

@@ -50,6 +50,7 @@ type Shape struct {
 	Latency     time.Duration // before every reply
 	PerListItem time.Duration
 	StreamRate  float64 // bytes per second for one download or upload
+	TotalRate   float64 // the same for all of them together
 }
 
 // Regional approximates a VM reading a bucket in its own region: 42 ms for a full list page,
@@ -86,6 +87,7 @@ type wire struct {
 	stats    Stats
 	reading  int
 	lastSeen time.Time
+	freeAt   time.Time // when TotalRate lets the next byte through
 }
 
 func (w *wire) locked(f func()) {
@@ -201,16 +203,17 @@ const maxCredit = 50 * time.Millisecond
 
 // paced passes bytes on to w at the stream rate and adds them to *counter.
 type paced struct {
-	wire    *wire
-	w       io.Writer
-	counter *int64
-	rate    float64
-	start   time.Time
-	sent    int64
+	wire      *wire
+	w         io.Writer
+	counter   *int64
+	rate      float64
+	totalRate float64
+	start     time.Time
+	sent      int64
 }
 
 func (c *call) pace(w io.Writer, counter *int64) *paced {
-	return &paced{wire: &c.server.wire, w: w, counter: counter, rate: c.shape.StreamRate, start: time.Now()}
+	return &paced{wire: &c.server.wire, w: w, counter: counter, rate: c.shape.StreamRate, totalRate: c.shape.TotalRate, start: time.Now()}
 }
 
 func (p *paced) Write(b []byte) (int, error) {
@@ -222,6 +225,20 @@ func (p *paced) Write(b []byte) (int, error) {
 		}
 		time.Sleep(ahead)
 	}
+	if p.totalRate > 0 {
+		time.Sleep(p.wire.reserve(time.Duration(float64(len(b)) / p.totalRate * float64(time.Second))))
+	}
 	p.wire.locked(func() { *p.counter += int64(len(b)); p.wire.lastSeen = time.Now() })
 	return p.w.Write(b)
+}
+
+// reserve queues for the shared link, and returns how long to wait.
+func (w *wire) reserve(need time.Duration) time.Duration {
+	w.wireMu.Lock()
+	defer w.wireMu.Unlock()
+	if earliest := time.Now().Add(-maxCredit); w.freeAt.Before(earliest) {
+		w.freeAt = earliest
+	}
+	w.freeAt = w.freeAt.Add(need)
+	return time.Until(w.freeAt)
 }

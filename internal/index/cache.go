@@ -12,6 +12,7 @@ package index
 
 import (
 	"context"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -36,6 +37,7 @@ type Cache struct {
 	opts      Options
 	born      time.Time
 	lastStamp atomic.Int64
+	maxTTL    atomic.Int64
 	ctx       context.Context
 	stop      context.CancelFunc
 
@@ -50,6 +52,7 @@ type Cache struct {
 func New(opts Options) *Cache {
 	c := &Cache{opts: opts, born: opts.Now()}
 	c.ctx, c.stop = context.WithCancel(context.Background())
+	c.LimitTTL(math.MaxInt64)
 	c.stats.init(opts.StatBytes)
 	c.types.init(opts.TypeBytes)
 	return c
@@ -92,6 +95,7 @@ type Tree struct {
 	changes     int64
 	lookups     map[string]*lookup  // under way, by path
 	latest      map[string]*Listing // the newest open listing that a user asked for, by directory
+	own         ownWrites
 	walk        walk
 	fileLookups burst
 }

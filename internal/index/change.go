@@ -48,6 +48,9 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	defer t.trim()
 	e := Entry{Name: name, Fetched: t.Stamp(), Stat: s}
 	t.noteChange(dir)
+	if s.Generation != 0 && !s.Unfinalized { // others may add to one that is unfinalized
+		t.own.add(write{dir, name, s.Generation})
+	}
 	for _, w := range t.watches[dir] {
 		if w.changed == nil {
 			w.changed = map[string]Entry{}

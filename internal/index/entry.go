@@ -117,8 +117,12 @@ func (c *Cache) Stamp() Stamp {
 
 func (c *Cache) now() Stamp { return Stamp(c.opts.Now().Sub(c.born)) + 1 }
 
+// LimitTTL shortens every lifetime, also of what is cached already, until it is called again.
+func (c *Cache) LimitTTL(most time.Duration) { c.maxTTL.Store(int64(most)) }
+
 // Left returns how much of ttl is left to something fetched at a stamp. math.MaxInt64 never runs out.
 func (c *Cache) Left(fetched Stamp, ttl time.Duration) time.Duration {
+	ttl = min(ttl, time.Duration(c.maxTTL.Load()))
 	switch {
 	case fetched == 0:
 		return 0

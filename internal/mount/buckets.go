@@ -183,6 +183,9 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 		return nil, err
 	}
 	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, v.Remote.Bucket)
+	if m.fleet != nil {
+		v.Source.Fleet = m.fleet.Bucket(name, v.Remote.Bucket)
+	}
 	v.Remote.Bucket = v.Source
 	if m.snapshot != nil {
 		v.Snapshot = m.snapshot.ID

@@ -128,4 +128,20 @@ func (m *Mount) registerMetrics() {
 		}
 		return 0
 	})
+	if m.fleet != nil {
+		counter("fleet_hits", "Requests for slices that a node had.", func() int64 { return m.fleet.Stats().Hits })
+		counter("fleet_misses", "Requests for slices that a node had to download.", func() int64 { return m.fleet.Stats().Misses })
+		counter("fleet_read_bytes", "Bytes read from the fleet cache.", func() int64 { return m.fleet.Stats().Bytes })
+		counter("fleet_bypassed_bytes", "Bytes read from the bucket instead.", func() int64 { return m.fleet.Stats().BypassedBytes })
+		gauge("fleet_nodes_out", "Nodes that are being left out.", func() int64 { return m.fleetStatus().NodesOut() })
+	}
+	if m.listener != nil {
+		counter("notifications", "Messages received from Pub/Sub.", func() int64 { return m.listener.Stats().Messages })
+		gauge("notifications_lost", "1 while notifications are not arriving.", func() int64 {
+			if m.listener.Stats().Trouble != nil {
+				return 1
+			}
+			return 0
+		})
+	}
 }

@@ -20,6 +20,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
 	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/events"
+	"github.com/cistern-fs/cistern/internal/fleet"
 	"github.com/cistern-fs/cistern/internal/fusefs"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/metrics"
@@ -82,6 +84,8 @@ type Mount struct {
 	metrics      *metrics.Set
 	exporters    telemetry.Exporters
 	disk         *diskcache.Cache // nil without a file cache
+	fleet        *fleet.Fleet     // or nil
+	listener     *events.Listener // or nil
 	store        *content.Store
 	index        *index.Cache
 	spooler      *upload.Spooler
@@ -114,7 +118,8 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 		}
 	}()
 	steps := []func(context.Context) error{
-		m.prepareMountPoint, m.startExports, m.openSnapshot, m.openPrefetchList, m.openCaches, m.openNamespace, m.serveMetrics, m.listOnMount, m.mount, m.announce,
+		m.prepareMountPoint, m.startExports, m.openSnapshot, m.openPrefetchList, m.openCaches, m.joinFleet, m.openNamespace,
+		m.subscribe, m.serveMetrics, m.listOnMount, m.mount, m.forgetInherited, m.announce,
 	}
 	for _, step := range steps {
 		err = step(ctx)

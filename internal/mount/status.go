@@ -114,7 +114,7 @@ func (m *Mount) status(inside string, c *census) control.Status {
 		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
 		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
 		Supervisor: m.supervisorStatus(), Snapshot: m.snapshotStatus(), UptimeSeconds: time.Since(m.began).Seconds(), Waits: m.waitStatus(), Billing: m.billingStatus(),
-		ReadPath: string(readPath), ReadPathReason: reason,
+		Fleet: m.fleetStatus(), Notifications: m.notificationStatus(), ReadPath: string(readPath), ReadPathReason: reason,
 		FileCache: control.FileCacheStatus{
 			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
 			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged, Disk: string(disk.Condition),

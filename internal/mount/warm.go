@@ -38,6 +38,7 @@ type warming struct {
 	mu        sync.Mutex // guards the rest
 	progress  control.Progress
 	wanted    map[objectName]*content.Object
+	fleetOnly map[objectName]*content.Object // for the fleet cache, since this machine has no room
 	footprint int64
 	tooMuch   int64 // bytes that were left out for want of room
 	others    int64 // the footprint of the other shards
@@ -50,10 +51,10 @@ func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(con
 	if r.Shards > 0 && r.Shard >= r.Shards {
 		return fmt.Errorf("there is no shard %d of %d; they count from 0", r.Shard, r.Shards)
 	}
-	if m.disk == nil && !r.MetadataOnly {
+	if m.disk == nil && !r.MetadataOnly && (m.fleet == nil || r.Pin) {
 		return errors.New("this mount has no file cache; mount with --cache-dir, or warm with --metadata-only")
 	}
-	w := &warming{Mount: m, asked: r, wanted: map[objectName]*content.Object{}}
+	w := &warming{Mount: m, asked: r, wanted: map[objectName]*content.Object{}, fleetOnly: map[objectName]*content.Object{}}
 	if err := w.reporting(report, func() error { return w.list(ctx) }); err != nil {
 		return err
 	}
@@ -126,7 +127,11 @@ func (w *warming) add(o *content.Object) error {
 		}
 		return nil
 	case w.asked.MetadataOnly:
-	case w.wanted[name] != nil || !o.Cacheable() && o.Size > 0:
+	case w.wanted[name] != nil || w.fleetOnly[name] != nil:
+		return nil
+	case w.fleet != nil && !w.asked.Pin && (!o.Cacheable() || !w.disk.Fits(w.footprint+o.Footprint())):
+		w.fleetOnly[name] = o
+	case !o.Cacheable() && o.Size > 0:
 		return nil
 	case !w.asked.Pin && !w.disk.Fits(w.footprint+o.Footprint()): // pins that cannot fit are refused together
 		w.tooMuch += o.Size
@@ -154,7 +159,7 @@ func (w *warming) warning() string {
 	case w.tooMuch > 0:
 		return fmt.Sprintf("%s cannot fit in the cache of %s, so only %s is loaded; raise --file-cache-max-size-mb or free space",
 			size(w.progress.Bytes+w.tooMuch), size(w.diskStats().Capacity), size(w.progress.Bytes))
-	case !w.asked.MetadataOnly && w.others > 0 && !w.disk.Fits(w.footprint+w.others):
+	case !w.asked.MetadataOnly && w.fleet == nil && w.others > 0 && !w.disk.Fits(w.footprint+w.others):
 		return fmt.Sprintf("all shards together (%s) cannot fit in the cache of %s; if they share it, raise --file-cache-max-size-mb or free space",
 			size(w.footprint+w.others), size(w.diskStats().Capacity))
 	case w.asked.MetadataOnly && w.index.Stats().Evictions > 0:
@@ -168,10 +173,10 @@ func (w *warming) inOrder() []*content.Object {
 }
 
 func (w *warming) load(ctx context.Context) error {
-	objects := w.inOrder()
+	objects := slices.AppendSeq(w.inOrder(), maps.Values(w.fleetOnly))
 	w.wanted = nil
 	return forEach(ctx, objects, w.loads(), func(ctx context.Context, o *content.Object) error {
-		err := o.Load(ctx, func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) })
+		err := w.loadOne(ctx, o)
 		switch {
 		case errors.Is(err, bucket.ErrNotFound):
 			w.locked(func() { w.missing = append(w.missing, o.Name) })
@@ -184,6 +189,20 @@ func (w *warming) load(ctx context.Context) error {
 		}
 		return nil
 	})
+}
+
+// loadOne fills the fleet cache too, which a download does by the way.
+func (w *warming) loadOne(ctx context.Context, o *content.Object) error {
+	progress := func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) }
+	if w.fleetOnly[objectName{o.Source, o.Name}] != nil {
+		return o.FillFleet(ctx, progress)
+	}
+	needsFill := w.fleet != nil && o.Cached() > 0
+	err := o.Load(ctx, progress)
+	if err == nil && needsFill {
+		err = o.FillFleet(ctx, func(int64) {})
+	}
+	return err
 }
 
 // forEach stops at the first error.

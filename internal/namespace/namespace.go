@@ -80,7 +80,8 @@ type Namespace struct {
 	volumes   *volume.Set
 	claims    claims.Table
 	kernel    Kernel
-	inherited *inheritance // until Start
+	started   chan struct{} // closed by Start
+	inherited *inheritance  // until Start
 
 	ctx   context.Context // of the requests that outlive their callers
 	stop  context.CancelFunc
@@ -89,7 +90,7 @@ type Namespace struct {
 
 // New attaches the bucket of a static mount.
 func New(ctx context.Context, opts Options) (*Namespace, error) {
-	ns := &Namespace{opts: opts, caches: opts.Index.Options()}
+	ns := &Namespace{opts: opts, caches: opts.Index.Options(), started: make(chan struct{})}
 	ns.ctx, ns.stop = context.WithCancel(context.WithoutCancel(ctx))
 	ns.volumes = volume.NewSet(ns.ctx, ns.attach)
 	var v *volume.Volume
@@ -123,7 +124,9 @@ func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Sa
 	return v, err
 }
 
+// deliver waits for Start, since a notification of the bucket's may come first.
 func (ns *Namespace) deliver(n notify.Notice) {
+	<-ns.started
 	ns.Save()
 	ns.kernel.Notify(n)
 }
@@ -138,6 +141,10 @@ func (ns *Namespace) closeBacking(id int32) {
 func (ns *Namespace) Start(kernel Kernel) {
 	ns.kernel = kernel
 	ns.restore()
+	close(ns.started)
+	if ns.opts.Journal != nil && ns.caches.ListTTL > 0 { // an earlier server may have left some
+		ns.Nodes.DropListings()
+	}
 	go ns.prune() // not waited for, since the kernel may hold it up
 	if ns.opts.CommitInterval > 0 {
 		ns.tasks.Go(ns.commitPeriodically)

@@ -115,9 +115,6 @@ func (ns *Namespace) restore() {
 	ns.Dirs.Restore(in.dirs)
 	ns.noteOutcome(ns.rewrite())
 	j.mu.Unlock()
-	if ns.caches.ListTTL > 0 {
-		ns.Nodes.DropListings()
-	}
 }
 
 // Save comes between an operation and its reply, so that the kernel never holds what the next server

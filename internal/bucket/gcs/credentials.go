@@ -18,7 +18,6 @@ import (
 
 	"cloud.google.com/go/auth"
 	"cloud.google.com/go/auth/credentials"
-	"cloud.google.com/go/storage"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -38,7 +37,7 @@ type tokenSource struct {
 }
 
 // credentialSource uses keyFile or, without one, application default credentials.
-func credentialSource(keyFile string) (tokenSource, error) {
+func credentialSource(keyFile, scope string) (tokenSource, error) {
 	s := tokenSource{name: "the application default credentials", cure: loginCure}
 	find := defaultCredentials
 	if keyFile != "" {
@@ -47,38 +46,38 @@ func credentialSource(keyFile string) (tokenSource, error) {
 	}
 	// Loading again for each token gets past the library's cache, and picks up a rotated key.
 	s.fetch = func(ctx context.Context) (*auth.Token, error) {
-		creds, err := loadCredentials(find)
+		creds, err := loadCredentials(find, scope)
 		if err != nil {
 			return nil, err
 		}
 		return creds.Token(ctx)
 	}
 	s.universe = func(ctx context.Context) (string, error) {
-		creds, err := loadCredentials(find)
+		creds, err := loadCredentials(find, scope)
 		if err != nil {
 			return "", err
 		}
 		return creds.UniverseDomain(ctx)
 	}
-	_, err := loadCredentials(find)
+	_, err := loadCredentials(find, scope)
 	return s, err
 }
 
-func loadCredentials(find func(*credentials.DetectOptions) (*auth.Credentials, error)) (*auth.Credentials, error) {
-	creds, err := find(detectOptions())
+func loadCredentials(find func(*credentials.DetectOptions) (*auth.Credentials, error), scope string) (*auth.Credentials, error) {
+	creds, err := find(detectOptions(scope))
 	if err != nil || !bytes.Contains(creds.JSON(), []byte(`"environment_id"`)) {
 		return creds, err
 	}
 	// These are federated from AWS, and the library's errors drop the status of AWS's replies.
-	options := detectOptions()
+	options := detectOptions(scope)
 	options.Client = &http.Client{Transport: outageTransport{}}
 	return find(options)
 }
 
-func detectOptions() *credentials.DetectOptions {
+func detectOptions(scope string) *credentials.DetectOptions {
 	return &credentials.DetectOptions{
-		Scopes: []string{storage.ScopeFullControl}, // changing metadata needs no less
-		Logger: slog.New(slog.DiscardHandler),      // its debug log holds tokens
+		Scopes: []string{scope},
+		Logger: slog.New(slog.DiscardHandler), // its debug log holds tokens
 	}
 }
 

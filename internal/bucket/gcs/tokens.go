@@ -39,12 +39,12 @@ type tokenCache struct {
 	fetching singleflight.Group
 }
 
-func newTokenCache(o Options) (*tokenCache, error) {
+func newTokenCache(o Options, scope string) (*tokenCache, error) {
 	if o.KeyFile == "" && o.TokenURL != "" {
 		source, err := urlSource(o.TokenURL)
 		return &tokenCache{source: source, reuse: o.ReuseToken}, err
 	}
-	source, err := credentialSource(o.KeyFile)
+	source, err := credentialSource(o.KeyFile, scope)
 	return &tokenCache{source: source, reuse: true}, err
 }
 

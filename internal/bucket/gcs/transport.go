@@ -1,11 +1,14 @@
 package gcs
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"net/http"
 	"net/netip"
 	"time"
+
+	"cloud.google.com/go/storage"
 )
 
 const (
@@ -56,7 +59,7 @@ func newTransport(o Options) (*transport, error) {
 		return t, nil
 	}
 	var err error
-	t.tokens, err = newTokenCache(o)
+	t.tokens, err = newTokenCache(o, storage.ScopeFullControl) // changing metadata needs no less
 	return t, err
 }
 
@@ -71,26 +74,44 @@ func (t *transport) RoundTrip(original *http.Request) (*http.Response, error) {
 	return res, err
 }
 
+// Authorize gives a request that others pass on to the service the headers that the client's own have.
+func (c *Client) Authorize(ctx context.Context, h http.Header) error {
+	_, err := c.transport.authorize(ctx, h)
+	return err
+}
+
+// authorize returns the token that it has used, which is nil for anonymous access.
+func (t *transport) authorize(ctx context.Context, h http.Header) (*token, error) {
+	if t.userAgent != "" {
+		h.Set("User-Agent", t.userAgent)
+	}
+	if t.billingProject != "" {
+		h.Set("X-Goog-User-Project", t.billingProject)
+	}
+	if t.tokens == nil {
+		return nil, nil
+	}
+	token, err := t.tokens.get(ctx)
+	if err != nil {
+		return nil, err
+	}
+	h.Set("Authorization", token.header)
+	return token, nil
+}
+
 func (t *transport) send(original *http.Request) (*http.Response, error) {
 	req := new(*original)
 	req.Header = original.Header.Clone()
-	if t.userAgent != "" {
-		req.Header.Set("User-Agent", t.userAgent)
-	}
-	if t.billingProject != "" {
-		req.Header.Set("X-Goog-User-Project", t.billingProject)
-	}
-	if t.tokens == nil {
-		return t.base.RoundTrip(req)
-	}
-	token, err := t.tokens.get(req.Context())
+	token, err := t.authorize(req.Context(), req.Header)
 	if err != nil {
 		if req.Body != nil {
 			_ = req.Body.Close()
 		}
 		return nil, err
 	}
-	req.Header.Set("Authorization", token.header)
+	if token == nil {
+		return t.base.RoundTrip(req)
+	}
 	res, err := t.base.RoundTrip(req)
 	if err != nil {
 		return nil, err

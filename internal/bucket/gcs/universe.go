@@ -22,11 +22,15 @@ func chooseEndpoint(ctx context.Context, custom string, tokens *tokenCache) (str
 	if custom != "" {
 		return custom, nil
 	}
-	if tokens == nil || tokens.source.universe == nil {
-		return "storage." + defaultUniverse, nil
-	}
-	universe, err := tokens.source.awaitUniverse(ctx)
+	universe, err := universeOf(ctx, tokens)
 	return "storage." + universe, err
+}
+
+func universeOf(ctx context.Context, tokens *tokenCache) (string, error) {
+	if tokens == nil || tokens.source.universe == nil {
+		return defaultUniverse, nil
+	}
+	return tokens.source.awaitUniverse(ctx)
 }
 
 // awaitUniverse waits out a metadata server that is slow to start, since a wrong guess would send

@@ -1,0 +1,200 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/fleet"
+	"github.com/cistern-fs/cistern/internal/fleettest"
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/mounttest"
+)
+
+const (
+	fleetMounts, fleetNodes = 8, 3
+	cappedRate              = 200 << 20
+)
+
+// fleetKind is what stands between the mounts and the bucket.
+type fleetKind int
+
+const (
+	noFleet  fleetKind = iota
+	trusting           // no access checks and no TLS
+	checking           // both
+)
+
+// fleetCase is one row. Every mount is new, and has a cache directory of its own.
+type fleetCase struct {
+	title     string
+	contender contender
+	kind      fleetKind
+	killNode  bool // once a third of the data has been sent
+}
+
+// fleetTrial is some mounts that run one load at once.
+type fleetTrial struct {
+	scenario
+	load      load
+	mounts    int
+	totalRate float64
+	prefilled bool
+	cases     []fleetCase
+}
+
+func printFleetTimes(w io.Writer, o options) error {
+	ours := contender{program: cistern}
+	model := fleetTrial{scenario: scenario{size: 1 << 30}, load: readWhole, mounts: fleetMounts, totalRate: cappedRate, cases: []fleetCase{
+		{title: "Model, through a cold fleet", contender: ours, kind: trusting},
+		{title: "Model, the same with access checks and TLS", contender: ours, kind: checking},
+		{title: "Model, with a node killed in mid-load", contender: ours, kind: trusting, killNode: true},
+	}}
+	for _, c := range installed(o) {
+		if c.program == gcsfuse && c.tuning != tuned { // the bucket is the limit for each of them
+			model.cases = append(model.cases, fleetCase{title: "Model, " + c.String(), contender: c})
+		}
+	}
+	epoch := fleetTrial{scenario: scenario{files: 10_000, size: 32 << 10}, load: shuffled8, mounts: 1, prefilled: true, cases: []fleetCase{
+		{title: "Epoch, from the bucket", contender: ours},
+		{title: "Epoch, from a warm fleet", contender: ours, kind: trusting},
+		{title: "Epoch, the same with access checks and TLS", contender: ours, kind: checking},
+	}}
+	fmt.Fprintln(w, "| Load | Seconds | Range | GiB from the bucket | Requests to it |\n|---|---|---|---|---|")
+	for _, t := range []fleetTrial{model, epoch} {
+		t.scenario = t.scaled(o.scale)
+		t.cases = slices.DeleteFunc(t.cases, func(c fleetCase) bool { return !o.steps.MatchString(c.title) })
+		err := t.print(w, o.rounds)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *fleetTrial) print(w io.Writer, rounds int) error {
+	server, err := gcstest.Start()
+	if err != nil {
+		return err
+	}
+	defer server.Close()
+	t.fill(server.Bucket(bucketName))
+	shape := gcstest.Regional
+	shape.TotalRate = t.totalRate
+	server.SetShape(shape)
+	times, most := make([][]float64, len(t.cases)), make([]gcstest.Stats, len(t.cases))
+	for range rounds {
+		for i, c := range t.cases {
+			seconds, traffic, err := t.time(server, c)
+			if err != nil {
+				return fmt.Errorf("%s: %w", c.title, err)
+			}
+			fmt.Fprintf(os.Stderr, "%-45s %8.3f s  %v\n", c.title, seconds, traffic)
+			times[i] = append(times[i], seconds)
+			if traffic.Downloaded >= most[i].Downloaded {
+				most[i] = traffic
+			}
+		}
+	}
+	for i, c := range t.cases {
+		slices.Sort(times[i])
+		fmt.Fprintf(w, "| %s | %s | %s–%s | %.2f | %d |\n",
+			c.title, rounded(times[i][rounds/2]), rounded(times[i][0]), rounded(times[i][rounds-1]), float64(most[i].Downloaded)/(1<<30), most[i].Requests())
+	}
+	return nil
+}
+
+func (t *fleetTrial) time(server *gcstest.Server, c fleetCase) (seconds float64, traffic gcstest.Stats, err error) {
+	scratch, err := os.MkdirTemp("", "cistern-bench")
+	if err != nil {
+		return 0, traffic, err
+	}
+	defer os.RemoveAll(scratch)
+	s := t.scenario
+	var nodes []*fleettest.Node
+	if c.kind != noFleet {
+		nodes, s.cisternFlags, err = startFleet(server, c.kind, scratch)
+	}
+	for _, node := range nodes {
+		defer node.Kill()
+	}
+	if err == nil && t.prefilled && c.kind != noFleet {
+		err = fillFleet(server, s, scratch)
+	}
+	var mounts []*mounttest.Process
+	for i := 0; i < t.mounts && err == nil; i++ {
+		var m *mounttest.Process
+		dir := filepath.Join(scratch, fmt.Sprint("mnt", i))
+		m, err = mounttest.Start(c.contender.command(s, server, dir, dir+".cache"), dir, server.Host)
+		if err == nil {
+			defer m.Kill()
+			mounts = append(mounts, m)
+		}
+	}
+	if err != nil {
+		return 0, traffic, err
+	}
+	syscall.Sync()
+	server.Settle()
+	if c.killNode {
+		defer time.AfterFunc(time.Duration(float64(t.size)/t.totalRate/3*float64(time.Second)), nodes[0].Kill).Stop()
+	}
+	seconds, err = t.loadOnAll(mounts)
+	return seconds, server.Settle(), err
+}
+
+// loadOnAll returns the time of the slowest mount.
+func (t *fleetTrial) loadOnAll(mounts []*mounttest.Process) (float64, error) {
+	times, errs := make([]float64, len(mounts)), make([]error, len(mounts))
+	var loading sync.WaitGroup
+	for i, m := range mounts {
+		loading.Go(func() { times[i], errs[i] = (&trial{scenario: t.scenario}).best(step{load: t.load}, m.Dir, nil) })
+	}
+	loading.Wait()
+	return slices.Max(times), errors.Join(errs...)
+}
+
+// startFleet returns the nodes that have started, also with an error.
+func startFleet(server *gcstest.Server, kind fleetKind, scratch string) (nodes []*fleettest.Node, flags []string, err error) {
+	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Endpoint: server.Endpoint}, "http://"
+	if kind == checking {
+		config.AccessChecks, scheme = true, "https://"
+		config.CertFile, config.KeyFile, err = fleettest.WriteCertificate(scratch)
+	}
+	var urls []string
+	for i := 0; i < fleetNodes && err == nil; i++ {
+		var node *fleettest.Node
+		node, err = fleettest.StartConfigured(filepath.Join(scratch, fmt.Sprint("node", i)), config)
+		if err == nil {
+			nodes, urls = append(nodes, node), append(urls, scheme+node.Address)
+		}
+	}
+	return nodes, []string{"--fleet-cache=" + strings.Join(urls, ","), "--fleet-cache-ca-file=" + config.CertFile}, err
+}
+
+// fillFleet then removes the results of access checks, which another machine could not use.
+func fillFleet(server *gcstest.Server, s scenario, scratch string) error {
+	s.noCache = true
+	dir := filepath.Join(scratch, "filler")
+	m, err := mounttest.Start(contender{program: cistern}.command(s, server, dir, ""), dir, server.Host)
+	if err != nil {
+		return err
+	}
+	defer m.Kill()
+	out, err := again(roleCistern, "warm", dir).CombinedOutput()
+	if err != nil {
+		return fmt.Errorf("%w: %s", err, out)
+	}
+	checks, _ := filepath.Glob(filepath.Join(scratch, "node*", "checks", "*", "*", "*"))
+	for _, path := range checks {
+		err = errors.Join(err, os.Remove(path))
+	}
+	return err
+}

@@ -1,0 +1,66 @@
+package cli
+
+import (
+	"bytes"
+	"errors"
+	"os"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/fleet"
+)
+
+func fleetConfigCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use:     "config --listen=ADDRESS --dir=DIR --max-size-mb=N [flags]",
+		Short:   "Print the configuration of an nginx node",
+		Long:    "Print a whole configuration for `nginx -c FILE`. It makes DIR if that is missing. Run by root, nginx works as the owner of DIR.",
+		Example: "  cistern fleet config --listen=8443 --dir=/mnt/ssd/fleet --max-size-mb=3000000 --tls-cert-file=node.crt --tls-key-file=node.key",
+		Args:    operands(0, 0),
+	}
+	var node fleet.NodeConfig
+	flags := c.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&node.Listen, "listen", "", "serve on this `ADDRESS`, which is PORT or HOST:PORT")
+	flags.StringVar(&node.Dir, "dir", "", "keep all of the node's files in `DIR`")
+	flags.Int64Var(&node.MaxSizeMB, "max-size-mb", 0, "keep at most `N` MiB of slices")
+	flags.StringVar(&node.CertFile, "tls-cert-file", "", "serve TLS with the certificate in this `FILE`; without TLS, mounts send no token")
+	flags.StringVar(&node.KeyFile, "tls-key-file", "", "the `FILE` with its key")
+	trusting := flags.Bool("no-access-checks", false, "serve what is cached to anyone who can connect, for a fleet that is one trust domain")
+	flags.StringVar(&node.Endpoint, "custom-endpoint", fleet.DefaultEndpoint, "download from this `URL`")
+	flags.StringVar(&node.CAFile, "endpoint-ca-file", fleet.DefaultCAFile, "trust the authorities in this `FILE` for that URL")
+	c.RunE = func(c *cobra.Command, _ []string) (err error) {
+		if node.Listen == "" || node.Dir == "" || !flags.Changed("max-size-mb") {
+			return errors.New("give --listen, --dir and --max-size-mb; see cistern fleet config --help")
+		}
+		node.AccessChecks = !*trusting
+		for _, path := range []*string{&node.Dir, &node.CertFile, &node.KeyFile, &node.CAFile} {
+			if *path != "" && err == nil {
+				*path, err = filepath.Abs(*path)
+			}
+		}
+		if err != nil {
+			return err
+		}
+		err = node.UseOwnerOfDir()
+		if err != nil {
+			return err
+		}
+		var text bytes.Buffer
+		err = node.Write(&text)
+		if err != nil {
+			return err
+		}
+		dirErr := os.MkdirAll(node.Dir, 0o700)
+		if dirErr != nil { // the configuration may be for another machine
+			warn(c, dirErr.Error()+"; make it before nginx starts")
+		}
+		if node.User == "root" {
+			warn(c, "nginx will work as root, who owns "+node.Dir+"; give that to another user first")
+		}
+		_, err = text.WriteTo(c.OutOrStdout())
+		return err
+	}
+	return c
+}
