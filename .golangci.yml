@@ -57,6 +57,7 @@ linters:
             - "**/internal/privatedir/**"
             - "**/internal/storageproto/**"
             - "**/internal/telemetry/**"
+            - "**/internal/version/**"
             - "**/internal/waits/**"
             - "!$test"
           deny: &project [{pkg: github.com/cistern-fs/cistern/internal, desc: imports point down the layers}]
@@ -222,6 +223,20 @@ linters:
             - github.com/cistern-fs/cistern/internal/config
             - github.com/cistern-fs/cistern/internal/fusefs
             - github.com/cistern-fs/cistern/internal/journal
+        csi:
+          list-mode: lax
+          files:
+            - "**/internal/csi/**"
+            - "!$test"
+          deny: *project
+          allow:
+            - github.com/cistern-fs/cistern/internal/config
+            - github.com/cistern-fs/cistern/internal/control
+            - github.com/cistern-fs/cistern/internal/csi/
+            - github.com/cistern-fs/cistern/internal/logging
+            - github.com/cistern-fs/cistern/internal/mounttable
+            - github.com/cistern-fs/cistern/internal/rescue
+            - github.com/cistern-fs/cistern/internal/version
         wiring:
           files: ["**/internal/mount/**", "**/internal/demo/**"]
           deny: [{pkg: github.com/cistern-fs/cistern/internal/cli, desc: commands are the top layer}]

@@ -20,7 +20,7 @@ import (
 
 const (
 	fleetMounts, fleetNodes = 8, 3
-	cappedRate              = 200 << 20
+	cappedRate              = 125e6 // 1 Gbit/s
 )
 
 // fleetKind is what stands between the mounts and the bucket.
@@ -142,6 +142,7 @@ func (t *fleetTrial) time(server *gcstest.Server, c fleetCase) (seconds float64,
 		return 0, traffic, err
 	}
 	syscall.Sync()
+	levelMemory((2*t.mounts + 1) * int(t.amount(t.load))) // each mount has a copy in its cache and in its pages
 	server.Settle()
 	if c.killNode {
 		defer time.AfterFunc(time.Duration(float64(t.size)/t.totalRate/3*float64(time.Second)), nodes[0].Kill).Stop()

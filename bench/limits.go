@@ -69,7 +69,7 @@ func (t *trial) timeDownload(round int) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	levelMemory()
+	levelMemory(4 << 30)
 	start := time.Now()
 	err = t.download(dir)
 	if err != nil {
@@ -127,8 +127,8 @@ func create(dir string, o *gcstest.Object) (*os.File, error) {
 
 // levelMemory touches and frees the memory that a cold step will fill. A virtual machine pays seconds
 // a GiB for pages that have long been free, which would fall on whoever runs first.
-func levelMemory() {
-	memory, err := syscall.Mmap(-1, 0, 4<<30, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE|syscall.MAP_POPULATE)
+func levelMemory(bytes int) {
+	memory, err := syscall.Mmap(-1, 0, bytes, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE|syscall.MAP_POPULATE)
 	if err == nil {
 		_ = syscall.Munmap(memory)
 	}

@@ -116,7 +116,7 @@ func (t *trial) timeStep(c contender, st step, m *mounttest.Process) (s sample, 
 		defer func() { err = errors.Join(err, saved()) }()
 	}
 	if st.state == cold && t.amount(st.load) >= 256<<20 {
-		levelMemory()
+		levelMemory(4 << 30)
 	}
 	before := m.Usage()
 	s.seconds, err = t.best(st, m.Dir, func() {

@@ -21,6 +21,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/cli"
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/csi"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/fleet"
 	"github.com/cistern-fs/cistern/internal/gcstest"
@@ -76,7 +77,7 @@ func TestInterfaceOnlyGrows(t *testing.T) {
 		m.lacks(rand.Text())
 		return len(m.status().Waits.Processes) > 0
 	})
-	now := slices.Concat(commandNames(cli.NewCommand(nil, mount.Hooks{})),
+	now := slices.Concat(commandNames(cli.NewCommand(nil, mount.Hooks{})), commandNames(csi.NewCommand()),
 		fieldNames("json status ", reflect.TypeFor[control.Status]()), fieldNames("json cache ", reflect.TypeFor[diskcache.Report]()),
 		fieldNames("json rescue ", reflect.TypeFor[rescue.File]()), fieldNames("json snapshot info ", reflect.TypeFor[snapshot.Info]()),
 		fieldNames("json fleet status ", reflect.TypeFor[fleet.Report]()),

@@ -22,6 +22,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/cli"
+	"github.com/cistern-fs/cistern/internal/csi"
+	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/mount"
 	"github.com/cistern-fs/cistern/internal/mounttable"
 )
@@ -43,6 +45,7 @@ var binDir string
 
 var roles = map[string]func() int{
 	"cistern": runProgram, "mount.cistern": runProgram, "gcsfuse": runProgram, "mmap-read": mmapRead, "mmap-write": mmapWrite, "ask-socket": askSocket,
+	"cistern-csi": runPlugin, detach.Role: runPlugin, "csi-sanity": runSanity,
 }
 
 func TestMain(m *testing.M) {
@@ -106,6 +109,8 @@ func runProgram() int {
 	}
 	return cli.Main(os.Args, hooks)
 }
+
+func runPlugin() int { return csi.Main(os.Args) }
 
 // openClock returns nanoseconds that every process which opens path shares.
 func openClock(path string) *atomic.Int64 {

@@ -174,6 +174,35 @@ func TestDescriptorAsTheMountPoint(t *testing.T) {
 	m.reads(o)
 	m.write("g", []byte("written"))
 	w.stored("g", []byte("written"))
+	w.want(!strings.Contains(m.Log(), `"path":"no-open"`), "a writable mount was taken for read-only")
+}
+
+func TestSidecarFindsOutThatItsMountIsReadOnly(t *testing.T) {
+	needRoot(t)
+	w := newWorld(t)
+	o := w.bucket.PutSynthetic("f", 2*mib)
+	must(os.Chmod(w.dir, 0o777|os.ModeSticky))
+	w.user = nobody
+	for _, late := range []bool{false, true} {
+		dir, flags := w.newMountPoint(), uintptr(unix.MS_RDONLY)
+		if late { // as for a sidecar that sees no process with the mount until the job starts
+			flags = 0
+		}
+		device := os.NewFile(uintptr(value(unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0))), "fuse")
+		options := fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions", device.Fd())
+		w.ok(unix.Mount("data", dir, "fuse", flags, options))
+		cmd := w.command("--foreground", w.connection(), w.cached, "data /dev/fd/3")
+		cmd.ExtraFiles = []*os.File{device}
+		m := &mounted{Process: value(mounttest.Launch(cmd, dir, w.server.Host)), world: w}
+		t.Cleanup(m.unmount)
+		w.ok(device.Close())
+		m.stat("f")
+		if late {
+			w.ok(unix.Mount("", dir, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+		}
+		m.reads(o)
+		w.want(strings.Contains(m.Log(), `"path":"no-open"`) && strings.Contains(m.Log(), "turned out") == late, "the log says:\n%s", m.Log())
+	}
 }
 
 // serveMetrics mounts with metrics on, and returns a function that gets a page from there.

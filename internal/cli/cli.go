@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -17,6 +16,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/version"
 )
 
 // interruptedStatus is what a shell reports for SIGINT.
@@ -67,14 +67,6 @@ func run(ctx context.Context, argv []string, hooks mount.Hooks) error {
 	return root.ExecuteContext(ctx)
 }
 
-// Version is the module's, which the go command takes from git.
-func Version() string {
-	if info, ok := debug.ReadBuildInfo(); ok && strings.HasPrefix(info.Main.Version, "v") {
-		return info.Main.Version[1:]
-	}
-	return "devel"
-}
-
 const examples = `  cistern demo
   cistern --cache-dir /mnt/ssd -o ro my-bucket /data
   cistern warm /data/train
@@ -84,7 +76,7 @@ const examples = `  cistern demo
 // NewCommand returns the program's command, with all the others under it.
 func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 	root := mountCommand(argv, hooks)
-	root.Use, root.Version, root.Example = "cistern [flags] [BUCKET] MOUNTPOINT", Version(), examples
+	root.Use, root.Version, root.Example = "cistern [flags] [BUCKET] MOUNTPOINT", version.String(), examples
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(func(c *cobra.Command, err error) error { return config.FlagError(err, c.Flags()) })
 	cobra.EnableCommandSorting = false

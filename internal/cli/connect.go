@@ -9,6 +9,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/version"
 )
 
 // takeMountFlags lets c take a mount's flags and config file. Its help shows only the flags named.
@@ -42,7 +43,7 @@ func takeConnectionFlags(c *cobra.Command, alsoShown ...string) connector {
 		if err != nil {
 			return nil, nil, nil, err
 		}
-		storage := mount.NewStorage(cfg, Version(), log)
+		storage := mount.NewStorage(cfg, version.String(), log)
 		return storage, cfg, func() {
 			storage.Close()
 			_ = logFile.Close()

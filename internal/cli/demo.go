@@ -4,6 +4,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/demo"
+	"github.com/cistern-fs/cistern/internal/version"
 )
 
 func demoCommand() *cobra.Command {
@@ -17,7 +18,7 @@ func demoCommand() *cobra.Command {
 	}
 	fleet := c.Flags().Bool("fleet", false, "show many mounts sharing one download; it needs nginx")
 	c.RunE = func(c *cobra.Command, args []string) error {
-		opts := demo.Options{Out: c.OutOrStdout(), Version: Version()}
+		opts := demo.Options{Out: c.OutOrStdout(), Version: version.String()}
 		switch {
 		case *fleet && len(args) > 0:
 			return usageError(c)

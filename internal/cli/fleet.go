@@ -105,7 +105,7 @@ func fleetsToAsk(c *cobra.Command, args []string, load func() (*config.Config, e
 
 func survey(ctx context.Context, fleets []config.Fleet) (reports []fleet.Report, err error) {
 	for _, named := range fleets {
-		f, err := fleet.New(ctx, fleet.Options{URLs: named.URLs, CAFile: named.CAFile, Log: slog.New(slog.DiscardHandler)})
+		f, err := fleet.New(ctx, fleet.Options{URLs: named.URLs, CAFile: named.CAFile, DNSServer: named.DNSServer, Log: slog.New(slog.DiscardHandler)})
 		if err != nil {
 			return nil, err
 		}

@@ -30,6 +30,7 @@ func fleetConfigCommand() *cobra.Command {
 	trusting := flags.Bool("no-access-checks", false, "serve what is cached to anyone who can connect, for a fleet that is one trust domain")
 	flags.StringVar(&node.Endpoint, "custom-endpoint", fleet.DefaultEndpoint, "download from this `URL`")
 	flags.StringVar(&node.CAFile, "endpoint-ca-file", fleet.DefaultCAFile, "trust the authorities in this `FILE` for that URL")
+	output := flags.String("output", "", "write it to this `FILE` instead")
 	c.RunE = func(c *cobra.Command, _ []string) (err error) {
 		if node.Listen == "" || node.Dir == "" || !flags.Changed("max-size-mb") {
 			return errors.New("give --listen, --dir and --max-size-mb; see cistern fleet config --help")
@@ -58,6 +59,9 @@ func fleetConfigCommand() *cobra.Command {
 		}
 		if node.User == "root" {
 			warn(c, "nginx will work as root, who owns "+node.Dir+"; give that to another user first")
+		}
+		if *output != "" {
+			return os.WriteFile(*output, text.Bytes(), 0o644)
 		}
 		_, err = text.WriteTo(c.OutOrStdout())
 		return err

@@ -18,6 +18,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
 	"github.com/cistern-fs/cistern/internal/supervisor"
+	"github.com/cistern-fs/cistern/internal/version"
 )
 
 func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
@@ -31,7 +32,7 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 	}
 	c.Flags().AddFlagSet(flags.Set())
 	c.RunE = func(c *cobra.Command, args []string) (err error) {
-		opts := mount.Options{MountPoint: args[len(args)-1], Version: Version(), Type: mountSubtype(argv[0]), Hooks: hooks}
+		opts := mount.Options{MountPoint: args[len(args)-1], Version: version.String(), Type: mountSubtype(argv[0]), Hooks: hooks}
 		if len(args) == 2 {
 			if opts.Bucket, err = config.ParseBucket(args[0]); err != nil {
 				return err

@@ -2,23 +2,13 @@ package cli
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
-	"time"
 
-	"github.com/googleapis/gax-go/v2"
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/control"
-)
-
-const (
-	// successorPatience outlasts the start of a server that inherits millions of files.
-	successorPatience = 2 * time.Minute
-	successorPoll     = 20 * time.Millisecond
 )
 
 func upgradeCommand() *cobra.Command {
@@ -40,39 +30,11 @@ func upgradeCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		before, after, err := upgrade(c.Context(), control.NewClient(targets[0].mount), program)
+		before, after, err := control.NewClient(targets[0].mount).HandOver(c.Context(), program)
 		if err != nil {
 			return err
 		}
 		return say(c, fmt.Sprintf("upgraded %s from version %s to %s", targets[0].mount.Dir, before.Version, after.Version))
 	}
 	return c
-}
-
-func upgrade(ctx context.Context, client *control.Client, program string) (before, after control.Status, err error) {
-	err = client.Status(ctx, control.StatusRequest{Brief: true}, func(s control.Status) { before = s })
-	if err != nil {
-		return before, after, err
-	}
-	err = client.Upgrade(ctx, control.UpgradeRequest{Program: program})
-	if err != nil && !errors.Is(err, control.ErrEnded) { // the old server may leave before its reply does
-		return before, after, err
-	}
-	for since := time.Now(); after.PID == 0 || after.PID == before.PID; {
-		if time.Since(since) > successorPatience {
-			return before, after, errors.New("no new server answers; see the mount's log")
-		}
-		err = gax.Sleep(ctx, successorPoll)
-		if err != nil {
-			return before, after, err
-		}
-		_ = client.Status(ctx, control.StatusRequest{Brief: true}, func(s control.Status) { after = s })
-	}
-	switch {
-	case after.Supervisor == nil || before.Supervisor == nil:
-		err = errors.New("the mount has lost its supervisor; see its log")
-	case after.Supervisor.Restarts > before.Supervisor.Restarts:
-		err = fmt.Errorf("the mount is served by version %s, since %s", after.Version, cmp.Or(after.Supervisor.UpgradeError, "a server died during the upgrade"))
-	}
-	return before, after, err
 }

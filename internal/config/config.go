@@ -29,7 +29,8 @@ type Config struct {
 	Offline      bool
 	Supervise    bool
 	MountID      string
-	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
+	Tenant       string // "" on a machine whose mounts trust each other
+	BufferMemory int64  // bounds all read and write buffers; 0 leaves the choice to the mount
 
 	Auth       Auth
 	Connection Connection
@@ -150,8 +151,9 @@ type FileCache struct {
 
 // Fleet names the nodes of a cache that machines share.
 type Fleet struct {
-	URLs   []string // each with a scheme; none when there is no fleet
-	CAFile string
+	URLs      []string // each with a scheme; none when there is no fleet
+	CAFile    string
+	DNSServer string // an address without a port; "" is the system's
 }
 
 // Notifications says where other clients' changes are announced.

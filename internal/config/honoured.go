@@ -69,6 +69,11 @@ func generalOptions(d *draft) []option {
 			help:  "With a local `--snapshot` and `--cache-dir`, serve what is cached with no network and no credentials.",
 		},
 		{
+			flag: "tenant", key: "tenant", own: true,
+			value: into(&d.Tenant, label),
+			help:  "Name of these credentials, where root mounts for others from one `--cache-dir`. The mount is served only what they may read, and takes commands only from its own PID namespace.",
+		},
+		{
 			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,
 			value: into(&d.BufferMemory, zeroOr(bounded[int64]("MiB", mib, 0, Unlimited/mib), 16*mib, "16")),
 			help:  "Memory for all read and write buffers, at least 16; 0 chooses from the cores and the cgroup's memory.",

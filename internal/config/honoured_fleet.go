@@ -23,6 +23,11 @@ func fleetOptions(d *draft) []option {
 			help: "Authority that signed the nodes' certificates, in PEM form.",
 		},
 		{
+			flag: "fleet-cache-dns-server", key: "fleet-cache.dns-server", own: true,
+			value: into(&d.Fleet.DNSServer, host), shown: "the system's",
+			help: "Address of the DNS server that knows the nodes' names.",
+		},
+		{
 			flag: "notifications", key: "notifications.topic", own: true,
 			value: into(&d.Notifications.Source, pubSubName),
 			help:  "Learn of other clients' changes from `projects/PROJECT/topics/TOPIC`, or from `projects/PROJECT/subscriptions/NAME` if only this mount uses it.",

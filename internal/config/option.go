@@ -141,3 +141,13 @@ func (o option) spelling() string {
 
 // plainHelp is the help without its Markdown code marks.
 func (o option) plainHelp() string { return strings.ReplaceAll(o.help, "`", "") }
+
+// FlagOf returns the flag of the option that has name as its flag or as its dotted key. For one of
+// gcsfuse's that Cistern accepts and does not act on, it also reports that.
+func FlagOf(name string) (flag string, inert, found bool) {
+	o, found := known().byKey[name]
+	if !found {
+		o, found = known().byFlag[name]
+	}
+	return o.flag, found && (o.class == needless || o.class == unsupported), found
+}

@@ -56,6 +56,9 @@ func (l *loader) resolveSnapshot() error {
 	if s := l.given["offline"]; l.Offline && (l.Snapshot == "" || IsURL(l.Snapshot) || l.FileCache.Dir == "") {
 		return fmt.Errorf("%s%s needs a --snapshot on this machine, and the --cache-dir that holds its files", s.place, s.name)
 	}
+	if s := l.given["tenant"]; l.Offline && l.Tenant != "" {
+		return fmt.Errorf("%s%s needs the bucket to say what may be read, so it cannot be offline", s.place, s.name)
+	}
 	if l.Snapshot != "" {
 		l.Mount.ReadOnly, l.FileSystem.StrongConsistency = true, false
 		l.Metadata.TTL, l.Metadata.NegativeTTL, l.Mount.ListCacheTTL = Forever, Forever, Forever

@@ -34,6 +34,9 @@ func (src *Source) Object(name string, v bucket.Version) *Object {
 		stated, found := src.checksums.get(name, v.Generation)
 		o.Version, o.checksumUnknown = v.Merge(stated), !found
 	}
+	if opts.Tenant != "" && !isShared(o.Version) {
+		identity += "\x00" + opts.Tenant
+	}
 	o.key = diskcache.NewKey(identity, o.Size, o.CRC32C, o.HasCRC32C)
 	return o
 }
@@ -57,7 +60,7 @@ func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
 func (o *Object) ready(ctx context.Context) (*Object, error) {
 	complete, err := o.WithChecksum(ctx)
 	if err == nil && o.cacheable {
-		err = o.Source.checkAccess(ctx, o.Name)
+		err = o.checkAccess(ctx)
 	}
 	return complete, err
 }
@@ -94,7 +97,7 @@ func (o *Object) Pin(ctx context.Context) (*os.File, error) {
 	if file == nil {
 		return nil, nil
 	}
-	err := o.Source.checkAccess(ctx, o.Name)
+	err := o.checkAccess(ctx)
 	if err != nil {
 		closeFile(file)
 		return nil, err

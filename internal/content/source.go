@@ -30,12 +30,17 @@ type Source struct {
 	// fetched. So nothing is served from it before this mount has been allowed one of those.
 	proven         atomic.Bool
 	checkingAccess chan struct{} // holds a value while checkAccess has a Stat under way
+	rights         *rights       // nil unless the mount is a tenant
 	checksums      checksums
 }
 
 // Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
 func (s *Store) Source(endpoint, name string, b bucket.Bucket) *Source {
-	return &Source{Bucket: b, store: s, endpoint: endpoint, name: name, checkingAccess: make(chan struct{}, 1)}
+	src := &Source{Bucket: b, store: s, endpoint: endpoint, name: name, checkingAccess: make(chan struct{}, 1)}
+	if s.opts.Tenant != "" {
+		src.rights = newRights(b)
+	}
+	return src
 }
 
 // Stat implements bucket.Bucket.
@@ -43,6 +48,7 @@ func (src *Source) Stat(ctx context.Context, name string) (*bucket.Object, error
 	o, err := src.Bucket.Stat(ctx, name)
 	if err == nil {
 		src.proven.Store(true)
+		src.noteStat(o)
 	}
 	return o, err
 }

@@ -57,10 +57,11 @@ func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 
 // checkPeer distrusts the name, since any user may take an abstract one.
 func (c *Client) checkPeer(conn net.Conn) error {
-	server, err := peerUID(conn)
-	switch own := os.Geteuid(); {
-	case err != nil:
+	peer, err := peerOf(conn)
+	if err != nil {
 		return err
+	}
+	switch own, server := os.Geteuid(), int(peer.Uid); {
 	case server != 0 && server != own && server != c.mount.Owner:
 		return fmt.Errorf("the socket of %s is held by user %d, who did not mount it; run the command as that user if that is as it should be", c.mount.Dir, server)
 	case own != 0 && own != server:
@@ -102,6 +103,11 @@ func (c *Client) Upgrade(ctx context.Context, r UpgradeRequest) error {
 // Done returns a reader that ends once the mount's process has finished its work.
 func (c *Client) Done(ctx context.Context) (io.ReadCloser, error) {
 	return c.send(ctx, http.MethodGet, "/done", nil)
+}
+
+// Metrics returns the mount's metrics in Prometheus's text format.
+func (c *Client) Metrics(ctx context.Context) (io.ReadCloser, error) {
+	return c.send(ctx, http.MethodGet, "/metrics", nil)
 }
 
 // Profile returns one of the profiles of runtime/pprof, such as "heap" or "profile?seconds=10".

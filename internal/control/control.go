@@ -78,16 +78,16 @@ type line[T Status | Progress] struct {
 // Address returns the socket of the mount whose device is MAJOR:MINOR.
 func Address(device string) string { return "@cistern/" + device }
 
-func peerUID(conn net.Conn) (uid int, err error) {
+func peerOf(conn net.Conn) (peer *unix.Ucred, err error) {
 	raw, err := conn.(*net.UnixConn).SyscallConn()
 	if err != nil {
-		return 0, err
+		return nil, err
 	}
-	var cred *unix.Ucred
-	if err := raw.Control(func(fd uintptr) { cred, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); err != nil || cred == nil {
-		return 0, fmt.Errorf("cannot tell who is at the other end of %s", conn.LocalAddr())
+	err = raw.Control(func(fd uintptr) { peer, _ = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) })
+	if err != nil || peer == nil {
+		return nil, fmt.Errorf("cannot tell who is at the other end of %s", conn.LocalAddr())
 	}
-	return int(cred.Uid), nil
+	return peer, nil
 }
 
 // Listens reports whether some process has the socket of the mount whose device is MAJOR:MINOR.

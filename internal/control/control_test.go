@@ -62,7 +62,7 @@ func deviceOf(t *testing.T) string { return t.Name() + strconv.Itoa(os.Getpid())
 func start(t *testing.T) (*Server, *Client) {
 	t.Helper()
 	device := deviceOf(t)
-	s := Serve(device, echo{}, slog.New(slog.DiscardHandler))
+	s := Serve(device, echo{}, Options{Log: slog.New(slog.DiscardHandler)})
 	t.Cleanup(s.Refuse)
 	return s, NewClient(mounttable.Entry{Dir: "/mnt", Device: device})
 }
@@ -77,7 +77,7 @@ func TestReportsComeBeforeTheError(t *testing.T) {
 }
 
 func TestCommandReachesTheMountThatNowHasTheDevice(t *testing.T) {
-	old := Serve(deviceOf(t), unmounted{}, slog.New(slog.DiscardHandler))
+	old := Serve(deviceOf(t), unmounted{}, Options{Log: slog.New(slog.DiscardHandler)})
 	defer old.Close()
 	for address := Address(deviceOf(t)); ; runtime.Gosched() {
 		if sockets, _ := os.ReadFile("/proc/net/unix"); strings.Contains(string(sockets), address) {

@@ -31,19 +31,31 @@ type Server struct {
 	finished chan struct{}
 }
 
+// Options configures a Server.
+type Options struct {
+	Metrics http.Handler // of /metrics
+	// OwnNamespace turns away other PID namespaces. Root in a container that shares the machine's network can reach the socket.
+	OwnNamespace bool
+	Log          *slog.Logger
+}
+
 // Serve listens in the background until Close.
-func Serve(device string, service Service, log *slog.Logger) *Server {
+func Serve(device string, service Service, opts Options) *Server {
 	s := &Server{finished: make(chan struct{})}
 	s.accept, s.stop = context.WithCancel(context.Background())
+	mux := handler(service, s.finished)
+	if opts.Metrics != nil {
+		mux.Handle("GET /metrics", opts.Metrics)
+	}
 	s.http = &http.Server{
-		Handler: handler(service, s.finished), ReadHeaderTimeout: time.Minute,
+		Handler: mux, ReadHeaderTimeout: time.Minute,
 		BaseContext: func(net.Listener) context.Context { return s.accept },
-		ErrorLog:    slog.NewLogLogger(log.Handler(), slog.LevelDebug),
+		ErrorLog:    slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 	}
 	go func() {
-		if l := s.listen(Address(device), log); l != nil {
+		if l := s.listen(Address(device), opts.Log); l != nil {
 			context.AfterFunc(s.accept, func() { _ = l.Close() })
-			_ = s.http.Serve(whileConnected{ownerOnly{l}, service})
+			_ = s.http.Serve(whileConnected{ownerOnly{l, opts.OwnNamespace}, service})
 		}
 	}()
 	return s
@@ -78,7 +90,10 @@ func (s *Server) Close() {
 }
 
 // ownerOnly turns other users away before it reads from them, so they can hold nothing.
-type ownerOnly struct{ net.Listener }
+type ownerOnly struct {
+	net.Listener
+	ownNamespace bool
+}
 
 func (l ownerOnly) Accept() (net.Conn, error) {
 	for {
@@ -86,11 +101,24 @@ func (l ownerOnly) Accept() (net.Conn, error) {
 		if err != nil {
 			return nil, err
 		}
-		if uid, err := peerUID(conn); err == nil && (uid == 0 || uid == os.Geteuid()) {
+		if l.admits(conn) {
 			return conn, nil
 		}
 		_ = conn.Close()
 	}
+}
+
+func (l ownerOnly) admits(conn net.Conn) bool {
+	peer, err := peerOf(conn)
+	if err != nil || peer.Uid != 0 && int(peer.Uid) != os.Geteuid() {
+		return false
+	}
+	if !l.ownNamespace {
+		return true
+	}
+	theirs, theirErr := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", peer.Pid))
+	ours, ourErr := os.Readlink("/proc/self/ns/pid")
+	return theirErr == nil && ourErr == nil && theirs == ours
 }
 
 // whileConnected gives the name up when a caller finds the mount gone, since that caller is its successor's.
@@ -107,7 +135,7 @@ func (l whileConnected) Accept() (net.Conn, error) {
 	return nil, errors.Join(net.ErrClosed, l.Close(), conn.Close())
 }
 
-func handler(service Service, finished <-chan struct{}) http.Handler {
+func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.Handle("POST /status", streamed(service.Status))
 	mux.Handle("POST /warm", streamed(service.Warm))

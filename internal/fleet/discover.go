@@ -92,6 +92,15 @@ func (f *Fleet) discover(ctx context.Context) {
 	f.rebuildRing()
 }
 
+func resolverAt(server string) *net.Resolver {
+	if server == "" {
+		return net.DefaultResolver
+	}
+	return &net.Resolver{PreferGo: true, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, network, net.JoinHostPort(server, "53"))
+	}}
+}
+
 // addresses keeps a name that has only one address, so that its node keeps its slices when that changes.
 func (f *Fleet) addresses(ctx context.Context, u *url.URL) (addresses []string, err error) {
 	port := portOf(u)

@@ -16,9 +16,10 @@ const (
 	// probeInterval is how long a node may be silent before it is probed. It is silent while another
 	// caller's download of the slice is under way.
 	probeInterval = time.Second
-	// The time that a node may take in all over a slice that it has, and over any other.
-	hitPatience  = 4 * time.Second
-	missPatience = 10 * time.Second
+	// patience is how long a node may take in all over one request.
+	patience = 10 * time.Second
+	// Over a slice that it has, it gets only hitPatience, unless it is busy sending this mount others.
+	hitPatience = 3 * time.Second
 )
 
 var errNoTLS = errors.New("a token is not sent without TLS")
@@ -31,22 +32,23 @@ type download struct {
 	detach   func() bool
 	watchdog *time.Timer
 
-	mu           sync.Mutex
-	patience     time.Duration
-	waited       time.Duration
-	waitingSince time.Time // zero between calls
+	mu                      sync.Mutex
+	hit                     bool
+	sentAtStart, sentAtLook int64 // what the node had sent to this mount by then
+	waited                  time.Duration
+	waitingSince            time.Time // zero between calls
 }
 
 // download marks the node down for a failure that can only be its own.
 func (n *node) download(ctx context.Context, s span, refresh bool) (*download, error) {
-	d := &download{node: n, patience: missPatience}
+	d := &download{node: n, sentAtStart: n.sent.Load()}
 	req, err := n.request(ctx, s, refresh)
 	if err != nil {
 		return nil, err
 	}
 	attempt, cancel := context.WithCancel(ctx)
 	d.cancel, d.detach = cancel, context.AfterFunc(n.whileUp(), cancel)
-	d.watchdog = time.AfterFunc(missPatience, d.late)
+	d.watchdog = time.AfterFunc(patience, d.late)
 	d.startClock()
 	res, err := n.transport.RoundTrip(req.WithContext(attempt)) //nolint:bodyclose // Close does
 	d.stopClock()
@@ -99,14 +101,23 @@ func (d *download) count(hit bool) {
 	d.node.fleet.hits.Add(1)
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.patience = min(d.patience, d.waited+hitPatience)
+	d.hit, d.waited = true, 0 // it may have waited for another caller's download
 }
 
 func (d *download) startClock() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.waitingSince = time.Now()
-	d.watchdog.Reset(min(probeInterval, d.patience-d.waited))
+	d.waitingSince, d.sentAtLook = time.Now(), d.node.sent.Load()
+	d.watchdog.Reset(min(probeInterval, d.timeLeft()))
+}
+
+// timeLeft requires d.mu, and a call that is waiting.
+func (d *download) timeLeft() time.Duration {
+	waited := d.waited + time.Since(d.waitingSince)
+	if d.hit && d.node.sent.Load()-d.sentAtStart < SliceSize {
+		return hitPatience - waited
+	}
+	return patience - waited
 }
 
 func (d *download) stopClock() {
@@ -124,15 +135,18 @@ func (d *download) late() {
 		d.mu.Unlock()
 		return
 	}
-	left := d.patience - d.waited - time.Since(d.waitingSince)
+	left, sent := d.timeLeft(), d.node.sent.Load()
+	silent := sent == d.sentAtLook
+	d.sentAtLook = sent
 	if left > 0 {
 		d.watchdog.Reset(min(probeInterval, left))
 	}
 	d.mu.Unlock()
-	if left > 0 {
-		d.node.probe()
-	} else {
+	switch {
+	case left <= 0:
 		d.node.fail(errSlow)
+	case silent:
+		d.node.probe()
 	}
 }
 
@@ -140,6 +154,7 @@ func (d *download) Read(p []byte) (int, error) {
 	d.startClock()
 	defer d.stopClock()
 	n, err := d.body.Read(p)
+	d.node.sent.Add(int64(n))
 	d.node.fleet.bytes.Add(int64(n))
 	return n, err
 }

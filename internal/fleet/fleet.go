@@ -30,8 +30,9 @@ const maxRejected = 1 << 12
 // Options configures a Fleet.
 type Options struct {
 	// URLs have a scheme and a host. One whose name has several addresses stands for a node at each.
-	URLs   []string
-	CAFile string // "" trusts the system's authorities
+	URLs      []string
+	CAFile    string // "" trusts the system's authorities
+	DNSServer string // "" is the system's
 	// Authorize adds the headers that the bucket wants. A token is never sent without TLS.
 	Authorize    func(context.Context, http.Header) error
 	MaxIdleConns int // to all nodes together
@@ -63,13 +64,14 @@ type Fleet struct {
 
 // New looks the nodes up, and sends them nothing. The caller closes the Fleet.
 func New(ctx context.Context, opts Options) (*Fleet, error) {
+	resolver := resolverAt(opts.DNSServer)
 	if opts.Lookup == nil {
 		opts.Lookup = func(ctx context.Context, host string) ([]netip.Addr, error) {
-			return net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+			return resolver.LookupNetIP(ctx, "ip", host)
 		}
 	}
 	if opts.Dial == nil {
-		opts.Dial = new(net.Dialer).DialContext
+		opts.Dial = (&net.Dialer{Resolver: resolver}).DialContext
 	}
 	roots, err := readRoots(opts.CAFile)
 	if err != nil {

@@ -36,6 +36,7 @@ type node struct {
 	leave     context.CancelFunc
 
 	hits, misses atomic.Int64
+	sent         atomic.Int64 // bytes
 	strikes      atomic.Int32
 	probing      atomic.Bool
 
@@ -52,7 +53,7 @@ func (f *Fleet) newNode(source *url.URL, address string, idleConns int) *node {
 		TLSClientConfig:     &tls.Config{RootCAs: f.roots, ServerName: source.Hostname(), ClientSessionCache: tls.NewLRUClientSessionCache(1)},
 		MaxIdleConnsPerHost: idleConns,
 		IdleConnTimeout:     idleTimeout,
-		TLSHandshakeTimeout: missPatience,
+		TLSHandshakeTimeout: patience,
 		DisableCompression:  true,
 	}}
 	n.ctx, n.leave = context.WithCancel(f.ctx)

@@ -72,8 +72,7 @@ type fileSystem struct {
 	device *os.File // a copy of that, or nil
 	ops    [len(opNames)]*metrics.Op
 	trace  bool
-	// foreignPIDs means that another process mounted, perhaps in another PID namespace.
-	foreignPIDs bool
+	point  MountPoint
 
 	paths   readPaths
 	outages outages

@@ -59,7 +59,7 @@ type Server struct {
 // Mount attaches ns to the kernel. Calls wait until Serve.
 func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, error) {
 	fs := newFileSystem(ns, opts)
-	fs.foreignPIDs = point.byParent
+	fs.point = point
 	direct, viaHelper := mountOptions(opts)
 	others := slices.DeleteFunc(openDevices(), func(fd int) bool { return point.byParent && fd == point.fd })
 	err := error(unix.EPERM)

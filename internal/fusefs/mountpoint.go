@@ -25,7 +25,8 @@ const (
 type MountPoint struct {
 	path     string
 	byParent bool
-	fd       int // if byParent
+	fd       int    // if byParent
+	device   string // MAJOR:MINOR if byParent, and the kernel tells
 }
 
 func (p MountPoint) String() string { return p.path }
@@ -37,7 +38,7 @@ func Prepare(name string, log *slog.Logger) (MountPoint, error) {
 		if err != nil || !isDevice(fd) {
 			return MountPoint{}, fmt.Errorf("%s is not an open descriptor of %s; pass one that has been mounted, or name a directory", name, device)
 		}
-		return MountPoint{path: name, byParent: true, fd: fd}, nil
+		return MountPoint{path: name, byParent: true, fd: fd, device: deviceBehind(fd)}, nil
 	}
 	if err := unix.Access(device, unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
 		return MountPoint{}, fmt.Errorf("%[1]s is missing; run modprobe fuse, or start the container with --device %[1]s", device)
@@ -114,13 +115,22 @@ func isDead(dir string) bool {
 	}
 }
 
+// MountedReadOnly reports whether another process is known to have made the mount read-only.
+func (p MountPoint) MountedReadOnly() bool {
+	return p.byParent && p.device != "" && mounttable.IsReadOnly(p.device)
+}
+
 // deviceNumber returns MAJOR:MINOR of the mount, or "" if the kernel does not tell.
 func (p MountPoint) deviceNumber() string {
-	if !p.byParent {
-		table, _ := mounttable.Read()
-		return table[p.path].Device
+	if p.byParent {
+		return p.device
 	}
-	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(p.fd))
+	table, _ := mounttable.Read()
+	return table[p.path].Device
+}
+
+func deviceBehind(fd int) string {
+	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(fd))
 	if _, rest, ok := strings.Cut(string(info), "fuse_connection:"); ok {
 		return "0:" + strings.Fields(rest)[0]
 	}

@@ -67,7 +67,7 @@ func onlyPeeks(thread uint32) bool { return slices.Contains(peekers, commandOf(t
 
 // thread returns 0 for a caller that has no ID here.
 func (fs *fileSystem) thread(h *fuse.InHeader) uint32 {
-	if fs.foreignPIDs {
+	if fs.point.byParent { // perhaps in another PID namespace
 		return 0
 	}
 	return h.Pid

@@ -25,9 +25,11 @@ const (
 
 // readPaths chooses how the kernel reads each file.
 type readPaths struct {
-	fs          *fileSystem
-	readerFlags uint32 // for what is opened only to read
-	minSize     int64  // of a file that may be passed through
+	fs            *fileSystem
+	readerFlags   uint32 // for what is opened only to read
+	minSize       int64  // of a file that may be passed through
+	mayBeReadOnly bool   // another process has mounted, and only that stands in the way of no-open
+	lookAgain     sync.Once
 
 	mu          sync.Mutex
 	path        config.ReadPath
@@ -52,14 +54,16 @@ func (p *readPaths) init(fs *fileSystem) {
 		opts.Log.Warn("--experimental-o-direct is ignored, since it would break mmap before Linux 6.6")
 	}
 	switch {
-	case !opts.ReadOnly:
-		p.minSize, noNoOpen = max(p.minSize, opts.WritablePassthroughFrom), "no-open needs -o ro"
 	case opts.CheckAtOpen:
 		noNoOpen = "--strong-consistency-on-open needs to see every open"
 	case opts.StopLoadAtClose:
 		noNoOpen = "--file-cache-stop-load-at-close needs to see every close"
 	case offered&fuse.CAP_NO_OPEN_SUPPORT == 0:
 		noNoOpen = "this kernel cannot open files by itself"
+	}
+	if !opts.ReadOnly {
+		p.mayBeReadOnly = fs.point.byParent && noNoOpen == "" && opts.ReadPath != config.ReadPathPageCache && opts.ReadPath != config.ReadPathPassthrough
+		p.minSize, noNoOpen = max(p.minSize, opts.WritablePassthroughFrom), "no-open needs -o ro"
 	}
 	switch want := opts.ReadPath; {
 	case fs.ns.NoOpen():
@@ -100,8 +104,21 @@ func (p *readPaths) current() (config.ReadPath, string) {
 	return p.path, p.reason
 }
 
+// useIfReadOnly is for a sidecar, which starts before any process that has its mount.
+func (p *readPaths) useIfReadOnly() {
+	if path, _ := p.current(); path != config.ReadPathPageCache || !p.fs.point.MountedReadOnly() {
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.choose(config.ReadPathNoOpen, "the mount has turned out to be read-only")
+}
+
 // open opens a file to read, or reports false if the kernel is to stop sending opens.
 func (p *readPaths) open(c call, out *fuse.OpenOut) (goOn bool, err error) {
+	if p.mayBeReadOnly {
+		p.lookAgain.Do(p.useIfReadOnly)
+	}
 	files := p.fs.ns.Files
 	h := c.newFileHandle()
 	err = files.Open(c.caller, h, c.node, openfile.Access{}, openfile.Nobody)

@@ -23,7 +23,7 @@ type Connection struct {
 
 // Point returns where the connection is mounted, without a look at that place: nobody may be there to answer.
 func (c *Connection) Point() MountPoint {
-	return MountPoint{path: c.Path, byParent: c.ByParent, fd: -1}
+	return MountPoint{path: c.Path, byParent: c.ByParent, fd: -1, device: c.Device}
 }
 
 // Share returns the connection, and a descriptor that keeps it alive. The caller closes that.
@@ -54,7 +54,7 @@ func shareDevice(fd int, kernel *fuse.InitIn) *os.File {
 func Resume(c *Connection, kept *os.File, ns *namespace.Namespace, opts Options) (*Server, error) {
 	defer kept.Close()
 	fs := newFileSystem(ns, opts)
-	fs.foreignPIDs = c.ByParent
+	fs.point = c.Point()
 	err := fs.replayInit(c.Init)
 	if err != nil {
 		return nil, fmt.Errorf("cannot take over the mount on %s: %w", c.Path, err)

@@ -191,6 +191,9 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 		v.Snapshot = m.snapshot.ID
 		v.Source.AssumeProven()
 	}
+	if m.snapshot != nil && !m.cfg.Offline {
+		v.Source.CheckRightsWith(m.patient(name, m.metered(name)))
+	}
 	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Remote.Hierarchical, Hidden: m.root + format.TempDir})
 	v.Watcher = prefetch.NewWatcher(m.ctx, v.Scope(), m.prefetchOptions(v))
 	if !m.cfg.Mount.ReadOnly {

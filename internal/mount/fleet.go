@@ -19,7 +19,7 @@ func (m *Mount) joinFleet(ctx context.Context) error {
 		return err
 	}
 	m.fleet, err = fleet.New(ctx, fleet.Options{
-		URLs: m.cfg.Fleet.URLs, CAFile: m.cfg.Fleet.CAFile, Authorize: m.connection.client.Authorize,
+		URLs: m.cfg.Fleet.URLs, CAFile: m.cfg.Fleet.CAFile, DNSServer: m.cfg.Fleet.DNSServer, Authorize: m.connection.client.Authorize,
 		MaxIdleConns: min(m.limits.sockets/2, unlimitedWorkers), Log: m.opts.Log,
 	})
 	switch {

@@ -27,10 +27,8 @@ func (m *Mount) startExports(ctx context.Context) error {
 }
 
 func (m *Mount) serveMetrics(ctx context.Context) error {
-	if m.cfg.Metrics.Port != 0 || m.cfg.Export.MetricsInterval > 0 {
-		m.registerMetrics()
-		m.registerWaits()
-	}
+	m.registerMetrics()
+	m.registerWaits()
 	if m.cfg.Metrics.Port == 0 {
 		return nil
 	}

@@ -139,11 +139,15 @@ func Start(ctx context.Context, opts Options) (_ *Mount, err error) {
 func (m *Mount) prepareMountPoint(context.Context) (err error) {
 	if connection := m.inherited(); connection != nil {
 		m.point = connection.Point()
-		return nil
+	} else {
+		m.point, err = fusefs.Prepare(m.opts.MountPoint, m.opts.Log)
 	}
-	m.point, err = fusefs.Prepare(m.opts.MountPoint, m.opts.Log)
 	if err != nil {
 		return err
+	}
+	m.cfg.Mount.ReadOnly = m.cfg.Mount.ReadOnly || m.point.MountedReadOnly()
+	if m.inherited() != nil {
+		return nil
 	}
 	return m.checkDirs()
 }
@@ -192,7 +196,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 		}
 	}
 	m.store, err = content.NewStore(content.Options{
-		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
+		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, Tenant: m.cfg.Tenant, LoadOnRangeRead: files.CacheForRangeRead,
 		Memory: m.limits.buffers, MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
 		Metrics: m.metrics, Log: m.opts.Log, OnDamage: func(o *content.Object) { m.ns.Damaged(o) },
 		StoppableLoads: files.StopLoadAtClose, OnMostlyRead: func(o *content.Object) { m.ns.MostlyRead(o) },
@@ -313,7 +317,7 @@ func (m *Mount) mount(context.Context) (err error) {
 		return err
 	}
 	if m.server.Device != "" {
-		m.control = control.Serve(m.server.Device, m, m.opts.Log)
+		m.control = control.Serve(m.server.Device, m, control.Options{Metrics: m.metrics.Handler(), OwnNamespace: m.cfg.Tenant != "", Log: m.opts.Log})
 	} else {
 		m.opts.Log.Warn("commands cannot reach this mount, since this kernel does not say which one its descriptor is")
 	}

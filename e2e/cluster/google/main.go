@@ -1,0 +1,39 @@
+// Command google stands in for Google's services on the node of e2e/cluster/run.
+package main
+
+import (
+	"fmt"
+	"log"
+	"net/http"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/identitytest"
+)
+
+// tokenLife is short, so that mounts renew their tokens while the plugin is away.
+const tokenLife = 4 * time.Second
+
+func main() {
+	storage, err := gcstest.Start()
+	if err != nil {
+		log.Fatal(err)
+	}
+	bucket := storage.Bucket("my-bucket")
+	for name, size := range map[string]int64{"llm/weights": 1 << 30, "llm/config": 1 << 10, "open/notes": 1 << 10, "stream": 32 << 20, "shared": 32 << 20} {
+		bucket.PutSynthetic(name, size)
+	}
+	google := &identitytest.Server{Storage: storage, TokenLife: tokenLife}
+	http.Handle("/", google)
+	http.HandleFunc("/test/downloaded", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, storage.Settle().Downloaded) })
+	http.HandleFunc("/test/exchanges", func(w http.ResponseWriter, r *http.Request) { fmt.Fprintln(w, google.Exchanges(r.FormValue("of"))) })
+	http.HandleFunc("/test/object", func(w http.ResponseWriter, r *http.Request) {
+		o := bucket.Get(r.FormValue("name"))
+		if o == nil {
+			http.NotFound(w, r)
+			return
+		}
+		_ = o.WriteRange(w, 0, o.Size)
+	})
+	log.Fatal(http.ListenAndServe(":9000", nil))
+}

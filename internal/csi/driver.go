@@ -1,0 +1,114 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"sync"
+	"sync/atomic"
+
+	csi "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/google/renameio/v2"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/cistern-fs/cistern/internal/csi/detach"
+	"github.com/cistern-fs/cistern/internal/csi/volumespec"
+)
+
+type driver struct {
+	csi.UnimplementedNodeServer
+	opts    options
+	node    volumespec.Node
+	program *detach.Program
+	log     *slog.Logger
+	ctx     context.Context // of work that outlasts a call
+	metrics *driverMetrics
+	relay   *logRelay
+
+	registered atomic.Bool
+
+	mu      sync.Mutex
+	claimed map[string]chan struct{} // by the volume's directory; closed at its release
+	warming map[string]bool          // by the same: this run of the plugin has begun to
+}
+
+func newDriver(ctx context.Context, o options, log *slog.Logger) (d *driver, err error) {
+	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), claimed: map[string]chan struct{}{}, warming: map[string]bool{}}
+	d.metrics = newDriverMetrics(d)
+	for _, dir := range []string{o.runDir, o.tempDir, o.cacheDir} {
+		if !filepath.IsAbs(dir) {
+			return nil, fmt.Errorf("write the directory %q in full", dir)
+		}
+	}
+	err = errors.Join(os.MkdirAll(d.volumesDir(), 0o700), os.MkdirAll(o.tempDir, 0o700))
+	if err != nil {
+		return nil, err
+	}
+	d.node = volumespec.Node{
+		Flags: append([]string{"--o=allow_other"}, o.mountFlags...), Fleet: o.fleet, MaxMetadataMB: o.metadataMB,
+		CacheFlags: []string{"--cache-dir=" + o.cacheDir, "--file-cache-max-size-mb=" + strconv.FormatInt(o.cacheMB, 10)},
+	}
+	d.node.FleetFlags, err = d.fleetFlags()
+	if err != nil {
+		return nil, err
+	}
+	sample := volumespec.Request{VolumeID: "_", Attributes: map[string]string{"fleetCache": strconv.FormatBool(o.fleet != "")}}
+	_, err = volumespec.Parse(sample, d.node)
+	if err != nil {
+		return nil, fmt.Errorf("no mount would take the driver's flags: %w", err)
+	}
+	d.program, err = detach.Load(o.program)
+	return d, err
+}
+
+var nameserver = regexp.MustCompile(`(?m)^nameserver\s+(\S+)`)
+
+// fleetFlags gives mounts what only the container has: the authority, and the cluster's DNS server.
+func (d *driver) fleetFlags() (flags []string, err error) {
+	resolver, _ := os.ReadFile("/etc/resolv.conf")
+	if found := nameserver.FindSubmatch(resolver); found != nil && d.opts.leaveContainer {
+		flags = append(flags, "--fleet-cache-dns-server="+string(found[1]))
+	}
+	if d.opts.fleetCAFile == "" {
+		return flags, nil
+	}
+	authority, err := os.ReadFile(d.opts.fleetCAFile)
+	if err != nil {
+		return nil, err
+	}
+	onNode := filepath.Join(d.opts.runDir, "fleet-ca.crt")
+	return append(flags, "--fleet-cache-ca-file="+onNode), renameio.WriteFile(onNode, authority, 0o600)
+}
+
+// claim waits until no other operation is under way on v.
+func (d *driver) claim(ctx context.Context, v volume) (release func(), err error) {
+	for {
+		d.mu.Lock()
+		holder := d.claimed[v.dir]
+		if holder == nil {
+			d.claimed[v.dir] = make(chan struct{})
+		}
+		d.mu.Unlock()
+		if holder == nil {
+			return func() { d.release(v) }, nil
+		}
+		select {
+		case <-holder:
+		case <-ctx.Done():
+			return nil, status.Error(codes.Aborted, "another operation on this volume is under way")
+		}
+	}
+}
+
+func (d *driver) release(v volume) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	close(d.claimed[v.dir])
+	delete(d.claimed, v.dir)
+}

@@ -1,0 +1,106 @@
+// Package csi is the Kubernetes node plugin. It starts a supervised mount for each volume, outside
+// its own container, and speaks to them only as the commands do.
+//
+// All that it knows of a volume is in that volume's directory, so any run of the plugin can take over.
+//
+// Locks: driver.mu, which is held across no call. A volume is also claimed for each operation on it.
+package csi
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/cistern-fs/cistern/internal/csi/detach"
+	"github.com/cistern-fs/cistern/internal/csi/identity"
+	"github.com/cistern-fs/cistern/internal/logging"
+	"github.com/cistern-fs/cistern/internal/version"
+)
+
+// DriverName is what manifests call the driver.
+const DriverName = "csi.cistern-fs.github.io"
+
+// options are the operator's. Paths are the same in the container and on the node.
+type options struct {
+	node, socket, httpAddress string
+	program                   string
+	leaveContainer            bool
+	runDir, tempDir, cacheDir string
+	cacheMB, metadataMB       int64
+	fleet, fleetCAFile        string
+	mountFlags                []string
+	google                    identity.Services
+}
+
+// Main runs a command line, which starts with the program's name, and returns its exit status.
+func Main(argv []string) int {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	var err error
+	if argv[0] == detach.Role {
+		err = detach.Main(argv[1:])
+	} else {
+		c := NewCommand()
+		c.SetArgs(argv[1:])
+		err = c.ExecuteContext(ctx)
+	}
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "cistern-csi:", logging.Printable(err.Error()))
+		return 1
+	}
+	return 0
+}
+
+// NewCommand returns the plugin's command.
+func NewCommand() *cobra.Command {
+	c := &cobra.Command{
+		Use: "cistern-csi --node-name=NAME [flags]", Short: "Serve Cistern volumes to the pods of one Kubernetes node",
+		Version: version.String(), Args: cobra.NoArgs, SilenceErrors: true, SilenceUsage: true,
+	}
+	self, _ := os.Executable()
+	var o options
+	flags := c.Flags()
+	flags.SortFlags = false
+	flags.StringVar(&o.node, "node-name", "", "this node's `NAME` in Kubernetes")
+	flags.StringVar(&o.google.Audience, "sts-audience", "", "the cluster's workload identity provider, as STS knows it")
+	flags.StringVar(&o.cacheDir, "cache-dir", "/var/lib/cistern/cache", "the node's one file cache")
+	flags.Int64Var(&o.cacheMB, "cache-max-size-mb", 10<<10, "its limit; -1 is what the disk can spare, and 0 is off")
+	flags.StringVar(&o.tempDir, "temp-dir", "/var/lib/cistern/temp", "for writes on their way, and those that could not be stored")
+	flags.Int64Var(&o.metadataMB, "metadata-cache-max-size-mb", 1024, "the most that a volume may ask for its stat cache, and for its type cache")
+	flags.StringVar(&o.fleet, "fleet-cache", "", "the nodes that a volume with fleetCache reads through")
+	flags.StringVar(&o.fleetCAFile, "fleet-cache-ca-file", "", "the authority that signed their certificates")
+	flags.StringArrayVar(&o.mountFlags, "mount-flag", nil, "give every mount this `FLAG`, such as --file-cache-eviction=epoch")
+	flags.StringVar(&o.httpAddress, "http-address", ":9920", "serve /metrics, /healthz and /readyz here")
+	flags.StringVar(&o.socket, "socket", "/var/lib/kubelet/plugins_registry/"+DriverName+".sock", "where kubelet finds the driver")
+	flags.StringVar(&o.runDir, "run-dir", "/run/cistern", "for the state and credentials of volumes; it should be in memory")
+	flags.StringVar(&o.program, "program", filepath.Join(filepath.Dir(self), "cistern"), "the program that serves a mount")
+	flags.BoolVar(&o.leaveContainer, "leave-container", true, "run mounts on the node, so that they outlive this container")
+	flags.StringVar(&o.google.STS, "sts-url", "https://sts.googleapis.com/v1/token", "where a pod's token is exchanged")
+	flags.StringVar(&o.google.IAM, "iam-url", "https://iamcredentials.googleapis.com", "where a service account is impersonated")
+	flags.StringVar(&o.google.OAuth, "oauth-url", "https://oauth2.googleapis.com/token", "where a Secret's key is exchanged")
+	_ = c.MarkFlagRequired("node-name")
+	c.RunE = func(c *cobra.Command, _ []string) error {
+		api := identity.APIServer{Dir: "/var/run/secrets/kubernetes.io/serviceaccount"}
+		if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
+			api.Address = net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
+		}
+		o.google.Impersonated = api.Impersonated
+		log, _, err := logging.New(logging.Options{Format: "json", Level: slog.LevelInfo}, os.Stdout)
+		if err != nil {
+			return err
+		}
+		d, err := newDriver(c.Context(), o, log)
+		if err != nil {
+			return err
+		}
+		return d.serve(c.Context())
+	}
+	return c
+}

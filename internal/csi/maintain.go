@@ -1,0 +1,76 @@
+package csi
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+)
+
+const (
+	maintenanceInterval = 30 * time.Second
+	// upgradePatience leaves a volume that is busy with uploads for the next round.
+	upgradePatience = 20 * time.Second
+)
+
+// maintain takes over the volumes that an earlier run of the plugin has left, and looks after all.
+func (d *driver) maintain(ctx context.Context) {
+	for ctx.Err() == nil {
+		for v := range d.volumes {
+			d.maintainVolume(ctx, v)
+		}
+		_ = gax.Sleep(ctx, maintenanceInterval)
+	}
+}
+
+func (d *driver) maintainVolume(ctx context.Context, v volume) {
+	ctx, cancel := context.WithTimeout(ctx, upgradePatience)
+	defer cancel()
+	release, err := d.claim(ctx, v)
+	if err != nil {
+		return
+	}
+	defer release()
+	r := v.load()
+	switch {
+	case r == nil:
+	case isAbandoned(r):
+		err = d.remove(ctx, v, r.Target)
+	case r.State == published:
+		err = d.upgrade(ctx, v, r)
+		if !d.hasBegunWarming(v) {
+			err = errors.Join(err, d.startWarming(ctx, v, r))
+		}
+	}
+	if err != nil && d.ctx.Err() == nil {
+		d.log.Warn("the volume needs another try", "volume", r.String(), "error", err)
+	}
+}
+
+// isAbandoned reports whether the target has been removed without a call to the plugin.
+func isAbandoned(r *record) bool {
+	_, mounted := mountAt(r.Target)
+	if mounted {
+		return false
+	}
+	_, err := os.Lstat(r.Target)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// upgrade hands a mount to the program that this plugin came with.
+func (d *driver) upgrade(ctx context.Context, v volume, r *record) error {
+	client := r.client()
+	if r.Program == d.program.Digest || client == nil {
+		return nil
+	}
+	before, after, err := client.HandOver(ctx, d.program.Path())
+	if err != nil {
+		return err
+	}
+	d.log.Info("upgraded", "volume", r.String(), "from", before.Version, "to", after.Version)
+	r.Program = d.program.Digest
+	return v.save(r)
+}

@@ -1,0 +1,220 @@
+package csi
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	csi "github.com/container-storage-interface/spec/lib/go/csi"
+	"github.com/googleapis/gax-go/v2"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/cistern-fs/cistern/internal/csi/identity"
+	"github.com/cistern-fs/cistern/internal/csi/volumespec"
+)
+
+const processPoll = 10 * time.Millisecond
+
+var readerModes = []csi.VolumeCapability_AccessMode_Mode{
+	csi.VolumeCapability_AccessMode_SINGLE_NODE_READER_ONLY, csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY,
+}
+
+// publication is one call of NodePublishVolume.
+type publication struct {
+	*driver
+	volume
+	target  string
+	request volumespec.Request // without tokens
+	pod     identity.Pod
+}
+
+// NodePublishVolume is called again every minute or so, with a fresh token.
+func (d *driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolumeRequest) (*csi.NodePublishVolumeResponse, error) {
+	switch {
+	case req.GetVolumeId() == "":
+		return nil, status.Error(codes.InvalidArgument, "the request has no volume ID")
+	case !filepath.IsAbs(req.GetTargetPath()):
+		return nil, status.Error(codes.InvalidArgument, "the request has no absolute target path")
+	case req.GetVolumeCapability().GetMount() == nil:
+		return nil, status.Error(codes.InvalidArgument, "a bucket can only be a volume of the mode Filesystem")
+	}
+	p := d.newPublication(req)
+	release, err := d.claim(ctx, p.volume)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	err = p.run(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return &csi.NodePublishVolumeResponse{}, nil
+}
+
+func (d *driver) newPublication(req *csi.NodePublishVolumeRequest) *publication {
+	attributes, secrets, capability := maps.Clone(req.GetVolumeContext()), maps.Clone(req.GetSecrets()), req.GetVolumeCapability()
+	tokens := cmp.Or(secrets[volumespec.TokensKey], attributes[volumespec.TokensKey]) // newer releases of Kubernetes can use either
+	delete(attributes, volumespec.TokensKey)
+	delete(secrets, volumespec.TokensKey)
+	target := resolveTarget(req.GetTargetPath())
+	return &publication{
+		driver: d, volume: d.volumeAt(target), target: target,
+		request: volumespec.Request{
+			VolumeID: req.GetVolumeId(), Attributes: attributes, MountFlags: capability.GetMount().GetMountFlags(), Group: capability.GetMount().GetVolumeMountGroup(),
+			ReadOnly: req.GetReadonly() || slices.Contains(readerModes, capability.GetAccessMode().GetMode()),
+		},
+		pod: identity.Pod{Namespace: attributes[volumespec.NamespaceKey], ServiceAccount: attributes[volumespec.ServiceAccountKey], Tokens: tokens, Secrets: secrets},
+	}
+}
+
+// resolveTarget writes a target as the mount table does, and does not look at the target itself.
+func resolveTarget(target string) string {
+	target = filepath.Clean(target)
+	parent, err := filepath.EvalSymlinks(filepath.Dir(target))
+	if err != nil {
+		return target
+	}
+	return filepath.Join(parent, filepath.Base(target))
+}
+
+func (p *publication) digest() string {
+	r := &p.request
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %q %q %t %q", r.VolumeID, r.Attributes, r.MountFlags, r.ReadOnly, r.Group)))
+}
+
+func (p *publication) run(ctx context.Context) (err error) {
+	r := p.load()
+	switch {
+	case r == nil || !p.isRunning():
+		r, err = p.start(ctx)
+	case r.State == stopping:
+		return status.Error(codes.Aborted, "the last mount on this target is still ending")
+	case r.Request != p.digest():
+		return status.Error(codes.AlreadyExists, "this target has been published with other arguments")
+	default:
+		p.refreshCredentials(r)
+	}
+	if err != nil || r.State == published {
+		return err
+	}
+	err = p.awaitMount(ctx, r)
+	if err == nil {
+		err = p.startWarming(ctx, p.volume, r)
+	}
+	if ctx.Err() != nil { // the mount goes on starting, and the next call finds it
+		return status.Error(codes.DeadlineExceeded, "the bucket is still being mounted")
+	}
+	if err != nil {
+		return p.abandon(ctx, err)
+	}
+	r.State = published
+	p.log.Info("published", "volume", r.String(), "bucket", r.Bucket)
+	return p.save(r)
+}
+
+// abandon leaves nothing of a mount that has failed, and returns the error that becomes the pod's event.
+func (p *publication) abandon(ctx context.Context, cause error) error {
+	err := p.remove(ctx, p.volume, p.target)
+	if err != nil {
+		p.log.Warn("a failed volume is not yet cleared", "target", p.target, "error", err)
+	}
+	return status.Error(codes.FailedPrecondition, cause.Error())
+}
+
+// refreshCredentials does not fail the call, since some releases of kubelet would then remove the target.
+func (p *publication) refreshCredentials(r *record) {
+	if r.Anonymous {
+		return
+	}
+	err := p.opts.google.Refresh(p.dir, p.pod)
+	if err != nil {
+		p.log.Error("the volume keeps its old credentials", "volume", r.String(), "error", err)
+	}
+}
+
+func (p *publication) start(ctx context.Context) (*record, error) {
+	spec, err := volumespec.Parse(p.request, p.node)
+	if err != nil {
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	}
+	if old := p.load(); old != nil && old.State == published {
+		p.log.Error("the volume's mount has died, and is made again; its containers need a restart", "volume", old.String())
+		p.relay.drain(p.volume)
+	}
+	r := &record{
+		Target: p.target, Request: p.digest(), Namespace: p.pod.Namespace, Pod: p.request.Attributes[volumespec.PodKey],
+		Name:   filepath.Base(filepath.Dir(p.target)), // kubelet's targets end in NAME/mount
+		Bucket: spec.Bucket, Anonymous: spec.Anonymous, NoMetrics: spec.NoMetrics, Warm: spec.Warm, Pin: spec.Pin, Program: p.program.Digest, State: starting,
+	}
+	err = p.launch(ctx, spec, r)
+	if err != nil {
+		return nil, p.abandon(ctx, err)
+	}
+	return r, nil
+}
+
+// credentialFlags always choose some, so that a mount never falls back on the node's.
+func (p *publication) credentialFlags(ctx context.Context, spec *volumespec.Spec) ([]string, error) {
+	if spec.Anonymous {
+		return []string{"--tenant=anonymous"}, nil
+	}
+	p.pod.Pool, p.pod.Provider = spec.Pool, spec.Provider
+	tenant, err := p.opts.google.Write(ctx, p.dir, p.pod)
+	return []string{"--tenant=" + tenant, "--key-file=" + identity.KeyFile(p.dir)}, err
+}
+
+func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *record) error {
+	err := errors.Join(os.MkdirAll(p.dir, 0o700), os.MkdirAll(p.tempDir, 0o700), p.save(r))
+	if err != nil {
+		return err
+	}
+	_ = os.Mkdir(p.target, 0o750) // the mount explains whatever is wrong with it
+	credentials, err := p.credentialFlags(ctx, spec)
+	if err != nil {
+		return err
+	}
+	lock, err := p.lock()
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	stderr, err := os.Create(p.errorFile())
+	if err != nil {
+		return err
+	}
+	defer stderr.Close()
+	cmd := p.program.Command(slices.Concat([]string{"cistern", "mount"}, spec.Flags, credentials, []string{
+		"--foreground", "--supervise", "--mount-id=" + r.String(), "--temp-dir=" + p.tempDir,
+		"--log-file=" + p.logFile(), "--log-rotate-max-file-size-mb=4", "--log-rotate-backup-file-count=1", "--log-rotate-compress=false",
+		"--", cmp.Or(spec.Bucket, "_"), p.target,
+	}), lock, p.opts.leaveContainer)
+	cmd.Stderr = stderr
+	err = cmd.Start()
+	if err == nil {
+		go func() { _ = cmd.Wait() }()
+	}
+	return err
+}
+
+func (p *publication) awaitMount(ctx context.Context, r *record) error {
+	for r.client() == nil {
+		if !p.isRunning() {
+			said, _ := os.ReadFile(p.errorFile())
+			return errors.New(cmp.Or(strings.TrimSpace(string(said)), "the mount's process ended without a word"))
+		}
+		err := gax.Sleep(ctx, processPoll)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,122 @@
+package volumespec
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/config"
+)
+
+// allowedFlags name no file, host or credential, and change nothing for other volumes.
+var allowedFlags = strings.Fields(`
+	profile disable-autoconfig machine-type app-name billing-project anonymous-access notifications notifications-fallback-ttl-secs
+	only-dir uid gid file-mode dir-mode implicit-dirs enable-hns enable-empty-managed-folders enable-standard-symlinks rename-dir-limit
+	enable-unsupported-path-support strong-consistency-on-open posix-metadata enable-xattrs
+	file-cache-cache-file-for-range-read file-cache-include-regex file-cache-exclude-regex file-cache-prefetch file-cache-load-at-open
+	file-cache-stop-load-at-close file-cache-enable-parallel-downloads file-cache-parallel-downloads-per-file
+	file-cache-max-parallel-downloads file-cache-download-chunk-size-mb
+	metadata-cache-ttl-secs metadata-cache-negative-ttl-secs stat-cache-max-size-mb type-cache-max-size-mb enable-metadata-prefetch
+	metadata-prefetch-entries-limit metadata-prefetch-max-workers experimental-metadata-prefetch-on-mount enable-nonexistent-type-cache
+	stat-cache-ttl type-cache-ttl stat-cache-capacity
+	kernel-read-path writable-passthrough-min-size-mb kernel-list-cache-ttl-secs disable-parallel-dirops experimental-o-direct
+	max-background congestion-threshold max-read-ahead-kb
+	enable-streaming-writes create-empty-file enable-rapid-appends finalize-file-for-rapid write-parallel-uploads write-commit-interval
+	client-protocol grpc-path-strategy experimental-grpc-conn-pool-size http-client-timeout max-conns-per-host max-idle-conns-per-host
+	limit-bytes-per-sec limit-ops-per-sec retry-deadline max-retry-attempts max-retry-sleep retry-multiplier enable-read-stall-retry
+	read-stall-min-req-timeout chunk-retry-deadline-secs chunk-transfer-timeout-secs
+	log-severity debug_fuse debug_gcs debug_mutex price-class-a price-class-b`)
+
+// ignoredFlags are harmless, and are the driver's to set. kubelet repeats a mount that fails.
+var ignoredFlags = []string{"foreground", "supervise", "log-format", "enable-mount-retries"}
+
+var (
+	kernelWords  = []string{"ro", "rw", "exec", "noexec", "atime", "noatime", "sync", "async", "dirsync"}
+	ignoredWords = []string{"allow_other", "default_permissions", "nodev", "nosuid"} // every volume has them
+)
+
+var errNotAllowed = errors.New("it is not allowed in a volume, since it could reach the node's files, credentials or network, or other volumes")
+
+func (b *builder) addOptions(list string) error {
+	for word := range strings.SplitSeq(list, ",") {
+		word = strings.TrimSpace(word)
+		if word == "" {
+			continue
+		}
+		name, value := splitOption(word)
+		err := b.addOption(name, value)
+		if err != nil {
+			return fmt.Errorf("the mount option %q: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// splitOption takes NAME, NAME=VALUE, and a path in the config file, such as file-cache:max-size-mb:-1.
+func splitOption(word string) (name, value string) {
+	word = strings.TrimPrefix(word, "--")
+	end := strings.IndexAny(word, "=:")
+	switch {
+	case end < 0 && slices.Contains(slices.Concat(kernelWords, ignoredWords), word):
+		return "o", word
+	case end < 0:
+		return word, "true"
+	case word[end] == '=':
+		return word[:end], word[end+1:]
+	}
+	parts := strings.Split(word, ":")
+	for i := 1; i < len(parts); i++ {
+		key := strings.Join(parts[:i], ".")
+		if _, _, found := config.FlagOf(key); found {
+			return key, strings.Join(parts[i:], ":")
+		}
+	}
+	return strings.Join(parts[:len(parts)-1], ":"), ""
+}
+
+// addOption takes the name of a flag or a dotted key.
+func (b *builder) addOption(name, value string) error {
+	if name == "read_ahead_kb" {
+		name = "max-read-ahead-kb"
+	}
+	flag, inert, found := config.FlagOf(name)
+	switch {
+	case !found:
+		return errors.New("it is unknown; docs/configuration.md lists them")
+	case flag == "o":
+		return b.addKernelWord(value)
+	case flag == "fleet-cache":
+		return b.useFleet(value)
+	case flag == "file-cache-max-size-mb":
+		return b.useCache(value)
+	case flag == "snapshot", flag == "file-cache-prefetch-list":
+		if !config.IsURL(value) {
+			return errors.New("it must be a gs:// URL, since a volume cannot name the node's files")
+		}
+	case slices.Contains(ignoredFlags, flag):
+		return nil
+	case !inert && !slices.Contains(allowedFlags, flag):
+		return errNotAllowed
+	}
+	return b.addFlag(flag, value)
+}
+
+func (b *builder) addKernelWord(word string) error {
+	switch {
+	case slices.Contains(ignoredWords, word):
+		return nil
+	case !slices.Contains(kernelWords, word):
+		return fmt.Errorf("%q is not one of %s", word, strings.Join(kernelWords, ", "))
+	}
+	return b.addFlag("o", word)
+}
+
+// useCache heeds only a size of 0, since the node's cache has one limit for all.
+func (b *builder) useCache(size string) error {
+	cfg, err := load([]string{"--file-cache-max-size-mb=" + size})
+	if err == nil {
+		b.noCache = cfg.FileCache.MaxSize == 0
+	}
+	return err
+}

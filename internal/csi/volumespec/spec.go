@@ -1,0 +1,141 @@
+// Package volumespec turns what a pod's author has written about a volume into the flags of a mount.
+//
+// The author is not trusted. The mount runs as root on the node, so every attribute and option must be on a list.
+package volumespec
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/config"
+)
+
+// Keys that kubelet adds to a volume's attributes, over any that the author wrote.
+const (
+	kubeletPrefix     = "csi.storage.k8s.io/"
+	PodKey            = kubeletPrefix + "pod.name"
+	NamespaceKey      = kubeletPrefix + "pod.namespace"
+	ServiceAccountKey = kubeletPrefix + "serviceAccount.name"
+	TokensKey         = kubeletPrefix + "serviceAccount.tokens"
+	ephemeralKey      = kubeletPrefix + "ephemeral"
+)
+
+// Request is a volume as kubelet describes it.
+type Request struct {
+	VolumeID   string
+	Attributes map[string]string
+	MountFlags []string // a PersistentVolume's mountOptions
+	ReadOnly   bool
+	Group      string // the pod's fsGroup, or ""
+}
+
+// Node is what the driver's operator has chosen for all volumes.
+type Node struct {
+	Flags         []string // for every mount
+	CacheFlags    []string // for those with a file cache
+	Fleet         string   // the value of --fleet-cache, or ""
+	FleetFlags    []string // for those that use it
+	MaxMetadataMB int64    // of each of a mount's stat and type caches
+}
+
+// Spec is a volume that has been checked.
+type Spec struct {
+	Bucket         string // "" is every bucket
+	Flags          []string
+	Anonymous      bool
+	Warm, Pin      []string // from the volume's root
+	NoMetrics      bool
+	Pool, Provider string // override those of the node's workload identity
+}
+
+// builder collects a Spec.
+type builder struct {
+	Spec
+	node    Node
+	noCache bool
+}
+
+// Parse fails with an error that names the attribute or option at fault.
+func Parse(r Request, node Node) (*Spec, error) {
+	b := &builder{node: node}
+	if r.Group != "" { // first, so that an option beats it
+		b.Flags = []string{"--gid=" + r.Group, "--file-mode=664", "--dir-mode=775"}
+	}
+	err := b.setBucket(r)
+	for _, name := range slices.Sorted(maps.Keys(r.Attributes)) {
+		err = cmp.Or(err, b.addAttribute(name, r.Attributes[name]))
+	}
+	for _, list := range r.MountFlags {
+		err = cmp.Or(err, b.addOptions(list))
+	}
+	if err != nil {
+		return nil, err
+	}
+	if r.ReadOnly {
+		b.Flags = append(b.Flags, "--o=ro")
+	}
+	return b.finish()
+}
+
+func (b *builder) setBucket(r Request) (err error) {
+	name, _, _ := strings.Cut(r.VolumeID, ":") // what follows only keeps two volumes of one bucket apart
+	source := "the volumeHandle"
+	if r.Attributes[ephemeralKey] == "true" {
+		name, source = strings.TrimSpace(r.Attributes["bucketName"]), "the volume attribute bucketName"
+	}
+	if name == "" {
+		return fmt.Errorf("%s must name a bucket, or be _ for all of them", source)
+	}
+	b.Bucket, err = config.ParseBucket(name)
+	if err != nil {
+		return fmt.Errorf("%s: %w", source, err)
+	}
+	return nil
+}
+
+// addFlag checks a value as the mount will.
+func (b *builder) addFlag(name, value string) error {
+	flag := "--" + name + "=" + value
+	_, err := load(append([]string{"--cache-dir=/"}, flag))
+	if err == nil {
+		b.Flags = append(b.Flags, flag)
+	}
+	return err
+}
+
+func load(flags []string) (*config.Config, error) {
+	set := config.NewFlags()
+	err := set.Set().Parse(flags)
+	if err != nil {
+		return nil, err
+	}
+	cfg, _, err := set.Load()
+	return cfg, err
+}
+
+func (b *builder) finish() (*Spec, error) {
+	b.Flags = append(b.Flags, b.node.Flags...)
+	if !b.noCache {
+		b.Flags = append(b.Flags, b.node.CacheFlags...)
+	}
+	cfg, err := load(b.Flags)
+	if err != nil {
+		return nil, err
+	}
+	if cfg.FileCache.Dir == "" && len(b.Warm)+len(b.Pin) > 0 {
+		return nil, fmt.Errorf("the volume attributes %s and %s need the file cache, which is off", warmAttribute, pinAttribute)
+	}
+	most := b.node.MaxMetadataMB
+	if cfg.Metadata.StatCacheSize > most*mib {
+		b.Flags = append(b.Flags, "--stat-cache-max-size-mb="+strconv.FormatInt(most, 10))
+	}
+	if cfg.Metadata.TypeCacheSize > most*mib {
+		b.Flags = append(b.Flags, "--type-cache-max-size-mb="+strconv.FormatInt(most, 10))
+	}
+	b.Anonymous = cfg.Auth.Anonymous
+	return &b.Spec, nil
+}
