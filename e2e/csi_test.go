@@ -126,6 +126,38 @@ func TestVolumesOutliveThePluginAndTheirServers(t *testing.T) {
 	p.want(!strings.Contains(p.log(), identitytest.Token("first")), "the log holds a token")
 }
 
+func TestDeadVolumeIsMountedAgainAndItsPinsDoNotLast(t *testing.T) {
+	p := newPlugin(t)
+	o := p.bucket.PutSynthetic("model", 2*mib)
+	request := p.inline("reader", attributes{"pin": "model"})
+	m, beside := p.publish(request), p.publish(p.inline("another", attributes{"pin": "model"}))
+	p.unpublish(beside)
+	p.want(m.status().FileCache.PinnedFiles == 1, "another volume's end took the pin")
+	killAll := func() {
+		s := m.status()
+		must(syscall.Kill(s.Supervisor.PID, syscall.SIGKILL))
+		must(syscall.Kill(s.PID, syscall.SIGKILL))
+	}
+
+	killAll()
+	request.VolumeContext[volumespec.TokensKey] = tokensOf(identitytest.Stranger)
+	p.eventually("a remount fails", func() bool {
+		p.ok(p.tryPublish(request))
+		return strings.Contains(p.log(), "could not be mounted again")
+	})
+	p.fails(os.WriteFile(m.Path("checkpoint"), nil, 0o644), syscall.EROFS)
+	request.VolumeContext[volumespec.TokensKey] = tokensOf("reader")
+	p.ok(p.tryPublish(request))
+	m.reads(o)
+
+	m.create("unsent", []byte("changes"))
+	killAll()
+	p.unpublish(m)
+	p.leftNothing()
+	p.want(strings.Contains(p.log(), "never synced or closed"), "the loss was not announced")
+	p.want(p.publish(p.inline("reader", nil)).status().FileCache.PinnedFiles == 0, "the dead volume's pin has stayed")
+}
+
 func TestDashboardAsksForRealMetrics(t *testing.T) {
 	p := preparePlugin(t)
 	p.startPubSub()

@@ -148,7 +148,7 @@ func TestKillingANodeInMidLoadFailsNoRead(t *testing.T) {
 	nodes, flag := w.startFleet(1, "--no-access-checks")
 	o := w.bucket.PutSynthetic("model", 12*mib)
 	m := w.mount(flag, w.cached)
-	w.once(gcstest.Read, gcstest.StallBody)
+	w.every(1<<30, gcstest.Read, gcstest.StallBody) // only the first
 	read := make(chan []byte)
 	go func() {
 		data, _ := os.ReadFile(m.Path("model"))

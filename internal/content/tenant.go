@@ -22,11 +22,11 @@ const keptRights = 1 << 16
 type rights struct {
 	live     bucket.Bucket
 	snapshot bool // the Source's own Stat does not ask live
-	allowed  *lru.Cache[string, struct{}]
+	allowed  *lru.Cache[bucket.Source, struct{}]
 }
 
 func newRights(live bucket.Bucket) *rights {
-	allowed, _ := lru.New[string, struct{}](keptRights) // it fails only for a size below 1
+	allowed, _ := lru.New[bucket.Source, struct{}](keptRights) // it fails only for a size below 1
 	return &rights{live: live, allowed: allowed}
 }
 
@@ -43,7 +43,7 @@ func isShared(v bucket.Version) bool { return v.Size > diskcache.SmallSize || !v
 // noteStat saves a request for an object that has just been looked up.
 func (src *Source) noteStat(o *bucket.Object) {
 	if r := src.rights; r != nil && !r.snapshot && isShared(o.Version) {
-		r.allowed.Add(o.Name, struct{}{})
+		r.allowed.Add(bucket.Source{Name: o.Name, Generation: o.Generation}, struct{}{})
 	}
 }
 
@@ -53,17 +53,18 @@ func (o *Object) checkAccess(ctx context.Context) error {
 	if r == nil || !isShared(o.Version) {
 		return o.Source.checkAccess(ctx, o.Name)
 	}
-	if r.allowed.Contains(o.Name) {
+	generation := bucket.Source{Name: o.Name, Generation: o.Generation} // each has its own access control list
+	if r.allowed.Contains(generation) {
 		return nil
 	}
-	_, err := r.live.Stat(ctx, o.Name)
-	if errors.Is(err, bucket.ErrNotFound) { // the bucket may keep the generation all the same
+	live, err := r.live.Stat(ctx, o.Name)
+	if errors.Is(err, bucket.ErrNotFound) || err == nil && live.Generation != o.Generation { // the bucket may still keep it
 		err = r.readFirstByte(ctx, o)
 	}
 	if err != nil {
 		return fmt.Errorf("checking the right to read: %w", err)
 	}
-	r.allowed.Add(o.Name, struct{}{})
+	r.allowed.Add(generation, struct{}{})
 	o.Source.proven.Store(true)
 	return nil
 }

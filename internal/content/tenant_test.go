@@ -34,3 +34,15 @@ func TestTenantIsServedOnlyWhatItMayRead(t *testing.T) {
 		}
 	}, func(w *world) { w.opts.Tenant = "first" })
 }
+
+func TestRightToOneGenerationIsNoRightToTheNext(t *testing.T) {
+	inWorld(t, func(w *world) {
+		second := w.beside()
+		w.put("f", largeSize).in(second).readAll()
+		private := w.put("f", largeSize)
+		private.load()
+		private = private.in(second)
+		w.bucket.SetRule(func(buckettest.Request) buckettest.Fate { return buckettest.Fate{Err: bucket.ErrPermission} })
+		w.fails(private.tryRead(w.Context(), 0, 10), bucket.ErrPermission)
+	}, func(w *world) { w.opts.Tenant = "any" })
+}

@@ -90,6 +90,11 @@ func (c *Client) Unpin(ctx context.Context, r PathsRequest, report func(Progress
 	return post(ctx, c, "/unpin", r, report)
 }
 
+// KeepPins removes the pins of all other owners.
+func (c *Client) KeepPins(ctx context.Context, r OwnersRequest) error {
+	return post(ctx, c, "/keep-pins", r, func(Progress) {})
+}
+
 // Evict reports what the mount has removed from its cache.
 func (c *Client) Evict(ctx context.Context, r PathsRequest, report func(Progress)) error {
 	return post(ctx, c, "/evict", r, report)

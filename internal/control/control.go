@@ -24,6 +24,8 @@ type Service interface {
 	// Unpin and Evict report once, with the files and bytes that they have acted on.
 	Unpin(ctx context.Context, r PathsRequest, report func(Progress)) error
 	Evict(ctx context.Context, r PathsRequest, report func(Progress)) error
+	// KeepPins removes the pins of every owner that r leaves out. Those without an owner stay.
+	KeepPins(ctx context.Context, r OwnersRequest, report func(Progress)) error
 	// Upgrade returns once the mount has been handed to another program.
 	Upgrade(ctx context.Context, r UpgradeRequest) error
 	// Connected is false once the kernel has let go, and may have given the device number to another mount.
@@ -43,6 +45,7 @@ type WarmRequest struct {
 	Paths        []string `json:"paths"`
 	MetadataOnly bool     `json:"metadata_only"`
 	Pin          bool     `json:"pin"`
+	PinOwner     string   `json:"pin_owner"`
 	Shard        uint32   `json:"shard"`
 	Shards       uint32   `json:"shards"`
 }
@@ -50,6 +53,11 @@ type WarmRequest struct {
 // PathsRequest names some trees.
 type PathsRequest struct {
 	Paths []string `json:"paths"`
+}
+
+// OwnersRequest names some owners of pins.
+type OwnersRequest struct {
+	Owners []string `json:"owners"`
 }
 
 // UpgradeRequest names the program that is to serve the mount from now on.

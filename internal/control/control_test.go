@@ -46,6 +46,8 @@ func (echo) Unpin(context.Context, PathsRequest, func(Progress)) error { return 
 
 func (echo) Evict(context.Context, PathsRequest, func(Progress)) error { return nil }
 
+func (echo) KeepPins(context.Context, OwnersRequest, func(Progress)) error { return nil }
+
 func (echo) Connected() bool { return true }
 
 // unmounted is a mount whose process is still at work.

@@ -144,6 +144,7 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 		return nil
 	}))
 	mux.Handle("POST /unpin", streamed(service.Unpin))
+	mux.Handle("POST /keep-pins", streamed(service.KeepPins))
 	mux.Handle("POST /evict", streamed(service.Evict))
 	mux.Handle("POST /upgrade", streamed(func(ctx context.Context, r UpgradeRequest, _ func(Progress)) error {
 		return service.Upgrade(ctx, r)
@@ -162,7 +163,7 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 }
 
 type request interface {
-	StatusRequest | WarmRequest | PathsRequest | UpgradeRequest
+	StatusRequest | WarmRequest | PathsRequest | OwnersRequest | UpgradeRequest
 }
 
 func streamed[R request, T Status | Progress](serve func(context.Context, R, func(T)) error) http.HandlerFunc {

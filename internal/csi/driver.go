@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	csi "github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/google/renameio/v2"
@@ -31,7 +32,9 @@ type driver struct {
 	metrics *driverMetrics
 	relay   *logRelay
 
-	registered atomic.Bool
+	registered   atomic.Bool
+	releasing    sync.Mutex           // held while pins are released, so that no new volume pins meanwhile
+	upgradeTried map[string]time.Time // by the volume's directory; only maintain uses it
 
 	mu      sync.Mutex
 	claimed map[string]chan struct{} // by the volume's directory; closed at its release
@@ -39,7 +42,7 @@ type driver struct {
 }
 
 func newDriver(ctx context.Context, o options, log *slog.Logger) (d *driver, err error) {
-	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), claimed: map[string]chan struct{}{}, warming: map[string]bool{}}
+	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), claimed: map[string]chan struct{}{}, warming: map[string]bool{}, upgradeTried: map[string]time.Time{}}
 	d.metrics = newDriverMetrics(d)
 	for _, dir := range []string{o.runDir, o.tempDir, o.cacheDir} {
 		if !filepath.IsAbs(dir) {

@@ -3,7 +3,7 @@
 //
 // All that it knows of a volume is in that volume's directory, so any run of the plugin can take over.
 //
-// Locks: driver.mu, which is held across no call. A volume is also claimed for each operation on it.
+// Locks: a volume's claim, which is held for each operation on it, then driver.releasing. driver.mu is held across no call.
 package csi
 
 import (

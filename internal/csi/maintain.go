@@ -12,8 +12,10 @@ import (
 
 const (
 	maintenanceInterval = 30 * time.Second
-	// upgradePatience leaves a volume that is busy with uploads for the next round.
+	// upgradePatience leaves a volume that is busy with uploads for a later round.
 	upgradePatience = 20 * time.Second
+	// upgradeRetry is long, since each try pauses the volume's callers.
+	upgradeRetry = 15 * time.Minute
 )
 
 // maintain takes over the volumes that an earlier run of the plugin has left, and looks after all.
@@ -63,9 +65,10 @@ func isAbandoned(r *record) bool {
 // upgrade hands a mount to the program that this plugin came with.
 func (d *driver) upgrade(ctx context.Context, v volume, r *record) error {
 	client := r.client()
-	if r.Program == d.program.Digest || client == nil {
+	if r.Program == d.program.Digest || client == nil || time.Since(d.upgradeTried[v.dir]) < upgradeRetry {
 		return nil
 	}
+	d.upgradeTried[v.dir] = time.Now()
 	before, after, err := client.HandOver(ctx, d.program.Path())
 	if err != nil {
 		return err

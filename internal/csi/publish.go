@@ -15,6 +15,7 @@ import (
 
 	csi "github.com/container-storage-interface/spec/lib/go/csi"
 	"github.com/googleapis/gax-go/v2"
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -94,6 +95,9 @@ func (p *publication) digest() string {
 func (p *publication) run(ctx context.Context) (err error) {
 	r := p.load()
 	switch {
+	case r != nil && r.State == published && !p.isRunning():
+		p.remount(ctx, r)
+		return nil
 	case r == nil || !p.isRunning():
 		r, err = p.start(ctx)
 	case r.State == stopping:
@@ -141,25 +145,54 @@ func (p *publication) refreshCredentials(r *record) {
 	}
 }
 
+func (p *publication) newRecord(spec *volumespec.Spec, s state) *record {
+	return &record{
+		Target: p.target, Request: p.digest(), Namespace: p.pod.Namespace, Pod: p.request.Attributes[volumespec.PodKey],
+		Name:   filepath.Base(filepath.Dir(p.target)), // kubelet's targets end in NAME/mount
+		Bucket: spec.Bucket, Anonymous: spec.Anonymous, NoMetrics: spec.NoMetrics, Warm: spec.Warm, Pin: spec.Pin, Program: p.program.Digest, State: s,
+	}
+}
+
 func (p *publication) start(ctx context.Context) (*record, error) {
 	spec, err := volumespec.Parse(p.request, p.node)
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
-	if old := p.load(); old != nil && old.State == published {
-		p.log.Error("the volume's mount has died, and is made again; its containers need a restart", "volume", old.String())
-		p.relay.drain(p.volume)
-	}
-	r := &record{
-		Target: p.target, Request: p.digest(), Namespace: p.pod.Namespace, Pod: p.request.Attributes[volumespec.PodKey],
-		Name:   filepath.Base(filepath.Dir(p.target)), // kubelet's targets end in NAME/mount
-		Bucket: spec.Bucket, Anonymous: spec.Anonymous, NoMetrics: spec.NoMetrics, Warm: spec.Warm, Pin: spec.Pin, Program: p.program.Digest, State: starting,
-	}
+	r := p.newRecord(spec, starting)
 	err = p.launch(ctx, spec, r)
 	if err != nil {
 		return nil, p.abandon(ctx, err)
 	}
 	return r, nil
+}
+
+// remount serves the containers that restart after a mount has died. If it fails, the next call tries again.
+func (p *publication) remount(ctx context.Context, dead *record) {
+	p.log.Error("the volume's mount has died, and is made again; its containers need a restart", "volume", dead.String())
+	p.relay.drain(p.volume)
+	spec, err := volumespec.Parse(p.request, p.node)
+	if err == nil {
+		err = p.blockTarget()
+	}
+	if err == nil {
+		err = p.launch(ctx, spec, p.newRecord(spec, published))
+	}
+	if err == nil {
+		err = p.awaitMount(ctx, dead)
+	}
+	if err != nil {
+		p.log.Error("the volume could not be mounted again", "volume", dead.String(), "error", err)
+	}
+	p.setWarming(p.volume, false)
+}
+
+// blockTarget replaces a dead mount with one that refuses writes, which would otherwise go to the node's disk.
+func (p *publication) blockTarget() error {
+	err := unmount(p.target)
+	if err != nil {
+		return err
+	}
+	return unix.Mount("cistern-unmounted", p.target, "tmpfs", unix.MS_RDONLY, "mode=0")
 }
 
 // credentialFlags always choose some, so that a mount never falls back on the node's.

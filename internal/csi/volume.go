@@ -74,6 +74,7 @@ func (d *driver) volumes(yield func(volume, *record) bool) {
 	}
 }
 
+func (v volume) id() string         { return filepath.Base(v.dir) }
 func (v volume) recordFile() string { return filepath.Join(v.dir, "volume.json") }
 func (v volume) lockFile() string   { return filepath.Join(v.dir, "lock") }
 func (v volume) logFile() string    { return filepath.Join(v.dir, "mount.log") }
@@ -129,7 +130,7 @@ func (v volume) signal(signal unix.Signal) {
 		target, _ := os.Readlink(link) // a stat could wait for any file system
 		var pid int
 		_, _ = fmt.Sscanf(link, "/proc/%d/", &pid)
-		if filepath.Base(target) == "lock" && filepath.Base(filepath.Dir(target)) == filepath.Base(v.dir) && pid != os.Getpid() {
+		if filepath.Base(target) == "lock" && filepath.Base(filepath.Dir(target)) == v.id() && pid != os.Getpid() {
 			_ = unix.Kill(pid, signal)
 		}
 	}
@@ -138,13 +139,14 @@ func (v volume) signal(signal unix.Signal) {
 // mountAt reads the mount table, since a stat would hang on a mount that does not answer.
 func mountAt(target string) (entry mounttable.Entry, mounted bool) {
 	table, _ := mounttable.Read()
-	return table[target], table[target].IsFUSE()
+	entry, mounted = table[target]
+	return entry, mounted
 }
 
 // client returns nil unless a server is listening.
 func (r *record) client() *control.Client {
-	entry, mounted := mountAt(r.Target)
-	if !mounted || !control.Listens(entry.Device) {
+	entry, _ := mountAt(r.Target)
+	if !entry.IsFUSE() || !control.Listens(entry.Device) {
 		return nil
 	}
 	return control.NewClient(entry)

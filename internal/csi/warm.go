@@ -15,14 +15,15 @@ const listPatience = 20 * time.Second
 
 // startWarming returns once the downloads have begun, or have been refused.
 func (d *driver) startWarming(ctx context.Context, v volume, r *record) error {
+	d.setWarming(v, true)
+	d.releasePins(ctx, r)
 	client := r.client()
 	if len(r.Warm)+len(r.Pin) == 0 || client == nil {
 		return nil
 	}
-	d.setWarming(v, true)
 	ctx, cancel := context.WithTimeout(ctx, listPatience)
 	defer cancel()
-	for attribute, request := range map[string]control.WarmRequest{"pin": {Paths: r.Pin, Pin: true}, "warm": {Paths: r.Warm}} {
+	for attribute, request := range map[string]control.WarmRequest{"pin": {Paths: r.Pin, Pin: true, PinOwner: v.id()}, "warm": {Paths: r.Warm}} {
 		if len(request.Paths) == 0 {
 			continue
 		}
@@ -79,27 +80,22 @@ func (d *driver) hasBegunWarming(v volume) bool {
 	return d.warming[v.dir]
 }
 
-// unpin lets a volume's files be evicted. A pin does not know who made it, so the other volumes make theirs again.
-func (d *driver) unpin(ctx context.Context, v volume, r *record) {
-	if len(r.Pin) == 0 {
+// releasePins removes, through the mount of r, the pins of every volume that is gone, however it went.
+func (d *driver) releasePins(ctx context.Context, r *record) {
+	client := r.client()
+	if client == nil {
 		return
 	}
-	client := r.client()
-	err := errors.New("its mount has died")
-	if client != nil {
-		err = client.Unpin(ctx, control.PathsRequest{Paths: r.Pin}, func(control.Progress) {})
-	}
-	if err != nil && r.State == published {
-		d.log.Warn("the volume's pins stay until another volume with the same pins ends", "volume", r.String(), "error", err)
-	}
-	r.Pin = nil
-	_ = v.save(r)
-	for other, theirs := range d.volumes {
-		if len(theirs.Pin) == 0 {
-			continue
+	d.releasing.Lock()
+	defer d.releasing.Unlock()
+	var kept control.OwnersRequest
+	for v, theirs := range d.volumes {
+		if len(theirs.Pin) > 0 {
+			kept.Owners = append(kept.Owners, v.id())
 		}
-		if client := theirs.client(); client != nil {
-			d.warm(client, other, theirs.String(), control.WarmRequest{Paths: theirs.Pin, Pin: true})
-		}
+	}
+	err := client.KeepPins(ctx, kept)
+	if err != nil {
+		d.log.Warn("the pins of volumes that are gone stay until the next one starts", "error", err)
 	}
 }

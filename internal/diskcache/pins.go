@@ -32,8 +32,17 @@ type Pins map[string]Key
 // Pinned is the sum of some pins.
 type Pinned struct{ Files, Bytes int64 }
 
-func (p Pins) sum() (total Pinned) {
+// keys has each key once, under however many names it is pinned.
+func (p Pins) keys() map[Key]bool {
+	keys := make(map[Key]bool, len(p))
 	for _, k := range p {
+		keys[k] = true
+	}
+	return keys
+}
+
+func (p Pins) sum() (total Pinned) {
+	for k := range p.keys() {
 		total.Files, total.Bytes = total.Files+1, total.Bytes+k.size
 	}
 	return total
@@ -124,8 +133,12 @@ func (c *Cache) currentPins() pinSet {
 	if last := &c.pins.last; last.file.Ino == now.Ino && last.file.Ctim == now.Ctim && last.file.Size == now.Size {
 		return *last
 	}
-	set := pinSet{file: now}
+	set, seen := pinSet{file: now}, map[Key]bool{}
 	err := c.readPins(func(_ []byte, k Key) {
+		if seen[k] {
+			return
+		}
+		seen[k] = true
 		set.Files, set.Bytes = set.Files+1, set.Bytes+k.size
 		set.ids = append(set.ids, binary.LittleEndian.Uint64(k.id[:]))
 		for i := int64(0); !k.hasCRC && i < k.segments(); i++ {
@@ -153,7 +166,7 @@ func (c *Cache) AddPins(added Pins) error {
 	return c.changePins(func(all Pins) error {
 		maps.Copy(all, added)
 		var footprint int64
-		for _, k := range all {
+		for k := range all.keys() {
 			footprint += c.allocation(k.size) + entryOverhead
 		}
 		if c.Fits(footprint) {

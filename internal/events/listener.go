@@ -216,7 +216,7 @@ func (l *Listener) keepPolling(ctx context.Context, client pubsubpb.SubscriberCl
 func (l *Listener) poll(ctx context.Context, client pubsubpb.SubscriberClient) error {
 	ctx, cancel := context.WithTimeout(ctx, pollPatience)
 	defer cancel()
-	//nolint:staticcheck // a poll that waits for a message would prove nothing
+	// A poll that waited for a message could not be told from a dead connection.
 	reply, err := client.Pull(ctx, &pubsubpb.PullRequest{Subscription: l.subscription.name, MaxMessages: 1, ReturnImmediately: true})
 	if err != nil {
 		return fmt.Errorf("reading %s: %w", l.subscription.name, err)

@@ -17,9 +17,10 @@ import (
 )
 
 const (
-	// DefaultEndpoint and DefaultCAFile are Google's service, and the authorities of Debian and its relatives.
+	// DefaultEndpoint is Google's service.
 	DefaultEndpoint = "https://storage.googleapis.com"
-	DefaultCAFile   = "/etc/ssl/certs/ca-certificates.crt"
+	// DefaultCAFile holds the authorities of Debian and its relatives.
+	DefaultCAFile = "/etc/ssl/certs/ca-certificates.crt"
 
 	// checkSeconds is how long an access check holds, and so how long a revoked token still works.
 	checkSeconds = 60

@@ -33,7 +33,7 @@ func (w *warming) pin(ctx context.Context) error {
 		mu.Lock()
 		defer mu.Unlock()
 		if err == nil {
-			o.AddTo(pins)
+			o.AddTo(pins, w.asked.PinOwner)
 		}
 		return bucket.Unless(err, bucket.ErrNotFound)
 	})
@@ -44,6 +44,18 @@ func (w *warming) pin(ctx context.Context) error {
 		return err
 	}
 	return w.disk.AddPins(pins)
+}
+
+// KeepPins implements control.Service.
+func (m *Mount) KeepPins(_ context.Context, r control.OwnersRequest, _ func(control.Progress)) error {
+	if m.disk == nil || m.disk.Stats().Pinned.Files == 0 {
+		return nil
+	}
+	_, err := m.disk.RemovePins(func(pin string) bool {
+		owner, _ := content.SplitPin(pin)
+		return owner != "" && !slices.Contains(r.Owners, owner)
+	})
+	return err
 }
 
 // Unpin implements control.Service. It asks nothing about the paths, which may be gone from the bucket.

@@ -23,6 +23,12 @@ func (ns *Namespace) Expire(c OutsideChange) {
 	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+format.TempDir) {
 		return
 	}
+	// A change of this mount's that is under way may be the earlier one, and yet be recorded later.
+	ns.claims.AfterRelease(c.Bucket+"/"+c.Object, func() { ns.expireObject(v, c) })
+	ns.expireObject(v, c)
+}
+
+func (ns *Namespace) expireObject(v *volume.Volume, c OutsideChange) {
 	dir, name := splitObject(c.Object)
 	if v.Tree.Wrote(dir, name, c.Written) {
 		return

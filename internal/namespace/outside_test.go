@@ -3,6 +3,8 @@ package namespace
 import (
 	"testing"
 	"testing/synctest"
+
+	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 )
 
 func (m *mount) hears(c OutsideChange) {
@@ -50,5 +52,20 @@ func TestOwnAndOddNotificationsDoNoHarm(t *testing.T) {
 		w.want(len(w.bucket.Take()) == 0, "they cost requests")
 		w.ok(open.close())
 		w.holds("open", "unsent")
+	})
+}
+
+func TestSlowReplyToOwnWriteDoesNotBuryALaterChange(t *testing.T) {
+	inWorld(t, func(w *world) {
+		m := w.mount()
+		release := w.holdReply(buckettest.Put)
+		closed := begin(m.create("f", "ours").close)
+		synctest.Wait()
+		w.put("f", "theirs, and later")
+		m.hears(OutsideChange{Object: "f", Written: w.bucket.Object("f").Generation})
+		release()
+		w.ok(closed())
+		synctest.Wait()
+		m.reads("f", "theirs, and later")
 	})
 }

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"maps"
 	"net/url"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -69,13 +70,22 @@ func (s *Services) Write(ctx context.Context, dir string, pod Pod) (tenant strin
 	return digest("service account", pod.Namespace, pod.ServiceAccount, account.Audience, email), writeJSON(KeyFile(dir), account)
 }
 
-// Refresh replaces the token or the key that Write has put in dir.
-func (s *Services) Refresh(dir string, pod Pod) (err error) {
-	if len(pod.Secrets) > 0 {
-		_, err = s.writeKey(dir, pod.Secrets)
-	} else {
-		_, err = writeToken(dir, pod.Tokens)
+// Refresh replaces the token or the key that Write has put in dir. A volume keeps its identity, since its cached files are that one's.
+func (s *Services) Refresh(dir string, pod Pod) error {
+	if len(pod.Secrets) == 0 {
+		_, err := writeToken(dir, pod.Tokens)
+		return err
 	}
+	text, err := os.ReadFile(KeyFile(dir))
+	if err != nil {
+		return err
+	}
+	old, oldErr := parseKey(string(text))
+	key, err := parseKey(pod.Secrets[SecretKey])
+	if oldErr != nil || err != nil || key.ClientEmail != old.ClientEmail {
+		return errors.New("the Secret no longer holds a key of the same service account; make the pod again")
+	}
+	_, err = s.writeKey(dir, pod.Secrets)
 	return err
 }
 
@@ -126,11 +136,18 @@ type serviceAccountKey struct {
 	TokenURI     string `json:"token_uri"`
 }
 
-func (s *Services) writeKey(dir string, secrets map[string]string) (tenant string, err error) {
-	var key serviceAccountKey
-	err = json.Unmarshal([]byte(strings.TrimPrefix(secrets[SecretKey], "\ufeff")), &key)
+func parseKey(text string) (key serviceAccountKey, err error) {
+	err = json.Unmarshal([]byte(strings.TrimPrefix(text, "\ufeff")), &key)
 	if err != nil || key.Type != "service_account" || key.ClientEmail == "" || key.PrivateKey == "" {
-		return "", fmt.Errorf("the volume's Secret must hold the JSON key of a service account, as %s", SecretKey)
+		return key, fmt.Errorf("the volume's Secret must hold the JSON key of a service account, as %s", SecretKey)
+	}
+	return key, nil
+}
+
+func (s *Services) writeKey(dir string, secrets map[string]string) (tenant string, err error) {
+	key, err := parseKey(secrets[SecretKey])
+	if err != nil {
+		return "", err
 	}
 	key.TokenURI = s.OAuth
 	return digest("key", key.ClientEmail, key.PrivateKey), writeJSON(KeyFile(dir), key)

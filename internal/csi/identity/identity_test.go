@@ -57,3 +57,16 @@ func TestWhatIsNoIdentity(t *testing.T) {
 		}
 	}
 }
+
+func TestKeyMayBeRotatedButNotSwappedForAnotherAccounts(t *testing.T) {
+	with := func(email, key string) Pod {
+		return Pod{Secrets: secret(`{"type": "service_account", "client_email": "` + email + `", "private_key": "` + key + `"}`)}
+	}
+	dir := t.TempDir()
+	_, err := google.Write(t.Context(), dir, with("a", "first"))
+	rotated, swapped := google.Refresh(dir, with("a", "second")), google.Refresh(dir, with("b", "third"))
+	written, _ := os.ReadFile(KeyFile(dir))
+	if err != nil || rotated != nil || swapped == nil || !strings.Contains(string(written), "second") {
+		t.Errorf("got %v, %v and %v, and %s", err, rotated, swapped, written)
+	}
+}

@@ -20,7 +20,9 @@ const (
 
 // attributes holds GKE's, and then Cistern's own.
 var attributes = map[string]func(b *builder, value string) error{
-	"bucketName":                     ignore, // setBucket reads it
+	"bucketName":                     ignore, // Parse reads these three
+	"identityPool":                   ignore,
+	"identityProvider":               ignore,
 	"mountOptions":                   (*builder).addOptions,
 	"fileCacheCapacity":              sized("file-cache-max-size-mb"),
 	"metadataStatCacheCapacity":      sized("stat-cache-max-size-mb"),
@@ -31,8 +33,6 @@ var attributes = map[string]func(b *builder, value string) error{
 	"gcsfuseLoggingSeverity":         sets("log-severity"),
 	"gcsfuseMetadataPrefetchOnMount": when(func(b *builder) error { return b.addFlag("experimental-metadata-prefetch-on-mount", "async") }),
 	"disableMetrics":                 when(func(b *builder) error { b.NoMetrics = true; return nil }),
-	"identityPool":                   func(b *builder, value string) error { b.Pool = value; return nil },
-	"identityProvider":               func(b *builder, value string) error { b.Provider = value; return nil },
 	// These tune GKE's sidecar.
 	"skipCSIBucketAccessCheck":      ignore,
 	"hostNetworkPodKSA":             ignore,

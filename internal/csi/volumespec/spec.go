@@ -62,6 +62,7 @@ type builder struct {
 // Parse fails with an error that names the attribute or option at fault.
 func Parse(r Request, node Node) (*Spec, error) {
 	b := &builder{node: node}
+	b.Pool, b.Provider = strings.TrimSpace(r.Attributes["identityPool"]), strings.TrimSpace(r.Attributes["identityProvider"])
 	if r.Group != "" { // first, so that an option beats it
 		b.Flags = []string{"--gid=" + r.Group, "--file-mode=664", "--dir-mode=775"}
 	}

@@ -22,6 +22,7 @@ type Table struct {
 type claim struct {
 	paths    []string
 	released chan struct{}
+	after    []func() // guarded by Table.mu
 }
 
 // Covers reports whether inner is outer, or lies in the directory outer.
@@ -77,9 +78,25 @@ func (t *Table) awaitTurn(ctx context.Context, c *claim) error {
 
 func (t *Table) release(c *claim) {
 	t.mu.Lock()
-	defer t.mu.Unlock()
 	t.claims = slices.DeleteFunc(t.claims, func(other *claim) bool { return other == c })
+	after := c.after
+	t.mu.Unlock()
+	for _, do := range after {
+		do()
+	}
 	close(c.released)
+}
+
+// AfterRelease has do called at the release of each claim that overlaps path now.
+func (t *Table) AfterRelease(path string, do func()) {
+	wanted := &claim{paths: []string{path}}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range t.claims {
+		if c.overlaps(wanted) {
+			c.after = append(c.after, do)
+		}
+	}
 }
 
 // AwaitCurrent returns once the claims that are granted or waiting now have been released.
