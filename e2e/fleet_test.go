@@ -275,3 +275,10 @@ func TestNodeVerifiesTheBucketsCertificate(t *testing.T) {
 		w.want(m.status().Fleet.Bytes == want, "with the authority %s, the mount says %+v", authority, m.status().Fleet)
 	}
 }
+
+func TestFleetCommandsRefuseBadInput(t *testing.T) {
+	w := newWorld(t)
+	w.refuses(w.command("demo --fleet", w.dir), "usage: cistern demo")
+	w.refuses(w.command("fleet config --listen=8443"), "--max-size-mb")
+	w.refuses(w.command("fleet status https://cache/path"), "without paths")
+}

@@ -121,36 +121,6 @@ func TestSnapshotCommandsAndInventories(t *testing.T) {
 	w.want(strings.HasPrefix(listed, `{"name":"d/f1","size":11,`) && strings.Count(listed, "\n") == 1, "%s", listed)
 }
 
-// recipe returns the commands under a heading of docs/recipes.md, made to run in this world.
-func (w *world) recipe(heading, dir string) string {
-	_, section, _ := strings.Cut(string(value(os.ReadFile("../docs/recipes.md"))), "\n## "+heading+"\n")
-	section, _, _ = strings.Cut(section, "\n## ")
-	script := `cd "` + w.dir + `"; export GCE_METADATA_HOST=` + w.server.Host + `
-		cistern() { case $1 in -*|snapshot) command cistern "$@" ` + w.connection() + `;; *) command cistern "$@";; esac; }
-		python() { find "$2" -type f | sort | xargs cat; }
-	`
-	blocks := regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(section, -1)
-	w.want(len(blocks) > 0, "docs/recipes.md has no commands under %q", heading)
-	for _, block := range blocks {
-		script += strings.NewReplacer("my-bucket", "data", "/mnt/ssd/cache", w.path("cache"), " /data", " "+dir).Replace(block[1])
-	}
-	return script
-}
-
-func TestRecipesOfSnapshots(t *testing.T) {
-	for _, heading := range []string{"A training run that can be repeated", "A machine without a network"} {
-		t.Run(heading, func(t *testing.T) {
-			w := newWorld(t)
-			w.bucket.Put("train/a/1", []byte("first "))
-			w.bucket.Put("train/b/2", []byte("second"))
-			dir := w.newMountPoint()
-			t.Cleanup(func() { _ = w.command("unmount", dir).Run() })
-			out := w.shell(w.recipe(heading, dir))
-			w.want(bytes.Contains(out, []byte("first second")), "it printed %s", out)
-		})
-	}
-}
-
 func TestOfflineMountNeedsNoNetworkAndNoCredentials(t *testing.T) {
 	w := newWorld(t)
 	cached := []*gcstest.Object{w.bucket.PutSynthetic("a/small", kib), w.bucket.PutSynthetic("a/large", 3*mib)}

@@ -127,6 +127,10 @@ func (c *Cache) openWhole(n name) *os.File {
 	if err != nil {
 		return nil
 	}
+	if !c.Local() && dropStalePages(file) != nil {
+		_ = file.Close()
+		return nil
+	}
 	st, err := fstat(file)
 	if err == nil && st.Size == n.size {
 		return file
@@ -137,6 +141,16 @@ func (c *Cache) openWhole(n name) *os.File {
 	c.discardDamaged(n, file)
 	_ = file.Close()
 	return nil
+}
+
+// dropStalePages is for NFS. A client that has had the entry open for writing may still hold pages from
+// before another machine filled them, and only a lock makes it drop those.
+func dropStalePages(file *os.File) error {
+	err := setLock(file, unix.F_RDLCK, pinByte, 1)
+	if err != nil {
+		return err
+	}
+	return setLock(file, unix.F_UNLCK, pinByte, 1)
 }
 
 // matches reads the whole content and compares it with the checksum in its name.
