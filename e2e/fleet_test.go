@@ -196,6 +196,14 @@ func TestWarmShardsFillAFleet(t *testing.T) {
 	w.awaitSlices(14, nodes...)
 	w.mount(flag).reads(objects...)
 	w.want(w.server.Take().Reads == 0, "the bucket was read after the fleet was filled")
+
+	for _, node := range nodes {
+		node.Kill()
+	}
+	later := w.fill("later/%d", 3, kib)
+	hasThemAll.invalidate("")
+	w.refuses(w.command("warm", hasThemAll.Dir), "the fleet cache did not take it")
+	hasThemAll.awaitCached(append(objects, later...)...)
 }
 
 func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {

@@ -35,11 +35,17 @@ type ring struct {
 
 // owner returns the node for the byte at offset, or nil if none is up.
 func (f *Fleet) owner(o *object, offset int64) *node {
-	r := f.ring.Load()
-	if len(r.nodes) == 0 {
-		return nil
+	for {
+		r := f.ring.Load()
+		if len(r.nodes) == 0 {
+			return nil
+		}
+		n := r.nodes[r.hash.Lookup(o.sliceKey(offset))]
+		if n.trouble() == nil {
+			return n
+		}
+		f.rebuildRing() // it has only just failed
 	}
-	return r.nodes[r.hash.Lookup(o.sliceKey(offset))]
 }
 
 // rebuildRing follows any change to the nodes. It moves only the slices of those that came or went.

@@ -17,6 +17,9 @@ const (
 	fillAttempts = 4
 )
 
+// ErrNotTaken means that the bucket has an object, and no node would store it.
+var ErrNotTaken = errors.New("the fleet cache did not take it")
+
 // Fill returns once the nodes hold all of an object, and brings hardly any of it to this machine.
 // It passes progress, from any goroutine, byte counts that add up to the object's size.
 func (b *Bucket) Fill(ctx context.Context, name string, v bucket.Version, progress func(bytes int64)) error {
@@ -53,7 +56,7 @@ func (b *Bucket) fillSlice(ctx context.Context, o *object, offset int64) (err er
 		}
 		_ = body.Close()
 	}
-	return fmt.Errorf("the fleet cache did not take it: %w", err)
+	return fmt.Errorf("%w: %w", ErrNotTaken, err)
 }
 
 // touch reads the last byte of a slice, which a node sends once it has the rest.

@@ -17,6 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/fleet"
 	"github.com/cistern-fs/cistern/internal/index"
 )
 
@@ -42,7 +43,7 @@ type warming struct {
 	footprint int64
 	tooMuch   int64 // bytes that were left out for want of room
 	others    int64 // the footprint of the other shards
-	uncached  error // of the first file that another process kept to itself
+	uncached  error // of the first file that another process kept to itself, or that the fleet cache refused
 	missing   []string
 }
 
@@ -180,7 +181,7 @@ func (w *warming) load(ctx context.Context) error {
 		switch {
 		case errors.Is(err, bucket.ErrNotFound):
 			w.locked(func() { w.missing = append(w.missing, o.Name) })
-		case errors.Is(err, content.ErrBusy):
+		case errors.Is(err, content.ErrBusy), errors.Is(err, fleet.ErrNotTaken):
 			w.locked(func() { w.uncached = cmp.Or(w.uncached, fmt.Errorf("loading %q: %w", o.Name, err)) })
 		case err != nil:
 			return fmt.Errorf("loading %q: %w", o.Name, err)
