@@ -71,7 +71,7 @@ func New(ctx context.Context, opts Options) (*Fleet, error) {
 		}
 	}
 	if opts.Dial == nil {
-		opts.Dial = (&net.Dialer{Resolver: resolver}).DialContext
+		opts.Dial = (&net.Dialer{Resolver: resolver, Timeout: patience}).DialContext
 	}
 	roots, err := readRoots(opts.CAFile)
 	if err != nil {

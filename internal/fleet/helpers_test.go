@@ -32,6 +32,7 @@ type world struct {
 	bucket *buckettest.Bucket
 	fleet  *Fleet
 	conns  chan net.Conn
+	closed chan struct{}
 	token  string
 
 	mu        sync.Mutex
@@ -44,7 +45,7 @@ type world struct {
 func inWorld(t *testing.T, nodes int, test func(w *world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{T: t, bucket: buckettest.New(), conns: make(chan net.Conn)}
+		w := &world{T: t, bucket: buckettest.New(), conns: make(chan net.Conn), closed: make(chan struct{})}
 		w.resize(nodes)
 		server := &http.Server{Handler: w}
 		go func() { _ = server.Serve(w) }()
@@ -101,20 +102,25 @@ func (w *world) dial(context.Context, string, string) (net.Conn, error) {
 		return nil, syscall.ECONNREFUSED
 	}
 	client, server := net.Pipe()
-	w.conns <- server
-	return client, nil
+	select {
+	case w.conns <- server:
+		return client, nil
+	case <-w.closed: // a dial can outlast its request
+		return nil, net.ErrClosed
+	}
 }
 
 func (w *world) Accept() (net.Conn, error) {
-	conn, open := <-w.conns
-	if !open {
+	select {
+	case conn := <-w.conns:
+		return conn, nil
+	case <-w.closed:
 		return nil, net.ErrClosed
 	}
-	return conn, nil
 }
 
 func (w *world) Close() error {
-	close(w.conns)
+	close(w.closed)
 	return nil
 }
 
