@@ -77,7 +77,7 @@ func TestFleetDownloadsOnceForAllMounts(t *testing.T) {
 	w := newWorld(t)
 	nodes, flag := w.startFleet(2)
 	var packed bytes.Buffer
-	z := gzip.NewWriter(&packed)
+	z := value(gzip.NewWriterLevel(&packed, gzip.NoCompression))
 	value(z.Write(noise(1, 5*mib)))
 	must(z.Close())
 	objects := []*gcstest.Object{

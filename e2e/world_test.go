@@ -102,6 +102,8 @@ func (w *world) useClock() (step func(time.Duration)) {
 
 // command returns a run of the program. Each of args may hold several words.
 func (w *world) command(args ...string) *exec.Cmd {
+	// This takes the server's lock. The race detector cannot see that a test's settings come before another process's requests.
+	w.server.Bucket(w.bucket.Name)
 	cmd := exec.Command("cistern", strings.Fields(strings.Join(args, " "))...)
 	cmd.Env = append(append(os.Environ(), "GCE_METADATA_HOST="+w.server.Host, "TMPDIR="+w.dir), w.env...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: w.user}
