@@ -94,13 +94,14 @@ func (p *publication) digest() string {
 
 func (p *publication) run(ctx context.Context) (err error) {
 	r := p.load()
+	_, mounted := mountAt(p.target)
 	switch {
 	case r != nil && r.State == published && !p.isRunning():
 		p.remount(ctx, r)
 		return nil
 	case r == nil || !p.isRunning():
 		r, err = p.start(ctx)
-	case r.State == stopping:
+	case r.State == stopping, r.State == published && !mounted:
 		return status.Error(codes.Aborted, "the last mount on this target is still ending")
 	case r.Request != p.digest():
 		return status.Error(codes.AlreadyExists, "this target has been published with other arguments")
