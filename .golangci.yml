@@ -86,6 +86,7 @@ linters:
             - "**/internal/events/**"
             - "**/internal/fleet/**"
             - "**/internal/pager/**"
+            - "**/internal/rights/**"
             - "!$test"
           deny: *project
           allow:
@@ -148,6 +149,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/checksum
             - github.com/cistern-fs/cistern/internal/diskcache
             - github.com/cistern-fs/cistern/internal/metrics
+            - github.com/cistern-fs/cistern/internal/rights
         upload:
           list-mode: lax
           files:
@@ -186,6 +188,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/journal
             - github.com/cistern-fs/cistern/internal/namespace/
             - github.com/cistern-fs/cistern/internal/prefetch
+            - github.com/cistern-fs/cistern/internal/rights
             - github.com/cistern-fs/cistern/internal/upload
         control:
           list-mode: lax

@@ -90,7 +90,9 @@ func TestModel(t *testing.T) {
 	})
 }
 
-func isTemporary(name string) bool { return strings.HasPrefix(name, format.TempDir) }
+func isTemporary(name string) bool {
+	return strings.HasPrefix(name, format.TempDir) || format.IsTemp(name)
+}
 
 func drawData(t *rapid.T) []byte {
 	start := rapid.IntRange(0, mib).Draw(t, "seed")

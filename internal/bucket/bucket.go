@@ -47,7 +47,12 @@ type Attrs struct {
 	StorageClass       string // "" is the bucket's default
 	KMSKey             string // without a key version; "" is the bucket's default
 	Metadata           map[string]string
+	// ACL is nil for the bucket's default. Only Stat fills it, and only for a caller who may see it.
+	ACL []Grant
 }
+
+// Grant is one entry of an access control list.
+type Grant struct{ Entity, Role string }
 
 // Object describes one generation of an object. Of Attrs, a listing fills only Metadata.
 type Object struct {
@@ -55,6 +60,9 @@ type Object struct {
 	Version
 	Metageneration int64 // counts the edits of Attrs, from 1 in each generation
 	Updated        time.Time
+	// Presumed marks the result of a change whose reply was lost. It was recognised by its size and
+	// checksum, which another client can forge, so no local copy may be cached as its content.
+	Presumed bool
 	Attrs
 }
 
@@ -131,6 +139,7 @@ type Patch struct {
 	Remove []string
 	// Headers, if set, replaces the five content headers, and the custom time unless that is empty.
 	Headers *Attrs
+	ACL     []Grant // replaces the object's, unless it is nil
 }
 
 // Move renames a version of Name to To, replacing generation IfGeneration there; 0 creates.

@@ -29,8 +29,9 @@ type Config struct {
 	Offline      bool
 	Supervise    bool
 	MountID      string
-	Tenant       string // "" on a machine whose mounts trust each other
-	BufferMemory int64  // bounds all read and write buffers; 0 leaves the choice to the mount
+	Tenant       string // "" takes the identity from the credentials
+	RightsTTL    time.Duration
+	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
 
 	Auth       Auth
 	Connection Connection

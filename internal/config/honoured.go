@@ -71,7 +71,12 @@ func generalOptions(d *draft) []option {
 		{
 			flag: "tenant", key: "tenant", own: true,
 			value: into(&d.Tenant, label),
-			help:  "Name of these credentials, where root mounts for others from one `--cache-dir`. The mount is served only what they may read, and takes commands only from its own PID namespace.",
+			help:  "The identity under which this mount uses `--cache-dir`, in place of the one that its credentials show. The mount then takes commands only from its own PID namespace.",
+		},
+		{
+			flag: "rights-ttl", key: "rights-ttl", def: "1h", own: true,
+			value: into(&d.RightsTTL, positiveDuration),
+			help:  "Longest that caches serve a directory's files without asking the bucket whether they may still be read; at least 1s.",
 		},
 		{
 			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,

@@ -59,6 +59,9 @@ func (l *loader) resolveSnapshot() error {
 	if s := l.given["tenant"]; l.Offline && l.Tenant != "" {
 		return fmt.Errorf("%s%s needs the bucket to say what may be read, so it cannot be offline", s.place, s.name)
 	}
+	if s := l.given["rights-ttl"]; l.RightsTTL < time.Second {
+		return fmt.Errorf("%s%s must be at least 1s", s.place, s.name)
+	}
 	if l.Snapshot != "" {
 		l.Mount.ReadOnly, l.FileSystem.StrongConsistency = true, false
 		l.Metadata.TTL, l.Metadata.NegativeTTL, l.Mount.ListCacheTTL = Forever, Forever, Forever

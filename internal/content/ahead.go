@@ -216,7 +216,7 @@ func (a *readAhead) needs(index int64) bool {
 // false if memory or download slots are short.
 func (o *Object) Prefetch(limit int64) bool {
 	s := o.Source.store
-	if o.Size == 0 || o.cacheable && !o.Source.proven.Load() {
+	if o.Size == 0 {
 		return true
 	}
 	if o.checksumUnknown {

@@ -19,6 +19,8 @@ type file struct {
 	usedAt atomic.Int64
 	use    use
 	turn   turn
+	// allowed says that the bucket has let the mount's identity read this large object.
+	allowed atomic.Bool
 
 	// entry is a large file's place in the disk cache. It is nil if there is none, or the disk did not answer.
 	entry atomic.Pointer[diskcache.Object]

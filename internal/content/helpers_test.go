@@ -18,6 +18,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/rights"
 )
 
 const (
@@ -46,6 +47,7 @@ type world struct {
 	source *Source
 	disk   *diskcache.Cache
 
+	identity     string
 	opts         Options
 	diskOpts     diskcache.Options
 	diskFault    atomic.Pointer[func(call string) error]
@@ -61,7 +63,7 @@ func withoutDisk(w *world) { w.diskOpts.Dir = "" }
 func inWorld(t *testing.T, test func(w *world), options ...func(*world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		w := &world{T: t, bucket: buckettest.New(), diskOpts: diskcache.Options{Dir: t.TempDir(), Limit: 256 * mib}}
+		w := &world{T: t, bucket: buckettest.New(), identity: "first", diskOpts: diskcache.Options{Dir: t.TempDir(), Limit: 256 * mib}}
 		w.opts = Options{Memory: 16 * mib, MaxDownloads: 8, DownloadsPerFile: 4, MaxRequest: 2 * mib, Log: slog.New(slog.DiscardHandler)}
 		for _, set := range options {
 			set(w)
@@ -100,7 +102,8 @@ func (w *world) mount() {
 	}
 	store, err := NewStore(opts)
 	w.ok(err)
-	w.disk, w.store, w.source = opts.Disk, store, store.Source("endpoint", "data", w.bucket)
+	proofs := rights.New(w.Context(), rights.Options{Bucket: w.bucket, TTL: time.Hour})
+	w.disk, w.store, w.source = opts.Disk, store, store.Source("endpoint", "data", proofs.Observe(w.bucket), Access{Identity: w.identity, Proofs: proofs})
 	w.unmount = sync.OnceFunc(func() {
 		store.Close()
 		if opts.Disk != nil {
@@ -119,7 +122,7 @@ func (w *world) remount() {
 
 // beside returns another process's mount of the same bucket, with the same cache directory.
 func (w *world) beside() *world {
-	other := &world{T: w.T, bucket: w.bucket, opts: w.opts, diskOpts: w.diskOpts, failsReaders: w.failsReaders}
+	other := &world{T: w.T, bucket: w.bucket, identity: w.identity, opts: w.opts, diskOpts: w.diskOpts, failsReaders: w.failsReaders}
 	other.mount()
 	return other
 }

@@ -161,6 +161,7 @@ func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
 		r.store.pool.put(buf)
 		return err
 	}
+	r.noteAllowed()
 	r.mu.Lock()
 	b := r.publish(data)
 	b.stored = claim != nil

@@ -78,14 +78,14 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 	if !o.cacheable {
 		return ErrNotCached
 	}
-	o, err := o.ready(ctx)
+	o, err := o.WithChecksum(ctx)
 	if err != nil {
 		return err
 	}
 	defer o.Touch()
-	if o.Small() && o.Cached() == o.Size {
+	if o.Small() && o.cachedUnder(o.key) == o.Size {
 		progress(o.Size)
-		return nil
+		return o.CheckAccess(ctx)
 	}
 	f := o.Source.store.open(o)
 	defer f.close()
@@ -99,7 +99,10 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 	if f.check.damaged() {
 		return f.check.awaitDrop(ctx)
 	}
-	return err
+	if err != nil {
+		return err
+	}
+	return f.checkAccess(ctx)
 }
 
 // Ingest copies local, which holds exactly o's content, to the disk cache in the background, and

@@ -3,7 +3,6 @@ package content
 import (
 	"context"
 	"os"
-	"strconv"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/diskcache"
@@ -24,7 +23,6 @@ type Object struct {
 func (src *Source) Object(name string, v bucket.Version) *Object {
 	opts := &src.store.opts
 	path := src.name + "/" + name
-	identity := src.endpoint + "\x00" + strconv.FormatInt(v.Generation, 10) + "\x00" + path
 	o := &Object{
 		Source: src, Name: name, Version: v,
 		cacheable: opts.Disk != nil && v.Size > 0 &&
@@ -34,10 +32,7 @@ func (src *Source) Object(name string, v bucket.Version) *Object {
 		stated, found := src.checksums.get(name, v.Generation)
 		o.Version, o.checksumUnknown = v.Merge(stated), !found
 	}
-	if opts.Tenant != "" && !isShared(o.Version) {
-		identity += "\x00" + opts.Tenant
-	}
-	o.key = diskcache.NewKey(identity, o.Size, o.CRC32C, o.HasCRC32C)
+	o.key = o.keyFor(src.Identity)
 	return o
 }
 
@@ -56,22 +51,20 @@ func (o *Object) blockLength(index int64) int64 { return min(blockSize, o.Size-i
 
 func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
 
-// ready returns the object with its checksum, once this mount has shown that it may read it.
-func (o *Object) ready(ctx context.Context) (*Object, error) {
-	complete, err := o.WithChecksum(ctx)
-	if err == nil && o.cacheable {
-		err = o.checkAccess(ctx)
-	}
-	return complete, err
-}
-
 // Cached returns how many of the object's bytes are in the disk cache.
-func (o *Object) Cached() int64 {
+func (o *Object) Cached() int64 { return o.cachedUnder(append(o.otherKeys(), o.key)...) }
+
+func (o *Object) cachedUnder(keys ...diskcache.Key) int64 {
 	if !o.cacheable {
 		return 0
 	}
-	bytes, _ := diskcache.Read(o.disk(), func() int64 { return o.disk().Cached(o.key) }, nil)
-	return bytes
+	most, _ := diskcache.Read(o.disk(), func() (most int64) {
+		for _, key := range keys {
+			most = max(most, o.disk().Cached(key))
+		}
+		return most
+	}, nil)
+	return most
 }
 
 // Touch records a use that the kernel may serve from its own pages.
@@ -97,7 +90,7 @@ func (o *Object) Pin(ctx context.Context) (*os.File, error) {
 	if file == nil {
 		return nil, nil
 	}
-	err := o.checkAccess(ctx)
+	err := f.checkAccess(ctx)
 	if err != nil {
 		closeFile(file)
 		return nil, err
@@ -114,7 +107,12 @@ func (o *Object) MovedTo(to *Object) {
 	}
 	local, sums := o.retire()
 	if o.cacheable && to.cacheable {
-		o.disk().Write(func() { o.disk().Move(o.key, to.key) })
+		o.disk().Write(func() {
+			o.disk().Move(o.key, to.key)
+			if o.needsReceipt() {
+				o.disk().Move(o.receiptKey(), to.receiptKey())
+			}
+		})
 	} else {
 		o.Evict()
 	}
@@ -126,9 +124,18 @@ func (o *Object) MovedTo(to *Object) {
 
 // Evict removes the object from the disk cache, and disturbs no reader.
 func (o *Object) Evict() {
-	if o.cacheable {
-		o.disk().Write(func() { o.disk().Remove(o.key) })
+	if !o.cacheable {
+		return
 	}
+	keys := append(o.otherKeys(), o.key)
+	if o.needsReceipt() {
+		keys = append(keys, o.receiptKey())
+	}
+	o.disk().Write(func() {
+		for _, key := range keys {
+			o.disk().Remove(key)
+		}
+	})
 }
 
 // Discard frees what is held of a generation that is gone, or whose copy is damaged.

@@ -1,6 +1,7 @@
 package content
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/diskcache"
@@ -53,7 +54,9 @@ func (o *Object) AddTo(pins diskcache.Pins, owner, via string) {
 }
 
 // IsPinned reports whether this generation has a pin.
-func (o *Object) IsPinned() bool { return o.cacheable && o.disk().IsPinned(o.key) }
+func (o *Object) IsPinned() bool {
+	return o.cacheable && slices.ContainsFunc(append(o.otherKeys(), o.key), o.disk().IsPinned)
+}
 
 // PinsUnder returns a test for the pins whose object or symlink is path, or lies in the directory path.
 func (src *Source) PinsUnder(path string) func(PinName) bool {

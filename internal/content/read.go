@@ -70,7 +70,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 	if off >= o.Size || len(buf) == 0 {
 		return nil
 	}
-	o, err := o.ready(ctx)
+	o, err := o.WithChecksum(ctx)
 	if err != nil {
 		return err
 	}
@@ -78,6 +78,9 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 	rd := read{file: s.open(o), buf: buf[:min(int64(len(buf)), o.Size-off, maxRead)], off: off, result: r}
 	defer rd.close()
 	err = rd.runChecked(ctx)
+	if err == nil {
+		err = rd.checkAccess(ctx)
+	}
 	if err != nil {
 		r.Slices = r.Slices[:0]
 		r.Release()

@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"math"
 	"testing"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
@@ -13,6 +14,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/gcstest"
 	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/rights"
 )
 
 func check(t *testing.T, err error) {
@@ -40,7 +42,7 @@ func serve(t *testing.T, size int64, failDisk func(call string) error) (*gcstest
 	t.Cleanup(store.Close)
 
 	stored := server.Bucket("data").PutSynthetic("f", size)
-	source := store.Source(server.Endpoint, "data", client.Bucket("data"))
+	source := store.Source(server.Endpoint, "data", client.Bucket("data"), Access{Identity: "reader", Proofs: rights.New(t.Context(), rights.Options{Bucket: client.Bucket("data"), TTL: time.Hour})})
 	o, err := source.Stat(t.Context(), "f")
 	check(t, err)
 	return server, stored, source.Object("f", o.Version)

@@ -34,7 +34,7 @@ func (r *request) fetchSmall() error {
 			return nil
 		}
 	}
-	parts, err := r.fillSmall(entry.content)
+	parts, err := r.fillSmall(entry)
 	entry.content.release()
 	if err != nil {
 		r.save.releaseClaim(entry.claim)
@@ -58,8 +58,16 @@ func (r *request) fetchSmall() error {
 	return nil
 }
 
-// fillSmall returns buffers with the file's content: a copy of stored, or else a download.
-func (r *request) fillSmall(stored *scratch) (parts [][]byte, err error) {
+// fillSmall returns buffers with the file's content: a copy of what the disk cache has, or else a download.
+func (r *request) fillSmall(entry smallEntry) (parts [][]byte, err error) {
+	stored := entry.content
+	if stored == nil && r.cacheable {
+		stored, err = r.borrowSmall()
+		defer stored.release()
+	}
+	if err != nil {
+		return nil, err
+	}
 	buffers := make([]buffer, len(r.pending))
 	err = r.store.pool.get(r.ctx, buffers, r.store.reclaim)
 	if err != nil {
@@ -84,6 +92,9 @@ func (r *request) fillSmall(stored *scratch) (parts [][]byte, err error) {
 func (r *request) findSmall() smallEntry {
 	if !r.cacheable {
 		return smallEntry{}
+	}
+	if r.Source.Proofs == nil { // an offline mount has no identity to store a copy under
+		return smallEntry{content: r.readGuarded(r.Size, func(p []byte) bool { return r.disk().ReadSmall(r.key, p) })}
 	}
 	for {
 		entry, answered := diskcache.Change(r.disk(), r.readOrClaimSmall, smallEntry.release)

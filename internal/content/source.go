@@ -4,84 +4,36 @@ import (
 	"context"
 	"fmt"
 	"hash/maphash"
-	"io"
 	"sync"
-	"sync/atomic"
-	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-const (
-	// A Source remembers between keptChecksums and twice as many of the checksums that listings lacked.
-	keptChecksums = 1 << 17
-	// maxAccessCheckWait is how long a reader waits for another's access check before it sends its own.
-	maxAccessCheckWait = 200 * time.Millisecond
-)
+// A Source remembers between keptChecksums and twice as many of the checksums that listings lacked.
+const keptChecksums = 1 << 17
 
-// Source is a bucket that content is read from. Use it in place of the bucket that it wraps, so
-// that it learns of any Stat or Read that succeeds.
+// Source is a bucket that content is read from.
 type Source struct {
 	bucket.Bucket
-	Fleet          Fleet // or nil; set it before the first read
-	store          *Store
-	endpoint, name string
-	// A listing does not prove the right to read, and the disk cache may hold what other credentials
-	// fetched. So nothing is served from it before this mount has been allowed one of those.
-	proven         atomic.Bool
-	checkingAccess chan struct{} // holds a value while checkAccess has a Stat under way
-	rights         *rights       // nil unless the mount is a tenant
-	checksums      checksums
+	Access
+	Fleet           Fleet // or nil; set it before the first read
+	store           *Store
+	endpoint, name  string
+	otherIdentities []string // whose small entries may be borrowed
+	checksums       checksums
 }
 
 // Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
-func (s *Store) Source(endpoint, name string, b bucket.Bucket) *Source {
-	src := &Source{Bucket: b, store: s, endpoint: endpoint, name: name, checkingAccess: make(chan struct{}, 1)}
-	if s.opts.Tenant != "" {
-		src.rights = newRights(b)
+func (s *Store) Source(endpoint, name string, b bucket.Bucket, access Access) *Source {
+	src := &Source{Bucket: b, Access: access, store: s, endpoint: endpoint, name: name}
+	switch {
+	case s.opts.Disk == nil:
+	case access.Proofs == nil:
+		src.otherIdentities = s.opts.Disk.Identities()
+	default:
+		src.otherIdentities = []string{""}
 	}
 	return src
-}
-
-// Stat implements bucket.Bucket.
-func (src *Source) Stat(ctx context.Context, name string) (*bucket.Object, error) {
-	o, err := src.Bucket.Stat(ctx, name)
-	if err == nil {
-		src.proven.Store(true)
-		src.noteStat(o)
-	}
-	return o, err
-}
-
-// Read implements bucket.Bucket.
-func (src *Source) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	body, err := src.Bucket.Read(ctx, r)
-	if err == nil && !src.proven.Load() {
-		src.proven.Store(true)
-	}
-	return body, err
-}
-
-// checkAccess sends a Stat, unless that or a Read has succeeded before.
-func (src *Source) checkAccess(ctx context.Context, name string) error {
-	if src.proven.Load() {
-		return nil
-	}
-	select {
-	case src.checkingAccess <- struct{}{}:
-		defer func() { <-src.checkingAccess }()
-	case <-time.After(maxAccessCheckWait):
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-	if src.proven.Load() {
-		return nil
-	}
-	_, err := src.Stat(ctx, name)
-	if err != nil {
-		return fmt.Errorf("checking the right to read: %w", err)
-	}
-	return nil
 }
 
 // WithChecksum returns the object with the checksum that a listing left out, as one does under a

@@ -37,7 +37,6 @@ const (
 type Options struct {
 	Disk             *diskcache.Cache // nil without a file cache
 	Include, Exclude *regexp.Regexp   // on bucket/object; Exclude wins
-	Tenant           string           // "" trusts whoever else uses the disk cache
 	LoadOnRangeRead  bool
 	StoppableLoads   bool  // Object.StopLoad will be called
 	Memory           int64 // bytes of buffers

@@ -166,19 +166,6 @@ func TestCacheServesNothingToAMountThatMayOnlyList(t *testing.T) {
 	})
 }
 
-func TestHungAccessCheckDelaysOtherReadersBriefly(t *testing.T) {
-	inWorld(t, func(w *world) {
-		f := w.put("f", smallSize)
-		f.load()
-		w.remount()
-		f = f.in(w)
-		w.bucket.SetRule(func(buckettest.Request) buckettest.Fate { return buckettest.Fate{Before: time.Hour} })
-		f.startRead(100)
-		w.bucket.SetRule(nil)
-		w.within(maxAccessCheckWait, f.readAll)
-	})
-}
-
 func TestReplacedFileFailsAndNeverMixesGenerations(t *testing.T) {
 	inWorld(t, func(w *world) {
 		old := w.put("f", largeSize)

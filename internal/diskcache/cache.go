@@ -67,6 +67,7 @@ type Cache struct {
 	repair      repair
 	smallClaims atomic.Int64
 	lastStats   atomic.Pointer[Stats]
+	identity    atomic.Pointer[string] // the last that was noted
 
 	evictions, evictedBytes, refusals, damaged atomic.Int64
 	lastTrouble                                atomic.Int64

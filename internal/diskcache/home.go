@@ -67,6 +67,7 @@ func (c *Cache) liveHome() (*home, error) {
 	}
 	c.home.Store(h)
 	old.close()
+	c.saveIdentity()
 	c.opts.Log.Warn("the cache directory was emptied; caching starts again", "dir", c.opts.Dir)
 	c.requestScan()
 	return h, nil

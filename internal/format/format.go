@@ -28,10 +28,6 @@ const (
 	keyIsSymlink   = "goog-reserved-file-is-symlink"
 )
 
-// TempDir holds the objects that exist only while a file is being written, or is open after unlink.
-// It is not gcsfuse's, which deletes whatever has been there for half an hour.
-const TempDir = ".cistern_tmp/"
-
 // MaxTarget is the longest target of a symlink that Linux takes.
 const MaxTarget = 4095
 

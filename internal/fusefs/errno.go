@@ -39,6 +39,7 @@ var errnos = []struct {
 	{format.ErrBadName, syscall.EINVAL},
 	{dirops.ErrCannotMove, syscall.EXDEV},
 	{openfile.ErrBusy, syscall.EBUSY},
+	{openfile.ErrRemovedFileOpen, syscall.EBUSY},
 	{openfile.ErrPassedThrough, syscall.ETXTBSY},
 	{openfile.ErrNotOpen, syscall.EBADF},
 	{namespace.ErrBucketRoot, syscall.EPERM},

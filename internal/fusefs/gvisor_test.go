@@ -32,7 +32,7 @@ func unmounted(t *testing.T, b *buckettest.Bucket, offered uint64) *fileSystem {
 	cache := index.New(index.Options{TTL: time.Minute, NegativeTTL: time.Minute, StatBytes: 1 << 20, TypeBytes: 1 << 20, Now: time.Now})
 	spooler := upload.New(upload.Options{TempDir: t.TempDir(), MaxBytes: math.MaxInt64, MaxFiles: 4, Log: log, Now: time.Now})
 	t.Cleanup(spooler.Close)
-	source := store.Source("", "data", b)
+	source := store.Source("", "data", b, content.Access{})
 	attach := func(context.Context, string, *volume.Saved) (*volume.Volume, error) {
 		return &volume.Volume{Source: source, Remote: &upload.Remote{Bucket: source, Name: "data", Log: log}, Tree: cache.Tree(source, index.TreeOptions{})}, nil
 	}

@@ -41,7 +41,10 @@ type Bucket struct {
 	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.
 	ManagedKey bool
 
-	denied atomic.Uint32 // the Rights that callers lack
+	denied      atomic.Uint32 // the Rights that callers lack
+	keyDisabled atomic.Bool
+	rightsMu    sync.RWMutex // guards scopes
+	scopes      map[scope]Rights
 
 	mu           sync.Mutex // guards the rest
 	hierarchical bool

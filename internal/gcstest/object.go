@@ -35,6 +35,7 @@ type Object struct {
 	StorageClass       string
 	KMSKey             string // without a key version
 	Metadata           map[string]string
+	ACL                []Grant // nil for the bucket's default
 	Updated            time.Time
 	Unfinalized        bool
 

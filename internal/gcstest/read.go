@@ -57,6 +57,10 @@ func (c *call) download() {
 	if !c.exists(o, "generation") || !c.admits("if", o) {
 		return
 	}
+	if c.bucket.isLocked(o) {
+		c.fail(http.StatusBadRequest, "Cloud KMS key is disabled, destroyed, or scheduled to be destroyed.")
+		return
+	}
 	h := c.w.Header()
 	h.Set("Content-Type", "application/octet-stream")
 	h.Set("Cache-Control", "private, max-age=0")

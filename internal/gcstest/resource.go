@@ -70,6 +70,7 @@ type objectResource struct {
 	CustomTime         string            `json:"customTime,omitempty"`
 	KMSKeyName         string            `json:"kmsKeyName,omitempty"`
 	Metadata           map[string]string `json:"metadata,omitempty"`
+	ACL                []Grant           `json:"acl,omitempty"`
 }
 
 // mask is the set of object fields that a client asked for. Nil is all of them.
@@ -123,6 +124,12 @@ func (c *call) resource(o *Object, m mask) objectResource {
 	if o.KMSKey != "" {
 		r.KMSKeyName = masked(m, "kmsKeyName", o.KMSKey+keyVersions+"1")
 	}
+	if c.bucket.isLocked(o) {
+		r.CRC32C = ""
+	}
+	if c.query.Get("projection") == "full" {
+		r.ACL = masked(m, "acl", o.ACL)
+	}
 	if !o.Unfinalized {
 		r.TimeFinalized = masked(m, "timeFinalized", updated)
 	}
@@ -154,6 +161,7 @@ type attrs struct {
 	ContentDisposition, CacheControl              string
 	CustomTime, StorageClass                      string
 	Metadata                                      map[string]*string
+	ACL                                           []Grant
 }
 
 func (a attrs) empty() bool {
@@ -170,6 +178,9 @@ func (a attrs) over(o Object) *Object {
 	o.CacheControl = cmp.Or(a.CacheControl, o.CacheControl)
 	o.CustomTime = cmp.Or(a.CustomTime, o.CustomTime)
 	o.StorageClass = cmp.Or(a.StorageClass, o.StorageClass)
+	if a.ACL != nil {
+		o.ACL = a.ACL
+	}
 	if len(a.Metadata) == 0 {
 		return &o
 	}

@@ -49,7 +49,7 @@ func (r rpc) testIamPermissions() error {
 		return r.newCall(http.MethodGet, apiPath(m.GetResource(), "iam", "testPermissions"), nil)
 	},
 		func(c *call) proto.Message {
-			return &iampb.TestIamPermissionsResponse{Permissions: c.bucket.held(m.GetPermissions())}
+			return &iampb.TestIamPermissionsResponse{Permissions: c.held(m.GetPermissions())}
 		})
 }
 

@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -30,7 +31,7 @@ func (b *Bucket) describe(m pb.Message, o *Object, withChecksum bool) pb.Message
 	if o.KMSKey != "" {
 		m.SetText("kms_key", o.KMSKey+keyVersions+"1")
 	}
-	if withChecksum {
+	if withChecksum && !b.isLocked(o) {
 		m.Edit("checksums").SetCRC32C(o.CRC32C)
 	}
 	return m
@@ -49,6 +50,9 @@ func attrsIn(m pb.Message) attrs {
 	for key, value := range m.Map("metadata") {
 		a.Metadata[key] = &value
 	}
+	for control := range m.Children("acl") {
+		a.ACL = append(a.ACL, Grant{Entity: control.Text("entity"), Role: control.Text("role")})
+	}
 	return a
 }
 
@@ -58,7 +62,11 @@ func (r rpc) replyWithObject(c *call) error {
 	if err != nil {
 		return err
 	}
-	return r.stream.SendMsg(c.bucket.describe(pb.New("Object"), c.rpc.object, true).Proto())
+	reply := c.bucket.describe(pb.New("Object"), c.rpc.object, true)
+	for i := 0; i < len(c.rpc.object.ACL) && c.query.Get("projection") == "full"; i++ {
+		reply.Add("acl").SetText("entity", c.rpc.object.ACL[i].Entity).SetText("role", c.rpc.object.ACL[i].Role)
+	}
+	return r.stream.SendMsg(reply.Proto())
 }
 
 func (r rpc) getObject() error {
@@ -66,7 +74,11 @@ func (r rpc) getObject() error {
 	if err != nil {
 		return err
 	}
-	return r.replyWithObject(r.newCall(http.MethodGet, apiPath(m.Text("bucket"), "o", m.Text("object")), parameters(m, append(preconditions, "generation")...)))
+	query := parameters(m, append(preconditions, "generation")...)
+	if slices.Contains(m.Child("read_mask").Texts("paths"), "*") {
+		query.Set("projection", "full")
+	}
+	return r.replyWithObject(r.newCall(http.MethodGet, apiPath(m.Text("bucket"), "o", m.Text("object")), query))
 }
 
 func (r rpc) listObjects() error {
@@ -111,6 +123,8 @@ func (r rpc) updateObject() error {
 		switch header := headers[field]; {
 		case isKey:
 			metadata[key] = given.Metadata[key]
+		case field == "acl":
+			patch[field], _ = json.Marshal(given.ACL)
 		case header[1] == "":
 			patch[header[0]] = json.RawMessage("null")
 		default:

@@ -139,7 +139,7 @@ func (c *call) answer(kind Kind, bucket string, handle func()) {
 	accepts := s.accepts
 	s.mu.Unlock()
 	switch {
-	case accepts != nil && !accepts(strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")):
+	case accepts != nil && !accepts(c.token()):
 		handle = func() { c.fail(http.StatusUnauthorized, "Invalid Credentials") }
 	case c.bucket == nil && (bucket != "" || kind != Other):
 		handle = func() { c.fail(http.StatusNotFound, "The specified bucket does not exist.") }

@@ -96,7 +96,7 @@ func (c *call) copy(verb string) {
 	if !c.exists(source, "sourceGeneration") || !c.admits("ifSource", source) || !c.admits("if", objects.values[c.target]) {
 		return
 	}
-	if !c.permitsReplacing(objects.values[c.target]) {
+	if !c.permitsOn(c.target, MayCreate) || !c.permitsReplacing(objects.values[c.target]) {
 		return
 	}
 	o := new(*source)
@@ -135,6 +135,9 @@ func (c *call) compose() {
 	}
 	var content Object
 	for _, s := range req.SourceObjects {
+		if !c.permitsOn(s.Name, MayGet) {
+			return
+		}
 		o := c.bucket.Get(s.Name)
 		other := func(want json.Number) bool { return want != "" && string(want) != strconv.FormatInt(o.Generation, 10) }
 		if o == nil || other(s.Generation) {

@@ -81,6 +81,8 @@ func (c *Cache) Stats() Stats {
 type TreeOptions struct {
 	Hierarchical bool
 	Hidden       string // a directory that listings leave out
+	// OnTemp, if set, is told of each temporary object that a listing leaves out. It must not wait.
+	OnTemp func(*bucket.Object)
 	// OnListed, if set, is told what a whole listing has found in dir.
 	OnListed func(dir string, found Summary)
 }

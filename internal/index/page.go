@@ -66,6 +66,10 @@ func (l *Listing) convert(fetched pager.Page) page {
 			p.placeholder = new(*o)
 		case strings.HasSuffix(name, "/"):
 			placeholders[o.Name] = o
+		case format.IsTemp(name):
+			if t.OnTemp != nil {
+				t.OnTemp(o)
+			}
 		case format.Mappable(name):
 			p.files = append(p.files, Entry{Name: strings.Clone(name), Fetched: stamp, Stat: t.listedStat(o)})
 		}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/googleapis/gax-go/v2"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
@@ -23,6 +24,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/namespace/volume"
 	"github.com/cistern-fs/cistern/internal/prefetch"
+	"github.com/cistern-fs/cistern/internal/rights"
 	"github.com/cistern-fs/cistern/internal/upload"
 )
 
@@ -31,6 +33,7 @@ const (
 	attachPatience = 10 * time.Second
 	firstSweep     = time.Minute
 	sweepInterval  = time.Hour
+	removalsAtOnce = 64
 )
 
 // connection is the client, limits and retry policy that all buckets of a mount share.
@@ -196,7 +199,7 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 	v := &volume.Volume{Root: m.root}
 	switch {
 	case m.snapshot != nil:
-		v.Remote, err = m.snapshotView(ctx, earlier)
+		v.Remote, err = m.snapshotBucket(ctx, earlier)
 	case earlier != nil:
 		v.Remote, err = m.reopenBucket(ctx, earlier)
 	case m.cfg.Retry.AtMount && m.bucket != "":
@@ -207,24 +210,43 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 	if err != nil {
 		return nil, err
 	}
-	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, v.Remote.Bucket)
+	access := m.accessTo(ctx, name, earlier)
+	if access.Proofs != nil {
+		v.Remote.Bucket = access.Proofs.Observe(v.Remote.Bucket)
+		v.Remote.OnRefusal = func() { access.Proofs.Refused(m.root) }
+	}
+	if m.snapshot != nil {
+		v.Snapshot, v.Remote.Bucket = m.snapshot.ID, m.snapshot.View(v.Remote.Bucket, m.opts.Log)
+	}
+	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, v.Remote.Bucket, access)
 	if m.fleet != nil {
 		v.Source.Fleet = m.fleet.Bucket(name, v.Remote.Bucket)
 	}
-	v.Remote.Bucket = v.Source
-	if m.snapshot != nil {
-		v.Snapshot = m.snapshot.ID
-		v.Source.AssumeProven()
-	}
-	if m.snapshot != nil && !m.cfg.Offline {
-		v.Source.CheckRightsWith(m.patient(name, m.metered(name)))
-	}
-	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Remote.Hierarchical, Hidden: m.root + format.TempDir})
+	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Remote.Hierarchical, Hidden: m.root + format.TempDir, OnTemp: m.tempRemover(v.Remote)})
 	v.Watcher = prefetch.NewWatcher(m.ctx, v.Scope(), m.prefetchOptions(v))
 	if !m.cfg.Mount.ReadOnly {
 		go m.sweep(v.Remote)
 	}
 	return v, nil
+}
+
+// accessTo keeps the identity of an earlier server, since the metadata server may be out of reach by now.
+func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Saved) content.Access {
+	if m.cfg.Offline {
+		return content.Access{}
+	}
+	identity := m.cfg.Tenant
+	if identity == "" && earlier != nil {
+		identity = earlier.Identity
+	}
+	if identity == "" && m.disk != nil {
+		identity = m.connection.client.Identity(ctx)
+	}
+	if m.cfg.Tenant == "" && m.disk != nil {
+		m.disk.NoteIdentity(identity)
+	}
+	proofs := rights.New(m.ctx, rights.Options{Bucket: retry.Wrap(m.metered(name), m.connection.policy), TTL: m.cfg.RightsTTL})
+	return content.Access{Identity: identity, Proofs: proofs}
 }
 
 var wholeFiles = map[config.LoadAtOpen]prefetch.WholeFiles{
@@ -265,11 +287,19 @@ func (m *Mount) sweep(remote *upload.Remote) {
 	}
 }
 
-func (m *Mount) tidyBuckets() {
-	if m.ns == nil {
-		return
+// tempRemover returns what removes an abandoned temporary object that a listing meets, or nil.
+func (m *Mount) tempRemover(remote *upload.Remote) func(*bucket.Object) {
+	if m.cfg.Mount.ReadOnly {
+		return nil
 	}
-	for _, v := range m.ns.Attached() {
-		v.Remote.Tidy()
+	var removals errgroup.Group
+	removals.SetLimit(removalsAtOnce)
+	return func(o *bucket.Object) {
+		if name := o.Name; remote.IsAbandoned(o, m.opts.Hooks.Now()) {
+			removals.TryGo(func() error { // a later listing meets those that are left
+				remote.RemoveTemps(m.ctx, name)
+				return nil
+			})
+		}
 	}
 }

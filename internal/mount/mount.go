@@ -198,7 +198,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 		}
 	}
 	m.store, err = content.NewStore(content.Options{
-		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, Tenant: m.cfg.Tenant, LoadOnRangeRead: files.CacheForRangeRead,
+		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead,
 		Memory: m.limits.buffers, MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
 		Metrics: m.metrics, Log: m.opts.Log, OnDamage: func(o *content.Object) bool { return m.ns.Damaged(o) },
 		OnUnverified:   func(o *content.Object) { m.ns.DropPages(o) },
@@ -239,7 +239,6 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	m.onClose(m.tidyBuckets)
 	m.onClose(m.spooler.Close)
 	journal, err := m.openJournal()
 	if err != nil {

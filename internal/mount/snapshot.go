@@ -45,29 +45,29 @@ func (m *Mount) openSnapshot(ctx context.Context) error {
 	return nil
 }
 
-// snapshotView returns the bucket as the snapshot has it, once the service has accepted this mount's credentials.
-func (m *Mount) snapshotView(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
+// snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it has no Bucket.
+func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
 	s := m.snapshot
 	if earlier != nil && earlier.Snapshot != s.ID {
 		return nil, fmt.Errorf("the snapshot %s has been replaced since it was mounted", m.cfg.Snapshot)
 	}
-	view := &upload.Remote{Bucket: s.View(nil, m.opts.Log), Name: s.Bucket, Hierarchical: s.Hierarchical, Log: m.opts.Log}
+	remote := &upload.Remote{Name: s.Bucket, Hierarchical: s.Hierarchical, Log: m.opts.Log}
 	if m.cfg.Offline {
-		return view, nil
+		return remote, nil
 	}
 	live, err := m.remote(ctx, s.Bucket)
 	if err == nil && earlier == nil {
-		err = m.proveAccess(ctx)
+		err = m.tryFirstObject(ctx)
 	}
 	if err != nil {
 		return nil, err
 	}
-	view.Bucket = s.View(live.Bucket, m.opts.Log)
-	return view, nil
+	remote.Bucket = live.Bucket
+	return remote, nil
 }
 
-// proveAccess asks about one object. Only a caller who may read it is told that it is gone.
-func (m *Mount) proveAccess(ctx context.Context) error {
+// tryFirstObject fails the start of a mount with wrong credentials. It proves no right.
+func (m *Mount) tryFirstObject(ctx context.Context) error {
 	cursor := m.snapshot.Scan()
 	cursor.Seek(m.root)
 	first, err := cursor.Next(ctx)

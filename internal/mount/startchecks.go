@@ -56,7 +56,7 @@ func (m *Mount) checkOnlyDir(ctx context.Context) error {
 
 // isEmpty reports false if it cannot tell, as without the right to list.
 func isEmpty(ctx context.Context, b bucket.Bucket, dir string) bool {
-	shows := func(name string) bool { return name != dir && name != dir+format.TempDir }
+	shows := func(name string) bool { return name != dir && name != dir+format.TempDir && !format.IsTemp(name) }
 	// A page has room for the directory's placeholder, the temporary directory, and one name more.
 	query := bucket.Query{Prefix: dir, Shallow: true, Limit: 3}
 	for {

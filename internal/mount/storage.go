@@ -42,11 +42,6 @@ func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
 // Close gives the removal of temporary objects a moment, and ends the connection.
 func (s *Storage) Close() {
 	s.spooler.Close()
-	for _, opened := range s.opened {
-		if opened.err == nil {
-			opened.remote.Tidy()
-		}
-	}
 	s.mount.runClosers()
 }
 

@@ -146,7 +146,7 @@ func (m *mount) startServer() {
 		if err != nil {
 			return nil, err
 		}
-		source := store.Source("", name, m.settings.wrap(m.bucket))
+		source := store.Source("", name, m.settings.wrap(m.bucket), content.Access{})
 		m.remote = &upload.Remote{Bucket: source, Name: name, TempDir: m.settings.root + format.TempDir, Hierarchical: m.bucket.Hierarchical, Zonal: m.bucket.Zonal, Log: log}
 		v := &volume.Volume{Root: m.settings.root, Source: source, Remote: m.remote, Tree: opts.Index.Tree(source, index.TreeOptions{Hierarchical: m.bucket.Hierarchical, Hidden: m.remote.TempDir})}
 		v.Watcher = prefetch.NewWatcher(m.Context(), v.Scope(), prefetch.Options{Bucket: name})

@@ -62,10 +62,14 @@ func (s *scheduler) history() string {
 	return strings.Join(s.trace, "\n")
 }
 
+func isTemporary(name string) bool {
+	return strings.HasPrefix(name, format.TempDir) || format.IsTemp(name)
+}
+
 // fate is the bucket's rule.
 func (s *scheduler) fate(r buckettest.Request) (fate buckettest.Fate) {
 	name := fmt.Sprintf("  %s %s", r.Method, r.Name)
-	if strings.HasPrefix(r.Name, format.TempDir) { // such names are random
+	if isTemporary(r.Name) { // such names are random
 		name = fmt.Sprintf("  %s %s", r.Method, format.TempDir)
 	}
 	s.mu.Lock()

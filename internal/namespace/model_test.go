@@ -14,7 +14,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
-	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 )
@@ -375,7 +374,7 @@ func (m *model) checkEnd(owners []*owner) {
 		m.ok(m.here.remote.Sweep(m.Context(), time.Now().Add(48*time.Hour)))
 	}
 	for _, name := range b.Names() {
-		m.want(!strings.HasPrefix(name, format.TempDir), "the temporary object %s is left", name)
+		m.want(!isTemporary(name), "the temporary object %s is left", name)
 	}
 	for _, on := range []*mount{m.here, m.there} {
 		for _, name := range b.Names() {

@@ -125,10 +125,14 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 
 func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
 	v, err := ns.opts.Attach(ctx, name, earlier)
-	if err == nil {
-		v.Tree.OnListed = func(dir string, found index.Summary) { ns.Nodes.Listed(v, dir, found) }
+	if err != nil {
+		return nil, err
 	}
-	return v, err
+	if proofs := v.Source.Proofs; proofs != nil {
+		proofs.Start(volumePages{ns, v})
+	}
+	v.Tree.OnListed = func(dir string, found index.Summary) { ns.Nodes.Listed(v, dir, found) }
+	return v, nil
 }
 
 // deliver waits for Start, since a notification of the bucket's may come first.
@@ -149,6 +153,7 @@ func (ns *Namespace) Start(kernel Kernel) {
 	ns.kernel = kernel
 	ns.restore()
 	close(ns.started)
+	ns.inheritPages()
 	if ns.opts.Journal != nil && ns.caches.ListTTL > 0 { // an earlier server may have left some
 		ns.Nodes.DropListings()
 	}
@@ -228,6 +233,9 @@ func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
 	dir := ns.Nodes.ViewDir(parent)
 	if dir.Volume == nil {
 		return ErrBucketRoot
+	}
+	if format.IsTemp(name) { // it could not be listed, and would be swept
+		return format.ErrBadName
 	}
 	return format.CheckName(dir.Path+name, dir.Volume.Remote.Hierarchical)
 }

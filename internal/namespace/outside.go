@@ -20,7 +20,7 @@ type OutsideChange struct {
 // Expire makes the next access to what c touches ask the bucket. It sends no request, and does not wait for the kernel.
 func (ns *Namespace) Expire(c OutsideChange) {
 	v := ns.volumes.Attached()[c.Bucket]
-	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+format.TempDir) {
+	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+format.TempDir) || format.IsTemp(c.Object) {
 		return
 	}
 	// A change of this mount's that is under way may be the earlier one, and yet be recorded later.

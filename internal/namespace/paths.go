@@ -44,6 +44,9 @@ func (ns *Namespace) Resolve(ctx context.Context, where string) (volumes []*volu
 func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 	volumes, names := ns.volumesAt(split(where))
 	for _, v := range volumes {
+		if proofs := v.Source.Proofs; proofs != nil {
+			proofs.Invalidate(ctx, strings.TrimSuffix(v.Root+strings.Join(names, "/"), "/"))
+		}
 		c := nodes.Change{Volume: v, Extent: nodes.WholeTree}
 		c.Dir, c.Name = path.Split(v.Root + strings.Join(names, "/"))
 		select {

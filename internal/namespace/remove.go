@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
 	"github.com/cistern-fs/cistern/internal/namespace/dirops"
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/upload"
@@ -33,7 +34,7 @@ func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.
 	defer endMove()
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
-	in := intent{Request: request, Node: n.ID(), Temp: ns.Nodes.View(n).Volume.Remote.TempName()}
+	in := intent{Request: request, Node: n.ID(), Temp: format.NewTempName(ns.Nodes.View(n).Path)}
 	ns.intend(in)
 	return ns.unlink(changing, n, in, (*upload.Remote).SetAside)
 }
@@ -111,7 +112,7 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string)
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
 	dir := ns.Nodes.ViewDir(n)
-	err = dirops.RemoveEmpty(changing, dir.Volume.Remote, dir.Path, ns.opts.Hidden)
+	err = dirops.RemoveEmpty(changing, dir.Volume.Remote, dir.Path, ns.opts.Hidden, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
 	if errors.Is(err, bucket.ErrNotEmpty) { // or rm -r could never see what is in its way
 		ns.Nodes.Changed(nodes.ChangeIn(n, "", nodes.Listing))
 	}

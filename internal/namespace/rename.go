@@ -46,7 +46,7 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 	}
 	defer ns.Forget(n, 1)
 	r := &renaming{Namespace: ns, node: n, to: to, newName: newName, keep: (*upload.Remote).Duplicate}
-	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: fromVolume.Remote.TempName()}
+	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: format.NewTempName(ns.Nodes.ViewDir(to).Path + newName)}
 	if n.IsDir() {
 		r.intent.Temp = fromVolume.Remote.LockName()
 	}
@@ -184,7 +184,11 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 	}
 	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedGeneration)
 	replaced.Finish()
-	if moved != nil {
+	switch {
+	case moved == nil:
+	case moved.Presumed:
+		r.source.Object().Discard()
+	default:
 		r.source.Object().MovedTo(r.source.Volume.Source.Object(moved.Name, moved.Version))
 	}
 	return nil
@@ -199,6 +203,7 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 		Remote: v.Remote, From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
 		Hidden: r.opts.Hidden, Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
 		Lock: r.intent.Temp, Stage: r.intent.Stage, OnMoving: r.intendMoving,
+		BeforeReplacing: func() error { return r.Files.SpoolCopiesUnder(waiting, r.target) },
 	}
 	r.intend(r.intent)
 	if v.Remote.Hierarchical || r.intent.Stage == dirops.Moving {
@@ -206,12 +211,16 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	}
 	moves, err := rename.Run(waiting, changing)
 	for name, m := range moves {
-		if to := m.From; m.To != 0 {
+		switch to := m.From; {
+		case m.Presumed:
+			v.Source.Object(name, m.From).Discard()
+		case m.To != 0:
 			to.Generation = m.To
 			v.Source.Object(name, m.From).MovedTo(v.Source.Object(rename.Renamed(name), to))
 		}
 	}
 	if err == nil {
+		v.Remote.DirMoved(rename.From, rename.To)
 		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
 	}
 	return err

@@ -66,7 +66,7 @@ func inWorld(t *testing.T, s setup, test func(w *world)) {
 		t.Cleanup(store.Close)
 		cache := index.New(index.Options{TTL: time.Hour, StatBytes: math.MaxInt64, TypeBytes: math.MaxInt64, ImplicitDirs: true, BurstEntries: 5000, Now: time.Now})
 		t.Cleanup(cache.Close)
-		source := store.Source("endpoint", "data", w.bucket)
+		source := store.Source("endpoint", "data", w.bucket, content.Access{})
 		s.Bucket, s.Loads = "data", loads
 		w.Watcher = NewWatcher(t.Context(), Scope{Tree: cache.Tree(source, index.TreeOptions{}), Source: source}, s.Options)
 		test(w)

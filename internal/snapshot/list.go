@@ -34,7 +34,7 @@ func (w *Writer) AddListed(ctx context.Context, b bucket.Bucket, progress func(I
 }
 
 func (w *Writer) addUnlessTemporary(o *bucket.Object) error {
-	if strings.HasPrefix(o.Name, w.info.Prefix+format.TempDir) {
+	if strings.HasPrefix(o.Name, w.info.Prefix+format.TempDir) || format.IsTemp(o.Name) {
 		return nil
 	}
 	return w.Add(o)

@@ -19,8 +19,13 @@ type attributes struct {
 	sniffedType                string // what the stored bytes show, if that has been asked
 }
 
+// observe keeps the access control list if o shows none, as the reply to a change may not.
 func (a *attributes) observe(o *bucket.Object) {
+	acl := a.stored.ACL
 	a.stored, a.generation, a.metageneration = o.Attrs, o.Generation, o.Metageneration
+	if o.ACL == nil {
+		a.stored.ACL = acl
+	}
 }
 
 func (a *attributes) edit(p bucket.Patch) {
@@ -105,7 +110,10 @@ func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want 
 	if headers(sent) != headers(want) {
 		patch.Headers = &want
 	}
-	if patch.Headers == nil && maps.Equal(sent.Metadata, want.Metadata) {
+	if !slices.Equal(sent.ACL, want.ACL) {
+		patch.ACL = want.ACL
+	}
+	if patch.Headers == nil && patch.ACL == nil && maps.Equal(sent.Metadata, want.Metadata) {
 		return o
 	}
 	patched, err := w.remote.Patch(ctx, patch)

@@ -88,7 +88,7 @@ func (c *commit) perform() error {
 	if c.freedTo > c.appendAt {
 		c.spooledFrom = c.freedTo
 	}
-	c.attrs, c.exclusive, c.unconfirmed = attributes{}, false, nil
+	c.attrs, c.exclusive, c.unconfirmed = attributes{stored: c.attrs.stored}, false, nil
 	c.attrs.observe(o)
 	c.startRun(c.appendOffset(o.Version))
 	return nil
@@ -132,6 +132,7 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
 	}
 	c.attrs.observe(live)
+	c.presumed = true
 	content, err := c.content()
 	if err == nil && live.Holds(content) {
 		c.abortStream()
@@ -272,6 +273,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		sent := s.sentAs(target)
 		switch {
 		case err == nil:
+			c.presumed = c.presumed || o.Presumed
 			return c.correctAttrs(c.ctx, o, sent.Attrs, target.Attrs), nil
 		case errors.Is(err, bucket.ErrUnavailable), c.ctx.Err() != nil:
 			c.unconfirmed = new(bucket.WriteOf(sent, content))
@@ -297,6 +299,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 // acceptIdentical takes another client's object with the same bytes for this commit's result.
 func (c *commit) acceptIdentical(live *bucket.Object) *bucket.Object {
 	c.attrs.observe(live)
+	c.presumed = true
 	want := live.Attrs
 	want.Metadata = c.attrs.metadata()
 	return c.correctAttrs(c.ctx, live, live.Attrs, want)

@@ -366,7 +366,11 @@ func TestSweepRemovesOnlyAbandonedTemporaryObjects(t *testing.T) {
 		w.bucket.PageSize = 1
 		o, err := w.remote.PutText(w.Context(), "f", "text", nil, time.Now())
 		w.ok(err)
-		own, err := w.remote.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil, w.remote.TempName())
+		own, err := w.remote.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil, format.NewTempName("f"))
+		w.ok(err)
+		_, ownID := format.SplitTemp(own.Name)
+		dead := &Remote{Bucket: w.bucket, TempDir: format.TempDir}
+		_, err = dead.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil, format.NewTempName("dir/g"))
 		w.ok(err)
 		abandoned, recent, foreign := format.TempDir+"0123456789abcdef", format.TempDir+"fedcba9876543210", format.TempDir+"notes"
 		w.bucket.Store(abandoned, nil)
@@ -375,7 +379,7 @@ func TestSweepRemovesOnlyAbandonedTemporaryObjects(t *testing.T) {
 		w.bucket.Store(recent, nil)
 		w.ok(w.remote.Sweep(w.Context(), time.Now()))
 		w.holds(own.Name, []byte("text"))
-		w.holdsOnly(slices.Sorted(slices.Values([]string{own.Name, recent, foreign, "f"}))...)
+		w.holdsOnly(slices.Sorted(slices.Values([]string{own.Name, format.TempDir + ownID, recent, foreign, "f"}))...)
 	})
 }
 

@@ -90,7 +90,7 @@ func (r *Remote) AfterRename(ctx context.Context, moved *bucket.Object, oldName 
 		r.Log.Warn("the file is renamed, but its time or content type could not be set", "bucket", r.Name, "object", moved.Name, "error", err)
 		return moved
 	}
-	patched.Version = moved.Becomes(patched.Version)
+	patched.Version, patched.Presumed = moved.Becomes(patched.Version), moved.Presumed
 	return patched
 }
 

@@ -31,6 +31,7 @@ type Handover struct {
 	Edits                      bucket.Patch
 
 	NeverStored, Exclusive, ComposeRefused, Rewritten bool
+	Presumed                                          bool
 	Unconfirmed                                       *bucket.Write
 }
 
@@ -57,6 +58,7 @@ func (w *Writer) describe() Handover {
 		Stored: w.attrs.stored, Generation: w.attrs.generation, Metageneration: w.attrs.metageneration,
 		Edits:       bucket.Patch{Set: w.attrs.set, Remove: w.attrs.removed},
 		NeverStored: w.NeverStored(), Exclusive: w.exclusive, ComposeRefused: w.composeRefused, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
+		Presumed: w.presumed,
 	}
 }
 
@@ -101,7 +103,7 @@ func (s *Spooler) TakeOver(remote *Remote, file File, h *Handover) (*Writer, err
 		spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1),
 		attrs:       attributes{stored: h.Stored, generation: h.Generation, metageneration: h.Metageneration, set: h.Edits.Set, removed: h.Edits.Remove},
 		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, freedTo: h.AppendAt, run: run{end: h.RunEnd, sum: h.RunSum, rewritten: h.Rewritten},
-		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed,
+		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed, presumed: h.Presumed,
 	}
 	if h.Spool != "" {
 		spool, err := s.reopenSpool(h.Spool)
@@ -135,6 +137,3 @@ func (s *Spooler) reopenSpool(name string) (*spool, error) {
 	sp.measure(0)
 	return sp, nil
 }
-
-// KeepTemp spares from Sweep a temporary object that an earlier server of this mount made.
-func (r *Remote) KeepTemp(s bucket.Source) { r.noteTemp(s) }

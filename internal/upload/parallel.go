@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
 )
 
 const (
@@ -41,7 +42,7 @@ func (r *Remote) partsAreFree(s *Spooler) bool {
 	if err != nil || terms != (bucket.Terms{StorageClass: standardClass}) {
 		return false
 	}
-	probe, err := r.PutText(ctx, r.TempName(), "", nil, s.opts.Now())
+	probe, err := r.PutText(ctx, r.TempDir+format.NewID(), "", nil, s.opts.Now())
 	if err == nil {
 		err = r.Delete(ctx, bucket.Source{Name: probe.Name, Generation: probe.Generation, Disposable: true})
 	}

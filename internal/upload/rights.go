@@ -12,6 +12,7 @@ import (
 	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
 )
 
 const (
@@ -45,6 +46,9 @@ func (r *Remote) NoteOutcome(err error) {
 	if errors.Is(err, bucket.ErrPermission) {
 		none, _ := lru.New[grant, struct{}](keptGrants) // it fails only for a size below 1
 		r.grants.Store(none)
+		if r.OnRefusal != nil {
+			r.OnRefusal()
+		}
 	}
 }
 
@@ -58,7 +62,7 @@ func (r *Remote) CheckRights(ctx context.Context, name string, right Right) erro
 	}
 	err := r.tryCreate(ctx, name)
 	if right == ToReplace && errors.Is(err, bucket.ErrPrecondition) {
-		err = r.Delete(ctx, bucket.Source{Name: name + "." + randomName(), Generation: noSuchGeneration})
+		err = r.Delete(ctx, bucket.Source{Name: name + "." + format.NewID(), Generation: noSuchGeneration})
 	}
 	switch {
 	case errors.Is(err, bucket.ErrPermission):

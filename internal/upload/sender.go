@@ -11,6 +11,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/checksum"
+	"github.com/cistern-fs/cistern/internal/format"
 )
 
 // parallelFrom is the size from which several streams repay the requests that join them.
@@ -46,7 +47,7 @@ func (w *Writer) newSender(to Stored, size int64) sender {
 	if w.appendAt == 0 && streams == 1 {
 		return &direct{remote: w.remote, data: w.spool, target: w.target(to)}
 	}
-	c := &composite{remote: w.remote, data: w.spool, class: w.attrs.stored.StorageClass, key: w.attrs.stored.KMSKey, streams: streams, end: w.appendAt}
+	c := &composite{remote: w.remote, data: w.spool, file: to.Name, attrs: tempAttrs(w.attrs.stored), streams: streams, end: w.appendAt}
 	if base := w.base().Stored(); w.appendAt > 0 {
 		c.pieces = []piece{{bucket.Source{Name: base.Name, Generation: base.Generation}, base.Content()}}
 	}
@@ -107,14 +108,21 @@ func (d *direct) discard(ctx context.Context) {
 
 // composite writes temporary objects and joins them, after the stored object if this is an append.
 type composite struct {
-	remote *Remote
-	data   io.ReaderAt
-	// The parts must be of the class of the object, and are as secret as it is.
-	class, key string
-	streams    int
-	pieces     []piece
-	end        int64
-	temps      []string // every name that was tried, since a failed request may have taken effect
+	remote  *Remote
+	data    io.ReaderAt
+	file    string
+	attrs   bucket.Attrs // of the parts
+	streams int
+	pieces  []piece
+	end     int64
+	sending int64 // bytes, in the last call of send
+	marked  bool
+	temps   []string // every name that was tried, since a failed request may have taken effect
+}
+
+// tempAttrs are those of a temporary object with bytes of a file: it is as secret as the file, and of the same class, so that they can be composed.
+func tempAttrs(file bucket.Attrs) bucket.Attrs {
+	return bucket.Attrs{StorageClass: file.StorageClass, KMSKey: file.KMSKey, ACL: file.ACL}
 }
 
 type piece struct {
@@ -128,13 +136,17 @@ func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i 
 	group, failed := errgroup.WithContext(ctx)
 	group.SetLimit(streams)
 	for i := 0; i < n && failed.Err() == nil; i++ {
-		name := c.remote.TempName()
+		name := format.NewTempName(c.file)
+		if !c.marked && c.sending >= streamFrom {
+			c.remote.mark(ctx, name)
+			c.marked = true
+		}
 		c.temps = append(c.temps, name)
 		group.Go(func() error {
-			o, err := write(i, bucket.Target{Name: name, Attrs: bucket.Attrs{StorageClass: c.class, KMSKey: c.key}})
+			o, err := write(i, bucket.Target{Name: name, Attrs: c.attrs})
 			if err == nil {
 				made[i] = piece{bucket.Source{Name: name, Generation: o.Generation}, o.Content()}
-				c.remote.noteTemp(made[i].Source)
+				c.remote.KeepTemp(made[i].Source)
 			}
 			return err
 		})
@@ -148,6 +160,7 @@ func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i 
 
 func (c *composite) send(ctx context.Context, end int64) error {
 	start, streams := c.end, int64(c.streams)
+	c.sending = end - start
 	size := min(max((end-start+streams-1)/streams, streamFrom), maxSend)
 	parts, err := c.makeTemps(ctx, int((end-start+size-1)/size), c.streams, func(i int, t bucket.Target) (*bucket.Object, error) {
 		off := start + int64(i)*size

@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/format"
 )
 
 // staged writes to a zonal bucket, where an object shows from the start of its upload. So it writes a
@@ -15,7 +16,8 @@ type staged struct {
 	data     summed
 	target   bucket.Target // its attributes are fixed when the upload starts
 	ending   bucket.Ending
-	temp     string // "" before the start and after the move
+	temp     string        // "" before the start and after the move
+	marker   bucket.Source // that the move has left
 	appender bucket.Appender
 	held     bucket.Version
 }
@@ -41,14 +43,17 @@ func (r *Remote) newStaged(t bucket.Target, data io.ReaderAt, ending bucket.Endi
 
 func (s *staged) flush(ctx context.Context, end int64, then bucket.Ending) (err error) {
 	if s.appender == nil {
-		s.temp = s.remote.TempName()
+		s.temp = format.NewTempName(s.target.Name)
+		if end >= streamFrom {
+			s.remote.mark(ctx, s.temp)
+		}
 		s.appender = s.remote.Append(bucket.Target{Name: s.temp, Attrs: s.target.Attrs}, bucket.Version{})
 	}
 	s.held, err = s.appender.Flush(ctx, &s.data, end, then)
 	if err != nil {
 		s.held.Generation = 0 // it may have been finalized under another
 	}
-	s.remote.noteTemp(bucket.Source{Name: s.temp, Generation: s.held.Generation})
+	s.remote.KeepTemp(bucket.Source{Name: s.temp, Generation: s.held.Generation})
 	return err
 }
 
@@ -71,7 +76,7 @@ func (s *staged) finish(ctx context.Context, t bucket.Target, c bucket.Content) 
 	}
 	o, err := s.remote.Move(ctx, bucket.Move{Name: s.temp, Version: s.held, To: t.Name, IfGeneration: t.IfGeneration})
 	if err == nil {
-		s.remote.tempMoved(s.temp)
+		s.marker = s.remote.takeTemp(s.temp).marker
 		s.temp = ""
 	}
 	return o, err
@@ -83,5 +88,8 @@ func (s *staged) discard(ctx context.Context) {
 	if s.temp != "" {
 		s.appender.Abort()
 		s.remote.RemoveTemps(ctx, s.temp)
+	}
+	if s.marker.Name != "" {
+		s.remote.removeMarkers(ctx, s.marker)
 	}
 }

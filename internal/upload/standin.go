@@ -21,15 +21,22 @@ func (r *Remote) SetAside(ctx context.Context, s Stored, content Content, temp s
 	if !r.Zonal {
 		return r.Duplicate(ctx, s, content, temp)
 	}
+	r.mark(ctx, temp)
 	return r.noted(r.Move(ctx, bucket.Move{Name: s.Name, Version: s.Version, To: temp}))
 }
 
 // Duplicate is a Keep that leaves the object alone. Only in a zonal bucket do the bytes leave the service.
 func (r *Remote) Duplicate(ctx context.Context, s Stored, content Content, temp string) (*bucket.Object, error) {
-	if r.Zonal {
-		return r.noted(r.uploadCopy(ctx, s, content, temp))
+	live, err := r.Stat(ctx, s.Name)
+	if err != nil {
+		return nil, err
 	}
-	return r.noted(r.Compose(ctx, bucket.Target{Name: temp}, []bucket.Source{{Name: s.Name, Generation: s.Generation}}, s.Content()))
+	r.mark(ctx, temp)
+	target := bucket.Target{Name: temp, Attrs: tempAttrs(live.Attrs)}
+	if r.Zonal {
+		return r.noted(r.uploadCopy(ctx, s, content, target))
+	}
+	return r.noted(r.Compose(ctx, target, []bucket.Source{{Name: s.Name, Generation: s.Generation}}, s.Content()))
 }
 
 // Resuming returns keep for a call that an earlier server may have begun. It takes that one's object if it is whole.
@@ -40,7 +47,8 @@ func (keep Keep) Resuming() Keep {
 			err = r.Delete(ctx, bucket.Source{Name: temp, Generation: kept.Generation, Disposable: true})
 		} else if err == nil {
 			kept.Version = s.Becomes(kept.Version)
-			return r.noted(kept, nil)
+			r.KeepTemp(bucket.Source{Name: temp, Generation: kept.Generation})
+			return kept, nil
 		}
 		if bucket.Unless(err, bucket.ErrNotFound) != nil {
 			return nil, err
@@ -51,13 +59,14 @@ func (keep Keep) Resuming() Keep {
 
 func (r *Remote) noted(temp *bucket.Object, err error) (*bucket.Object, error) {
 	if err == nil {
-		r.noteTemp(bucket.Source{Name: temp.Name, Generation: temp.Generation})
+		r.KeepTemp(bucket.Source{Name: temp.Name, Generation: temp.Generation})
 	}
 	return temp, err
 }
 
-func (r *Remote) uploadCopy(ctx context.Context, s Stored, content Content, temp string) (*bucket.Object, error) {
-	target, ending := stamped(temp, time.Now()), bucket.Finalize
+func (r *Remote) uploadCopy(ctx context.Context, s Stored, content Content, target bucket.Target) (*bucket.Object, error) {
+	target.Metadata = stamped(target.Name, time.Now()).Metadata
+	ending := bucket.Finalize
 	if s.Unfinalized { // so that what is cached of it fits the copy
 		ending = bucket.Leave
 	}

@@ -92,6 +92,9 @@ func (s *stream) halt(ctx context.Context) error {
 
 // advanceStream follows the growth of the run.
 func (w *Writer) advanceStream(ctx context.Context) {
+	if w.renamed.Swap(false) {
+		w.abortStreamIfRenamed()
+	}
 	if written := w.run.end - w.appendAt; w.stream == nil && written >= streamFrom && written >= w.streamThreshold() {
 		w.startStream()
 	}
@@ -143,11 +146,16 @@ func (w *Writer) abortStream() {
 	w.spooler.CleanUp(s.sender.discard)
 }
 
-// freeSpool frees the spooled bytes that the service holds, waiting for some if need be.
-func (w *Writer) freeSpool(ctx context.Context) (freed bool) {
+// abortStreamIfRenamed keeps a stream from making more temporary objects under the old name.
+func (w *Writer) abortStreamIfRenamed() {
 	if w.stream != nil && w.Movable() && w.stream.to != w.file.Stored() {
 		w.abortStream()
 	}
+}
+
+// freeSpool frees the spooled bytes that the service holds, waiting for some if need be.
+func (w *Writer) freeSpool(ctx context.Context) (freed bool) {
+	w.abortStreamIfRenamed()
 	if w.stream == nil {
 		w.startStream()
 	}

@@ -46,6 +46,7 @@ type Writer struct {
 	onDisk       atomic.Pointer[onDisk]
 	blank        atomic.Pointer[Handover]
 	leavingSpool atomic.Bool  // a call under way may make the file depend on bytes outside the spool
+	renamed      atomic.Bool  // since the stream last looked
 	moving       sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
 
 	lock    *semaphore.Weighted // guards the rest, and is held across requests
@@ -64,7 +65,10 @@ type Writer struct {
 
 	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
 	composeRefused bool
-	unconfirmed    *bucket.Write // the last commit, if it may have landed although it failed
+	// presumed says that an object was once taken for this file's by its size and checksum, which another
+	// client can forge. The spool may then differ from the bucket, and must not enter the cache.
+	presumed    bool
+	unconfirmed *bucket.Write // the last commit, if it may have landed although it failed
 }
 
 // onDisk is what a rescue can keep.
@@ -340,6 +344,22 @@ func (w *Writer) ReadAt(ctx context.Context, p []byte, off int64) (int, error) {
 	return len(p), nil
 }
 
+// SpoolStored copies the stored bytes of a file that has lost its name to the spool, so that their object can be removed.
+func (w *Writer) SpoolStored(ctx context.Context) error {
+	err := w.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer w.leave()
+	if w.spool == nil {
+		w.spool, err = w.spooler.newSpool()
+	}
+	if err != nil {
+		return err
+	}
+	return w.spoolAll(ctx)
+}
+
 // Close returns a file with the whole content, for the caller to close, if that is committed and at
 // hand. Changes that are not committed are dropped, unless a failed Commit or Rescue kept them.
 func (w *Writer) Close() (content *os.File) {
@@ -348,7 +368,7 @@ func (w *Writer) Close() (content *os.File) {
 		return nil
 	}
 	defer w.leave()
-	if w.spool != nil && !w.Dirty() && w.spooledFrom == 0 {
+	if w.spool != nil && !w.Dirty() && w.spooledFrom == 0 && !w.presumed {
 		content = w.spool.detach()
 		w.spool = nil
 	}

@@ -15,7 +15,6 @@ func inZonalWorld(t *testing.T, test func(w *world)) {
 	t.Helper()
 	inWorld(t, func(w *world) {
 		w.bucket.Hierarchical, w.bucket.Zonal, w.remote.Hierarchical, w.remote.Zonal, w.spooler.opts.TakeOver = true, true, true, true, true
-		w.Cleanup(w.remote.Tidy)
 		test(w)
 	})
 }

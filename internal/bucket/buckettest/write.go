@@ -143,6 +143,10 @@ func patched(old bucket.Attrs, p bucket.Patch) bucket.Attrs {
 		attrs.CustomTime = cmp.Or(attrs.CustomTime, old.CustomTime)
 		attrs.StorageClass, attrs.KMSKey = old.StorageClass, old.KMSKey
 	}
+	attrs.ACL = old.ACL
+	if p.ACL != nil {
+		attrs.ACL = p.ACL
+	}
 	attrs.Metadata = map[string]string{}
 	maps.Copy(attrs.Metadata, old.Metadata)
 	maps.Copy(attrs.Metadata, p.Set)

@@ -36,6 +36,7 @@ type tokenSource struct {
 	lastResort bool
 	fetch      func(context.Context) (*auth.Token, error)
 	universe   func(context.Context) (string, error) // nil for a source that names none
+	holder     func(context.Context) string          // describes whose tokens they are, and may hold a secret
 }
 
 // credentialSource uses keyFile or, without one, application default credentials.
@@ -62,8 +63,9 @@ func credentialSource(keyFile, scope string) (tokenSource, error) {
 		return creds.UniverseDomain(ctx)
 	}
 	creds, err := loadCredentials(find, scope)
+	s.holder = func(context.Context) string { return holderOfFile(creds.JSON()) }
 	if err == nil && len(creds.JSON()) == 0 {
-		s.name, s.lastResort = "the metadata server", true
+		s.name, s.lastResort, s.holder = "the metadata server", true, holderOfMachine
 	}
 	return s, err
 }
@@ -127,6 +129,8 @@ func fileFault(err error) string {
 // urlSource gets tokens in OAuth 2 form from an HTTP server, perhaps on a Unix socket.
 func urlSource(address string) (tokenSource, error) {
 	s := tokenSource{name: "the token URL", cure: "check the server that --token-url names"}
+	holder := address + "\x00" + podAccount()
+	s.holder = func(context.Context) string { return holder }
 	t := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: idleTimeout}
 	u, err := url.Parse(address)
 	switch {

@@ -23,7 +23,7 @@ func (h *handle) Stat(ctx context.Context, name string) (*bucket.Object, error) 
 }
 
 func (h *handle) stat(ctx context.Context, name string) (*bucket.Object, error) {
-	r, err := h.api.Objects.Get(h.name, name).Fields(objectFields).Context(ctx).Do(h.callOptions...)
+	r, err := h.api.Objects.Get(h.name, name).Projection("full").Fields(objectFields + ",acl(entity,role)").Context(ctx).Do(h.callOptions...)
 	if err != nil {
 		return nil, err
 	}

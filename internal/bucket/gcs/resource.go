@@ -53,12 +53,27 @@ func toResource(t bucket.Target) *raw.Object {
 		CustomTime:         t.CustomTime,
 		StorageClass:       t.StorageClass,
 		Metadata:           t.Metadata,
+		Acl:                toControls(t.ACL),
 	}
+}
+
+func toControls(acl []bucket.Grant) (controls []*raw.ObjectAccessControl) {
+	for _, g := range acl {
+		controls = append(controls, &raw.ObjectAccessControl{Entity: g.Entity, Role: g.Role})
+	}
+	return controls
+}
+
+func fromControls(controls []*raw.ObjectAccessControl) (acl []bucket.Grant) {
+	for _, c := range controls {
+		acl = append(acl, bucket.Grant{Entity: c.Entity, Role: c.Role})
+	}
+	return acl
 }
 
 // toChange returns the body of a patch, in which a null clears a field and an absent field is kept.
 func toChange(p bucket.Patch) *raw.Object {
-	change := &raw.Object{Metadata: p.Set}
+	change := &raw.Object{Metadata: p.Set, Acl: toControls(p.ACL)}
 	for _, key := range p.Remove {
 		change.NullFields = append(change.NullFields, "Metadata."+key)
 		change.ForceSendFields = []string{"Metadata"} // or the library drops the null keys of an empty map
@@ -107,6 +122,7 @@ func (p *place) fromResource(r *raw.Object) (*bucket.Object, error) {
 			StorageClass:       r.StorageClass,
 			KMSKey:             keyAlone(r.KmsKeyName),
 			Metadata:           r.Metadata,
+			ACL:                fromControls(r.Acl),
 		},
 	}, nil
 }

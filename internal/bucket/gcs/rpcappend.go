@@ -234,6 +234,9 @@ func create(ctx context.Context, object *storage.ObjectHandle, t bucket.Target) 
 		ContentDisposition: t.ContentDisposition, CacheControl: t.CacheControl, CustomTime: customTime(t.Attrs),
 		StorageClass: t.StorageClass, KMSKeyName: t.KMSKey, Metadata: t.Metadata,
 	}
+	for _, g := range t.ACL {
+		w.ACL = append(w.ACL, storage.ACLRule{Entity: storage.ACLEntity(g.Entity), Role: storage.ACLRole(g.Role)})
+	}
 	return w
 }
 

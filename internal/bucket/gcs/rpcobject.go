@@ -80,6 +80,9 @@ func (p *place) fromMessage(m pb.Message) (*bucket.Object, error) {
 		o.CustomTime = m.Time("custom_time").Format(time.RFC3339Nano)
 	}
 	o.StorageClass, o.KMSKey = m.Text("storage_class"), keyAlone(m.Text("kms_key"))
+	for control := range m.Children("acl") {
+		o.ACL = append(o.ACL, bucket.Grant{Entity: control.Text("entity"), Role: control.Text("role")})
+	}
 	return &o, nil
 }
 
@@ -95,6 +98,9 @@ func (h *rpcHandle) describeIn(m pb.Message, name string, a bucket.Attrs) {
 	for field, value := range headerFields(&a) {
 		m.SetText(field, *value)
 	}
+	for _, g := range a.ACL {
+		m.Add("acl").SetText("entity", g.Entity).SetText("role", g.Role)
+	}
 }
 
 func setPreconditions(m pb.Message, t bucket.Target) {
@@ -109,7 +115,9 @@ func (h *rpcHandle) Stat(ctx context.Context, name string) (*bucket.Object, erro
 }
 
 func (h *rpcHandle) stat(ctx context.Context, name string) (*bucket.Object, error) {
-	return h.change(ctx, "GetObject", pb.New("GetObjectRequest").SetText("bucket", h.path).SetText("object", name))
+	request := pb.New("GetObjectRequest").SetText("bucket", h.path).SetText("object", name)
+	request.Edit("read_mask").AddTexts("paths", "*") // without a mask the access control list is left out
+	return h.change(ctx, "GetObject", request)
 }
 
 func (h *rpcHandle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
@@ -158,7 +166,10 @@ func (h *rpcHandle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, 
 	if attrs.CustomTime != "" { // the service refuses to clear it
 		mask.AddTexts("paths", "custom_time")
 	}
-	attrs.StorageClass, attrs.KMSKey, attrs.Metadata = "", "", map[string]string{}
+	if p.ACL != nil {
+		mask.AddTexts("paths", "acl")
+	}
+	attrs.StorageClass, attrs.KMSKey, attrs.Metadata, attrs.ACL = "", "", map[string]string{}, p.ACL
 	for key, value := range p.Set {
 		attrs.Metadata[key] = value
 		mask.AddTexts("paths", "metadata."+key)

@@ -98,6 +98,7 @@ func (r *retrier) findOwn(ctx context.Context, w bucket.Write, refusal error) (*
 	if !w.Landed(live) {
 		return nil, refusal
 	}
+	live.Presumed = true
 	return live, nil
 }
 

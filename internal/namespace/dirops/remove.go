@@ -31,15 +31,19 @@ const (
 	RemoveHidden Hidden = true
 )
 
-// RemoveEmpty removes a directory that shows no names, or gives bucket.ErrNotEmpty.
-func RemoveEmpty(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden) error {
+// RemoveEmpty removes a directory that shows no names, or gives bucket.ErrNotEmpty. Temporary objects
+// go with it, so it first calls prepare, whose error ends it.
+func RemoveEmpty(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden, prepare func() error) error {
 	placeholder, invisible, err := inspect(ctx, remote, dir, hidden)
+	if err == nil {
+		err = prepare()
+	}
 	if err != nil {
 		return err
 	}
 	err = inParallel(invisible, func(o *bucket.Object) error {
 		err := remove(ctx, remote, o)
-		if err == nil {
+		if err == nil && !format.IsTemp(o.Name) {
 			remote.Log.Warn("removed an object that its directory could not show", "bucket", remote.Name, "object", o.Name)
 		}
 		return err
@@ -66,6 +70,8 @@ func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidd
 			switch {
 			case o.Name == dir:
 				placeholder = o
+			case format.IsTemp(first):
+				invisible = append(invisible, o)
 			case format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
 				return nil, nil, bucket.ErrNotEmpty
 			default:

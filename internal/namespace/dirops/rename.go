@@ -37,6 +37,8 @@ type Rename struct {
 	From, To string
 	// Replace allows an empty directory to have the new name.
 	Replace bool
+	// BeforeReplacing is called once that directory is known to show no names.
+	BeforeReplacing func() error
 	// Local means that the directory exists for this mount, even if the bucket holds nothing of it.
 	Local  bool
 	Hidden Hidden
@@ -128,7 +130,7 @@ func (r *Rename) plan(ctx context.Context) (objects []bucket.Object, err error) 
 
 func (r *Rename) clearTarget(ctx context.Context) error {
 	if r.Replace {
-		return RemoveEmpty(ctx, r.Remote, r.To, r.Hidden)
+		return RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
 	}
 	placeholder, _, err := inspect(ctx, r.Remote, r.To, KeepHidden)
 	if placeholder != nil {
@@ -176,7 +178,10 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 		err = each(files, func(o *bucket.Object) error {
 			moved, err := MoveFile(ctx, r.Remote, bucket.Move{Name: o.Name, Version: o.Version, To: r.Renamed(o.Name)}, format.Mtime(o), r.Stage)
 			if err == nil {
-				moves[o.Name].From, moves[o.Name].To = withChecksumOf(moved, o.Version), moved.Generation
+				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.Generation, Presumed: moved.Presumed}
+			}
+			if format.IsTemp(o.Name) { // its writer may have finished with it
+				return bucket.Unless(err, bucket.ErrNotFound)
 			}
 			return err
 		})
@@ -223,6 +228,7 @@ func findMoved(ctx context.Context, remote *upload.Remote, m bucket.Move, refusa
 	if !move.Landed(live) {
 		return nil, refusal
 	}
+	live.Presumed = true
 	return live, nil
 }
 
@@ -243,7 +249,7 @@ func (r *Rename) copyPlaceholder(ctx context.Context, o *bucket.Object) error {
 
 func (r *Rename) moveFolder(ctx context.Context) error {
 	if r.Stage == Planning && r.Replace {
-		err := RemoveEmpty(ctx, r.Remote, r.To, r.Hidden)
+		err := RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
 		if err != nil {
 			return err
 		}
@@ -265,7 +271,7 @@ func (r *Rename) moveFolder(ctx context.Context) error {
 func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error {
 	o, err := r.Remote.Stat(ctx, r.Renamed(name))
 	if err == nil && (o.Size == m.From.Size || m.From.Unfinalized && o.Generation == m.From.Generation) && (!m.From.HasCRC32C || o.Holds(m.From.Content())) {
-		m.To = o.Generation
+		m.To, m.Presumed = o.Generation, o.Generation != m.From.Generation
 	}
 	return bucket.Unless(err, bucket.ErrNotFound)
 }

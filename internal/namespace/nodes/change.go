@@ -23,8 +23,10 @@ const (
 	WholeTree
 	// Listing is the names in the directory, of which some may be unknown.
 	Listing
-	// Pages is the bytes of one generation that the kernel has cached.
+	// Pages is the bytes that the kernel has cached of one file or, without a name, of each file in the directory.
 	Pages
+	// AllPages is those of every file under the directory.
+	AllPages
 )
 
 // Change says that what the mount or the kernel knows of a path is out of date.
@@ -32,7 +34,7 @@ type Change struct {
 	Volume *volume.Volume
 	// Name is in Dir. Without it, the change is to Dir itself.
 	Dir, Name string
-	// Generation, if known, is the live one; a name that has it already is left alone. For Pages it is the damaged one.
+	// Generation, if known, is the live one; a name that has it already is left alone. For Pages it is the one to drop.
 	Generation int64
 	Extent     Extent
 
@@ -101,7 +103,7 @@ func (t *Table) changed(c Change) *notify.Ticket {
 	switch {
 	case c.parent != nil:
 		c.Volume, c.Dir = c.parent.dir.volume, c.parent.dir.path
-	case c.Extent == Pages:
+	case c.Extent == Pages, c.Extent == AllPages:
 		c.parent = t.findDir(c.Volume, c.Dir, func(*Node, string, string) {})
 	default:
 		c.parent = t.findDir(c.Volume, c.Dir, func(above *Node, dir, name string) { x.onTheWay(c.Volume, above, dir, name) })
@@ -169,9 +171,30 @@ func (x *expiry) apply(c Change) {
 		if c.parent != nil {
 			c.parent.dir.changedAt = x.at
 		}
-	case Pages:
-		if child != nil && child.attrs.Generation == c.Generation {
-			x.tell(notify.Content, child, "")
+	case Pages, AllPages:
+		x.pages(c, child)
+	}
+}
+
+func (x *expiry) pages(c Change, child *Node) {
+	drop := func(n *Node) {
+		if n.dir == nil && (c.Generation == 0 || n.attrs.Generation == c.Generation) {
+			x.tell(notify.Content, n, "")
+		}
+	}
+	switch {
+	case child != nil:
+		drop(child)
+	case c.parent == nil || c.Name != "":
+	case c.Extent == AllPages:
+		x.slots.each(func(n *Node) { // files that have lost their names are in no directory
+			if n.volume() == c.Volume {
+				drop(n)
+			}
+		})
+	default:
+		for _, n := range c.parent.dir.children {
+			drop(n)
 		}
 	}
 }

@@ -85,8 +85,9 @@ func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replac
 
 // Move is what became of one object when its directory was renamed.
 type Move struct {
-	From bucket.Version
-	To   int64 // its new generation; 0 if it has not moved
+	From     bucket.Version
+	To       int64 // its new generation; 0 if it has not moved
+	Presumed bool  // as in bucket.Object
 }
 
 // DirMoved follows the rename of a directory. The keys of moves are the objects' old names.
@@ -104,6 +105,13 @@ func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 			n.fetched = 0
 		}
 	})
+	for n, path := range t.copies {
+		if m := moves[path]; m != nil && n.volume() == v {
+			t.copies[n], n.attrs.Generation = newPath+strings.TrimPrefix(path, oldPath), m.To
+			n.object.Store(nil)
+			t.markUnsaved(n)
+		}
+	}
 	v.Tree.ForgetTree(oldPath)
 	v.Tree.ForgetTree(newPath)
 	t.recordGone(top)
@@ -147,5 +155,10 @@ func (t *Table) FilesUnder(top *Node) map[string]bucket.Version {
 			files[n.path()] = n.attrs.Version
 		}
 	})
+	for n, path := range t.copies {
+		if n.volume() == top.dir.volume && strings.HasPrefix(path, top.dir.path) {
+			files[path] = n.attrs.Version
+		}
+	}
 	return files
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"maps"
 	"slices"
+	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/index"
@@ -281,11 +282,36 @@ func (r *restorer) absence(a SavedName) {
 	r.absences++
 }
 
+// CopiedUnder returns the unlinked files that are read from temporary objects under a directory.
+func (t *Table) CopiedUnder(dir *Node) (copied []*Node) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for n, path := range t.copies {
+		if n.volume() == dir.dir.volume && strings.HasPrefix(path, dir.dir.path) {
+			copied = append(copied, n)
+		}
+	}
+	return copied
+}
+
 // Copied returns the unlinked files that are read from temporary objects.
 func (t *Table) Copied() []*Node {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return slices.Collect(maps.Keys(t.copies))
+}
+
+// OneFilePerDir returns a stored file of each directory in which the kernel holds one.
+func (t *Table) OneFilePerDir() []View {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	files := map[*Node]View{}
+	t.slots.each(func(n *Node) {
+		if _, found := files[n.parent]; !found && n.kind == index.File && n.attrs.Generation != 0 {
+			files[n.parent] = t.view(n)
+		}
+	})
+	return slices.Collect(maps.Values(files))
 }
 
 // DropListings drops every listing that the kernel may have cached.

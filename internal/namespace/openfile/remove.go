@@ -3,6 +3,7 @@ package openfile
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"time"
 
@@ -22,6 +23,9 @@ const (
 
 // ErrBusy is for the rename of a file whose start is only in an upload to its present name.
 var ErrBusy = errors.New("the file is being streamed under its present name")
+
+// ErrRemovedFileOpen is for the removal of a directory.
+var ErrRemovedFileOpen = errors.New("a removed file in it is still open, and cannot be copied to --temp-dir")
 
 // AwaitClose saves keeping a copy of a file that has only just been closed.
 func (t *Table) AwaitClose(n *nodes.Node) {
@@ -108,6 +112,9 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep upload.K
 	if bucket.Unless(err, bucket.ErrNotFound) != nil {
 		t.Log.Warn("a removed file cannot be kept for those who have it open", "object", v.Path, "error", err)
 	}
+	if err != nil {
+		t.Spooler.CleanUp(func(ctx context.Context) { r.remote.RemoveTemps(ctx, temp) })
+	}
 	return r
 }
 
@@ -142,6 +149,36 @@ func (r *Removal) Finish() {
 	}
 	r.object.Discard()
 	r.Cancel()
+}
+
+// SpoolCopiesUnder comes before the removal of a directory. The copies of its removed files must not leave
+// its prefix, where other rights may hold, so their readers go on from the spool.
+func (t *Table) SpoolCopiesUnder(ctx context.Context, dir *nodes.Node) error {
+	for _, n := range t.Nodes.CopiedUnder(dir) {
+		v := t.Nodes.View(n)
+		if draft := t.draftForReaders(n, &v); draft != nil {
+			err := bucket.Unless(draft.SpoolStored(ctx), upload.ErrClosed)
+			if err != nil {
+				return fmt.Errorf("%w: %s", ErrRemovedFileOpen, err.Error())
+			}
+		}
+		t.Nodes.DropCopy(n)
+		v.Object().Discard()
+		v.Volume.Remote.RemoveTemps(ctx, v.Copy)
+	}
+	return nil
+}
+
+// draftForReaders returns nil if no descriptor reads the file through the mount.
+func (t *Table) draftForReaders(n *nodes.Node, v *nodes.View) *upload.Writer {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f := t.files[n]
+	if f == nil || v.Copy == "" {
+		return nil
+	}
+	t.startDraft(f, v, &bucket.Object{Version: v.Version})
+	return f.draft
 }
 
 // An open can lose a race with a rename over its name. The kernel then looks the name up again, but

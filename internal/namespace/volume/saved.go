@@ -2,10 +2,7 @@ package volume
 
 import (
 	"context"
-	"slices"
 	"sync/atomic"
-
-	"github.com/cistern-fs/cistern/internal/content"
 )
 
 // Saved is what the mount's next server needs to attach a bucket that may be out of reach.
@@ -14,15 +11,13 @@ type Saved struct {
 	Hierarchical bool
 	Zonal        bool
 	Snapshot     string
-	Proven       bool // the mount has shown its right to read the bucket
-
-	source *content.Source
+	Identity     string
 }
 
 // Save returns every attached volume.
 func (s *Set) Save() (saved []Saved) {
 	for name, v := range s.Attached() {
-		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Zonal: v.Remote.Zonal, Snapshot: v.Snapshot, Proven: v.Source.Proven(), source: v.Source})
+		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Zonal: v.Remote.Zonal, Snapshot: v.Snapshot, Identity: v.Source.Identity})
 	}
 	return saved
 }
@@ -33,9 +28,6 @@ func (s *Set) Restore(ctx context.Context, saved []Saved) error {
 		v, err := s.attach(ctx, earlier.Name, &earlier)
 		if err != nil {
 			return err
-		}
-		if earlier.Proven {
-			v.Source.AssumeProven()
 		}
 		s.mu.Lock()
 		s.attached[earlier.Name] = v
@@ -54,8 +46,5 @@ func (st *State) Set(saved []Saved) { st.saved.Store(&saved) }
 // Matches reports whether s has nothing new to save.
 func (st *State) Matches(s *Set) bool {
 	saved := st.saved.Load()
-	if saved == nil || len(*saved) != int(s.count.Load()) {
-		return false
-	}
-	return !slices.ContainsFunc(*saved, func(v Saved) bool { return !v.Proven && v.source.Proven() })
+	return saved != nil && len(*saved) == int(s.count.Load())
 }

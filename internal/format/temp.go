@@ -1,0 +1,49 @@
+package format
+
+import (
+	"crypto/rand"
+	"encoding/hex"
+	"regexp"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// TempDir holds locks, and the markers by which temporary objects are found after a crash. No file's content lies there.
+// It is not gcsfuse's, which deletes whatever has been there for half an hour.
+const TempDir = ".cistern_tmp/"
+
+const (
+	tempMark   = ".cistern_tmp_"
+	idDigits   = 16
+	tempSuffix = len(tempMark) + idDigits
+	// maxBaseBytes is the limit on the last segment of a name in a hierarchical bucket.
+	maxBaseBytes = bucket.MaxNameBytes - bucket.MaxFolderBytes
+)
+
+var tempPattern = regexp.MustCompile(regexp.QuoteMeta(tempMark) + `[0-9a-f]{16}$`)
+
+// NewID returns 16 random hex digits.
+func NewID() string {
+	var random [idDigits / 2]byte
+	_, _ = rand.Read(random[:])
+	return hex.EncodeToString(random[:])
+}
+
+// NewTempName returns a name for a temporary object that holds bytes of a file. It starts with the file's
+// name, so that a right by prefix covers both alike. Only a name near the limit of length is cut short.
+func NewTempName(file string) string {
+	base := strings.LastIndexByte(file, '/') + 1
+	keep := min(len(file), bucket.MaxNameBytes-tempSuffix, base+maxBaseBytes-tempSuffix)
+	return strings.ToValidUTF8(file[:keep], "") + tempMark + NewID()
+}
+
+// IsTemp reports whether a name is of the kind that NewTempName returns. A mount shows no such name.
+func IsTemp(name string) bool {
+	return len(name) >= tempSuffix && strings.HasPrefix(name[len(name)-tempSuffix:], tempMark) && tempPattern.MatchString(name)
+}
+
+// SplitTemp returns the random end of a temporary object's name, and what all those of its file start with.
+func SplitTemp(name string) (prefix, id string) {
+	return name[:len(name)-idDigits], name[len(name)-idDigits:]
+}
