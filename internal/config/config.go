@@ -24,14 +24,15 @@ const (
 // Config holds the settings of one mount, ready to use: sizes are in bytes
 // and paths are absolute.
 type Config struct {
-	Foreground   bool
-	Snapshot     string // a path or a gs:// URL; "" mounts the bucket as it is
-	Offline      bool
-	Supervise    bool
-	MountID      string
-	Tenant       string // "" takes the identity from the credentials
-	RightsTTL    time.Duration
-	BufferMemory int64 // bounds all read and write buffers; 0 leaves the choice to the mount
+	Foreground     bool
+	Snapshot       string // a path or a gs:// URL; "" mounts the bucket as it is
+	Offline        bool
+	Supervise      bool
+	MountID        string
+	Tenant         string // "" takes the identity from the credentials
+	MinFreePercent int
+	RightsTTL      time.Duration
+	BufferMemory   int64 // bounds all read and write buffers; 0 leaves the choice to the mount
 
 	Auth       Auth
 	Connection Connection
@@ -137,6 +138,7 @@ type Metadata struct {
 type FileCache struct {
 	Dir               string // "" when the cache is off, as it is with a MaxSize of 0
 	MaxSize           int64
+	MaxPinned         int64
 	CacheForRangeRead bool
 	Include, Exclude  *regexp.Regexp // matched against "bucket/object"; nil when not set
 	Eviction          Eviction

@@ -79,6 +79,11 @@ func generalOptions(d *draft) []option {
 			help:  "Longest that caches serve a directory's files without asking the bucket whether they may still be read; at least 1s.",
 		},
 		{
+			flag: "min-free-percent", key: "min-free-percent", def: "0", own: true,
+			value: into(&d.MinFreePercent, count(0, 90)),
+			help:  "Share of their disks that the file cache and staged writes leave free, besides their own margins.",
+		},
+		{
 			flag: "buffer-memory-mb", key: "buffer-memory-mb", def: "0", own: true,
 			value: into(&d.BufferMemory, zeroOr(bounded[int64]("MiB", mib, 0, Unlimited/mib), 16*mib, "16")),
 			help:  "Memory for all read and write buffers, at least 16; 0 chooses from the cores and the cgroup's memory.",

@@ -19,6 +19,11 @@ func fileCacheOptions(d *draft) []option {
 			help:  "Most space for cached data; -1 is what the disk can spare, 0 is off.",
 		},
 		{
+			flag: "file-cache-max-pinned-mb", key: "file-cache.max-pinned-mb", def: "-1", own: true,
+			value: into(&d.FileCache.MaxPinned, sizeLimit),
+			help:  "Most space for the pins of one owner, such as a Kubernetes volume; -1 is all that the cache can hold.",
+		},
+		{
 			flag: "file-cache-cache-file-for-range-read", key: "file-cache.cache-file-for-range-read", def: "false",
 			value: into(&d.FileCache.CacheForRangeRead, boolean),
 			help:  "Fetch the whole file even when the first read is past offset 0.",
