@@ -21,15 +21,17 @@ import (
 const (
 	fleetMounts, fleetNodes = 8, 3
 	cappedRate              = 125e6 // 1 Gbit/s
+	witnessName             = "witness"
 )
 
 // fleetKind is what stands between the mounts and the bucket.
 type fleetKind int
 
 const (
-	noFleet  fleetKind = iota
-	trusting           // no access checks and no TLS
-	checking           // both
+	noFleet    fleetKind = iota
+	trusting             // no access checks and no TLS
+	checking             // both
+	witnessing           // both, and one check stands for the whole bucket
 )
 
 // fleetCase is one row. Every mount is new, and has a cache directory of its own.
@@ -66,6 +68,7 @@ func printFleetTimes(w io.Writer, o options) error {
 		{title: "Epoch, from the bucket", contender: ours},
 		{title: "Epoch, from a warm fleet", contender: ours, kind: trusting},
 		{title: "Epoch, the same with access checks and TLS", contender: ours, kind: checking},
+		{title: "Epoch, the same with a witness and TLS", contender: ours, kind: witnessing},
 	}}
 	fmt.Fprintln(w, "| Load | Seconds | Range | GiB from the bucket | Requests to it |\n|---|---|---|---|---|")
 	for _, t := range []fleetTrial{model, epoch} {
@@ -86,6 +89,7 @@ func (t *fleetTrial) print(w io.Writer, rounds int) error {
 	}
 	defer server.Close()
 	t.fill(server.Bucket(bucketName))
+	server.Bucket(bucketName).Put(witnessName, nil)
 	shape := gcstest.Regional
 	shape.TotalRate = t.totalRate
 	server.SetShape(shape)
@@ -164,8 +168,11 @@ func (t *fleetTrial) loadOnAll(mounts []*mounttest.Process) (float64, error) {
 
 // startFleet returns the nodes that have started, also with an error.
 func startFleet(server *gcstest.Server, kind fleetKind, scratch string) (nodes []*fleettest.Node, flags []string, err error) {
-	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Endpoint: server.Endpoint}, "http://"
-	if kind == checking {
+	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Buckets: []string{bucketName}, Endpoint: server.Endpoint}, "http://"
+	if kind == witnessing {
+		config.Witnesses = []fleet.Witness{{Bucket: bucketName, Name: witnessName}}
+	}
+	if kind != trusting {
 		config.AccessChecks, scheme = true, "https://"
 		config.CertFile, config.KeyFile, err = fleettest.WriteCertificate(scratch)
 	}

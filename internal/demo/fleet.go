@@ -55,8 +55,9 @@ func RunFleet(ctx context.Context, opts Options) (err error) {
 
 	var nodes []*fleettest.Node
 	var urls []string
+	nodeConfig := fleet.NodeConfig{MaxSizeMB: 256, Buckets: []string{bucketName}, Endpoint: d.server.Endpoint, AccessChecks: true}
 	for i := range fleetNodes {
-		node, err := fleettest.StartConfigured(filepath.Join(d.scratch, fmt.Sprint("node", i)), fleet.NodeConfig{MaxSizeMB: 256, Endpoint: d.server.Endpoint, AccessChecks: true})
+		node, err := fleettest.StartConfigured(filepath.Join(d.scratch, fmt.Sprint("node", i)), nodeConfig)
 		if err != nil {
 			return err
 		}

@@ -2,8 +2,6 @@ package fleet
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"io"
 	"net/http"
@@ -60,7 +58,10 @@ func (n *node) download(ctx context.Context, s span, refresh bool) (*download, e
 		d.count(res.Header.Get(cacheHeader) == "HIT")
 		return d, nil
 	}
-	if !isRefusal(err) && attempt.Err() == nil {
+	switch {
+	case errors.Is(err, errUnserved):
+		n.turnedDown(s.bucketName)
+	case !isRefusal(err) && attempt.Err() == nil:
 		n.fail(err)
 	}
 	_ = d.Close()
@@ -82,8 +83,7 @@ func (n *node) request(ctx context.Context, s span, refresh bool) (*http.Request
 	if token != "" && !strings.HasPrefix(n.url, "https:") {
 		return nil, errNoTLS
 	}
-	digest := sha256.Sum256([]byte(token))
-	req.Header.Set(callerHeader, hex.EncodeToString(digest[:]))
+	req.Header.Set(callerHeader, callerDigest(token))
 	req.Header.Set("Range", "bytes="+s.byteRange())
 	if refresh {
 		req.Header.Set(refreshHeader, "1")

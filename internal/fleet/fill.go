@@ -49,6 +49,9 @@ func (b *Bucket) fillSlice(ctx context.Context, o *object, offset int64) (err er
 		if err == nil || ctx.Err() != nil {
 			return err
 		}
+		if errors.Is(err, errUnserved) {
+			break
+		}
 		// The bucket says whether the object is gone, renews a token, and waits out an outage.
 		body, originErr := b.origin.Read(ctx, bucket.Range{Name: o.name, Generation: o.Generation, Offset: offset, Length: 1})
 		if originErr != nil {

@@ -19,6 +19,7 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
@@ -55,6 +56,7 @@ type Fleet struct {
 	ring     atomic.Pointer[ring]
 	rejected *lru.Cache[object, struct{}]
 	repairs  chan object
+	unserved *lru.Cache[string, time.Time] // when a node last turned each bucket down
 
 	hits, misses, bytes, bypassed atomic.Int64
 
@@ -79,6 +81,7 @@ func New(ctx context.Context, opts Options) (*Fleet, error) {
 	}
 	f := &Fleet{opts: opts, roots: roots, filling: semaphore.NewWeighted(fillsAtOnce), repairs: make(chan object, maxRejected)}
 	f.rejected, _ = lru.New[object, struct{}](maxRejected) // it fails only for a size below 1
+	f.unserved, _ = lru.New[string, time.Time](maxUnserved)
 	for _, text := range opts.URLs {
 		u, err := url.Parse(text)
 		if err != nil {

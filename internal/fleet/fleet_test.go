@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"errors"
+	"fmt"
 	"net/http"
 	"slices"
 	"strings"
@@ -165,15 +166,44 @@ func TestFill(t *testing.T) {
 	})
 }
 
+func TestUnservedBucketIsReadDirectlyForAWhile(t *testing.T) {
+	inWorld(t, 1, func(w *world) {
+		o := w.put("f", 10)
+		w.behave = func(w http.ResponseWriter, _ *http.Request, _ http.HandlerFunc) {
+			w.WriteHeader(http.StatusMisdirectedRequest)
+		}
+		for range 2 * maxStrikes {
+			w.reads(o, 0, 10)
+		}
+		w.want(len(w.take()) == 1 && w.trouble() == nil, "the node was asked again, or blamed: %v", w.trouble())
+		w.locked(func() { w.behave = nil })
+		time.Sleep(unservedPause)
+		w.bucketReads()
+		w.reads(o, 0, 10)
+		w.want(w.bucketReads() == 0, "the node was not tried again")
+	})
+}
+
+func TestNameserversThatNginxCanUse(t *testing.T) {
+	got := fmt.Sprint(nameservers("# nameserver 192.0.2.9\nsearch a\nnameserver 192.0.2.1\nnameserver fe80::1%eth0\nnameserver\nnameserver\t2001:db8::1 # last"))
+	if got != "[192.0.2.1:53 [2001:db8::1]:53]" {
+		t.Errorf("got %s", got)
+	}
+}
+
 func TestNodeConfigRefusesWhatNginxWouldMisread(t *testing.T) {
 	for want, change := range map[string]func(*NodeConfig){
-		"--listen":          func(c *NodeConfig) { c.Listen = "80; user root" },
-		"--max-size-mb":     func(c *NodeConfig) { c.MaxSizeMB = 0 },
-		"--custom-endpoint": func(c *NodeConfig) { c.Endpoint = "http://$host" },
-		"--tls-key-file":    func(c *NodeConfig) { c.CertFile = "/node.crt" },
-		"$":                 func(c *NodeConfig) { c.Dir = "/cache/$uri" },
+		"--listen":           func(c *NodeConfig) { c.Listen = "80; user root" },
+		"--max-size-mb":      func(c *NodeConfig) { c.MaxSizeMB = 0 },
+		"--custom-endpoint":  func(c *NodeConfig) { c.Endpoint = "http://$host" },
+		"give --bucket":      func(c *NodeConfig) { c.Buckets = nil },
+		"--bucket=other":     func(c *NodeConfig) { c.Witnesses = []Witness{{"other", "w"}} },
+		"twice":              func(c *NodeConfig) { c.Witnesses = []Witness{{"data", "a/1"}, {"data", "a/2"}} },
+		"--no-access-checks": func(c *NodeConfig) { c.Witnesses, c.AccessChecks = []Witness{{"data", "w"}}, false },
+		"--tls-key-file":     func(c *NodeConfig) { c.CertFile = "/node.crt" },
+		"$":                  func(c *NodeConfig) { c.Dir = "/cache/$uri" },
 	} {
-		c := NodeConfig{Listen: "8443", Dir: "/cache", MaxSizeMB: 1, Endpoint: DefaultEndpoint}
+		c := NodeConfig{Listen: "8443", Dir: "/cache", MaxSizeMB: 1, Buckets: []string{"data"}, Endpoint: "localhost", AccessChecks: true}
 		change(&c)
 		var text strings.Builder
 		err := c.Write(&text)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"net/netip"
 	"net/url"
 	"path/filepath"
 	"regexp"
@@ -42,17 +43,22 @@ type NodeConfig struct {
 	Listen            string // PORT, :PORT or HOST:PORT
 	Dir               string
 	MaxSizeMB         int64
-	Endpoint          string // only its scheme and host count
-	CAFile            string // for Endpoint
-	CertFile, KeyFile string // "" is no TLS
+	Buckets           []string         // it serves no others
+	Endpoint          string           // only its scheme and host count
+	DNSServers        []netip.AddrPort // for Endpoint; none is those of this machine
+	IPv6              bool             // whether Endpoint's IPv6 addresses are used too
+	CAFile            string           // for Endpoint
+	CertFile, KeyFile string           // "" is no TLS
 	AccessChecks      bool
+	Witnesses         []Witness
 	User, Group       string // of the workers; "" leaves it to nginx
 }
 
 // nginxValues is what nginx.conf.in needs.
 type nginxValues struct {
 	NodeConfig
-	Scheme, Host, ServerName, Upstream                   string
+	origin
+	WitnessRules                                         []witnessRule
 	KeysMB, MinFreeMB, MaxFiles, SliceSize, CheckSeconds int64
 }
 
@@ -66,23 +72,33 @@ func (c NodeConfig) Write(w io.Writer) error {
 	if err != nil {
 		return err
 	}
-	endpoint, err := parseEndpoint(c.Endpoint)
+	service, err := c.locateOrigin()
+	if err != nil {
+		return err
+	}
+	rules, err := c.witnessRules()
 	if err != nil {
 		return err
 	}
 	values := nginxValues{
-		NodeConfig: c, Scheme: endpoint.Scheme, Host: endpoint.Host, ServerName: endpoint.Hostname(),
-		Upstream: net.JoinHostPort(endpoint.Hostname(), portOf(endpoint)),
-		KeysMB:   min(max(c.MaxSizeMB/cacheMBPerKeysMB, minKeysMB), maxKeysMB), MinFreeMB: min(c.MaxSizeMB/16+1, maxMinFreeMB),
+		NodeConfig: c, origin: service, WitnessRules: rules,
+		KeysMB: min(max(c.MaxSizeMB/cacheMBPerKeysMB, minKeysMB), maxKeysMB), MinFreeMB: min(c.MaxSizeMB/16+1, maxMinFreeMB),
 		MaxFiles: maxFiles, SliceSize: SliceSize, CheckSeconds: checkSeconds,
 	}
-	functions := template.FuncMap{"quote": quote, "file": func(name string) string { return quote(filepath.Join(c.Dir, name)) }}
+	functions := template.FuncMap{
+		"quote":      quote,
+		"file":       func(name string) string { return quote(filepath.Join(c.Dir, name)) },
+		"startsWith": func(prefix string) string { return quote("~^" + regexp.QuoteMeta(prefix)) },
+	}
 	return template.Must(template.New("").Funcs(functions).Parse(nginxTemplate)).Execute(w, values)
 }
 
 func (c NodeConfig) check() error {
 	if c.MaxSizeMB < 1 || c.MaxSizeMB > maxSizeMB {
 		return fmt.Errorf("--max-size-mb cannot be %d; use a whole number from 1 to %d", c.MaxSizeMB, maxSizeMB)
+	}
+	if len(c.Buckets) == 0 {
+		return errors.New("give --bucket for each bucket that the node is to serve")
 	}
 	if (c.CertFile == "") != (c.KeyFile == "") {
 		return errors.New("TLS needs both --tls-cert-file and --tls-key-file")
@@ -114,16 +130,4 @@ func listenAddress(text string) (string, error) {
 		return "", fmt.Errorf("--listen cannot be %q; use PORT or HOST:PORT, such as 10.0.0.5:8443", text)
 	}
 	return net.JoinHostPort(cmp.Or(host, "*"), port), nil
-}
-
-func parseEndpoint(text string) (*url.URL, error) {
-	address := strings.TrimSpace(text)
-	if !strings.Contains(address, "://") {
-		address = "https://" + address
-	}
-	u, err := url.Parse(address)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || !plainHost.MatchString(u.Hostname()) {
-		return nil, fmt.Errorf("--custom-endpoint cannot be %q; use HOST:PORT or an http:// or https:// URL", text)
-	}
-	return u, nil
 }

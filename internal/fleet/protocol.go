@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"crypto/md5"
 	"encoding/base64"
 	"encoding/binary"
 	"fmt"
@@ -22,13 +23,24 @@ const (
 	hitsPath   = "/_cistern/hits"
 	missesPath = "/_cistern/misses"
 
-	// callerHeader is a digest of the token. A node files the result of an access check under it, and so keeps no token.
+	// callerHeader is a digest of the token. A node verifies it and files the result of an access check under it, and so keeps no token.
 	callerHeader = "X-Cistern-Caller"
 	// refreshHeader makes a node download a slice again.
 	refreshHeader = "X-Cistern-Refresh"
 	cacheHeader   = "X-Cistern-Cache"
 	checksHeader  = "X-Cistern-Access-Checks"
 )
+
+// callerDigest is in the only form that stock nginx can verify. To pass for another caller takes a
+// preimage of that caller's digest, which MD5's collisions do not give.
+func callerDigest(authorization string) string {
+	digest := md5.Sum([]byte(authorization))
+	return base64.RawURLEncoding.EncodeToString(digest[:])
+}
+
+func escapedPath(bucketName, name string) string {
+	return (&url.URL{Path: "/" + bucketName + "/" + name}).EscapedPath()
+}
 
 // object is one generation, whose bytes never change.
 type object struct {
@@ -38,8 +50,7 @@ type object struct {
 
 // uri is the object's address in Cloud Storage's XML API.
 func (o *object) uri() string {
-	path := url.URL{Path: "/" + o.bucketName + "/" + o.name}
-	return path.EscapedPath() + "?generation=" + strconv.FormatInt(o.Generation, 10)
+	return escapedPath(o.bucketName, o.name) + "?generation=" + strconv.FormatInt(o.Generation, 10)
 }
 
 // sliceKey is what is hashed to find the node for the byte at offset.
@@ -66,6 +77,9 @@ func (s statusError) Error() string { return fmt.Sprintf("it answered HTTP %d", 
 
 // checkReply catches a node that fronts another service, or files slices under the wrong key.
 func (s span) checkReply(res *http.Response) error {
+	if res.StatusCode == http.StatusMisdirectedRequest {
+		return errUnserved
+	}
 	if res.StatusCode != http.StatusPartialContent {
 		return statusError(res.StatusCode)
 	}

@@ -76,7 +76,7 @@ func (r *reader) Read(p []byte) (int, error) {
 
 func (r *reader) openPart() error {
 	r.from = nil
-	if r.fleet.takes(&r.object) {
+	if r.fleet.takes(&r.object) && r.fleet.serves(r.object.bucketName) {
 		r.from = r.fleet.owner(&r.object, r.offset)
 	}
 	if r.from == nil {

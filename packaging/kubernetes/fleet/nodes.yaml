@@ -30,6 +30,7 @@ spec:
         - name: configure
           image: cistern
           command: [/bin/cistern, fleet, config]
+          # A patch must add --bucket=NAME for each bucket that the fleet is to serve.
           args:
             - --listen=8443
             - --dir=/fleet
