@@ -75,12 +75,13 @@ func TestDefault(t *testing.T) {
 			Prefetch: true, PrefetchEntries: 5000, PrefetchWorkers: 32, PrefetchOnMount: MountPrefetchDisabled,
 		},
 		FileCache: FileCache{
-			MaxSize: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings, LoadAtOpen: LoadAtOpenAuto,
+			MaxSize: Unlimited, MaxPinned: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings, LoadAtOpen: LoadAtOpenAuto,
 			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
-		Write:   Write{Streaming: true, RapidAppends: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
-		Log:     Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
-		Metrics: Metrics{PriceClassA: 0.005, PriceClassB: 0.0004},
+		RightsTTL: time.Hour,
+		Write:     Write{Streaming: true, RapidAppends: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
+		Log:       Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
+		Metrics:   Metrics{PriceClassA: 0.005, PriceClassB: 0.0004},
 		Export: Export{
 			GRPCMetrics: true, MonitoringEndpoint: "monitoring.googleapis.com", TraceExporters: []string{"gcpexporter"}, LogsEndpoint: "telemetry.googleapis.com",
 		},

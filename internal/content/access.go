@@ -61,11 +61,12 @@ func (o *Object) forRights() rights.Object {
 	return rights.Object{Name: o.Name, Generation: o.Generation}
 }
 
-// CheckAccess returns nil if the mount may serve the object from a cache.
-func (o *Object) CheckAccess(ctx context.Context) error {
-	f := o.Source.store.open(o)
-	defer f.close()
-	return f.checkAccess(ctx)
+// CheckDirectory returns nil if the mount has a proof for the object's directory.
+func (o *Object) CheckDirectory(ctx context.Context) error {
+	if o.Source.Proofs == nil {
+		return nil
+	}
+	return o.Source.Proofs.Check(ctx, o.forRights())
 }
 
 // checkAccess comes after a read and before its reply, so that a read which had to download sends no check.
@@ -102,10 +103,12 @@ func (f *file) findReceipt() (found bool) {
 
 // noteAllowed follows any download of a large object. If the receipt cannot be stored, a later read costs one check.
 func (f *file) noteAllowed() {
-	if f.allowed.Swap(true) || !f.needsReceipt() {
+	if f.allowed.Swap(true) || !f.needsReceipt() || f.disk().Trouble() != nil {
 		return
 	}
-	f.disk().Write(func() {
+	f.store.spawn(func() {
+		returned := f.disk().WatchChange()
+		defer returned()
 		claim, _ := f.disk().ClaimSmall(f.receiptKey(), make([]byte, len(receiptContent)))
 		if claim != nil {
 			_ = claim.Write(receiptContent)

@@ -9,7 +9,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 )
 
-var errAbandoned = errors.New("the load was stopped")
+var (
+	errAbandoned = errors.New("the load was stopped")
+	errOvertaken = errors.New("another process has taken the download over")
+)
 
 // claimed is the answer to a claim. With neither a claim nor an error, the disk cache has the first block.
 type claimed struct {
@@ -27,7 +30,7 @@ func (r *request) fetchLarge() error {
 			r.skipUnread()
 			continue
 		}
-		if err != nil {
+		if err != nil && !errors.Is(err, errOvertaken) {
 			return err
 		}
 	}
@@ -36,7 +39,7 @@ func (r *request) fetchLarge() error {
 
 // fetchSome resolves the first of the pending blocks, or pauses for another process that is fetching them.
 func (r *request) fetchSome() error {
-	got := r.claim()
+	got := r.claim(int64(len(r.pending)))
 	switch {
 	case got.claim != nil:
 		r.waitingSince = time.Time{}
@@ -60,8 +63,9 @@ func (r *request) fetchSome() error {
 	return r.download(int64(len(r.pending)), nil)
 }
 
-func (r *request) claim() claimed {
-	entry, first, count := r.entry.Load(), r.pending[0].index, int64(len(r.pending))
+// claim asks for at most count of the pending blocks.
+func (r *request) claim(count int64) claimed {
+	entry, first := r.entry.Load(), r.pending[0].index
 	if entry == nil {
 		return claimed{err: diskcache.ErrOut}
 	}
@@ -128,20 +132,33 @@ func (r *request) download(count int64, claim *diskcache.Claim) error {
 	}
 	end := r.pending[0].index + count
 	unresolved := func() bool { return len(r.pending) > 0 && r.pending[0].index < end }
-	err := r.fromOrigin(end, func(body io.Reader) (err error) {
+	var held *lease
+	if claim != nil {
+		held = newLease(claim, r.pending[0].index)
+		defer held.close()
+	}
+	return r.fromOrigin(end, func(body io.Reader) (err error) {
 		for err == nil && unresolved() {
-			err = r.receive(body, claim)
+			err = r.receive(body, held)
 		}
 		return err
 	})
-	if claim != nil && unresolved() {
-		claim.Release(r.pending[0].index, end-r.pending[0].index)
-	}
-	return err
 }
 
-// receive resolves the next block from body.
-func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
+// claimArrived returns the claim under which the next block is stored, or nil. Once its lease has ended, a download claims each block as it arrives.
+func (r *request) claimArrived(held *lease) (claim *diskcache.Claim, overtaken bool) {
+	if held == nil {
+		return nil, false
+	}
+	if claim = held.takeNext(); claim != nil {
+		return claim, false
+	}
+	got := r.claim(1)
+	return got.claim, got.claim == nil
+}
+
+// receive resolves the next block from body. held is nil if the blocks are not to be stored.
+func (r *request) receive(body io.Reader, held *lease) error {
 	if r.abandoned() {
 		return errAbandoned
 	}
@@ -162,6 +179,7 @@ func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
 		return err
 	}
 	r.noteAllowed()
+	claim, overtaken := r.claimArrived(held)
 	r.mu.Lock()
 	b := r.publish(data)
 	b.stored = claim != nil
@@ -171,6 +189,10 @@ func (r *request) receive(body io.Reader, claim *diskcache.Claim) error {
 	r.mu.Unlock()
 	if claim != nil {
 		r.batch = r.save.storeBlock(r.batch, claim, b, crc)
+	}
+	if overtaken {
+		r.load.noteDiskError(diskcache.ErrBusy)
+		return errOvertaken
 	}
 	return nil
 }

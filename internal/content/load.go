@@ -85,7 +85,7 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 	defer o.Touch()
 	if o.Small() && o.cachedUnder(o.key) == o.Size {
 		progress(o.Size)
-		return o.CheckAccess(ctx)
+		return o.CheckDirectory(ctx)
 	}
 	f := o.Source.store.open(o)
 	defer f.close()
@@ -252,7 +252,7 @@ func (l *loader) begin() {
 func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 	l.file.store.loading.Add(1)
 	defer l.file.store.loading.Add(-1)
-	for range loadPasses {
+	for pass := range loadPasses {
 		var met obstacle
 		met, err = l.pass(ctx, progress)
 		if err != nil || met == noObstacle {
@@ -262,6 +262,9 @@ func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 		if met == otherProcess {
 			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
 			_ = gax.Sleep(ctx, maxClaimWait) // the pause is here, and not in a request, so that no reader shares it
+		}
+		if met == otherProcess && pass == loadPasses-2 {
+			l.startAfresh()
 		}
 	}
 	l.file.mu.Lock()
@@ -273,6 +276,15 @@ func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 	}
 	l.file.signal()
 	return err
+}
+
+// startAfresh takes a file over from a process that is stopped, and so cannot end its lease. Its claims are locks on the entry, so that has to go.
+func (l *loader) startAfresh() {
+	f := l.file
+	f.disk().Write(func() { f.disk().Remove(f.key) })
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.save.ignoreClaimsUntil = time.Time{}
 }
 
 // pass requests every missing block once, and waits until the disk has them.

@@ -2,6 +2,7 @@ package content
 
 import (
 	"context"
+	"errors"
 	"io"
 	"slices"
 	"time"
@@ -161,8 +162,8 @@ func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 	if local != nil {
 		want := byteRange()
 		err := read(io.NewSectionReader(local, want.Offset, want.Length))
-		if err == nil {
-			return nil
+		if err == nil || errors.Is(err, errOvertaken) {
+			return err
 		}
 	}
 	want := byteRange()

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"slices"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/checksum"
@@ -34,26 +35,36 @@ func (r *request) fetchSmall() error {
 			return nil
 		}
 	}
+	slow := time.AfterFunc(leaseTime, func() { r.save.releaseClaim(entry.claim) })
 	parts, err := r.fillSmall(entry)
+	claim := entry.claim
+	if inTime := slow.Stop(); !inTime {
+		claim = nil
+	}
 	entry.content.release()
 	if err != nil {
-		r.save.releaseClaim(entry.claim)
+		r.save.releaseClaim(claim)
 		return err
+	}
+	if claim == nil && entry.claim != nil {
+		again := r.findSmall()
+		again.content.release()
+		claim = again.claim
 	}
 	blocks := r.pending
 	r.mu.Lock()
-	r.onlyInMemory = entry.content == nil && entry.claim == nil
+	r.onlyInMemory = entry.content == nil && claim == nil
 	for _, part := range parts {
 		r.pending[0].stored = entry.content != nil
 		b := r.publish(part)
 		b.stored = false
-		if entry.claim == nil {
+		if claim == nil {
 			r.blocks.unpin(b)
 		}
 	}
 	r.mu.Unlock()
-	if entry.claim != nil {
-		r.save.storeSmall(entry.claim, blocks)
+	if claim != nil {
+		r.save.storeSmall(claim, blocks)
 	}
 	return nil
 }

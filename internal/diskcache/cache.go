@@ -46,6 +46,8 @@ type Options struct {
 	Dir   string
 	Limit int64 // math.MaxInt64 takes what the disk has, less a floor
 	Epoch bool  // keep a stable share of a data set that does not fit, instead of plain LRU
+	// MinFreePercent of the disk's bytes and inodes stays free, besides the floor.
+	MinFreePercent int64
 	// MaxFiles bounds the descriptors that stay open; 0 is the default.
 	MaxFiles int
 	Log      *slog.Logger

@@ -152,7 +152,7 @@ func (c *Cache) admits(n name, bytes int64) bool {
 	}
 	used, capacity := c.space()
 	c.epoch.resize(capacity)
-	if used+c.allocation(n.size)+entryOverhead <= capacity && c.home.Load().spareInodes() > 0 {
+	if used+c.allocation(n.size)+entryOverhead <= capacity && c.spareInodes() > 0 {
 		c.epoch.record(n, bytes, false)
 		return true
 	}

@@ -187,8 +187,21 @@ func (c *Cache) ListPins(matches func(name string) bool) (pins []Pin, err error)
 	return pins, err
 }
 
-// AddPins replaces any pins of the same names. It adds none unless all pins together can fit in the cache.
-func (c *Cache) AddPins(added Pins) error {
+// Share is the most that the pins of one owner may take.
+type Share struct {
+	Owns  func(name string) bool
+	Bytes int64
+}
+
+func (c *Cache) footprint(pins Pins) (bytes int64) {
+	for k := range pins.keys() {
+		bytes += c.allocation(k.size) + entryOverhead
+	}
+	return bytes
+}
+
+// AddPins replaces any pins of the same names. It adds none unless the owner's fit in their share, and all together in the cache.
+func (c *Cache) AddPins(added Pins, share Share) error {
 	replaced := make(map[string]bool, len(added))
 	for name := range added {
 		if len(name) > math.MaxUint16 {
@@ -199,11 +212,13 @@ func (c *Cache) AddPins(added Pins) error {
 	return c.changePins(func(all Pins) error {
 		maps.DeleteFunc(all, func(name string, _ Key) bool { return replaced[withoutNote(name)] })
 		maps.Copy(all, added)
-		var footprint int64
-		for k := range all.keys() {
-			footprint += c.allocation(k.size) + entryOverhead
+		owned := maps.Clone(all)
+		maps.DeleteFunc(owned, func(name string, _ Key) bool { return !share.Owns(name) })
+		if needed := c.footprint(owned); needed > share.Bytes {
+			return fmt.Errorf("%w for these pins: with the owner's others they take %s, and its share is %s; unpin something, or raise --file-cache-max-pinned-mb",
+				ErrNoRoom, humanize.IBytes(uint64(needed)), humanize.IBytes(uint64(share.Bytes)))
 		}
-		if c.Fits(footprint) {
+		if c.Fits(c.footprint(all)) {
 			return nil
 		}
 		_, capacity := c.space()

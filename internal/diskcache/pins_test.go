@@ -1,11 +1,14 @@
 package diskcache
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 )
 
 func TestPinsHoldForOtherProcessesAndAfterARestart(t *testing.T) {
@@ -20,7 +23,7 @@ func TestPinsHoldForOtherProcessesAndAfterARestart(t *testing.T) {
 			}
 		}
 		flood(other, 0)
-		check(t, c.AddPins(Pins{"a/large": kept[0].Key, "a/small": kept[1].Key, "b": kept[2].Key}))
+		check(t, c.AddPins(Pins{"a/large": kept[0].Key, "a/small": kept[1].Key, "b": kept[2].Key}, noShare))
 		mustStore(t, c, kept...)
 		flood(other, 1)
 		c = restart(t, c)
@@ -38,9 +41,9 @@ func TestPinsHoldForOtherProcessesAndAfterARestart(t *testing.T) {
 
 func TestPinsThatCannotFitAreRefusedWithTheSizes(t *testing.T) {
 	c := start(t, Options{Dir: t.TempDir(), Limit: 16 << 20})
-	check(t, c.AddPins(Pins{"a": NewKey("a", 6<<20, 0, true)}))
-	check(t, c.AddPins(Pins{"a": NewKey("a, replaced", 10<<20, 0, true)}))
-	err := c.AddPins(Pins{"b": NewKey("b", 7<<20, 0, true)})
+	check(t, c.AddPins(Pins{"a": NewKey("a", 6<<20, 0, true)}, noShare))
+	check(t, c.AddPins(Pins{"a": NewKey("a, replaced", 10<<20, 0, true)}, noShare))
+	err := c.AddPins(Pins{"b": NewKey("b", 7<<20, 0, true)}, noShare)
 	wantErr(t, err, ErrNoRoom)
 	for _, size := range []string{"7.0 MiB", "10 MiB", "16 MiB"} {
 		if !strings.Contains(err.Error(), size) {
@@ -53,10 +56,10 @@ func TestPinsThatCannotFitAreRefusedWithTheSizes(t *testing.T) {
 func TestDamagedPinsAreNoneAndClearRemovesThem(t *testing.T) {
 	c := startRoomy(t)
 	pins, path := Pins{"a": NewKey("a", 100, 0, true)}, filepath.Join(c.root(), pinsName)
-	check(t, c.AddPins(pins))
+	check(t, c.AddPins(pins, noShare))
 	flipByte(t, path, 12)
 	wantEqual(t, "damaged pins", beside(t, c).Stats().Pinned, Pinned{})
-	check(t, c.AddPins(pins))
+	check(t, c.AddPins(pins, noShare))
 	report, err := Clear(t.Context(), c.opts.Dir)
 	check(t, err)
 	wantEqual(t, "the pins that were found", report.PinnedFiles, 1)
@@ -66,9 +69,34 @@ func TestDamagedPinsAreNoneAndClearRemovesThem(t *testing.T) {
 
 func TestPinsThatDifferOnlyInTheirNotesReplaceEachOther(t *testing.T) {
 	c := startRoomy(t)
-	check(t, c.AddPins(Pins{"link" + PinNoteMark + "old": NewKey("old", 100, 0, true), "link2": NewKey("other", 1, 0, true)}))
-	check(t, c.AddPins(Pins{"link" + PinNoteMark + "new": NewKey("new", 200, 0, true)}))
+	check(t, c.AddPins(Pins{"link" + PinNoteMark + "old": NewKey("old", 100, 0, true), "link2": NewKey("other", 1, 0, true)}, noShare))
+	check(t, c.AddPins(Pins{"link" + PinNoteMark + "new": NewKey("new", 200, 0, true)}, noShare))
 	pins, err := c.ListPins(func(string) bool { return true })
 	check(t, err)
 	wantEqual(t, "the pins", [2]Pin(pins), [2]Pin{{Name: "link" + PinNoteMark + "new", Size: 200}, {Name: "link2", Size: 1}})
+}
+
+var noShare = Share{Owns: func(string) bool { return false }}
+
+func TestOwnerCannotPinPastItsShare(t *testing.T) {
+	c := startRoomy(t)
+	shareOf := func(owner string) Share {
+		return Share{Owns: func(name string) bool { return strings.HasPrefix(name, owner) }, Bytes: 4 << 20}
+	}
+	check(t, c.AddPins(Pins{"a/1": NewKey("1", 3<<20, 0, true)}, shareOf("a/")))
+	err := c.AddPins(Pins{"a/2": NewKey("2", 2<<20, 0, true)}, shareOf("a/"))
+	if !errors.Is(err, ErrNoRoom) || !strings.Contains(err.Error(), "its share is 4.0 MiB") {
+		t.Errorf("a pin past the share gave %v", err)
+	}
+	check(t, c.AddPins(Pins{"b/2": NewKey("2", 2<<20, 0, true)}, shareOf("b/")))
+}
+
+func TestShareOfTheDiskStaysFree(t *testing.T) {
+	dir := t.TempDir()
+	var disk unix.Statfs_t
+	check(t, unix.Statfs(dir, &disk))
+	c := start(t, Options{Dir: dir, Limit: roomy, MinFreePercent: int64(disk.Bavail*100/disk.Blocks) + 2})
+	if c.Fits(1) {
+		t.Errorf("the cache has room for %d bytes", c.Room())
+	}
 }

@@ -50,21 +50,22 @@ func (c *Cache) spare(h *home) int64 {
 	if c.opts.Limit == math.MaxInt64 {
 		floor = floorWithoutLimit
 	}
-	return int64(fs.Bavail)*fs.Bsize - min(int64(fs.Blocks)*fs.Bsize/floorDivisor, floor)
+	size := int64(fs.Blocks) * fs.Bsize
+	return int64(fs.Bavail)*fs.Bsize - min(size/floorDivisor, floor) - size/100*c.opts.MinFreePercent
 }
 
 // spareInodes is spare for the number of files.
-func (h *home) spareInodes() int64 {
-	fs, err := h.statfs()
+func (c *Cache) spareInodes() int64 {
+	fs, err := c.home.Load().statfs()
 	if err != nil || fs.Files == 0 { // some file systems have no fixed number
 		return math.MaxInt64
 	}
-	return int64(min(fs.Ffree, math.MaxInt64)) - int64(min(fs.Files/floorDivisor, maxInodeFloor))
+	return int64(min(fs.Ffree, math.MaxInt64)) - int64(min(fs.Files/floorDivisor, maxInodeFloor)) - int64(fs.Files/100)*c.opts.MinFreePercent
 }
 
 // makeRoomForFile evicts anything but n if the disk is short of inodes.
 func (c *Cache) makeRoomForFile(n name) error {
-	spare := c.home.Load().spareInodes()
+	spare := c.spareInodes()
 	if spare > 0 {
 		return nil
 	}

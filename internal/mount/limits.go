@@ -22,6 +22,7 @@ const (
 // limits shares the process's memory and descriptors out, so that no part can starve another.
 type limits struct {
 	buffers, nodes                  int64 // bytes
+	lists                           int64 // bytes, for the paths and files of one warm or prefetch list
 	spoolFiles, sockets, cacheFiles int
 }
 
@@ -46,6 +47,7 @@ func chooseLimits(cfg *config.Config) limits {
 	return limits{
 		buffers:    buffers - buffers/5, // the rest is for the kernel's requests
 		nodes:      nodes,
+		lists:      memory / 4,
 		spoolFiles: spare / 2, sockets: spare / 4, cacheFiles: spare / 8, // and an eighth for those that are open for a moment
 	}
 }

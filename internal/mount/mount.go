@@ -186,7 +186,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 	if files.Dir != "" {
 		m.disk, err = diskcache.Open(diskcache.Options{
 			Dir: files.Dir, Limit: files.MaxSize, Epoch: files.Eviction == config.EvictionEpoch, MaxFiles: m.limits.cacheFiles,
-			Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
+			MinFreePercent: int64(m.cfg.MinFreePercent), Log: m.opts.Log, Fail: m.opts.Hooks.Fail,
 		})
 		switch {
 		case err == nil:
@@ -225,7 +225,7 @@ func (m *Mount) openCaches(context.Context) (err error) {
 func (m *Mount) openNamespace(ctx context.Context) error {
 	cfg, fs := m.cfg, &m.cfg.FileSystem
 	m.spooler = upload.New(upload.Options{
-		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles),
+		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles), MinFreePercent: int64(cfg.MinFreePercent),
 		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, TakeOver: cfg.Write.RapidAppends, Finalize: cfg.Write.Finalize,
 		Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	})

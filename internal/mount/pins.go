@@ -25,12 +25,15 @@ func (m *Mount) usableCache() error {
 	return m.disk.Trouble()
 }
 
-// pin comes before the load, so that nothing which it loads can be evicted.
+// pin comes before the load, so that nothing which it loads can be evicted. A listing shows no right to read, so it asks for that first.
 func (w *warming) pin(ctx context.Context) error {
 	var mu sync.Mutex
 	pins := diskcache.Pins{}
 	err := forEach(ctx, w.inOrder(), pathsAtOnce, func(ctx context.Context, listed *content.Object) error {
 		o, err := listed.WithChecksum(ctx) // which decides how it is stored
+		if err == nil {
+			err = o.CheckDirectory(ctx)
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		if err != nil {
@@ -47,7 +50,18 @@ func (w *warming) pin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return w.disk.AddPins(pins)
+	w.pins = pins
+	owns := func(pin string) bool { return content.ParsePinName(pin).Owner == w.asked.PinOwner }
+	return w.disk.AddPins(pins, diskcache.Share{Owns: owns, Bytes: w.cfg.FileCache.MaxPinned})
+}
+
+// takePinsBack follows a load that the bucket has refused.
+func (w *warming) takePinsBack() error {
+	_, err := w.disk.RemovePins(func(pin string) bool {
+		_, added := w.pins[pin]
+		return added
+	})
+	return err
 }
 
 // inBucket turns a path in the mount into BUCKET/NAME, and leaves "" as it is.
@@ -155,13 +169,20 @@ func (m *Mount) Evict(ctx context.Context, r control.PathsRequest, report func(c
 		}
 		return nil
 	}
-	walk := m.newWalk(namespace.WalkOptions{Visit: eachOnce(evict)})
+	// What the mount still knows comes first, since the bucket may no longer have those versions.
+	known := m.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(evict)})
+	for _, path := range r.Paths {
+		_ = known.Path(ctx, path) // the next walk reports what is wrong with a path
+	}
+	evicted.PinnedFiles = 0
+	anyKnown := evicted.Files > 0
+	listed := m.newWalk(namespace.WalkOptions{Visit: eachOnce(evict)})
 	err = forEach(ctx, r.Paths, pathsAtOnce, func(ctx context.Context, path string) error {
-		err := walk.Path(ctx, path)
-		if errors.Is(err, bucket.ErrNotFound) {
-			return fmt.Errorf("%q does not exist in the mount", path)
+		err := listed.Path(ctx, path)
+		if errors.Is(err, bucket.ErrNotFound) && !anyKnown {
+			return fmt.Errorf("%q does not exist in the mount; to remove what is cached of objects that it no longer knows, use cistern cache clear", path)
 		}
-		return err
+		return bucket.Unless(err, bucket.ErrNotFound)
 	})
 	report(evicted)
 	return err

@@ -30,7 +30,7 @@ func (m *Mount) openPrefetchList(ctx context.Context) error {
 		m.wanted = filesOfSnapshot(s)
 		return err
 	}
-	paths, err := pathlist.Read(name, file.Reader(ctx))
+	paths, err := pathlist.ReadWithin(name, file.Reader(ctx), m.limits.lists)
 	if err != nil {
 		return err
 	}

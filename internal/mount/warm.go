@@ -18,6 +18,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/content"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/fleet"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/namespace"
@@ -26,6 +27,8 @@ import (
 const (
 	progressInterval = 100 * time.Millisecond
 	pathsAtOnce      = 32
+	// bytesPerFile is what a warm keeps in memory for each file, besides its name.
+	bytesPerFile = 256
 )
 
 type objectName struct {
@@ -45,9 +48,11 @@ type warming struct {
 	routes          map[objectName][]string        // each WalkedFile.Via of the files to pin
 	found, excluded int64                          // files of all shards, and those of them that may not be cached
 	footprint       int64
-	tooMuch         int64 // bytes that were left out for want of room
-	others          int64 // the footprint of the other shards
-	failure         error // of the first file or link that was left out, since the rest are still worth loading
+	memory          int64
+	tooMuch         int64          // bytes that were left out for want of room
+	others          int64          // the footprint of the other shards
+	failure         error          // of the first file or link that was left out, since the rest are still worth loading
+	pins            diskcache.Pins // that this run has added
 	missing         []string
 	badLinks        []string // that are dangling, loop, or lead out of the mount
 }
@@ -82,7 +87,11 @@ func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(con
 	w.progress.Listed, w.progress.Warning = true, w.warning()
 	report(w.progress)
 	w.progress.Warning = ""
-	if err := w.reporting(report, func() error { return w.load(ctx) }); err != nil {
+	err := w.reporting(report, func() error { return w.load(ctx) })
+	if errors.Is(err, bucket.ErrPermission) && r.Pin {
+		return errors.Join(err, w.takePinsBack())
+	}
+	if err != nil {
 		return err
 	}
 	report(w.progress)
@@ -195,6 +204,12 @@ func (w *warming) add(f namespace.WalkedFile) error {
 		return nil
 	default:
 		w.wanted[name], w.footprint = o, w.footprint+o.Footprint()
+	}
+	if !w.asked.MetadataOnly {
+		w.memory += bytesPerFile + int64(len(o.Name))
+	}
+	if w.memory > w.limits.lists {
+		return fmt.Errorf("more than %d files cannot be warmed at once in this mount's memory; warm them in parts, or with --shard", w.progress.Files)
 	}
 	w.progress.Files++
 	w.progress.Bytes += o.Size

@@ -127,7 +127,7 @@ func (a *actor) useParcel(dir, other string) {
 
 func (m *model) checkParcels() {
 	b, found := m.world.bucket, map[string]bool{}
-	for _, object := range b.Names() {
+	for _, object := range slices.DeleteFunc(b.Names(), isTemporary) {
 		if name := path.Base(object); m.parcels[name] != nil {
 			data := string(b.Data(object))
 			m.want(strings.HasPrefix(m.parcels[name].data, data), "%s holds wrong bytes", object)

@@ -31,7 +31,7 @@ func newOwner(w *world, top string) *owner {
 
 func (o *owner) stored() map[string]string {
 	files := map[string]string{}
-	for _, name := range o.world.bucket.Names() {
+	for _, name := range slices.DeleteFunc(o.world.bucket.Names(), isTemporary) {
 		if strings.HasPrefix(name, o.top) && !strings.HasSuffix(name, "/") {
 			files[name] = string(o.world.bucket.Data(name))
 		}

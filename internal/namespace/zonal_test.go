@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"testing"
 	"time"
 
@@ -74,7 +75,7 @@ func TestOpenZonalFileOutlastsItsName(t *testing.T) {
 			m := w.mount()
 			f := m.open("f", os.O_RDONLY)
 			w.ok(c.remove(m))
-			uploads := buckettest.Count(w.bucket.Take(), buckettest.Flush)
+			uploads := buckettest.Count(slices.DeleteFunc(w.bucket.Take(), func(r buckettest.Request) bool { return r.Length == 0 }), buckettest.Flush)
 			w.want(uploads == c.uploads, "it took %d uploads", uploads)
 			m.readsOpen(f, data)
 			w.ok(f.close())

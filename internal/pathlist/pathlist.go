@@ -16,8 +16,15 @@ import (
 // MaxBytes holds two million paths of a hundred bytes.
 const MaxBytes = 256 << 20
 
+// pathOverhead is the memory that a path takes besides its text.
+const pathOverhead = 32
+
 // Read returns at least one path. It keeps the spaces that may be part of a name; see Trim.
-func Read(name string, file io.Reader) (paths []string, err error) {
+func Read(name string, file io.Reader) ([]string, error) { return ReadWithin(name, file, 2*MaxBytes) }
+
+// ReadWithin is Read for a caller that can spare only so many bytes of memory.
+func ReadWithin(name string, file io.Reader, memory int64) (paths []string, err error) {
+	memory = min(memory, 2*MaxBytes)
 	lines := bufio.NewScanner(transform.NewReader(file, unicode.BOMOverride(transform.Nop)))
 	lines.Split(scanLines)
 	count, total := 0, 0
@@ -25,6 +32,9 @@ func Read(name string, file io.Reader) (paths []string, err error) {
 		total += len(lines.Bytes()) + 1
 		if total > MaxBytes {
 			return nil, fmt.Errorf("the list %s is larger than %d MiB; name directories, or split it", name, MaxBytes>>20)
+		}
+		if int64(total+len(paths)*pathOverhead) > memory {
+			return nil, fmt.Errorf("the list %s needs more than %d MiB of memory; name directories, or split it", name, memory>>20)
 		}
 		if path := pathIn(lines.Text()); path != "" {
 			paths = append(paths, path)

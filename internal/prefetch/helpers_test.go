@@ -14,6 +14,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/index"
 	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/rights"
 )
 
 const (
@@ -66,7 +67,8 @@ func inWorld(t *testing.T, s setup, test func(w *world)) {
 		t.Cleanup(store.Close)
 		cache := index.New(index.Options{TTL: time.Hour, StatBytes: math.MaxInt64, TypeBytes: math.MaxInt64, ImplicitDirs: true, BurstEntries: 5000, Now: time.Now})
 		t.Cleanup(cache.Close)
-		source := store.Source("endpoint", "data", w.bucket, content.Access{})
+		proofs := rights.New(t.Context(), rights.Options{Bucket: w.bucket, TTL: time.Hour})
+		source := store.Source("endpoint", "data", proofs.Observe(w.bucket), content.Access{Identity: "reader", Proofs: proofs})
 		s.Bucket, s.Loads = "data", loads
 		w.Watcher = NewWatcher(t.Context(), Scope{Tree: cache.Tree(source, index.TreeOptions{}), Source: source}, s.Options)
 		test(w)

@@ -146,7 +146,7 @@ func (c *composite) makeTemps(ctx context.Context, n, streams int, write func(i 
 			o, err := write(i, bucket.Target{Name: name, Attrs: c.attrs})
 			if err == nil {
 				made[i] = piece{bucket.Source{Name: name, Generation: o.Generation}, o.Content()}
-				c.remote.KeepTemp(made[i].Source)
+				c.remote.keepTemp(made[i].Source)
 			}
 			return err
 		})

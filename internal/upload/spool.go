@@ -25,7 +25,7 @@ const (
 	fullPercent    = 90
 )
 
-var errSpoolLimit = fmt.Errorf("%w: the spool has reached its limit; see --write-spool-max-size-mb", ErrNoSpace)
+var errSpoolLimit = fmt.Errorf("%w: the spool has reached its limit; see --write-spool-max-size-mb and --min-free-percent", ErrNoSpace)
 
 // room says how near the spool is to its limits.
 type room int
@@ -127,7 +127,7 @@ func (s *spool) measure(coming int64) {
 // roomFor compares a total with the limits. Of that total, the coming bytes are not on the disk yet.
 func (s *Spooler) roomFor(total, coming int64, disk *unix.Statfs_t) room {
 	limit := s.opts.MaxBytes
-	available := total - coming + int64(disk.Bavail)*disk.Bsize
+	available := total - coming + (int64(disk.Bavail)-int64(disk.Blocks)*s.opts.MinFreePercent/100)*disk.Bsize
 	if disk.Blocks == 0 { // a file system that states no size
 		available = limit
 	}

@@ -44,11 +44,13 @@ var (
 
 // Options configures a Spooler.
 type Options struct {
-	TempDir   string
-	MaxBytes  int64 // of all spool files and rescued files together
-	MaxFiles  int64
-	Streaming bool
-	Parallel  int // streams of a composite upload; below 2, large files go in one, unless it is ParallelIfFree
+	TempDir  string
+	MaxBytes int64 // of all spool files and rescued files together
+	MaxFiles int64
+	// MinFreePercent of the disk stays free.
+	MinFreePercent int64
+	Streaming      bool
+	Parallel       int // streams of a composite upload; below 2, large files go in one, unless it is ParallelIfFree
 	// In a zonal bucket, TakeOver lets a commit add to an unfinalized object, and Finalize is for Settle.
 	TakeOver, Finalize bool
 	Log                *slog.Logger

@@ -53,7 +53,7 @@ func (s *staged) flush(ctx context.Context, end int64, then bucket.Ending) (err 
 	if err != nil {
 		s.held.Generation = 0 // it may have been finalized under another
 	}
-	s.remote.KeepTemp(bucket.Source{Name: s.temp, Generation: s.held.Generation})
+	s.remote.keepTemp(bucket.Source{Name: s.temp, Generation: s.held.Generation})
 	return err
 }
 
@@ -76,7 +76,7 @@ func (s *staged) finish(ctx context.Context, t bucket.Target, c bucket.Content) 
 	}
 	o, err := s.remote.Move(ctx, bucket.Move{Name: s.temp, Version: s.held, To: t.Name, IfGeneration: t.IfGeneration})
 	if err == nil {
-		s.marker = s.remote.takeTemp(s.temp).marker
+		s.marker = s.remote.forgetUnlessMoved(s.temp)
 		s.temp = ""
 	}
 	return o, err

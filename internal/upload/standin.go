@@ -42,13 +42,13 @@ func (r *Remote) Duplicate(ctx context.Context, s Stored, content Content, temp 
 // Resuming returns keep for a call that an earlier server may have begun. It takes that one's object if it is whole.
 func (keep Keep) Resuming() Keep {
 	return func(r *Remote, ctx context.Context, s Stored, content Content, temp string) (*bucket.Object, error) {
+		r.InheritCopy(bucket.Source{Name: temp})
 		kept, err := r.Stat(ctx, temp)
 		if err == nil && kept.Size < s.Size {
 			err = r.Delete(ctx, bucket.Source{Name: temp, Generation: kept.Generation, Disposable: true})
 		} else if err == nil {
 			kept.Version = s.Becomes(kept.Version)
-			r.KeepTemp(bucket.Source{Name: temp, Generation: kept.Generation})
-			return kept, nil
+			return r.noted(kept, nil)
 		}
 		if bucket.Unless(err, bucket.ErrNotFound) != nil {
 			return nil, err
@@ -59,7 +59,7 @@ func (keep Keep) Resuming() Keep {
 
 func (r *Remote) noted(temp *bucket.Object, err error) (*bucket.Object, error) {
 	if err == nil {
-		r.KeepTemp(bucket.Source{Name: temp.Name, Generation: temp.Generation})
+		r.keepTemp(bucket.Source{Name: temp.Name, Generation: temp.Generation})
 	}
 	return temp, err
 }

@@ -31,6 +31,7 @@ var sweepable = regexp.MustCompile(`^(` + LockPrefix + `)?[0-9a-f]{16}$`)
 type temp struct {
 	bucket.Source // without a generation until the reply has come
 	marker        bucket.Source
+	unwanted      bool // its removal has failed, and Sweep is to try again
 }
 
 // LockName returns a new name for a lock.
@@ -50,19 +51,37 @@ func (r *Remote) editTemp(name string, edit func(*temp)) {
 	edit(r.temps[id])
 }
 
-// KeepTemp makes a temporary object this mount's, which spares it from Sweep.
-func (r *Remote) KeepTemp(s bucket.Source) { r.editTemp(s.Name, func(t *temp) { t.Source = s }) }
+// keepTemp makes a temporary object this mount's, which spares it from Sweep.
+func (r *Remote) keepTemp(s bucket.Source) { r.editTemp(s.Name, func(t *temp) { t.Source = s }) }
 
-func (r *Remote) takeTemp(name string) temp {
+// InheritCopy is keepTemp for a copy that an earlier server has made or begun, after its marker.
+func (r *Remote) InheritCopy(s bucket.Source) {
+	_, id := format.SplitTemp(s.Name)
+	r.editTemp(s.Name, func(t *temp) { *t = temp{Source: s, marker: bucket.Source{Name: r.TempDir + id}} })
+}
+
+// forgetUnlessMoved returns the marker of a temporary object. One whose directory has been renamed meanwhile is still there.
+func (r *Remote) forgetUnlessMoved(name string) (marker bucket.Source) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	_, id := format.SplitTemp(name)
 	t := r.temps[id]
-	delete(r.temps, id)
-	if t == nil {
-		return temp{Source: bucket.Source{Name: name}}
+	if t == nil || t.Name != name {
+		return marker
 	}
-	return *t
+	delete(r.temps, id)
+	return t.marker
+}
+
+func (r *Remote) unwantedTemps() (names []string) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, t := range r.temps {
+		if t.unwanted {
+			names = append(names, t.Name)
+		}
+	}
+	return names
 }
 
 func (r *Remote) ownsTemp(name string) bool {
@@ -87,9 +106,12 @@ func (r *Remote) DirMoved(from, to string) {
 // TempDir, so a failure is ignored.
 func (r *Remote) mark(ctx context.Context, name string) {
 	prefix, id := format.SplitTemp(name)
-	marker := bucket.Source{Name: r.TempDir + id}
-	o, err := r.PutText(ctx, marker.Name, "", map[string]string{keyMarked: prefix}, time.Now())
-	if err == nil {
+	marker, target := bucket.Source{Name: r.TempDir + id}, stamped(r.TempDir+id, time.Now())
+	target.Metadata[keyMarked] = prefix
+	if r.Zonal { // an empty object needs no staging
+		v, _ := r.Append(target, bucket.Version{}).Flush(ctx, strings.NewReader(""), 0, bucket.Leave)
+		marker.Generation = v.Generation
+	} else if o, err := r.Put(ctx, target, strings.NewReader(""), bucket.Content{}); err == nil {
 		marker.Generation = o.Generation
 	}
 	r.editTemp(name, func(t *temp) { t.marker = marker })
@@ -99,7 +121,11 @@ func (r *Remote) mark(ctx context.Context, name string) {
 func (r *Remote) RemoveTemps(ctx context.Context, names ...string) {
 	var objects, markers []bucket.Source
 	for _, name := range names {
-		t := r.takeTemp(name)
+		var t temp
+		r.editTemp(name, func(own *temp) {
+			own.unwanted = true
+			t = *own
+		})
 		objects = append(objects, t.Source)
 		if t.marker.Name != "" {
 			markers = append(markers, t.marker)
@@ -109,6 +135,9 @@ func (r *Remote) RemoveTemps(ctx context.Context, names ...string) {
 	if err != nil {
 		r.Log.Warn("temporary objects are left for a later sweep", "bucket", r.Name, "error", err)
 		return
+	}
+	for _, s := range objects {
+		r.forgetUnlessMoved(s.Name)
 	}
 	r.removeMarkers(ctx, markers...)
 }
@@ -148,6 +177,7 @@ func (r *Remote) IsAbandoned(o *bucket.Object, now time.Time) bool {
 
 // Sweep removes what mounts that died have left in TempDir, and the temporary objects that its markers lead to.
 func (r *Remote) Sweep(ctx context.Context, now time.Time) error {
+	r.RemoveTemps(ctx, r.unwantedTemps()...)
 	return r.eachObject(ctx, r.TempDir, func(o *bucket.Object) error {
 		name := strings.TrimPrefix(o.Name, r.TempDir)
 		if !sweepable.MatchString(name) && !format.IsTemp(name) || !r.IsAbandoned(o, now) {

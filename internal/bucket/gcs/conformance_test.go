@@ -129,9 +129,11 @@ func testAttributes(t *testing.T, b bucket.Bucket) {
 	data, attrs := random(1000), bucket.Attrs{
 		ContentType: "text/plain", ContentEncoding: "identity", ContentLanguage: "en", ContentDisposition: "inline",
 		CacheControl: "no-store", StorageClass: "STANDARD", Metadata: map[string]string{"colour": "blue"},
+		ACL: []bucket.Grant{{Entity: "projectOwner-test-project", Role: "OWNER"}},
 	}
 	written, err := tryPut(t, b, bucket.Target{Name: "f", Attrs: attrs}, data)
 	check(t, err)
+	written.ACL = attrs.ACL // only Stat must show it
 	o, err := b.Stat(t.Context(), "f")
 	check(t, err)
 	if !reflect.DeepEqual(o, written) || !reflect.DeepEqual(o.Attrs, attrs) {

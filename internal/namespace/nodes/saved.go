@@ -251,7 +251,7 @@ func (r *restorer) hold(n *Node, s *SavedNode) {
 	}
 	if n.dir == nil && s.Path != "" {
 		r.copies[n] = s.Path
-		n.volume().Remote.KeepTemp(bucket.Source{Name: s.Path, Generation: s.Version.Generation})
+		n.volume().Remote.InheritCopy(bucket.Source{Name: s.Path, Generation: s.Version.Generation})
 	}
 	if s.Maker != 0 {
 		r.makers.Add(n.ino, s.Maker)
