@@ -61,8 +61,9 @@ func TestPodsShareTheNodesCacheButNotTheirRights(t *testing.T) {
 
 func TestVolumeHonoursItsPod(t *testing.T) {
 	p := newPlugin(t)
-	p.refusesToPublish(p.inline("writer", attributes{"mountOptions": "key-file=/etc/passwd"}), "key-file")
-	p.refusesToPublish(p.inline("writer", attributes{"fileCacheCapasity": "1Gi"}), "fileCacheCapasity")
+	p.refusesToPublish(p.inline("writer", attributes{"mountOptions": "rights-ttl=100h"}), "rights-ttl")
+	p.unpublish(p.publish(p.inline("writer", attributes{"anywhereCacheZones": "*", "mountOptions": "config-file=/absent"})))
+	p.want(strings.Contains(p.log(), "anywhereCacheZones") && strings.Contains(p.log(), "config-file"), "what is ignored gave no warning")
 	p.refusesToPublish(p.inline("writer", attributes{"warm": "missing"}), "missing")
 	p.leftNothing()
 
@@ -84,6 +85,20 @@ func TestVolumeHonoursItsPod(t *testing.T) {
 	p.stored("f", []byte("written\n"))
 	p.refuses(exec.Command("touch", readOnly.Path("g")), "Read-only")
 	p.want(p.google.Exchanges("robot") == 1, "the Secret's key was not used")
+}
+
+func TestVolumeGetsOnlyItsShare(t *testing.T) {
+	p := preparePlugin(t)
+	p.start("--volume-pins-mb=4 --volume-spool-mb=4")
+	p.bucket.PutSynthetic("hoard", 8*mib)
+	model := p.bucket.PutSynthetic("model", 3*mib)
+	p.refusesToPublish(p.inline("greedy", attributes{"pin": "hoard"}), "max-pinned-mb")
+
+	staged := attributes{"mountOptions": "enable-streaming-writes=false", "pin": "model"}
+	greedy, modest := p.publish(p.inline("greedy", staged)), p.publish(p.inline("modest", staged))
+	p.fails(os.WriteFile(greedy.Path("large"), make([]byte, 8*mib), 0o644), syscall.ENOSPC)
+	p.ok(os.WriteFile(modest.Path("small"), make([]byte, 2*mib), 0o644))
+	modest.reads(model)
 }
 
 func TestVolumesOutliveThePluginAndTheirServers(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
@@ -18,6 +19,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/cistern-fs/cistern/internal/csi/cgroup"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/csi/volumespec"
 )
@@ -26,6 +28,8 @@ type driver struct {
 	csi.UnimplementedNodeServer
 	opts    options
 	node    volumespec.Node
+	shares  shares
+	cgroups cgroup.Tree // empty if mounts stay in the container
 	program *detach.Program
 	log     *slog.Logger
 	ctx     context.Context // of work that outlasts a call
@@ -53,8 +57,19 @@ func newDriver(ctx context.Context, o options, log *slog.Logger) (d *driver, err
 	if err != nil {
 		return nil, err
 	}
+	node, err := measure(&o)
+	if err == nil {
+		d.shares, err = o.shares.resolve(node)
+	}
+	if err == nil && o.leaveContainer {
+		d.cgroups, err = cgroup.OfNode()
+	}
+	if err != nil {
+		return nil, err
+	}
 	d.node = volumespec.Node{
-		Flags: append([]string{"--o=allow_other"}, o.mountFlags...), Fleet: o.fleet, MaxMetadataMB: o.metadataMB,
+		Flags: slices.Concat([]string{"--o=allow_other"}, d.limitFlags(), o.mountFlags),
+		Fleet: o.fleet, MaxMetadataMB: o.metadataMB, MemoryMB: d.shares.memory,
 		CacheFlags: []string{"--cache-dir=" + o.cacheDir, "--file-cache-max-size-mb=" + strconv.FormatInt(o.cacheMB, 10)},
 	}
 	d.node.FleetFlags, err = d.fleetFlags()

@@ -15,6 +15,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -34,6 +35,9 @@ type options struct {
 	leaveContainer            bool
 	runDir, tempDir, cacheDir string
 	cacheMB, metadataMB       int64
+	shares                    shares
+	minFreePercent            int
+	rightsTTL                 time.Duration
 	fleet, fleetCAFile        string
 	mountFlags                []string
 	google                    identity.Services
@@ -74,10 +78,16 @@ func NewCommand() *cobra.Command {
 	flags.Int64Var(&o.cacheMB, "cache-max-size-mb", 10<<10, "its limit; -1 is what the disk can spare, and 0 is off")
 	flags.StringVar(&o.tempDir, "temp-dir", "/var/lib/cistern/temp", "for writes on their way, and those that could not be stored")
 	flags.Int64Var(&o.metadataMB, "metadata-cache-max-size-mb", 1024, "the most that a volume may ask for its stat cache, and for its type cache")
+	flags.Int64Var(&o.shares.pins, "volume-pins-mb", 0, "the most that a volume may pin; 0 is a quarter of the cache, and -1 no limit")
+	flags.Int64Var(&o.shares.spool, "volume-spool-mb", 0, "the most that a volume may stage and rescue; 0 is a quarter of the disk, and -1 no limit")
+	flags.Int64Var(&o.shares.memory, "volume-memory-mb", 0, "the memory of a volume's processes; 0 is an eighth of the node's, at least 512, and -1 no limit")
+	flags.Int64Var(&o.shares.rescued, "namespace-rescued-mb", 0, "the rescued files of ended volumes at which a namespace gets no new writable volume; 0 is an eighth of the disk, and -1 no limit")
+	flags.IntVar(&o.minFreePercent, "min-free-percent", 15, "the share of the disk that cache and spool leave free; keep it above kubelet's eviction threshold")
+	flags.DurationVar(&o.rightsTTL, "rights-ttl", time.Hour, "the longest that a volume serves cached files without asking the bucket whether it still may")
 	flags.StringVar(&o.fleet, "fleet-cache", "", "the nodes that a volume with fleetCache reads through")
 	flags.StringVar(&o.fleetCAFile, "fleet-cache-ca-file", "", "the authority that signed their certificates")
 	flags.StringArrayVar(&o.mountFlags, "mount-flag", nil, "give every mount this `FLAG`, such as --file-cache-eviction=epoch")
-	flags.StringVar(&o.httpAddress, "http-address", ":9920", "serve /metrics, /healthz and /readyz here")
+	flags.StringVar(&o.httpAddress, "http-address", ":19920", "serve /metrics, /healthz and /readyz here")
 	flags.StringVar(&o.socket, "socket", "/var/lib/kubelet/plugins_registry/"+DriverName+".sock", "where kubelet finds the driver")
 	flags.StringVar(&o.runDir, "run-dir", "/run/cistern", "for the state and credentials of volumes; it should be in memory")
 	flags.StringVar(&o.program, "program", filepath.Join(filepath.Dir(self), "cistern"), "the program that serves a mount")

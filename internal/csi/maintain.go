@@ -20,7 +20,8 @@ const (
 
 // maintain takes over the volumes that an earlier run of the plugin has left, and looks after all.
 func (d *driver) maintain(ctx context.Context) {
-	for ctx.Err() == nil {
+	for first := true; ctx.Err() == nil; first = false {
+		d.sweep(ctx, first)
 		for v := range d.volumes {
 			d.maintainVolume(ctx, v)
 		}
@@ -36,13 +37,16 @@ func (d *driver) maintainVolume(ctx context.Context, v volume) {
 		return
 	}
 	defer release()
-	r := v.load()
+	r, err := v.load()
 	switch {
+	case err != nil:
+		d.log.Warn("the volume needs another try", "error", err)
+		return
 	case r == nil:
 	case isAbandoned(r):
 		err = d.remove(ctx, v, r.Target)
 	case r.State == published:
-		err = d.upgrade(ctx, v, r)
+		err = errors.Join(d.reportOOMKills(v, r), d.upgrade(ctx, v, r))
 		if !d.hasBegunWarming(v) {
 			err = errors.Join(err, d.startWarming(ctx, v, r))
 		}

@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/csi/identity"
 	"github.com/cistern-fs/cistern/internal/csi/volumespec"
 )
@@ -93,9 +94,15 @@ func (p *publication) digest() string {
 }
 
 func (p *publication) run(ctx context.Context) (err error) {
-	r := p.load()
+	r, err := p.load()
 	_, mounted := mountAt(p.target)
 	switch {
+	case err != nil && mounted && p.isRunning(): // a failure would have some releases of kubelet remove the target
+		p.log.Error("the volume is left as it is", "target", p.target, "error", err)
+		p.refreshCredentials(p.newRecord(new(volumespec.Spec), published))
+		return nil
+	case err != nil:
+		return status.Error(codes.Unavailable, err.Error())
 	case r != nil && r.State == published && !p.isRunning():
 		p.remount(ctx, r)
 		return nil
@@ -159,7 +166,16 @@ func (p *publication) start(ctx context.Context) (*record, error) {
 	if err != nil {
 		return nil, status.Error(codes.InvalidArgument, err.Error())
 	}
+	if !spec.ReadOnly {
+		err = p.admitWriter(p.pod.Namespace)
+		if err != nil {
+			return nil, err
+		}
+	}
 	r := p.newRecord(spec, starting)
+	for _, warning := range spec.Warnings {
+		p.log.Warn(warning, "volume", r.String())
+	}
 	err = p.launch(ctx, spec, r)
 	if err != nil {
 		return nil, p.abandon(ctx, err)
@@ -170,6 +186,8 @@ func (p *publication) start(ctx context.Context) (*record, error) {
 // remount serves the containers that restart after a mount has died. If it fails, the next call tries again.
 func (p *publication) remount(ctx context.Context, dead *record) {
 	p.log.Error("the volume's mount has died, and is made again; its containers need a restart", "volume", dead.String())
+	_ = p.reportOOMKills(p.volume, dead)
+	_ = p.cgroups.Remove(p.id()) // so that its count of kills starts again, as the record's does
 	p.relay.drain(p.volume)
 	spec, err := volumespec.Parse(p.request, p.node)
 	if err == nil {
@@ -207,7 +225,7 @@ func (p *publication) credentialFlags(ctx context.Context, spec *volumespec.Spec
 }
 
 func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *record) error {
-	err := errors.Join(os.MkdirAll(p.dir, 0o700), os.MkdirAll(p.tempDir, 0o700), p.save(r))
+	err := errors.Join(os.MkdirAll(p.dir, 0o700), p.makeTempDir(r.Namespace), p.save(r))
 	if err != nil {
 		return err
 	}
@@ -226,12 +244,16 @@ func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *reco
 		return err
 	}
 	defer stderr.Close()
+	var place *detach.Place
+	if p.opts.leaveContainer {
+		place = &detach.Place{Cgroup: p.id(), Limits: p.shares.cgroupLimits()}
+	}
 	cmd := p.program.Command(slices.Concat([]string{"cistern", "mount"}, spec.Flags, credentials, []string{
 		"--foreground", "--supervise", "--mount-id=" + r.String(), "--temp-dir=" + p.tempDir,
 		"--log-file=" + p.logFile(), "--log-rotate-max-file-size-mb=4", "--log-rotate-backup-file-count=1", "--log-rotate-compress=false",
 		"--", cmp.Or(spec.Bucket, "_"), p.target,
-	}), lock, p.opts.leaveContainer)
-	cmd.Stderr = stderr
+	}), lock, place)
+	cmd.Stderr, cmd.Env = stderr, append(os.Environ(), p.shares.environment()...)
 	err = cmd.Start()
 	if err == nil {
 		go func() { _ = cmd.Wait() }()

@@ -46,7 +46,8 @@ func (d *driver) serve(ctx context.Context) error {
 		time.AfterFunc(stopPatience, server.Stop)
 		server.GracefulStop()
 	})
-	d.log.Info("serving", "socket", d.opts.socket, "http", web.Addr().String(), "version", version.String())
+	d.log.Info("serving", "socket", d.opts.socket, "http", web.Addr().String(), "version", version.String(),
+		"volume-pins-mb", d.shares.pins, "volume-spool-mb", d.shares.spool, "volume-memory-mb", d.shares.memory, "namespace-rescued-mb", d.shares.rescued)
 	return server.Serve(socket)
 }
 

@@ -15,7 +15,6 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/cistern-fs/cistern/internal/mounttable"
-	"github.com/cistern-fs/cistern/internal/rescue"
 )
 
 // endPatience is how long a mount may take to end by itself. It never would if another mount namespace has a copy.
@@ -42,13 +41,17 @@ func (d *driver) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublish
 
 // remove can be repeated, and requires the claim.
 func (d *driver) remove(ctx context.Context, v volume, target string) error {
-	r := v.load()
+	r, err := v.load()
+	if err != nil { // its processes must still be waited for
+		d.log.Warn("the volume is removed without its record", "target", target, "error", err)
+		r = &record{Target: target, State: published}
+	}
 	if r != nil && len(r.Pin) > 0 {
 		r.Pin = nil
 		_ = v.save(r)
 		d.releasePins(ctx, r)
 	}
-	err := unmount(target)
+	err = unmount(target)
 	if err == nil && r != nil {
 		err = awaitEnd(ctx, v, r)
 	}
@@ -59,7 +62,12 @@ func (d *driver) remove(ctx context.Context, v volume, target string) error {
 		return err
 	}
 	d.relay.drain(v)
-	d.clearTempDir(v, target)
+	if r != nil {
+		_ = d.reportOOMKills(v, r)
+	}
+	_ = d.cgroups.Remove(v.id()) // if a process is still exiting, sweep tries again
+	files, err := v.clearTempDir()
+	d.announce(v, target, files, err)
 	err = unix.Rmdir(target)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return status.Errorf(codes.Internal, "cannot remove %s: %v", target, err)
@@ -101,33 +109,4 @@ func awaitEnd(ctx context.Context, v volume, r *record) error {
 		}
 	}
 	return nil
-}
-
-// clearTempDir keeps and announces what the mount could not store, and what a killed process has left unsent.
-// It follows the end of the volume's processes.
-func (d *driver) clearTempDir(v volume, target string) {
-	dir := rescue.Dir(v.tempDir)
-	_, unrescued := dir.Recover(0)
-	files, err := dir.List()
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-	case err != nil, unrescued != nil:
-		d.log.Error("the volume may have left files that were not stored", "target", target, "temp-dir", v.tempDir, "error", errors.Join(unrescued, err))
-	case len(files) == 0:
-		_ = os.RemoveAll(v.tempDir)
-	}
-	for _, f := range files {
-		d.log.Error("a file was not stored in the bucket, and is kept on the node for cistern rescue",
-			"target", target, "bucket", f.Bucket, "object", f.Object, "reason", f.Reason, "temp-dir", v.tempDir)
-	}
-}
-
-// rescuedFiles counts those of all volumes, past and present.
-func (d *driver) rescuedFiles() (count int) {
-	entries, _ := os.ReadDir(d.opts.tempDir)
-	for _, e := range entries {
-		files, _ := os.ReadDir(rescue.Dir(d.volumeNamed(e.Name()).tempDir).Path(""))
-		count += len(files)
-	}
-	return count
 }

@@ -6,8 +6,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 
 	"github.com/google/renameio/v2"
@@ -40,6 +42,8 @@ type record struct {
 	// Program is the digest of the one that serves it.
 	Program string `json:"program"`
 	State   state  `json:"state"`
+	// OOMKills counts those that have been logged.
+	OOMKills int `json:"oom_kills"`
 }
 
 type state string
@@ -54,6 +58,9 @@ func (r *record) String() string { return r.Namespace + "/" + r.Pod + "/" + r.Na
 
 func (d *driver) volumesDir() string { return filepath.Join(d.opts.runDir, "volumes") }
 
+// volumeID matches the names that volumeAt gives.
+var volumeID = regexp.MustCompile(`^[0-9a-f]{32}$`)
+
 func (d *driver) volumeAt(target string) volume {
 	sum := sha256.Sum256([]byte(target))
 	return d.volumeNamed(hex.EncodeToString(sum[:16]))
@@ -63,12 +70,12 @@ func (d *driver) volumeNamed(id string) volume {
 	return volume{dir: filepath.Join(d.volumesDir(), id), tempDir: filepath.Join(d.opts.tempDir, id)}
 }
 
-// volumes yields those that have a record.
+// volumes yields those whose record can be read.
 func (d *driver) volumes(yield func(volume, *record) bool) {
 	entries, _ := os.ReadDir(d.volumesDir())
 	for _, e := range entries {
 		v := d.volumeNamed(e.Name())
-		if r := v.load(); r != nil && !yield(v, r) {
+		if r, _ := v.load(); r != nil && !yield(v, r) {
 			return
 		}
 	}
@@ -80,15 +87,20 @@ func (v volume) lockFile() string   { return filepath.Join(v.dir, "lock") }
 func (v volume) logFile() string    { return filepath.Join(v.dir, "mount.log") }
 func (v volume) errorFile() string  { return filepath.Join(v.dir, "stderr") }
 
-// load returns nil for a volume that has no record.
-func (v volume) load() *record {
-	text, _ := os.ReadFile(v.recordFile())
-	r := new(record)
-	err := json.Unmarshal(text, r)
-	if err != nil {
-		return nil
+// load returns nil and no error for a volume that has no record.
+func (v volume) load() (*record, error) {
+	text, err := os.ReadFile(v.recordFile())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
 	}
-	return r
+	r := new(record)
+	if err == nil {
+		err = json.Unmarshal(text, r)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the record in %s: %w", v.dir, err)
+	}
+	return r, nil
 }
 
 func (v volume) save(r *record) error {
@@ -112,10 +124,11 @@ func (v volume) lock() (*os.File, error) {
 	return file, nil
 }
 
+// isRunning says yes when it cannot tell, since a volume that is not running gets unmounted.
 func (v volume) isRunning() bool {
 	file, err := os.Open(v.lockFile())
 	if err != nil {
-		return false
+		return !errors.Is(err, fs.ErrNotExist)
 	}
 	defer file.Close()
 	probe := unix.Flock_t{Type: unix.F_RDLCK}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"sync"
 	"time"
 
@@ -12,6 +13,9 @@ import (
 
 // listPatience is how long a pod's start waits to hear that its paths exist, and that its pins fit.
 const listPatience = 20 * time.Second
+
+// releasePatience is how long a mount that does not answer can hold up the start of others.
+const releasePatience = 5 * time.Second
 
 // startWarming returns once the downloads have begun, or have been refused.
 func (d *driver) startWarming(ctx context.Context, v volume, r *record) error {
@@ -80,6 +84,17 @@ func (d *driver) hasBegunWarming(v volume) bool {
 	return d.warming[v.dir]
 }
 
+// pinOwners includes the volumes whose record cannot be read, since they may have pins.
+func (d *driver) pinOwners() (owners []string, err error) {
+	entries, err := os.ReadDir(d.volumesDir())
+	for _, e := range entries {
+		if r, err := d.volumeNamed(e.Name()).load(); err != nil || r != nil && len(r.Pin) > 0 {
+			owners = append(owners, e.Name())
+		}
+	}
+	return owners, err
+}
+
 // releasePins removes, through the mount of r, the pins of every volume that is gone, however it went.
 func (d *driver) releasePins(ctx context.Context, r *record) {
 	client := r.client()
@@ -88,13 +103,12 @@ func (d *driver) releasePins(ctx context.Context, r *record) {
 	}
 	d.releasing.Lock()
 	defer d.releasing.Unlock()
-	var kept control.OwnersRequest
-	for v, theirs := range d.volumes {
-		if len(theirs.Pin) > 0 {
-			kept.Owners = append(kept.Owners, v.id())
-		}
+	ctx, cancel := context.WithTimeout(ctx, releasePatience)
+	defer cancel()
+	owners, err := d.pinOwners()
+	if err == nil {
+		err = client.KeepPins(ctx, control.OwnersRequest{Owners: owners})
 	}
-	err := client.KeepPins(ctx, kept)
 	if err != nil {
 		d.log.Warn("the pins of volumes that are gone stay until the next one starts", "error", err)
 	}

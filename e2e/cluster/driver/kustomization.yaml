@@ -15,6 +15,11 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--sts-url=http://10.244.0.1:9000/sts"}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--iam-url=http://10.244.0.1:9000/iam"}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--oauth-url=http://10.244.0.1:9000/oauth"}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --cache-max-size-mb=2048}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --volume-pins-mb=1200}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --volume-spool-mb=64}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --volume-memory-mb=512}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --namespace-rescued-mb=32}
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: GCE_METADATA_HOST, value: "10.244.0.1:9000"}}
   - target: {kind: Deployment}
     patch: |-

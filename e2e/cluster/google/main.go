@@ -23,6 +23,9 @@ func main() {
 	for name, size := range map[string]int64{"llm/weights": 1 << 30, "llm/config": 1 << 10, "open/notes": 1 << 10, "stream": 32 << 20, "shared": 32 << 20} {
 		bucket.PutSynthetic(name, size)
 	}
+	for i := range 6 {
+		bucket.PutSynthetic(fmt.Sprint("open/hoard/", i), 256<<20)
+	}
 	google := &identitytest.Server{Storage: storage, TokenLife: tokenLife}
 	http.Handle("/", google)
 	http.HandleFunc("/test/downloaded", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, storage.Settle().Downloaded) })

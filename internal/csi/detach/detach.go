@@ -8,6 +8,7 @@ package detach
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -27,8 +28,6 @@ const (
 	HeldFD = 9
 
 	programFD = 3
-	onNode    = "node"
-	inPlace   = "here"
 )
 
 // Program is an executable in memory.
@@ -44,7 +43,7 @@ func Load(path string) (*Program, error) {
 		return nil, err
 	}
 	defer source.Close()
-	fd, err := unix.MemfdCreate("cistern", unix.MFD_CLOEXEC)
+	fd, err := executableMemfd(unix.MemfdCreate)
 	if err != nil {
 		return nil, fmt.Errorf("cannot copy %s to memory: %w", path, err)
 	}
@@ -60,33 +59,40 @@ func Load(path string) (*Program, error) {
 	return p, err
 }
 
+// executableMemfd asks for MFD_EXEC, which vm.memfd_noexec=1 requires and kernels before 6.3 refuse.
+func executableMemfd(create func(name string, flags int) (int, error)) (int, error) {
+	fd, err := create("cistern", unix.MFD_CLOEXEC|unix.MFD_EXEC)
+	if errors.Is(err, unix.EINVAL) {
+		return create("cistern", unix.MFD_CLOEXEC)
+	}
+	return fd, err
+}
+
 func fdPath(process string, fd int) string { return "/proc/" + process + "/fd/" + strconv.Itoa(fd) }
 
 // Path is where root can open the program, from any mount namespace, while this process lives.
 func (p *Program) Path() string { return fdPath(strconv.Itoa(os.Getpid()), int(p.file.Fd())) }
 
-// Command returns a run of the program with argv, in a session of its own.
-func (p *Program) Command(argv []string, held *os.File, leaveContainer bool) *exec.Cmd {
-	place := inPlace
-	if leaveContainer {
-		place = onNode
-	}
+// Command returns a run of the program with argv, in a session of its own. With no place, it stays in the container.
+func (p *Program) Command(argv []string, held *os.File, place *Place) *exec.Cmd {
+	where, _ := json.Marshal(place) // it has only strings and integers
 	files := make([]*os.File, HeldFD-programFD+1)
 	files[0], files[HeldFD-programFD] = p.file, held
 	return &exec.Cmd{
-		Path: "/proc/self/exe", Args: append([]string{Role, place}, argv...), Dir: "/",
+		Path: "/proc/self/exe", Args: append([]string{Role, string(where)}, argv...), Dir: "/",
 		ExtraFiles: files, SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 }
 
 // Main is the first step of a Command. It returns only if it fails.
 func Main(args []string) error {
-	if len(args) < 2 {
+	var place *Place
+	if len(args) < 2 || json.Unmarshal([]byte(args[0]), &place) != nil {
 		return errors.New(Role + " is not for direct use")
 	}
 	runtime.LockOSThread() // namespaces are a thread's, and the program gets those of the one that runs it
-	if args[0] == onNode {
-		err := leaveContainer()
+	if place != nil {
+		err := place.enter()
 		if err != nil {
 			return fmt.Errorf("cannot leave the driver's container, which must be privileged and have hostPID: %w", err)
 		}

@@ -5,18 +5,19 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"path/filepath"
-	"slices"
-	"strings"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/csi/cgroup"
 )
 
-// cgroup holds the processes of every volume. The runtime kills whatever stays in the container's.
-const cgroup = "cistern"
+// Place is where on the node a program runs. The runtime kills whatever stays in the container's cgroup.
+type Place struct {
+	Cgroup string
+	Limits cgroup.Limits
+}
 
-func leaveContainer() error {
+func (p *Place) enter() error {
 	own, _ := os.Readlink("/proc/self/ns/mnt")
 	first, err := os.Readlink("/proc/1/ns/mnt")
 	if err != nil || own == first {
@@ -36,7 +37,11 @@ func leaveContainer() error {
 	if err != nil && !errors.Is(err, fs.ErrPermission) {
 		return err
 	}
-	return joinCgroups()
+	tree, err := cgroup.OfNode()
+	if err != nil {
+		return err
+	}
+	return tree.Join(p.Cgroup, p.Limits)
 }
 
 func join(namespace string) error {
@@ -50,32 +55,4 @@ func join(namespace string) error {
 		return fmt.Errorf("joining the node's %s namespace: %w", namespace, err)
 	}
 	return nil
-}
-
-// joinCgroups covers the one hierarchy of cgroup v2 and the many of v1.
-func joinCgroups() error {
-	table, err := os.Open("/proc/thread-self/mountinfo")
-	if err != nil {
-		return err
-	}
-	defer table.Close()
-	hierarchies, err := mountinfo.GetMountsFromReader(table, mountinfo.FSTypeFilter("cgroup", "cgroup2"))
-	for _, h := range hierarchies {
-		if err == nil && strings.HasPrefix(h.Mountpoint, "/sys/fs/cgroup") {
-			err = joinCgroup(h)
-		}
-	}
-	return err
-}
-
-func joinCgroup(hierarchy *mountinfo.Info) error {
-	dir := filepath.Join(hierarchy.Mountpoint, cgroup)
-	if slices.Contains(strings.Split(hierarchy.VFSOptions, ","), "cpuset") { // in v1, a new cpuset has no cores
-		dir = hierarchy.Mountpoint
-	}
-	err := os.MkdirAll(dir, 0o755)
-	if err != nil {
-		return err
-	}
-	return os.WriteFile(filepath.Join(dir, "cgroup.procs"), []byte("0"), 0)
 }

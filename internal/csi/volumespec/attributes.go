@@ -52,7 +52,7 @@ func (b *builder) addAttribute(name, value string) error {
 	}
 	add := attributes[name]
 	if add == nil {
-		return fmt.Errorf("the volume attribute %q is unknown%s", name, suggestion(name))
+		return b.skipUnknown(name)
 	}
 	err := add(b, strings.TrimSpace(value))
 	if err != nil {
@@ -61,13 +61,20 @@ func (b *builder) addAttribute(name, value string) error {
 	return nil
 }
 
-func suggestion(name string) string {
+// skipUnknown only warns, as GKE does, unless the name was meant to narrow what the pod sees or may change.
+func (b *builder) skipUnknown(name string) error {
+	hint := "docs/kubernetes.md lists those that have an effect"
 	for known := range attributes {
-		if strings.EqualFold(known, strings.TrimSpace(name)) {
-			return "; did you mean " + known + "?"
+		if !strings.EqualFold(known, strings.TrimSpace(name)) {
+			continue
+		}
+		hint = "did you mean " + known + "?"
+		if known == "mountOptions" || known == "snapshot" {
+			return fmt.Errorf("the volume attribute %q is unknown; %s", name, hint)
 		}
 	}
-	return "; docs/kubernetes.md lists them"
+	b.warn("the volume attribute %.100q is ignored; %s", name, hint)
+	return nil
 }
 
 func ignore(*builder, string) error { return nil }
@@ -142,6 +149,9 @@ func paths(value string) (list []string, err error) {
 		if p != "" {
 			list = append(list, path.Clean("/" + p)[1:])
 		}
+	}
+	if len(list) > maxPaths {
+		return nil, fmt.Errorf("it may have at most %d paths; name their directories", maxPaths)
 	}
 	return list, nil
 }

@@ -28,8 +28,20 @@ var allowedFlags = strings.Fields(`
 	read-stall-min-req-timeout chunk-retry-deadline-secs chunk-transfer-timeout-secs
 	log-severity debug_fuse debug_gcs debug_mutex price-class-a price-class-b`)
 
-// ignoredFlags are harmless, and are the driver's to set. kubelet repeats a mount that fails.
-var ignoredFlags = []string{"foreground", "supervise", "log-format", "enable-mount-retries"}
+// ignoredFlags are the driver's to set, and a volume is as safe without them. GKE drops those of the first three lines too.
+// kubelet repeats a mount that fails.
+var ignoredFlags = strings.Fields(`
+	cache-dir temp-dir config-file foreground prometheus-port kernel-params-file
+	key-file token-url reuse-token-from-url
+	log-file log-format log-rotate-max-file-size-mb log-rotate-backup-file-count log-rotate-compress
+	supervise enable-mount-retries mount-id experimental-local-socket-address
+	cloud-metrics-export-interval-secs stackdriver-export-interval experimental-enable-grpc-metrics
+	experimental-enable-otel-metrics experimental-otel-metrics-endpoint experimental-otel-metrics-project-id
+	experimental-enable-otel-logging experimental-otel-logging-endpoint experimental-otel-logging-project-id
+	trace-sampling-ratio trace-exporters trace-project-id`)
+
+// sidecarOptions are read by GKE's driver, and are not gcsfuse's.
+var sidecarOptions = []string{"node_fuse_max_request_limit_kb", "experimental-local-file-cache"}
 
 var (
 	kernelWords  = []string{"ro", "rw", "exec", "noexec", "atime", "noatime", "sync", "async", "dirsync"}
@@ -44,10 +56,13 @@ func (b *builder) addOptions(list string) error {
 		if word == "" {
 			continue
 		}
+		if len(word) > maxOptionBytes {
+			return fmt.Errorf("the mount option %.100q is longer than %d bytes", word, maxOptionBytes)
+		}
 		name, value := splitOption(word)
 		err := b.addOption(name, value)
 		if err != nil {
-			return fmt.Errorf("the mount option %q: %w", name, err)
+			return fmt.Errorf("the mount option %.100q: %w", name, err)
 		}
 	}
 	return nil
@@ -80,8 +95,14 @@ func (b *builder) addOption(name, value string) error {
 	if name == "read_ahead_kb" {
 		name = "max-read-ahead-kb"
 	}
+	b.options++
 	flag, inert, found := config.FlagOf(name)
 	switch {
+	case b.options > maxSettings, len(value) > maxOptionBytes:
+		return fmt.Errorf("a volume may have at most %d options, of %d bytes each", maxSettings, maxOptionBytes)
+	case slices.Contains(ignoredFlags, flag), slices.Contains(sidecarOptions, name):
+		b.warn("the mount option %q is ignored, since only the driver sets it", name)
+		return nil
 	case !found:
 		return errors.New("it is unknown; docs/configuration.md lists them")
 	case flag == "o":
@@ -94,8 +115,6 @@ func (b *builder) addOption(name, value string) error {
 		if !config.IsURL(value) {
 			return errors.New("it must be a gs:// URL, since a volume cannot name the node's files")
 		}
-	case slices.Contains(ignoredFlags, flag):
-		return nil
 	case !inert && !slices.Contains(allowedFlags, flag):
 		return errNotAllowed
 	}
@@ -107,7 +126,8 @@ func (b *builder) addKernelWord(word string) error {
 	case slices.Contains(ignoredWords, word):
 		return nil
 	case !slices.Contains(kernelWords, word):
-		return fmt.Errorf("%q is not one of %s", word, strings.Join(kernelWords, ", "))
+		b.warn("the mount option o=%.100q is ignored, since it is not one of %s", word, strings.Join(kernelWords, ", "))
+		return nil
 	}
 	return b.addFlag("o", word)
 }

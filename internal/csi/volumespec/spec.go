@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/config"
@@ -22,6 +21,13 @@ const (
 	ServiceAccountKey = kubeletPrefix + "serviceAccount.name"
 	TokensKey         = kubeletPrefix + "serviceAccount.tokens"
 	ephemeralKey      = kubeletPrefix + "ephemeral"
+)
+
+// The driver checks every volume in its own process, so these bound what one can cost it.
+const (
+	maxSettings    = 256 // attributes, and likewise options
+	maxOptionBytes = 2048
+	maxPaths       = 10000
 )
 
 // Request is a volume as kubelet describes it.
@@ -40,16 +46,18 @@ type Node struct {
 	Fleet         string   // the value of --fleet-cache, or ""
 	FleetFlags    []string // for those that use it
 	MaxMetadataMB int64    // of each of a mount's stat and type caches
+	MemoryMB      int64    // a volume's share; none if it is not positive
 }
 
 // Spec is a volume that has been checked.
 type Spec struct {
-	Bucket         string // "" is every bucket
-	Flags          []string
-	Anonymous      bool
-	Warm, Pin      []string // from the volume's root
-	NoMetrics      bool
-	Pool, Provider string // override those of the node's workload identity
+	Bucket              string // "" is every bucket
+	Flags               []string
+	Warnings            []string // of what is ignored or lowered
+	Anonymous, ReadOnly bool
+	Warm, Pin           []string // from the volume's root
+	NoMetrics           bool
+	Pool, Provider      string // override those of the node's workload identity
 }
 
 // builder collects a Spec.
@@ -57,10 +65,18 @@ type builder struct {
 	Spec
 	node    Node
 	noCache bool
+	options int // so far
+}
+
+func (b *builder) warn(format string, args ...any) {
+	b.Warnings = append(b.Warnings, fmt.Sprintf(format, args...))
 }
 
 // Parse fails with an error that names the attribute or option at fault.
 func Parse(r Request, node Node) (*Spec, error) {
+	if len(r.Attributes) > maxSettings {
+		return nil, fmt.Errorf("a volume may have at most %d attributes", maxSettings)
+	}
 	b := &builder{node: node}
 	b.Pool, b.Provider = strings.TrimSpace(r.Attributes["identityPool"]), strings.TrimSpace(r.Attributes["identityProvider"])
 	if r.Group != "" { // first, so that an option beats it
@@ -130,13 +146,7 @@ func (b *builder) finish() (*Spec, error) {
 	if cfg.FileCache.Dir == "" && len(b.Warm)+len(b.Pin) > 0 {
 		return nil, fmt.Errorf("the volume attributes %s and %s need the file cache, which is off", warmAttribute, pinAttribute)
 	}
-	most := b.node.MaxMetadataMB
-	if cfg.Metadata.StatCacheSize > most*mib {
-		b.Flags = append(b.Flags, "--stat-cache-max-size-mb="+strconv.FormatInt(most, 10))
-	}
-	if cfg.Metadata.TypeCacheSize > most*mib {
-		b.Flags = append(b.Flags, "--type-cache-max-size-mb="+strconv.FormatInt(most, 10))
-	}
-	b.Anonymous = cfg.Auth.Anonymous
+	b.fitMemory(cfg)
+	b.Anonymous, b.ReadOnly = cfg.Auth.Anonymous, cfg.Mount.ReadOnly
 	return &b.Spec, nil
 }

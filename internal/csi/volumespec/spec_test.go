@@ -54,9 +54,54 @@ func TestManifestFromGKE(t *testing.T) {
 	}
 }
 
+func TestWhatGKEToleratesOnlyWarns(t *testing.T) {
+	plain, _ := parse(t, Request{VolumeID: "b"})
+	for _, c := range [][3]string{
+		{"fuseMemoryAllocatableFactor", "0.7", "fuseMemoryAllocatableFactor"},
+		{"anywhereCacheZones", "*", "anywhereCacheZones"},
+		{"filecachecapacity", "1Gi", "did you mean fileCacheCapacity"},
+		{"mountOptions", "node_fuse_max_request_limit_kb=8192", "node_fuse_max_request_limit_kb"},
+		{"mountOptions", "config-file=/config.yaml", "config-file"},
+		{"mountOptions", "cache-dir:/elsewhere", "cache-dir"},
+		{"mountOptions", "key-file=/key.json", "key-file"},
+		{"mountOptions", "--token-url=http://mine", "token-url"},
+		{"mountOptions", "logging:file-path:/log", "logging.file-path"},
+		{"mountOptions", "o=suid", "suid"},
+		{"mountOptions", "file-system:fuse-options:dev", "dev"},
+	} {
+		spec, _ := parse(t, Request{VolumeID: "b", Attributes: map[string]string{c[0]: c[1]}})
+		if !slices.Equal(spec.Flags, plain.Flags) || len(spec.Warnings) != 1 || !strings.Contains(spec.Warnings[0], c[2]) {
+			t.Errorf("%s: %q gave %+v", c[0], c[1], spec)
+		}
+	}
+}
+
+func TestOptionsStayWithinTheShareOfMemory(t *testing.T) {
+	small := Node{MaxMetadataMB: 1024, MemoryMB: 512}
+	spec, err := Parse(Request{VolumeID: "b", MountFlags: []string{
+		"profile=aiml-training,type-cache-max-size-mb=-1,file-cache-max-parallel-downloads=-1,metadata-prefetch-max-workers=-1",
+		"metadata-prefetch-entries-limit=-1,rename-dir-limit=2000000000,experimental-grpc-conn-pool-size=1024",
+	}}, small)
+	if err != nil {
+		t.Fatal(err)
+	}
+	cfg, err := load(spec.Flags)
+	if err != nil || cfg.Metadata.StatCacheSize != 64*mib || len(spec.Warnings) != len(small.ceilings(cfg)) {
+		t.Fatalf("got %+v, %v", spec, err)
+	}
+	for _, c := range small.ceilings(cfg) {
+		if c.asked != c.most {
+			t.Errorf("%s is %d, not %d", c.flag, c.asked, c.most)
+		}
+	}
+}
+
 func TestRefusalsNameTheirCause(t *testing.T) {
 	for _, c := range [][3]string{
-		{"bucketname", "b", "did you mean bucketName"},
+		{"mountoptions", "only-dir=a", "did you mean mountOptions"},
+		{"mountOptions", strings.Repeat("ro,", maxSettings+1), "at most"},
+		{"mountOptions", "app-name=" + strings.Repeat("a", maxOptionBytes), "longer"},
+		{"pin", strings.Repeat("a,", maxPaths+1), "at most"},
 		{"bucketName", "--help", "bucketName"},
 		{"bucketName", "", "bucketName"},
 		{"fileCacheCapacity", "lots", "fileCacheCapacity"},
@@ -66,13 +111,9 @@ func TestRefusalsNameTheirCause(t *testing.T) {
 		{"warm", "../other", "warm"},
 		{"mountOptions", "uid=me", "uid"},
 		{"mountOptions", "no-such-thing", "no-such-thing"},
-		{"mountOptions", "logging:file-path:/etc/passwd", "logging.file-path"},
 		{"mountOptions", "gcs-connection:custom-endpoint:http://mine:80", "custom-endpoint"},
-		{"mountOptions", "--token-url=http://169.254.169.254", "token-url"},
 		{"mountOptions", "file-cache-prefetch-list=/etc/shadow", "gs://"},
 		{"mountOptions", "fleet-cache=https://mine", "fleet-cache"},
-		{"mountOptions", "o=suid", "suid"},
-		{"mountOptions", "file-system:fuse-options:dev", "dev"},
 	} {
 		_, err := Parse(Request{VolumeID: "csi-1", Attributes: map[string]string{ephemeralKey: "true", "bucketName": "b", c[0]: c[1]}}, node)
 		if err == nil || !strings.Contains(err.Error(), c[2]) {
@@ -90,7 +131,13 @@ func TestAllowedOptionsNameNothingOnTheNode(t *testing.T) {
 			t.Errorf("%s is allowed, and is %+v", name, flag)
 		}
 	}
-	for _, name := range []string{"tenant", "config-file", "cache-dir", "temp-dir", "key-file", "offline", "buffer-memory-mb", "file-cache-eviction", "prometheus-port"} {
+	for _, name := range ignoredFlags {
+		if flags.Lookup(name) == nil {
+			t.Errorf("%s is ignored, and is no option", name)
+		}
+	}
+	for _, name := range strings.Fields(`tenant offline buffer-memory-mb file-cache-eviction custom-endpoint fleet-cache-ca-file fleet-cache-dns-server
+		rights-ttl file-cache-max-pinned-mb min-free-percent write-spool-max-size-mb write.spool-max-size-mb`) {
 		_, err := Parse(Request{VolumeID: "b", MountFlags: []string{name + "=1"}}, node)
 		if err == nil || !strings.Contains(err.Error(), errNotAllowed.Error()) {
 			t.Errorf("%s gave %v", name, err)

@@ -9,7 +9,7 @@ spec:
   template:
     metadata:
       labels: {app.kubernetes.io/name: cistern-csi}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9920"}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "19920"}
     spec:
       serviceAccountName: cistern-csi
       priorityClassName: system-node-critical
@@ -31,7 +31,7 @@ spec:
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources:
             requests: {cpu: 10m, memory: 128Mi}
-          ports: [{name: metrics, containerPort: 9920}]
+          ports: [{name: metrics, containerPort: 19920}]
           livenessProbe:
             httpGet: {path: /healthz, port: metrics}
             timeoutSeconds: 5

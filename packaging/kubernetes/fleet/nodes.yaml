@@ -34,7 +34,7 @@ spec:
           args:
             - --listen=8443
             - --dir=/fleet
-            - --max-size-mb=100000
+            - --max-size-mb=18000
             - --tls-cert-file=/tls/tls.crt
             - --tls-key-file=/tls/tls.key
             - --output=/fleet/nginx.conf
@@ -48,7 +48,7 @@ spec:
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
           resources:
-            requests: {cpu: "2", memory: 2Gi, ephemeral-storage: 110Gi}
+            requests: {cpu: 250m, memory: 512Mi, ephemeral-storage: 20Gi}
           ports: [{name: https, containerPort: 8443}]
           readinessProbe:
             httpGet: {path: /_cistern/status, port: https, scheme: HTTPS}
