@@ -38,7 +38,7 @@ func TestPodsShareTheNodesCacheButNotTheirRights(t *testing.T) {
 	again, other := p.publish(p.inline("reader", nil)), p.publish(p.inline("another", nil))
 	again.reads(model, sample)
 	other.reads(model)
-	p.want(p.server.Take().Reads == 0, "cached files were downloaded")
+	p.want(p.server.Take().Downloaded <= 1, "more was downloaded than the byte that proves a right")
 	p.want(again.status().FileCache.PinnedFiles == 0, "the pin has outlived its volume")
 
 	p.refusesToPublish(p.inline(identitytest.Stranger, nil), "permission")

@@ -24,4 +24,5 @@ patches:
   - target: {kind: Deployment}
     patch: |-
       - {op: add, path: /spec/template/spec/initContainers/0/args/-, value: "--custom-endpoint=http://10.244.0.1:9000"}
+      - {op: add, path: /spec/template/spec/initContainers/0/args/-, value: --bucket=my-bucket}
       - {op: remove, path: /spec/template/spec/containers/0/resources}

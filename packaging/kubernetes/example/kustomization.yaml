@@ -13,3 +13,7 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/args/-
         value: --sts-audience=identitynamespace:PROJECT.svc.id.goog:https://container.googleapis.com/v1/projects/PROJECT/locations/LOCATION/clusters/CLUSTER
+  # With the fleet component, name each bucket that it is to serve.
+  - target: {kind: Deployment, name: cistern-fleet}
+    patch: |-
+      - {op: add, path: /spec/template/spec/initContainers/0/args/-, value: --bucket=my-bucket}
