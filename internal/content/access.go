@@ -6,7 +6,6 @@ import (
 	"strconv"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/checksum"
 	"github.com/cistern-fs/cistern/internal/diskcache"
 	"github.com/cistern-fs/cistern/internal/rights"
 )
@@ -26,14 +25,9 @@ type Access struct {
 // receiptContent fills a receipt, since the disk cache holds no empty entries.
 var receiptContent = []byte{1}
 
-// keyText is the same for all identities.
-func (o *Object) keyText() string {
-	return o.Source.endpoint + "\x00" + strconv.FormatInt(o.Generation, 10) + "\x00" + o.Source.name + "/" + o.Name
-}
-
 // keyFor returns the key of the entry that an identity reads. An entry of the identity "" has no owner.
 func (o *Object) keyFor(identity string) diskcache.Key {
-	text := o.keyText()
+	text := o.Source.endpoint + "\x00" + strconv.FormatInt(o.Generation, 10) + "\x00" + o.Source.name + "/" + o.Name
 	if identity != "" && o.HasCRC32C && o.Size <= diskcache.SmallSize {
 		text += "\x00" + identity
 	}
@@ -52,7 +46,7 @@ func (o *Object) otherKeys() (keys []diskcache.Key) {
 }
 
 func (o *Object) receiptKey() diskcache.Key {
-	return diskcache.NewKey(o.keyText()+"\x00"+o.Source.Identity+"\x00receipt", int64(len(receiptContent)), checksum.Of(receiptContent), true)
+	return o.key.Receipt(o.Source.Identity, receiptContent)
 }
 
 func (o *Object) needsReceipt() bool { return o.cacheable && !o.Small() && o.Source.Proofs != nil }

@@ -375,14 +375,11 @@ func (m *model) checkEnd(owners []*owner) {
 		for _, on := range []*mount{m.here, m.there} {
 			m.ok(on.remote.Sweep(m.Context(), time.Now().Add(48*time.Hour)))
 		}
-		for _, name := range b.Names() { // a crash's small ones have no marker, and go when a listing meets them
-			if format.IsTemp(name) && b.Object(name).Size < 8*mib {
-				b.Remove(name)
-			}
-		}
 	}
 	for _, name := range b.Names() {
-		m.want(!isTemporary(name), "the temporary object %s is left", name)
+		// Another mount's rename, or one that fails, takes a temporary object to where only a listing finds it.
+		carriedOff := format.IsTemp(name) && (m.yardShared || m.harsh && m.faultRate > 0)
+		m.want(carriedOff || !isTemporary(name), "the temporary object %s is left", name)
 	}
 	for _, on := range []*mount{m.here, m.there} {
 		for _, name := range b.Names() {

@@ -209,7 +209,14 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	if v.Remote.Hierarchical || r.intent.Stage == dirops.Moving {
 		rename.Held, rename.Known = r.Nodes.FilesUnder(r.node), knownFiles(v.Tree, r.source.Path)
 	}
+	endMove := v.Remote.BeginDirMove(rename.From)
+	defer r.opts.Spooler.CleanUp(v.Remote.RemoveUnwanted)
 	moves, err := rename.Run(waiting, changing)
+	if err == nil {
+		endMove(rename.To)
+	} else {
+		endMove(rename.From)
+	}
 	for name, m := range moves {
 		switch to := m.From; {
 		case m.Presumed:
@@ -220,7 +227,6 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 		}
 	}
 	if err == nil {
-		v.Remote.DirMoved(rename.From, rename.To)
 		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
 	}
 	return err

@@ -28,8 +28,9 @@ type Remote struct {
 	freeParts bool
 	grants    grants
 
-	mu    sync.Mutex
-	temps map[string]*temp // by the random ends of their names
+	mu         sync.Mutex
+	temps      map[string]*temp // by the random ends of their names
+	movingDirs []string
 }
 
 func stamped(name string, now time.Time) bucket.Target {

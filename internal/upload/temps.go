@@ -3,6 +3,7 @@ package upload
 import (
 	"context"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -66,7 +67,7 @@ func (r *Remote) forgetUnlessMoved(name string) (marker bucket.Source) {
 	defer r.mu.Unlock()
 	_, id := format.SplitTemp(name)
 	t := r.temps[id]
-	if t == nil || t.Name != name {
+	if t == nil || t.Name != name || t.unwanted && r.mayBeMoving(name) {
 		return marker
 	}
 	delete(r.temps, id)
@@ -91,16 +92,31 @@ func (r *Remote) ownsTemp(name string) bool {
 	return r.temps[id] != nil
 }
 
-// DirMoved follows the rename of a directory, which has taken the temporary objects in it along.
-func (r *Remote) DirMoved(from, to string) {
+// mayBeMoving requires r.mu.
+func (r *Remote) mayBeMoving(name string) bool {
+	return slices.ContainsFunc(r.movingDirs, func(dir string) bool { return strings.HasPrefix(name, dir) })
+}
+
+// BeginDirMove comes before the rename of a directory, which takes the temporary objects in it along.
+// end is given the directory's name by then, and should be followed by RemoveUnwanted.
+func (r *Remote) BeginDirMove(from string) (end func(now string)) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, t := range r.temps {
-		if rest, inside := strings.CutPrefix(t.Name, from); inside {
-			t.Source = bucket.Source{Name: to + rest}
+	r.movingDirs = append(r.movingDirs, from)
+	return func(now string) {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.movingDirs = slices.DeleteFunc(r.movingDirs, func(dir string) bool { return dir == from })
+		for _, t := range r.temps {
+			if rest, inside := strings.CutPrefix(t.Name, from); inside {
+				t.Source = bucket.Source{Name: now + rest}
+			}
 		}
 	}
 }
+
+// RemoveUnwanted repeats the removals that have failed, or have met the rename of a directory.
+func (r *Remote) RemoveUnwanted(ctx context.Context) { r.RemoveTemps(ctx, r.unwantedTemps()...) }
 
 // mark writes the marker for name, and for the other temporary objects of its file. A role may have no right to
 // TempDir, so a failure is ignored.
@@ -177,7 +193,7 @@ func (r *Remote) IsAbandoned(o *bucket.Object, now time.Time) bool {
 
 // Sweep removes what mounts that died have left in TempDir, and the temporary objects that its markers lead to.
 func (r *Remote) Sweep(ctx context.Context, now time.Time) error {
-	r.RemoveTemps(ctx, r.unwantedTemps()...)
+	r.RemoveUnwanted(ctx)
 	return r.eachObject(ctx, r.TempDir, func(o *bucket.Object) error {
 		name := strings.TrimPrefix(o.Name, r.TempDir)
 		if !sweepable.MatchString(name) && !format.IsTemp(name) || !r.IsAbandoned(o, now) {
