@@ -55,6 +55,9 @@ func treeOf(root string, mounts []*mountinfo.Info) (t Tree, err error) {
 			continue
 		}
 		h := hierarchy{dir: filepath.Join(root, m.Mountpoint), unified: m.FSType == "cgroup2", controllers: strings.Split(m.VFSOptions, ",")}
+		if _, err := os.Stat(h.dir); errors.Is(err, fs.ErrNotExist) { // the table also lists mounts that a later one covers
+			continue
+		}
 		if h.unified {
 			text, err := os.ReadFile(filepath.Join(h.dir, "cgroup.controllers"))
 			if err != nil {

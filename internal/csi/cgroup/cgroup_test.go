@@ -19,7 +19,7 @@ func TestVolumeGetsItsLimits(t *testing.T) {
 		given, want map[string]string // "" wants no file
 	}{
 		"v2": {
-			mounts: []*mountinfo.Info{{FSType: "cgroup2", Mountpoint: "/sys/fs/cgroup"}},
+			mounts: []*mountinfo.Info{{FSType: "cgroup2", Mountpoint: "/sys/fs/cgroup/covered"}, {FSType: "cgroup2", Mountpoint: "/sys/fs/cgroup"}},
 			given:  map[string]string{"cgroup.controllers": "cpuset cpu io memory\n", parent + "/v/memory.events": "oom 5\noom_kill 2\noom_group_kill 0\n"},
 			want: map[string]string{
 				parent + "/cgroup.subtree_control": "+memory", parent + "/cpu.weight": "938", parent + "/cgroup.procs": "",
@@ -28,7 +28,10 @@ func TestVolumeGetsItsLimits(t *testing.T) {
 		},
 		"v1 beside a v2 without controllers": {
 			mounts: []*mountinfo.Info{v1("cpu,cpuacct"), v1("memory"), v1("cpuset"), {FSType: "cgroup2", Mountpoint: "/sys/fs/cgroup/unified"}},
-			given:  map[string]string{"unified/cgroup.controllers": "\n", "memory/" + parent + "/v/memory.oom_control": "oom_kill_disable 0\noom_kill 2\n"},
+			given: map[string]string{
+				"unified/cgroup.controllers": "\n", "cpuset/tasks": "", "cpu,cpuacct/tasks": "",
+				"memory/" + parent + "/v/memory.oom_control": "oom_kill_disable 0\noom_kill 2\n",
+			},
 			want: map[string]string{
 				"cpu,cpuacct/" + parent + "/cpu.shares": "24576", "memory/" + parent + "/v/memory.limit_in_bytes": "4096", "cpuset/cgroup.procs": "0",
 				"unified/" + parent + "/v/cgroup.procs": "0", "unified/cgroup.subtree_control": "",
