@@ -72,7 +72,7 @@ func TestInterfaceOnlyGrows(t *testing.T) {
 	const list = "testdata/interface.txt"
 	w := newWorld(t)
 	w.startPubSub()
-	m, get := w.serveMetrics("--fleet-cache="+w.server.Host, "--notifications="+topic)
+	m, get := w.serveMetrics("--prometheus-show-names", "--fleet-cache="+w.server.Host, "--notifications="+topic)
 	m.eventually("the rankings of waits have a series", func() bool {
 		m.lacks(rand.Text())
 		return len(m.status().Waits.Processes) > 0

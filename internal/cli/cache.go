@@ -2,12 +2,12 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/diskcache"
+	"github.com/cistern-fs/cistern/internal/logging"
 )
 
 func cacheCommand() *cobra.Command {
@@ -29,7 +29,7 @@ func cacheCommand() *cobra.Command {
 					return err
 				}
 				if *asJSON {
-					return json.NewEncoder(c.OutOrStdout()).Encode(report)
+					return logging.NewJSONEncoder(c.OutOrStdout()).Encode(report)
 				}
 				_, err = fmt.Fprintln(c.OutOrStdout(), describe(report))
 				return err

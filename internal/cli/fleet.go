@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -51,7 +50,7 @@ func fleetStatusCommand() *cobra.Command {
 		}
 		if *asJSON {
 			for _, r := range reports {
-				_ = json.NewEncoder(c.OutOrStdout()).Encode(r)
+				_ = logging.NewJSONEncoder(c.OutOrStdout()).Encode(r)
 			}
 		} else {
 			printReports(c, reports)
@@ -124,7 +123,7 @@ func printReports(c *cobra.Command, reports []fleet.Report) {
 	fmt.Fprintln(table, "Node\tHits\tMisses\tHit rate\tConnections\tAccess checks\tHealth")
 	for _, r := range reports {
 		if !r.Up {
-			fmt.Fprintf(table, "%s\t-\t-\t-\t-\t-\tdown: %s\n", r.URL, logging.Printable(r.Error))
+			fmt.Fprintf(table, "%s\t-\t-\t-\t-\t-\tdown: %s\n", logging.Printable(r.URL), logging.Printable(r.Error))
 			continue
 		}
 		checks := "off"
@@ -132,7 +131,7 @@ func printReports(c *cobra.Command, reports []fleet.Report) {
 			checks = "on"
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\tup, %.1f ms\n",
-			r.URL, number(r.Hits), number(r.Misses), percent(r.Hits, r.Hits+r.Misses), number(r.Connections), checks, r.LatencySeconds*1000)
+			logging.Printable(r.URL), number(r.Hits), number(r.Misses), percent(r.Hits, r.Hits+r.Misses), number(r.Connections), checks, r.LatencySeconds*1000)
 	}
 	_ = table.Flush()
 }

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"math"
@@ -28,7 +27,7 @@ func pinsCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case *asJSON:
-			return json.NewEncoder(c.OutOrStdout()).Encode(pins)
+			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(pins)
 		case len(pins) == 0:
 			return say(c, "no pinned files")
 		}

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -57,7 +56,7 @@ func rescueListCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case *asJSON:
-			return json.NewEncoder(c.OutOrStdout()).Encode(kept)
+			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(kept)
 		case len(kept) == 0:
 			return say(c, "no rescued files in "+cfg.Write.TempDir)
 		}

@@ -59,7 +59,7 @@ func snapshotReader(use, short string, files, optional int, show func(reading) e
 		defer out.Flush()
 		r := reading{Command: c, rest: args[files:], out: out}
 		if *asJSON {
-			r.json = json.NewEncoder(out)
+			r.json = logging.NewJSONEncoder(out)
 		}
 		for _, name := range args[:files] {
 			file, err := storage.OpenFile(c.Context(), name)

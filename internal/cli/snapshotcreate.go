@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -16,6 +15,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/config"
 	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/logging"
 	"github.com/cistern-fs/cistern/internal/mount"
 	"github.com/cistern-fs/cistern/internal/snapshot"
 )
@@ -47,7 +47,7 @@ func snapshotCreateCommand() *cobra.Command {
 			return err
 		}
 		if *asJSON {
-			return json.NewEncoder(c.OutOrStdout()).Encode(info)
+			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(info)
 		}
 		return say(c, fmt.Sprintf("saved %s (%s) as %s, with the ID %s", counted(info.Objects, "object", "objects"), size(info.Bytes), args[1], info.ID))
 	}
@@ -62,7 +62,7 @@ type snapshotMaker struct {
 	display progressDisplay
 }
 
-// save gives the snapshot its name only once it is whole.
+// save gives the snapshot its name only once it is whole. A new file is private, since it names every object.
 func (m *snapshotMaker) save(ctx context.Context, name string) (snapshot.Info, error) {
 	if config.IsURL(name) {
 		return m.saveInBucket(ctx, name)
@@ -71,7 +71,7 @@ func (m *snapshotMaker) save(ctx context.Context, name string) (snapshot.Info, e
 	if err == nil && !existing.Mode().IsRegular() {
 		return snapshot.Info{}, fmt.Errorf("%s is not a regular file; name the file to write", name)
 	}
-	file, err := renameio.NewPendingFile(name, renameio.WithTempDir(filepath.Dir(name)), renameio.WithPermissions(0o666), renameio.WithExistingPermissions())
+	file, err := renameio.NewPendingFile(name, renameio.WithTempDir(filepath.Dir(name)), renameio.WithPermissions(0o600), renameio.WithExistingPermissions())
 	if err != nil {
 		return snapshot.Info{}, fmt.Errorf("cannot write %s: %w", name, errors.Unwrap(err))
 	}

@@ -189,6 +189,7 @@ type Log struct {
 type Metrics struct {
 	Address                  string  // a host, without brackets; "" is every interface
 	Port                     int     // 0 is off
+	ShowNames                bool    // of directories and commands, on that port
 	PriceClassA, PriceClassB float64 // for a thousand
 }
 

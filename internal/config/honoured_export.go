@@ -10,6 +10,11 @@ import (
 func exportOptions(d *draft) []option {
 	return []option{
 		{
+			flag: "prometheus-show-names", key: "metrics.prometheus-show-names", def: "false", own: true,
+			value: into(&d.Metrics.ShowNames, boolean),
+			help:  "Serve the metrics that name directories and commands too, to anyone who can reach `--prometheus-port`.",
+		},
+		{
 			flag: "cloud-metrics-export-interval-secs", key: "metrics.cloud-metrics-export-interval-secs", def: "0",
 			value: into(&d.Export.MetricsInterval, interval),
 			help:  "Export metrics this often, to Cloud Monitoring or over OTLP; 0 is off.",

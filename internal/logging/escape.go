@@ -2,6 +2,7 @@ package logging
 
 import (
 	"bytes"
+	"encoding/json"
 	"fmt"
 	"io"
 	"strconv"
@@ -36,7 +37,11 @@ func Printable(s string) string {
 	return b.String()
 }
 
-// escaper escapes the control characters that slog lets through: DEL, and in
+// NewJSONEncoder returns an encoder that writes every control character as an escape, so that
+// its output is safe to show on a terminal. It must not be set to indent.
+func NewJSONEncoder(w io.Writer) *json.Encoder { return json.NewEncoder(escaper{w}) }
+
+// escaper escapes the control characters that slog and json let through: DEL, and in
 // JSON the C1 and bidirectional ones. Working on finished lines covers values
 // of every type, and a JSON reader still gets the exact name back.
 type escaper struct{ w io.Writer }

@@ -6,10 +6,6 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"os"
-	"path/filepath"
-
-	"gopkg.in/natefinch/lumberjack.v2"
 )
 
 // The levels that slog lacks.
@@ -45,34 +41,6 @@ func New(o Options, fallback io.Writer) (*slog.Logger, io.Closer, error) {
 type unclosed struct{ io.Writer }
 
 func (unclosed) Close() error { return nil }
-
-// openFile opens the file itself because lumberjack waits for the first line,
-// and slog drops the errors of writes.
-func openFile(o Options) (io.WriteCloser, error) {
-	f, err := os.OpenFile(o.File, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
-	if err != nil {
-		return nil, err
-	}
-	path, ok := rotatable(f)
-	if !ok {
-		return f, nil
-	}
-	if err := f.Close(); err != nil {
-		return nil, err
-	}
-	return &lumberjack.Logger{Filename: path, MaxSize: o.MaxSizeMB, MaxBackups: o.Backups, Compress: o.Compress}, nil
-}
-
-// rotatable returns the real path of f if it is a regular file. Rotation
-// renames, which must never happen to a pipe, a device or the link /dev/stdout.
-func rotatable(f *os.File) (path string, ok bool) {
-	info, err := f.Stat()
-	if err != nil || !info.Mode().IsRegular() {
-		return "", false
-	}
-	path, err = filepath.EvalSymlinks(f.Name())
-	return path, err == nil
-}
 
 // textField gives slog's level and message the names that gcsfuse uses.
 func textField(groups []string, a slog.Attr) slog.Attr {

@@ -30,6 +30,7 @@ type Set struct {
 	Tracer trace.Tracer
 
 	registry *prometheus.Registry
+	private  *prometheus.Registry // of the metrics whose labels name directories or commands
 	fs       fsMetrics
 	cache    cacheMetrics
 	gcs      gcsMetrics
@@ -41,7 +42,7 @@ type Set struct {
 
 // New returns a Set with a registry of its own.
 func New() *Set {
-	s := &Set{registry: prometheus.NewRegistry()}
+	s := &Set{registry: prometheus.NewRegistry(), private: prometheus.NewRegistry()}
 	s.registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	s.registerFS()
 	s.registerCache()
@@ -74,12 +75,17 @@ func (s *Set) SetHealth(check func() error) {
 }
 
 // Gatherer returns the metrics for another exporter.
-func (s *Set) Gatherer() prometheus.Gatherer { return s.registry }
+func (s *Set) Gatherer() prometheus.Gatherer { return prometheus.Gatherers{s.registry, s.private} }
 
 // Handler serves /metrics and /healthz.
-func (s *Set) Handler() http.Handler {
+func (s *Set) Handler() http.Handler { return s.handler(s.Gatherer()) }
+
+// PublicHandler is Handler for callers who may be anyone. It names no directory or command.
+func (s *Set) PublicHandler() http.Handler { return s.handler(s.registry) }
+
+func (s *Set) handler(served prometheus.Gatherer) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{}))
+	mux.Handle("GET /metrics", promhttp.HandlerFor(served, promhttp.HandlerOpts{}))
 	mux.HandleFunc("GET /healthz", s.serveHealth)
 	return mux
 }
@@ -99,6 +105,10 @@ func (s *Set) serveHealth(w http.ResponseWriter, _ *http.Request) {
 
 func (s *Set) register(name string, c prometheus.Collector) {
 	s.registry.MustRegister(c)
+	s.addName(name)
+}
+
+func (s *Set) addName(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.names = append(s.names, name)

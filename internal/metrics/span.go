@@ -1,18 +1,19 @@
 package metrics
 
 import (
-	"strings"
-
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/codes"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/cistern-fs/cistern/internal/logging"
 )
 
-// EndSpan ends the span of a call on a file or an object.
+// EndSpan ends the span of a call on a file or an object. It escapes the name, since a viewer
+// may act on control characters, and an invalid byte would keep the whole batch from being encoded.
 func EndSpan(span trace.Span, name string, err error) {
-	span.SetAttributes(attribute.String("name", strings.ToValidUTF8(name, "\uFFFD"))) // or the whole batch could not be encoded
+	span.SetAttributes(attribute.String("name", logging.Printable(name)))
 	if err != nil {
-		span.SetStatus(codes.Error, strings.ToValidUTF8(err.Error(), "\uFFFD"))
+		span.SetStatus(codes.Error, logging.Printable(err.Error()))
 	}
 	span.End()
 }

@@ -33,7 +33,11 @@ func (m *Mount) serveMetrics(ctx context.Context) error {
 		return nil
 	}
 	m.metrics.SetHealth(m.healthCheck)
-	server := &http.Server{Handler: m.metrics.Handler(), ReadHeaderTimeout: time.Minute}
+	handler := m.metrics.PublicHandler()
+	if m.cfg.Metrics.ShowNames {
+		handler = m.metrics.Handler()
+	}
+	server := &http.Server{Handler: handler, ReadHeaderTimeout: time.Minute}
 	m.onClose(func() { _ = server.Close() })
 	if m.inherited() != nil {
 		go m.serveMetricsOnceFree(server)

@@ -35,14 +35,14 @@ func (m *Mount) registerWaits() {
 		s := m.waitStatus()
 		return map[string]float64{"anything": s.Seconds, "bucket": s.BucketSeconds, "cache_disk": s.CacheDiskSeconds, "uploads": s.UploadSeconds}
 	})
-	m.metrics.Gauges("cistern_recent_wait_by_command_seconds", "Waits in about the last minute, of the ten processes that waited most.", "command", func() map[string]float64 {
+	m.metrics.PrivateGauges("cistern_recent_wait_by_command_seconds", "Waits in about the last minute, of the ten processes that waited most.", "command", func() map[string]float64 {
 		seconds := map[string]float64{}
 		for _, p := range m.waitStatus().Processes {
 			seconds[p.Command] += p.Seconds
 		}
 		return seconds
 	})
-	m.metrics.Gauges("cistern_recent_wait_by_directory_seconds", "Waits in about the last minute, in the ten directories with most.", "directory", func() map[string]float64 {
+	m.metrics.PrivateGauges("cistern_recent_wait_by_directory_seconds", "Waits in about the last minute, in the ten directories with most.", "directory", func() map[string]float64 {
 		seconds := map[string]float64{}
 		for _, d := range m.waitStatus().Directories {
 			seconds[d.URL] = d.Seconds

@@ -24,7 +24,7 @@ func (e *Exporters) startLogs(ctx context.Context) error {
 	}
 	provider := log.NewLoggerProvider(log.WithProcessor(log.NewBatchProcessor(exporter)), log.WithResource(e.resource(ctx, to)))
 	local := e.opts.Log.Handler()
-	exported := atLevelOf{Handler: otelslog.NewHandler(serviceName, otelslog.WithLoggerProvider(provider)), local: local}
+	exported := atLevelOf{Handler: printable{otelslog.NewHandler(serviceName, otelslog.WithLoggerProvider(provider))}, local: local}
 	e.Log, e.stops = slog.New(slog.NewMultiHandler(local, exported)), append(e.stops, provider.Shutdown)
 	return nil
 }
