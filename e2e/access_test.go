@@ -75,21 +75,6 @@ func TestUsersShareACacheDirectoryButNotItsEntries(t *testing.T) {
 	w.ok(m.Wait())
 }
 
-func TestWhatAnotherUserPlantsIsRefused(t *testing.T) {
-	needRoot(t)
-	for _, script := range []string{`ln -s "$1/target" "$1/open/cistern-0"`, `mkdir -m 700 "$1/open/cistern-0"`} {
-		for _, flag := range []string{"--cache-dir=", "--temp-dir="} {
-			w := makeWorld(t, false)
-			w.shell(`cd "$1"; mkdir -m 1777 open; mkdir -m 700 target`, w.dir)
-			w.user = nobody
-			w.shell(script, w.dir)
-			w.user = nil
-			w.refuses(w.command("--foreground", w.connection(), flag+w.path("open"), "data", w.newMountPoint()), w.path("open/cistern-0"))
-			w.want(len(value(os.ReadDir(w.path("target")))) == 0, "%s followed a symlink", flag)
-		}
-	}
-}
-
 func TestSymlinkPlantedInTheSpoolOfARunningMountIsNotFollowed(t *testing.T) {
 	w := newWorld(t)
 	m := w.mount()

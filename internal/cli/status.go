@@ -3,7 +3,6 @@ package cli
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -44,7 +43,7 @@ func statusCommand() *cobra.Command {
 		out, before := c.OutOrStdout(), ""
 		show := func(s control.Status) {
 			if *asJSON {
-				_ = json.NewEncoder(out).Encode(s)
+				_ = logging.NewJSONEncoder(out).Encode(s)
 				return
 			}
 			if *watch && onTerminal() {
@@ -84,7 +83,7 @@ func everyMount() (targets []target, err error) {
 
 // isOurs tells Cistern under gcsfuse's name from gcsfuse itself by its socket.
 func isOurs(e mounttable.Entry) bool {
-	return e.Type == mountType || e.Type == "fuse.gcsfuse" && control.Listens(e.Device)
+	return e.Type == mountType || e.Type == "fuse.gcsfuse" && control.Listens(e)
 }
 
 func describeStatus(s *control.Status) string {

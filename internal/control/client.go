@@ -7,16 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
-	"os"
-	"time"
 
 	"github.com/cistern-fs/cistern/internal/mounttable"
 )
 
-// dialPatience covers a mount that has only just been made.
-const dialPatience = 2 * time.Second
+// maxTries covers the servers of earlier mounts on the same device, each of which hangs up once and stops listening.
+const maxTries = 8
 
 // ErrEnded is for a command whose server went away.
 var ErrEnded = errors.New("the mount ended before the command did")
@@ -34,40 +31,6 @@ func NewClient(mount mounttable.Entry) *Client {
 	c := &Client{mount: mount}
 	c.http = &http.Client{Transport: &http.Transport{DialContext: c.dial, DisableKeepAlives: true}}
 	return c
-}
-
-// dialError is a failure to reach the mount at all, which another try would only repeat.
-type dialError struct{ error }
-
-func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
-	for since := time.Now(); ; time.Sleep(bindPause) {
-		conn, err := new(net.Dialer).DialContext(ctx, "unix", Address(c.mount.Device))
-		if err != nil && ctx.Err() == nil && time.Since(since) < dialPatience {
-			continue
-		} else if err != nil {
-			return nil, dialError{fmt.Errorf("no Cistern process answers for %s; it has died, or runs in another network namespace, or this is another program's mount", c.mount.Dir)}
-		}
-		if err := c.checkPeer(conn); err != nil {
-			_ = conn.Close()
-			return nil, dialError{err}
-		}
-		return conn, nil
-	}
-}
-
-// checkPeer distrusts the name, since any user may take an abstract one.
-func (c *Client) checkPeer(conn net.Conn) error {
-	peer, err := peerOf(conn)
-	if err != nil {
-		return err
-	}
-	switch own, server := os.Geteuid(), int(peer.Uid); {
-	case server != 0 && server != own && server != c.mount.Owner:
-		return fmt.Errorf("the socket of %s is held by user %d, who did not mount it; run the command as that user if that is as it should be", c.mount.Dir, server)
-	case own != 0 && own != server:
-		return fmt.Errorf("%s: %s", c.mount.Dir, notOwner)
-	}
-	return nil
 }
 
 // Status passes each report on.
@@ -138,8 +101,8 @@ func (c *Client) Profile(ctx context.Context, name string) (io.ReadCloser, error
 
 func (c *Client) send(ctx context.Context, method, path string, body []byte) (io.ReadCloser, error) {
 	reply, err := c.exchange(ctx, method, path, body)
-	if err != nil && ctx.Err() == nil && !errors.As(err, new(dialError)) {
-		reply, err = c.exchange(ctx, method, path, body) // the name's last holder has just given it up
+	for try := 1; try < maxTries && err != nil && ctx.Err() == nil && !errors.As(err, new(dialError)); try++ {
+		reply, err = c.exchange(ctx, method, path, body)
 	}
 	if err != nil {
 		return nil, err

@@ -2,6 +2,7 @@
 //
 // It carries HTTP and JSON. Its name follows from the mount's device number, so any path inside the
 // mount leads to it, and it is abstract, so a crash leaves no file. Each end checks who the other is.
+// Anyone may take an abstract name, so a mount that finds its own taken adds a random suffix.
 package control
 
 import (
@@ -105,9 +106,6 @@ type line[T reported] struct {
 	Done   bool   `json:"done,omitempty"`
 }
 
-// Address returns the socket of the mount whose device is MAJOR:MINOR.
-func Address(device string) string { return "@cistern/" + device }
-
 func peerOf(conn net.Conn) (peer *unix.Ucred, err error) {
 	raw, err := conn.(*net.UnixConn).SyscallConn()
 	if err != nil {
@@ -118,14 +116,4 @@ func peerOf(conn net.Conn) (peer *unix.Ucred, err error) {
 		return nil, fmt.Errorf("cannot tell who is at the other end of %s", conn.LocalAddr())
 	}
 	return peer, nil
-}
-
-// Listens reports whether some process has the socket of the mount whose device is MAJOR:MINOR.
-func Listens(device string) bool {
-	conn, err := new(net.Dialer).DialContext(context.Background(), "unix", Address(device))
-	if err != nil {
-		return false
-	}
-	_ = conn.Close()
-	return true
 }

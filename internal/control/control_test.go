@@ -7,6 +7,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -15,6 +16,8 @@ import (
 	"strconv"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/mounttable"
 )
@@ -85,11 +88,6 @@ func TestReportsComeBeforeTheError(t *testing.T) {
 func TestCommandReachesTheMountThatNowHasTheDevice(t *testing.T) {
 	old := Serve(deviceOf(t), unmounted{}, Options{Log: slog.New(slog.DiscardHandler)})
 	defer old.Close()
-	for address := Address(deviceOf(t)); ; runtime.Gosched() {
-		if sockets, _ := os.ReadFile("/proc/net/unix"); strings.Contains(string(sockets), address) {
-			break
-		}
-	}
 	_, c := start(t)
 	if err := c.Status(t.Context(), StatusRequest{}, func(Status) {}); err != nil {
 		t.Error(err)
@@ -134,4 +132,59 @@ func FuzzRequest(f *testing.F) {
 			t.Errorf("%q was answered with %+v, then %q", body, last, rest)
 		}
 	})
+}
+
+func TestCommandPassesEveryEarlierMountOfTheDevice(t *testing.T) {
+	for range 3 {
+		defer Serve(deviceOf(t), unmounted{}, Options{Log: slog.New(slog.DiscardHandler)}).Close()
+	}
+	_, c := start(t)
+	if err := c.Status(t.Context(), StatusRequest{}, func(Status) {}); err != nil {
+		t.Error(err)
+	}
+}
+
+// listenAs gives the socket to another user. Only one thread becomes that user, and only for the call.
+func listenAs(t *testing.T, user uintptr, address string) net.Listener {
+	t.Helper()
+	if os.Geteuid() != 0 {
+		t.Skip("acting as another user needs root")
+	}
+	var l net.Listener
+	result := make(chan error)
+	go func() {
+		runtime.LockOSThread()
+		_, _, errno := unix.RawSyscall(unix.SYS_SETRESUID, 0, user, 0)
+		if errno != 0 {
+			result <- errno
+			return
+		}
+		var err error
+		l, err = net.Listen("unix", address)
+		_, _, _ = unix.RawSyscall(unix.SYS_SETRESUID, 0, 0, 0)
+		result <- err
+	}()
+	if err := <-result; err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func TestAnotherUserCannotTakeTheSocket(t *testing.T) {
+	mount := mounttable.Entry{Device: deviceOf(t)}
+	for _, address := range []string{Address(mount.Device), Address(mount.Device) + "/0"} {
+		impostor := &http.Server{Handler: http.HandlerFunc(func(http.ResponseWriter, *http.Request) { t.Errorf("%s got a request", address) })}
+		l := listenAs(t, 4321, address)
+		go func() { _ = impostor.Serve(l) }()
+	}
+	if Listens(mount) {
+		t.Error("another user passes for the mount")
+	}
+	_, c := start(t)
+	var path string
+	err := c.Status(t.Context(), StatusRequest{Path: "d"}, func(s Status) { path = s.Path })
+	if err != nil || path != "d" || !Listens(mount) {
+		t.Errorf("got %q and %v", path, err)
+	}
 }

@@ -13,14 +13,14 @@ import (
 	"os"
 	"runtime"
 	"time"
+
+	"github.com/googleapis/gax-go/v2"
 )
 
 const (
 	// A device number is reused as soon as its mount is gone, and that mount's process may still hold the name.
 	bindPause    = 20 * time.Millisecond
 	bindPatience = 5 * time.Second
-
-	notOwner = "only root and the user who mounted may control this mount"
 )
 
 // Server serves one mount's socket.
@@ -52,29 +52,34 @@ func Serve(device string, service Service, opts Options) *Server {
 		BaseContext: func(net.Listener) context.Context { return s.accept },
 		ErrorLog:    slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 	}
-	go func() {
-		if l := s.listen(Address(device), opts.Log); l != nil {
-			context.AfterFunc(s.accept, func() { _ = l.Close() })
-			_ = s.http.Serve(whileConnected{ownerOnly{l, opts.OwnNamespace}, service})
+	listening, giveUp := context.WithCancel(s.accept)
+	listen := func(address string) error {
+		l, err := new(net.ListenConfig).Listen(listening, "unix", address)
+		if err != nil {
+			return err
 		}
-	}()
+		context.AfterFunc(listening, func() { _ = l.Close() })
+		go func() {
+			defer giveUp()
+			_ = s.http.Serve(whileConnected{ownerOnly{l, opts.OwnNamespace}, service})
+		}()
+		return nil
+	}
+	if listen(Address(device)) != nil {
+		err := listen(newSubstitute(device))
+		if err != nil {
+			opts.Log.Warn("commands cannot reach this mount until its socket is free", "error", err)
+		}
+		go listenOnceFree(listening, func() error { return listen(Address(device)) })
+	}
 	return s
 }
 
-func (s *Server) listen(address string, log *slog.Logger) net.Listener {
-	for pause, since := bindPause, time.Now(); ; {
-		l, err := new(net.ListenConfig).Listen(s.accept, "unix", address)
-		if err == nil {
-			return l
-		}
-		if pause == bindPause && time.Since(since) > bindPatience {
-			log.Warn("commands cannot reach this mount until its socket is free", "error", err)
+// listenOnceFree keeps trying for the usual address, which commands find without a search.
+func listenOnceFree(ctx context.Context, listen func() error) {
+	for pause, since := bindPause, time.Now(); gax.Sleep(ctx, pause) == nil && listen() != nil; {
+		if time.Since(since) > bindPatience {
 			pause = bindPatience
-		}
-		select {
-		case <-s.accept.Done():
-			return nil
-		case <-time.After(pause):
 		}
 	}
 }

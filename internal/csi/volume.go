@@ -159,7 +159,7 @@ func mountAt(target string) (entry mounttable.Entry, mounted bool) {
 // client returns nil unless a server is listening.
 func (r *record) client() *control.Client {
 	entry, _ := mountAt(r.Target)
-	if !entry.IsFUSE() || !control.Listens(entry.Device) {
+	if !entry.IsFUSE() || !control.Listens(entry) {
 		return nil
 	}
 	return control.NewClient(entry)

@@ -168,7 +168,7 @@ func wantRefusal(t *testing.T, dir, culprit string) {
 }
 
 func TestSymlinkForLedgerOrPrivateDirectoryIsRefused(t *testing.T) {
-	for _, part := range []string{ledgerName, ".", ".."} {
+	for _, part := range []string{ledgerName, "."} {
 		c, outside := startRoomy(t), t.TempDir()
 		mustStore(t, c, newItem("a", 1))
 		link, target := filepath.Join(c.root(), part), filepath.Join(outside, "target")
@@ -181,7 +181,7 @@ func TestSymlinkForLedgerOrPrivateDirectoryIsRefused(t *testing.T) {
 
 func TestAnotherOwnersDirectoryIsRefused(t *testing.T) {
 	c := startRoomy(t)
-	private := filepath.Dir(c.root())
+	private := c.root()
 	if err := os.Chown(private, os.Geteuid()+1, -1); err != nil {
 		t.Skip("giving a directory away needs root:", err)
 	}

@@ -1,4 +1,6 @@
 // Package privatedir gives each user a directory of their own inside one that anyone may share.
+//
+// That home is called cistern-UID. If someone else has taken the name, it is cistern-UID.RANDOM.
 package privatedir
 
 import (
@@ -10,12 +12,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Path returns where the calling user's directory called sub lies under shared.
+// Path returns where the calling user's directory called sub lies under shared. It never leads into
+// a directory that another user has made, or could make before the path is used.
 func Path(shared, sub string) string {
-	return filepath.Join(shared, fmt.Sprintf("cistern-%d", os.Geteuid()), sub)
+	home, found := findHome(shared)
+	switch {
+	case found:
+	case usualNameIsSafe(shared):
+		home = usualHome(shared)
+	default:
+		home = newSubstitute(shared)
+	}
+	return filepath.Join(home, sub)
 }
 
-// Open opens Path(shared, sub), making what is missing. It refuses a directory that is a symlink,
+// usualNameIsSafe reports whether the name is free, in a directory where others cannot take it.
+func usualNameIsSafe(shared string) bool {
+	var st unix.Stat_t
+	taken := unix.Lstat(usualHome(shared), &st) == nil
+	return !taken && (unix.Stat(shared, &st) != nil || st.Mode&(unix.S_IWGRP|unix.S_IWOTH) == 0)
+}
+
+// Open opens the directory called sub in the user's home, making what is missing. It refuses one that is a symlink,
 // belongs to someone else or is open to all others: they could read or plant files there.
 // One that is open only to its group is made private again, since Kubernetes opens every directory
 // of a volume to the pod's fsGroup each time the pod starts.
@@ -23,13 +41,16 @@ func Open(shared, sub string) (*os.File, error) {
 	if err := os.MkdirAll(shared, 0o755); err != nil {
 		return nil, err
 	}
-	path := Path(shared, sub)
-	own, err := openOwn(unix.AT_FDCWD, filepath.Dir(path), filepath.Dir(path))
+	home, err := ensureHome(shared)
+	if err != nil {
+		return nil, err
+	}
+	own, err := openOwn(unix.AT_FDCWD, home, home)
 	if err != nil {
 		return nil, err
 	}
 	defer own.Close()
-	return openOwn(int(own.Fd()), sub, path)
+	return openOwn(int(own.Fd()), sub, filepath.Join(home, sub))
 }
 
 func openOwn(parent int, name, path string) (*os.File, error) {

@@ -83,6 +83,9 @@ func TestRefusalsNameThePathAndTheReason(t *testing.T) {
 		"owner":           {func(path, _ string) error { return os.Chown(path, 4321, -1) }, "belongs to user 4321"},
 	} {
 		for level, up := range map[string]string{"inner": ".", "outer": ".."} {
+			if level == "outer" && !strings.HasPrefix(tc.reason, "has mode") {
+				continue // that name counts as taken, and the home gets another
+			}
 			t.Run(title+"/"+level, func(t *testing.T) {
 				shared, elsewhere := t.TempDir(), t.TempDir()
 				open(t, shared)
