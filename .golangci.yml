@@ -62,6 +62,7 @@ linters:
             - "**/internal/waits/**"
             - "!$test"
           deny: &project [{pkg: github.com/cistern-fs/cistern/internal, desc: imports point down the layers}]
+          allow: [github.com/cistern-fs/cistern/internal/logging] # for its escaping of names
         bucket:
           list-mode: lax
           files:
