@@ -33,7 +33,7 @@ func TestPinUnpinAndEvict(t *testing.T) {
 	w.says(w.run(w.command("unpin", second.Path("kept/f0"), second.Path("kept/f1"), second.Path("kept/sm"))), "unpinned 2 files")
 	w.says(w.run(w.command("cache usage", w.path("cache"))), "1 file pinned")
 	open := m.open("kept/f1", os.O_RDONLY)
-	w.says(w.run(w.command("evict", m.Path("kept"))), "evicted 1 file (2.0 MiB)")
+	w.says(w.run(w.command("evict", m.Path("kept"))), "evicted 2 files (4.0 MiB)") // the deleted one too
 	m.readsAt(open, 0, kept[1].Bytes())
 }
 

@@ -75,7 +75,7 @@ func TestInvalidateEndsAProof(t *testing.T) {
 	o, m := w.bucket.Put("d/f", []byte("x")), w.mount(w.cached, w.as("user"), "--profile=aiml-serving")
 	m.reads(o)
 	w.bucket.AllowToken("user", "", gcstest.MayList)
-	m.invalidate(m.Dir)
+	m.invalidate("")
 	m.lists("d", "f")
 	w.eventually("the refusal", func() bool { return m.isDenied("d/f") })
 }

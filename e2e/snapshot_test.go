@@ -49,7 +49,7 @@ func TestSnapshotMountsExactlyThatVersion(t *testing.T) {
 			m.holds("large", objects[1500].Bytes())
 			m.fails(os.WriteFile(m.Path("new"), nil, 0o644), syscall.EROFS)
 			s := w.server.Take()
-			w.want(s.Lists+s.Stats == 0, "it cost %v", s)
+			w.want(s.Lists == 0 && s.Stats <= 2, "it cost %v, where invalidate checks the rights to two directories", s)
 		}
 	})
 }

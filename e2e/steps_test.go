@@ -158,6 +158,11 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 	m.unmount()
 	m.want(len(m.spooled("spool")) == 0, "spool files stay: %q", m.spooled("spool"))
 	m.sweep(time.Now().Add(25 * time.Hour))
+	if slices.ContainsFunc(m.bucket.Names(), format.IsTemp) { // a small one has no marker, and goes when a listing meets it
+		m.useClock()(25 * time.Hour)
+		m.mount().list("")
+		m.eventually("its removal", func() bool { return !slices.ContainsFunc(m.bucket.Names(), format.IsTemp) })
+	}
 	for _, name := range m.bucket.Names() {
 		m.want(strings.HasSuffix(name, "/") || slices.Contains(before, name) || slices.Contains(after, name), "%q stays", name)
 	}

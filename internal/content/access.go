@@ -22,9 +22,6 @@ type Access struct {
 	Proofs   *rights.Proofs
 }
 
-// receiptContent fills a receipt, since the disk cache holds no empty entries.
-var receiptContent = []byte{1}
-
 // keyFor returns the key of the entry that an identity reads. An entry of the identity "" has no owner.
 func (o *Object) keyFor(identity string) diskcache.Key {
 	text := o.Source.endpoint + "\x00" + strconv.FormatInt(o.Generation, 10) + "\x00" + o.Source.name + "/" + o.Name
@@ -46,7 +43,7 @@ func (o *Object) otherKeys() (keys []diskcache.Key) {
 }
 
 func (o *Object) receiptKey() diskcache.Key {
-	return o.key.Receipt(o.Source.Identity, receiptContent)
+	return o.key.Receipt(o.Source.Identity)
 }
 
 func (o *Object) needsReceipt() bool { return o.cacheable && !o.Small() && o.Source.Proofs != nil }
@@ -88,7 +85,7 @@ func (f *file) findReceipt() (found bool) {
 	if f.allowed.Load() {
 		return true
 	}
-	found, _ = diskcache.Read(f.disk(), func() bool { return f.disk().ReadSmall(f.receiptKey(), make([]byte, len(receiptContent))) }, nil)
+	found, _ = diskcache.Read(f.disk(), func() bool { return f.disk().HasReceipt(f.receiptKey()) }, nil)
 	if found {
 		f.allowed.Store(true)
 	}
@@ -103,10 +100,7 @@ func (f *file) noteAllowed() {
 	f.store.spawn(func() {
 		returned := f.disk().WatchChange()
 		defer returned()
-		claim, _ := f.disk().ClaimSmall(f.receiptKey(), make([]byte, len(receiptContent)))
-		if claim != nil {
-			_ = claim.Write(receiptContent)
-		}
+		f.disk().AddReceipt(f.receiptKey())
 	})
 }
 

@@ -73,6 +73,10 @@ func maintain(ctx context.Context, dir string, act func(*Cache, name, *Report)) 
 	pins := c.currentPins()
 	r.PinnedFiles, r.PinnedBytes = pins.Files, pins.Bytes
 	r.Bytes, err = c.scan(everything, func(n name, _ *unix.Stat_t) {
+		if n.isReceipt() { // it is no file's content, so it is not counted
+			act(c, n, new(Report))
+			return
+		}
 		r.Entries++
 		if n.form != whole {
 			r.Partial++

@@ -6,8 +6,6 @@ import (
 	"encoding/hex"
 	"strconv"
 	"strings"
-
-	"github.com/cistern-fs/cistern/internal/checksum"
 )
 
 // Sizes that are part of the format.
@@ -36,13 +34,6 @@ type Key struct {
 func NewKey(identity string, size int64, crc uint32, hasCRC bool) Key {
 	sum := sha256.Sum256([]byte(identity))
 	return Key{id: id(sum[:16]), size: size, crc: crc, hasCRC: hasCRC}
-}
-
-// Receipt returns the key of a small entry about k's content and one identity. It shares the half of k's ID by which pins are found, so a pin keeps both.
-func (k Key) Receipt(identity string, content []byte) Key {
-	receipt := NewKey(string(k.id[:])+identity, int64(len(content)), checksum.Of(content), true)
-	copy(receipt.id[:len(k.id)/2], k.id[:])
-	return receipt
 }
 
 // Small reports whether the content is stored by ReadSmall and ClaimSmall instead of an Object.
