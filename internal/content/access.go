@@ -52,6 +52,13 @@ func (o *Object) forRights() rights.Object {
 	return rights.Object{Name: o.Name, Generation: o.Generation}
 }
 
+// NotePages says that the kernel may hold pages of an object that no read has brought it: the file was written or renamed, or read under an earlier server.
+func (src *Source) NotePages(name string, v bucket.Version) {
+	if src.Proofs != nil && v.Size > 0 {
+		src.Proofs.NoteServed(rights.Object{Name: name, Generation: v.Generation})
+	}
+}
+
 // CheckDirectory returns nil if the mount has a proof for the object's directory.
 func (o *Object) CheckDirectory(ctx context.Context) error {
 	if o.Source.Proofs == nil {

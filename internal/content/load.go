@@ -261,10 +261,11 @@ func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
 		progress, err = noProgress, fmt.Errorf("%w: the cache disk is too slow", ErrNotCached)
 		if met == otherProcess {
 			err = fmt.Errorf("%w: %w", ErrNotCached, diskcache.ErrBusy)
+			before := l.file.Cached()
 			_ = gax.Sleep(ctx, maxClaimWait) // the pause is here, and not in a request, so that no reader shares it
-		}
-		if met == otherProcess && pass == loadPasses-2 {
-			l.startAfresh()
+			if stuck := before < l.file.Size && l.file.Cached() == before; stuck && pass == loadPasses-2 && ctx.Err() == nil {
+				l.startAfresh()
+			}
 		}
 	}
 	l.file.mu.Lock()

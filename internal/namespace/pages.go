@@ -5,7 +5,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/namespace/nodes"
 	"github.com/cistern-fs/cistern/internal/namespace/volume"
-	"github.com/cistern-fs/cistern/internal/rights"
 )
 
 // volumePages implements rights.Kernel for one volume. Before the namespace has started, the kernel has no pages.
@@ -39,8 +38,6 @@ func (p volumePages) drop(c nodes.Change) {
 // inheritPages has the rights renewed for the pages that an earlier server gave the kernel.
 func (ns *Namespace) inheritPages() {
 	for _, v := range ns.Nodes.OneFilePerDir() {
-		if proofs := v.Volume.Source.Proofs; proofs != nil {
-			proofs.Inherit(rights.Object{Name: v.Path, Generation: v.Generation})
-		}
+		v.Volume.Source.NotePages(v.Path, v.Version)
 	}
 }

@@ -184,9 +184,13 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 	}
 	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedGeneration)
 	replaced.Finish()
+	if moved == nil {
+		return nil
+	}
+	r.source.Volume.Source.NotePages(moved.Name, moved.Version)
 	switch {
-	case moved == nil:
 	case moved.Presumed:
+		r.Files.NotePresumed()
 		r.source.Object().Discard()
 	default:
 		r.source.Object().MovedTo(r.source.Volume.Source.Object(moved.Name, moved.Version))
@@ -220,6 +224,7 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	for name, m := range moves {
 		switch to := m.From; {
 		case m.Presumed:
+			r.Files.NotePresumed()
 			v.Source.Object(name, m.From).Discard()
 		case m.To != 0:
 			to.Generation = m.To
@@ -228,6 +233,9 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	}
 	if err == nil {
 		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
+		for name, version := range r.Nodes.FilesUnder(r.node) {
+			v.Source.NotePages(name, version)
+		}
 	}
 	return err
 }

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/format"
@@ -57,6 +58,17 @@ func TestDirectoryOfARemovedOpenFileCanBeRemoved(t *testing.T) {
 		w.holdsOnly()
 		m.lists("")
 		m.readsOpen(f, "content")
+	})
+}
+
+func TestDirectoryWithAnotherMountsUploadIsNotEmpty(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.put(format.NewTempName("d/f"), "part")
+		m := w.mount()
+		w.fails(m.remove("d"), bucket.ErrNotEmpty)
+		time.Sleep(time.Hour)
+		w.ok(m.remove("d"))
+		w.holdsOnly()
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"path"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,11 +61,12 @@ type Proofs struct {
 	began  time.Time
 	kernel atomic.Pointer[Kernel] // nil before Start
 
-	dirs     sync.Map // *directory, by path
-	dirCount atomic.Int64
-	latest   atomic.Pointer[directory] // the last to be served for the first time
-	lostAt   atomic.Int64              // when a right was last found to be gone, or 0
-	outage   atomic.Bool               // the last check got no answer, and nor has any request since
+	dirs      sync.Map // *directory, by path
+	dirCount  atomic.Int64
+	latest    atomic.Pointer[directory] // the last to be served for the first time
+	lostAt    atomic.Int64              // when a right was last found to be gone, or 0
+	clearedAt atomic.Int64              // when a refusal was last found to be harmless, or 0
+	outage    atomic.Bool               // the last check got no answer, and nor has any request since
 
 	refused    *lru.Cache[uint64, struct{}] // hashes of the names that need a proof of their own
 	anyRefused atomic.Bool
@@ -154,20 +156,26 @@ func (p *Proofs) Check(ctx context.Context, o Object) error {
 		}
 	}
 	if d.served.Load() == nil {
-		p.Inherit(o)
+		p.NoteServed(o)
 	}
 	return nil
 }
 
 // CheckObject returns nil once the bucket has let the mount read this very object.
 func (p *Proofs) CheckObject(ctx context.Context, o Object) error {
-	return p.ask(ctx, o, p.readByte)
+	key := "read " + strconv.FormatInt(o.Generation, 10) + " " + o.Name
+	select {
+	case result := <-p.checks.DoChan(key, func() (any, error) { return nil, p.ask(p.ctx, o, p.readByte) }):
+		return result.Err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
 }
 
-// Inherit says that the kernel may hold pages of an object, as it does of those that an earlier server has read.
-func (p *Proofs) Inherit(o Object) {
+// NoteServed says that the kernel may hold pages of an object, so that its directory's proof must be renewed.
+func (p *Proofs) NoteServed(o Object) {
 	d := p.findOrAdd(dirOf(o.Name))
-	d.served.Store(&o)
+	d.served.CompareAndSwap(nil, &o)
 	p.latest.Store(d)
 }
 
@@ -185,8 +193,8 @@ func (p *Proofs) ask(ctx context.Context, o Object, check func(context.Context, 
 
 // awaitProof shares one check among the readers of a directory.
 func (p *Proofs) awaitProof(ctx context.Context, d *directory, o Object) error {
-	outageIsNoRefusal := d.provenAt.Load() != 0 || p.lostAt.Load() == 0
-	if !outageIsNoRefusal {
+	lostAt := p.lostAt.Load()
+	if justLost := lostAt != 0 && time.Duration(p.now()-lostAt) < p.TTL; justLost && d.provenAt.Load() == 0 { // an outage must not undo that
 		return p.ask(ctx, o, p.proveDir)
 	}
 	if p.outage.Load() { // one check is enough to notice its end

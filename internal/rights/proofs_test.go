@@ -182,14 +182,37 @@ func TestInvalidateAsksAgain(t *testing.T) {
 		w.sent(1)
 		w.failUnder("d/", bucket.ErrPermission)
 		w.Invalidate(w.Context(), "d")
-		w.hasDropped("all")
+		w.hasDropped("d", "d", "all")
 		w.gives(inside, bucket.ErrPermission)
+	})
+}
+
+func TestInvalidatedFileNeedsItsOwnProof(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.served("d/open")
+		private := w.served("d/private")
+		w.failUnder(private.Name, bucket.ErrPermission)
+		w.Invalidate(w.Context(), private.Name)
+		w.gives(private, bucket.ErrPermission)
+	})
+}
+
+func TestEmptyObjectPutsNoRenewalOff(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.served("d/f")
+		w.bucket.Store("d/_SUCCESS", nil)
+		w.failUnder("d/f", bucket.ErrInvalid)
+		for range 6 {
+			time.Sleep(w.TTL / 6)
+			_, _ = w.Observe(w.bucket).Stat(w.Context(), "d/_SUCCESS")
+		}
+		w.hasDropped("all")
 	})
 }
 
 func TestInheritedPagesAreCheckedSoon(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.Inherit(Object{"d/f", 1})
+		w.NoteServed(Object{"d/f", 1})
 		w.failUnder("", bucket.ErrPermission)
 		time.Sleep(firstRoundAfter)
 		w.hasDropped("all")

@@ -22,6 +22,8 @@ const (
 	// maxRenewals bounds the requests of one round. In further directories the kernel's pages are dropped instead.
 	maxRenewals    = 2048
 	renewalsAtOnce = 16
+	// harmlessFor is how long further refusals cause no check, once one has turned out to be harmless.
+	harmlessFor = time.Second
 )
 
 // keepRenewing asks in the background, since the kernel serves its pages without a word to the mount.
@@ -86,12 +88,15 @@ func (p *Proofs) lapse(d *directory) {
 // Refused follows a 401 or 403 about name. Many are harmless, as a role without the right to list gets one for
 // every absent name. So it checks the nearest directory that has been served, and ends all proofs if that is refused too.
 func (p *Proofs) Refused(name string) {
-	d := p.nearestServed(name)
-	if d == nil {
+	d, cleared := p.nearestServed(name), p.clearedAt.Load()
+	if d == nil || cleared != 0 && time.Duration(p.now()-cleared) < harmlessFor {
 		return
 	}
 	select {
-	case <-p.checks.DoChan("renew "+d.path, func() (any, error) { return nil, p.renew(d) }):
+	case result := <-p.checks.DoChan("renew "+d.path, func() (any, error) { return nil, p.renew(d) }):
+		if result.Err == nil {
+			p.clearedAt.Store(p.now())
+		}
 	case <-time.After(answerTimeout):
 	}
 }
@@ -125,6 +130,10 @@ func (p *Proofs) wasRefused(name string) bool {
 
 // Invalidate ends the proofs for a file or a tree, and returns once those that the kernel's pages depend on have been asked for again.
 func (p *Proofs) Invalidate(ctx context.Context, name string) {
+	if name != "" { // it may be a file
+		p.rememberRefusal(name)
+		p.tell(func(k Kernel) { k.DropFile(name) })
+	}
 	touched := func(d *directory) bool {
 		return name == "" || d.path == dirOf(name) || strings.HasPrefix(d.path, name+"/")
 	}

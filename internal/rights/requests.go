@@ -19,7 +19,7 @@ func isRefusal(err error) bool {
 
 // showsContent reports whether a Stat has needed all that a download would. The checksum is encrypted under
 // the object's key, so the service leaves it out while that key is disabled.
-func showsContent(o *bucket.Object) bool { return o.KMSKey == "" || o.HasCRC32C || o.Size == 0 }
+func showsContent(o *bucket.Object) bool { return o.Size > 0 && (o.KMSKey == "" || o.HasCRC32C) }
 
 // noteAnswer is told the outcome of a request that needs the right to read name.
 func (p *Proofs) noteAnswer(name string, asked int64, err error) {
@@ -43,7 +43,7 @@ func (p *Proofs) prove(ctx context.Context, o Object) error {
 	switch {
 	case errors.Is(err, bucket.ErrNotFound): // a bucket with versioning may still keep it
 		return p.readByte(ctx, o)
-	case err == nil && !showsContent(live):
+	case err == nil && live.Size > 0 && !showsContent(live):
 		return p.readByte(ctx, Object{live.Name, live.Generation})
 	}
 	p.noteAnswer(o.Name, asked, err)
@@ -62,7 +62,7 @@ func (p *Proofs) proveDir(ctx context.Context, o Object) error {
 		return err
 	}
 	for _, other := range page.Objects {
-		if dirOf(other.Name) == dir {
+		if dirOf(other.Name) == dir && other.Size > 0 {
 			return p.prove(ctx, Object{other.Name, other.Generation})
 		}
 	}

@@ -132,7 +132,7 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
 	}
 	c.attrs.observe(live)
-	c.presumed = true
+	c.presumed.Store(true)
 	content, err := c.content()
 	if err == nil && live.Holds(content) {
 		c.abortStream()
@@ -273,7 +273,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		sent := s.sentAs(target)
 		switch {
 		case err == nil:
-			c.presumed = c.presumed || o.Presumed
+			c.presumed.CompareAndSwap(false, o.Presumed)
 			return c.correctAttrs(c.ctx, o, sent.Attrs, target.Attrs), nil
 		case errors.Is(err, bucket.ErrUnavailable), c.ctx.Err() != nil:
 			c.unconfirmed = new(bucket.WriteOf(sent, content))
@@ -299,7 +299,7 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 // acceptIdentical takes another client's object with the same bytes for this commit's result.
 func (c *commit) acceptIdentical(live *bucket.Object) *bucket.Object {
 	c.attrs.observe(live)
-	c.presumed = true
+	c.presumed.Store(true)
 	want := live.Attrs
 	want.Metadata = c.attrs.metadata()
 	return c.correctAttrs(c.ctx, live, live.Attrs, want)

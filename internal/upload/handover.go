@@ -58,7 +58,7 @@ func (w *Writer) describe() Handover {
 		Stored: w.attrs.stored, Generation: w.attrs.generation, Metageneration: w.attrs.metageneration,
 		Edits:       bucket.Patch{Set: w.attrs.set, Remove: w.attrs.removed},
 		NeverStored: w.NeverStored(), Exclusive: w.exclusive, ComposeRefused: w.composeRefused, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
-		Presumed: w.presumed,
+		Presumed: w.presumed.Load(),
 	}
 }
 
@@ -103,7 +103,7 @@ func (s *Spooler) TakeOver(remote *Remote, file File, h *Handover) (*Writer, err
 		spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1),
 		attrs:       attributes{stored: h.Stored, generation: h.Generation, metageneration: h.Metageneration, set: h.Edits.Set, removed: h.Edits.Remove},
 		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, freedTo: h.AppendAt, run: run{end: h.RunEnd, sum: h.RunSum, rewritten: h.Rewritten},
-		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed, presumed: h.Presumed,
+		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed,
 	}
 	if h.Spool != "" {
 		spool, err := s.reopenSpool(h.Spool)
@@ -112,6 +112,7 @@ func (s *Spooler) TakeOver(remote *Remote, file File, h *Handover) (*Writer, err
 		}
 		w.spool, spool.rescued = spool, h.Rescued
 	}
+	w.presumed.Store(h.Presumed)
 	w.size.Store(h.Size)
 	w.mtime.Store(h.Mtime)
 	w.neverStored.Store(h.NeverStored)

@@ -20,6 +20,8 @@ const (
 	tempRequests = 32
 	// abandonedAfter is the age at which a temporary object is taken for a dead mount's.
 	abandonedAfter = 24 * time.Hour
+	// inUseFor is how long another mount's temporary object keeps its directory from being removed.
+	inUseFor = 10 * time.Minute
 	// LockPrefix starts the names of the objects in TempDir that are locks.
 	LockPrefix = "lock-"
 	// keyMarked is the key of a marker's metadata that holds the prefix of its temporary objects.
@@ -189,6 +191,11 @@ func (r *Remote) removeTemp(ctx context.Context, s bucket.Source) error {
 // IsAbandoned reports whether a temporary object, a marker or a lock is one that a dead mount has left.
 func (r *Remote) IsAbandoned(o *bucket.Object, now time.Time) bool {
 	return now.Sub(o.Updated) >= abandonedAfter && !r.ownsTemp(o.Name)
+}
+
+// MayBeInUse reports whether a temporary object may be part of another mount's upload.
+func (r *Remote) MayBeInUse(o *bucket.Object, now time.Time) bool {
+	return now.Sub(o.Updated) < inUseFor && !r.ownsTemp(o.Name)
 }
 
 // Sweep removes what mounts that died have left in TempDir, and the temporary objects that its markers lead to.

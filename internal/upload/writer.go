@@ -45,9 +45,12 @@ type Writer struct {
 	neverStored  atomic.Bool
 	onDisk       atomic.Pointer[onDisk]
 	blank        atomic.Pointer[Handover]
-	leavingSpool atomic.Bool  // a call under way may make the file depend on bytes outside the spool
-	renamed      atomic.Bool  // since the stream last looked
-	moving       sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
+	leavingSpool atomic.Bool // a call under way may make the file depend on bytes outside the spool
+	// presumed says that an object was once taken for this file's by its size and checksum, which another
+	// client can forge. The spool may then differ from the bucket, and must not enter the cache.
+	presumed atomic.Bool
+	renamed  atomic.Bool  // since the stream last looked
+	moving   sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
 
 	lock    *semaphore.Weighted // guards the rest, and is held across requests
 	failure error               // in the states failed and closed
@@ -122,6 +125,9 @@ func (w *Writer) Mtime() int64 { return w.mtime.Load() }
 // NeverStored reports, without waiting, whether the file has yet to be committed for the first time.
 // If it has been renamed over another, the object that it is to replace holds none of its bytes.
 func (w *Writer) NeverStored() bool { return w.neverStored.Load() }
+
+// NotePresumed follows a rename whose result is a bucket.Object.Presumed.
+func (w *Writer) NotePresumed() { w.presumed.Store(true) }
 
 // SelfContained reports, without waiting, whether the file can be read without its stored object.
 func (w *Writer) SelfContained() bool { return w.onDisk.Load().from == 0 }
@@ -368,7 +374,7 @@ func (w *Writer) Close() (content *os.File) {
 		return nil
 	}
 	defer w.leave()
-	if w.spool != nil && !w.Dirty() && w.spooledFrom == 0 && !w.presumed {
+	if w.spool != nil && !w.Dirty() && w.spooledFrom == 0 && !w.presumed.Load() {
 		content = w.spool.detach()
 		w.spool = nil
 	}

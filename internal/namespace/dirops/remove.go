@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 
@@ -70,9 +71,9 @@ func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidd
 			switch {
 			case o.Name == dir:
 				placeholder = o
-			case format.IsTemp(first):
+			case format.IsTemp(first) && !remote.MayBeInUse(o, time.Now()):
 				invisible = append(invisible, o)
-			case format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
+			case format.IsTemp(first) || format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
 				return nil, nil, bucket.ErrNotEmpty
 			default:
 				invisible = append(invisible, o)

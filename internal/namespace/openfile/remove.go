@@ -64,6 +64,13 @@ func (t *Table) SyncIfStored(n *nodes.Node) error {
 	return t.Sync(n)
 }
 
+// NotePresumed tells every draft of a bucket.Object.Presumed. That is rare, and costs them only their place in the cache.
+func (t *Table) NotePresumed() {
+	for _, draft := range t.drafts(func(*file) bool { return true }) {
+		draft.NotePresumed()
+	}
+}
+
 // KeepMovable lets the drafts at or under top be renamed, until release is called.
 func (t *Table) KeepMovable(top *nodes.View) (release func(), err error) {
 	var held []func()

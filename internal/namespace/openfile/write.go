@@ -241,6 +241,7 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 	var replaced []*content.Object
 	store(func(o *bucket.Object, current bool) {
 		before := t.Nodes.View(f.node)
+		before.Volume.Source.NotePages(o.Name, o.Version)
 		if appended := o.Unfinalized && o.Generation == before.Generation; !appended && !draft.NeverStored() {
 			replaced = append(replaced, before.Object())
 		}
