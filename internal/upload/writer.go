@@ -68,10 +68,7 @@ type Writer struct {
 
 	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
 	composeRefused bool
-	// presumed says that an object was once taken for this file's by its size and checksum, which another
-	// client can forge. The spool may then differ from the bucket, and must not enter the cache.
-	presumed    bool
-	unconfirmed *bucket.Write // the last commit, if it may have landed although it failed
+	unconfirmed    *bucket.Write // the last commit, if it may have landed although it failed
 }
 
 // onDisk is what a rescue can keep.
