@@ -37,32 +37,32 @@ linters:
     depguard:
       rules:
         fuse:
-          files: ["!**/internal/fusefs/**"]
+          files: ["!**/internal/kernel/fusefs/**"]
           deny: [{pkg: github.com/hanwen/go-fuse, desc: only fusefs knows FUSE}]
         storage-client:
-          files: ["!**/internal/bucket/gcs/**", "!**/internal/storageproto/**", "!**/internal/gcstest/**", "!**/internal/telemetry/**", "!**/internal/events/**", "!$test"]
+          files: ["!**/internal/bucket/gcs/**", "!**/internal/bucket/gcs/storageproto/**", "!**/internal/sim/gcssim/**", "!**/internal/observe/telemetry/**", "!**/internal/meta/events/**", "!$test"]
           deny:
             - {pkg: cloud.google.com/go, desc: only the clients and the test server know Google's libraries}
             - {pkg: google.golang.org/api, desc: only the clients and the test server know Google's libraries}
         leaves:
           list-mode: lax
           files:
-            - "**/internal/checksum/**"
-            - "**/internal/config/**"
-            - "**/internal/filetype/**"
-            - "**/internal/journal/**"
-            - "**/internal/logging/**"
-            - "**/internal/metrics/**"
-            - "**/internal/mounttable/**"
-            - "**/internal/pathlist/**"
-            - "**/internal/privatedir/**"
-            - "**/internal/storageproto/**"
-            - "**/internal/telemetry/**"
-            - "**/internal/version/**"
-            - "**/internal/waits/**"
+            - "**/internal/bucket/checksum/**"
+            - "**/internal/app/config/**"
+            - "**/internal/data/filetype/**"
+            - "**/internal/fs/journal/**"
+            - "**/internal/observe/logging/**"
+            - "**/internal/observe/metrics/**"
+            - "**/internal/kernel/mounttable/**"
+            - "**/internal/app/pathlist/**"
+            - "**/internal/data/privatedir/**"
+            - "**/internal/bucket/gcs/storageproto/**"
+            - "**/internal/observe/telemetry/**"
+            - "**/internal/app/version/**"
+            - "**/internal/observe/waits/**"
             - "!$test"
           deny: &project [{pkg: github.com/cistern-fs/cistern/internal, desc: imports point down the layers}]
-          allow: [github.com/cistern-fs/cistern/internal/logging] # for its escaping of names
+          allow: [github.com/cistern-fs/cistern/internal/observe/logging] # for its escaping of names
         bucket:
           list-mode: lax
           files:
@@ -71,23 +71,23 @@ linters:
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/metrics
-            - github.com/cistern-fs/cistern/internal/storageproto
-        gcstest:
+            - github.com/cistern-fs/cistern/internal/observe/metrics
+            - github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto
+        gcssim:
           list-mode: lax
           files:
-            - "**/internal/gcstest/**"
+            - "**/internal/sim/gcssim/**"
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/storageproto
+            - github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto
         on-bucket:
           list-mode: lax
           files:
-            - "**/internal/events/**"
-            - "**/internal/fleet/**"
-            - "**/internal/pager/**"
-            - "**/internal/rights/**"
+            - "**/internal/meta/events/**"
+            - "**/internal/data/fleet/**"
+            - "**/internal/meta/pager/**"
+            - "**/internal/data/rights/**"
             - "!$test"
           deny: *project
           allow:
@@ -95,140 +95,140 @@ linters:
         snapshot:
           list-mode: lax
           files:
-            - "**/internal/snapshot/**"
+            - "**/internal/meta/snapshot/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/checksum
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/pager
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/meta/pager
         rescue:
           list-mode: lax
           files:
-            - "**/internal/rescue/**"
+            - "**/internal/data/rescue/**"
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/privatedir
+            - github.com/cistern-fs/cistern/internal/data/privatedir
         format:
           list-mode: lax
           files:
-            - "**/internal/format/**"
+            - "**/internal/bucket/format/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/checksum
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
         diskcache:
           list-mode: lax
           files:
-            - "**/internal/diskcache/**"
+            - "**/internal/data/diskcache/**"
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/checksum
-            - github.com/cistern-fs/cistern/internal/privatedir
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
+            - github.com/cistern-fs/cistern/internal/data/privatedir
         index:
           list-mode: lax
           files:
-            - "**/internal/index/**"
+            - "**/internal/meta/index/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/pager
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/meta/pager
         content:
           list-mode: lax
           files:
-            - "**/internal/content/**"
+            - "**/internal/data/content/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/checksum
-            - github.com/cistern-fs/cistern/internal/diskcache
-            - github.com/cistern-fs/cistern/internal/metrics
-            - github.com/cistern-fs/cistern/internal/rights
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
+            - github.com/cistern-fs/cistern/internal/data/diskcache
+            - github.com/cistern-fs/cistern/internal/observe/metrics
+            - github.com/cistern-fs/cistern/internal/data/rights
         upload:
           list-mode: lax
           files:
-            - "**/internal/upload/**"
+            - "**/internal/data/upload/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/checksum
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/privatedir
-            - github.com/cistern-fs/cistern/internal/rescue
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/data/privatedir
+            - github.com/cistern-fs/cistern/internal/data/rescue
         prefetch:
           list-mode: lax
           files:
-            - "**/internal/prefetch/**"
+            - "**/internal/data/prefetch/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/content
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/index
+            - github.com/cistern-fs/cistern/internal/data/content
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/meta/index
         namespace:
           list-mode: lax
           files:
-            - "**/internal/namespace/**"
+            - "**/internal/fs/namespace/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/checksum
-            - github.com/cistern-fs/cistern/internal/content
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/index
-            - github.com/cistern-fs/cistern/internal/journal
-            - github.com/cistern-fs/cistern/internal/namespace/
-            - github.com/cistern-fs/cistern/internal/prefetch
-            - github.com/cistern-fs/cistern/internal/rights
-            - github.com/cistern-fs/cistern/internal/upload
+            - github.com/cistern-fs/cistern/internal/bucket/checksum
+            - github.com/cistern-fs/cistern/internal/data/content
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/meta/index
+            - github.com/cistern-fs/cistern/internal/fs/journal
+            - github.com/cistern-fs/cistern/internal/fs/namespace/
+            - github.com/cistern-fs/cistern/internal/data/prefetch
+            - github.com/cistern-fs/cistern/internal/data/rights
+            - github.com/cistern-fs/cistern/internal/data/upload
         control:
           list-mode: lax
           files:
-            - "**/internal/control/**"
+            - "**/internal/app/control/**"
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/mounttable
+            - github.com/cistern-fs/cistern/internal/kernel/mounttable
         fusefs:
           list-mode: lax
           files:
-            - "**/internal/fusefs/**"
+            - "**/internal/kernel/fusefs/**"
             - "!$test"
           deny: *project
           allow:
             - github.com/cistern-fs/cistern/internal/bucket$
-            - github.com/cistern-fs/cistern/internal/config
-            - github.com/cistern-fs/cistern/internal/content
-            - github.com/cistern-fs/cistern/internal/diskcache
-            - github.com/cistern-fs/cistern/internal/filetype
-            - github.com/cistern-fs/cistern/internal/format
-            - github.com/cistern-fs/cistern/internal/index
-            - github.com/cistern-fs/cistern/internal/logging
-            - github.com/cistern-fs/cistern/internal/metrics
-            - github.com/cistern-fs/cistern/internal/mounttable
-            - github.com/cistern-fs/cistern/internal/namespace
-            - github.com/cistern-fs/cistern/internal/upload
-            - github.com/cistern-fs/cistern/internal/waits
+            - github.com/cistern-fs/cistern/internal/app/config
+            - github.com/cistern-fs/cistern/internal/data/content
+            - github.com/cistern-fs/cistern/internal/data/diskcache
+            - github.com/cistern-fs/cistern/internal/data/filetype
+            - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/meta/index
+            - github.com/cistern-fs/cistern/internal/observe/logging
+            - github.com/cistern-fs/cistern/internal/observe/metrics
+            - github.com/cistern-fs/cistern/internal/kernel/mounttable
+            - github.com/cistern-fs/cistern/internal/fs/namespace
+            - github.com/cistern-fs/cistern/internal/data/upload
+            - github.com/cistern-fs/cistern/internal/observe/waits
         supervisor:
           list-mode: lax
           files:
-            - "**/internal/supervisor/**"
+            - "**/internal/kernel/supervisor/**"
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/config
-            - github.com/cistern-fs/cistern/internal/fusefs
-            - github.com/cistern-fs/cistern/internal/journal
+            - github.com/cistern-fs/cistern/internal/app/config
+            - github.com/cistern-fs/cistern/internal/kernel/fusefs
+            - github.com/cistern-fs/cistern/internal/fs/journal
         csi:
           list-mode: lax
           files:
@@ -236,16 +236,16 @@ linters:
             - "!$test"
           deny: *project
           allow:
-            - github.com/cistern-fs/cistern/internal/config
-            - github.com/cistern-fs/cistern/internal/control
+            - github.com/cistern-fs/cistern/internal/app/config
+            - github.com/cistern-fs/cistern/internal/app/control
             - github.com/cistern-fs/cistern/internal/csi/
-            - github.com/cistern-fs/cistern/internal/logging
-            - github.com/cistern-fs/cistern/internal/mounttable
-            - github.com/cistern-fs/cistern/internal/rescue
-            - github.com/cistern-fs/cistern/internal/version
+            - github.com/cistern-fs/cistern/internal/observe/logging
+            - github.com/cistern-fs/cistern/internal/kernel/mounttable
+            - github.com/cistern-fs/cistern/internal/data/rescue
+            - github.com/cistern-fs/cistern/internal/app/version
         wiring:
-          files: ["**/internal/mount/**", "**/internal/demo/**"]
-          deny: [{pkg: github.com/cistern-fs/cistern/internal/cli, desc: commands are the top layer}]
+          files: ["**/internal/app/mount/**", "**/internal/app/demo/**"]
+          deny: [{pkg: github.com/cistern-fs/cistern/internal/app/cli, desc: commands are the top layer}]
   exclusions:
     presets: [std-error-handling]
 

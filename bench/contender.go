@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // program is a file system. A peer is timed with its defaults and with its best flags, and the better time counts.
@@ -78,7 +78,7 @@ func (c contender) suits(s scenario) bool {
 }
 
 // command mounts with every cache that the scenario allows set never to expire.
-func (c contender) command(s scenario, server *gcstest.Server, dir, cache string) *exec.Cmd {
+func (c contender) command(s scenario, server *gcssim.Server, dir, cache string) *exec.Cmd {
 	endpoint := server.Endpoint
 	var flags []string
 	if c.tuning != plain {

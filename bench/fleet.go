@@ -12,10 +12,10 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/fleet"
-	"github.com/cistern-fs/cistern/internal/fleettest"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/data/fleet"
+	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -83,17 +83,17 @@ func printFleetTimes(w io.Writer, o options) error {
 }
 
 func (t *fleetTrial) print(w io.Writer, rounds int) error {
-	server, err := gcstest.Start()
+	server, err := gcssim.Start()
 	if err != nil {
 		return err
 	}
 	defer server.Close()
 	t.fill(server.Bucket(bucketName))
 	server.Bucket(bucketName).Put(witnessName, nil)
-	shape := gcstest.Regional
+	shape := gcssim.Regional
 	shape.TotalRate = t.totalRate
 	server.SetShape(shape)
-	times, most := make([][]float64, len(t.cases)), make([]gcstest.Stats, len(t.cases))
+	times, most := make([][]float64, len(t.cases)), make([]gcssim.Stats, len(t.cases))
 	for range rounds {
 		for i, c := range t.cases {
 			seconds, traffic, err := t.time(server, c)
@@ -115,14 +115,14 @@ func (t *fleetTrial) print(w io.Writer, rounds int) error {
 	return nil
 }
 
-func (t *fleetTrial) time(server *gcstest.Server, c fleetCase) (seconds float64, traffic gcstest.Stats, err error) {
+func (t *fleetTrial) time(server *gcssim.Server, c fleetCase) (seconds float64, traffic gcssim.Stats, err error) {
 	scratch, err := os.MkdirTemp("", "cistern-bench")
 	if err != nil {
 		return 0, traffic, err
 	}
 	defer os.RemoveAll(scratch)
 	s := t.scenario
-	var nodes []*fleettest.Node
+	var nodes []*fleetsim.Node
 	if c.kind != noFleet {
 		nodes, s.cisternFlags, err = startFleet(server, c.kind, scratch)
 	}
@@ -167,19 +167,19 @@ func (t *fleetTrial) loadOnAll(mounts []*mounttest.Process) (float64, error) {
 }
 
 // startFleet returns the nodes that have started, also with an error.
-func startFleet(server *gcstest.Server, kind fleetKind, scratch string) (nodes []*fleettest.Node, flags []string, err error) {
+func startFleet(server *gcssim.Server, kind fleetKind, scratch string) (nodes []*fleetsim.Node, flags []string, err error) {
 	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Buckets: []string{bucketName}, Endpoint: server.Endpoint}, "http://"
 	if kind == witnessing {
 		config.Witnesses = []fleet.Witness{{Bucket: bucketName, Name: witnessName}}
 	}
 	if kind != trusting {
 		config.AccessChecks, scheme = true, "https://"
-		config.CertFile, config.KeyFile, err = fleettest.WriteCertificate(scratch)
+		config.CertFile, config.KeyFile, err = fleetsim.WriteCertificate(scratch)
 	}
 	var urls []string
 	for i := 0; i < fleetNodes && err == nil; i++ {
-		var node *fleettest.Node
-		node, err = fleettest.StartConfigured(filepath.Join(scratch, fmt.Sprint("node", i)), config)
+		var node *fleetsim.Node
+		node, err = fleetsim.StartConfigured(filepath.Join(scratch, fmt.Sprint("node", i)), config)
 		if err == nil {
 			nodes, urls = append(nodes, node), append(urls, scheme+node.Address)
 		}
@@ -188,7 +188,7 @@ func startFleet(server *gcstest.Server, kind fleetKind, scratch string) (nodes [
 }
 
 // fillFleet then removes the results of access checks, which another machine could not use.
-func fillFleet(server *gcstest.Server, s scenario, scratch string) error {
+func fillFleet(server *gcssim.Server, s scenario, scratch string) error {
 	s.noCache = true
 	dir := filepath.Join(scratch, "filler")
 	m, err := mounttest.Start(contender{program: cistern}.command(s, server, dir, ""), dir, server.Host)

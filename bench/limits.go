@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 const (
@@ -116,7 +116,7 @@ func fetchPiece(client *http.Client, url string, file *os.File, off int64) error
 	return err
 }
 
-func create(dir string, o *gcstest.Object) (*os.File, error) {
+func create(dir string, o *gcssim.Object) (*os.File, error) {
 	path := filepath.Join(dir, o.Name)
 	err := os.MkdirAll(filepath.Dir(path), 0o755)
 	if err != nil {

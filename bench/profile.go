@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // profileSpan outlasts most of Cistern's steps. Its idle end adds nothing to a profile.

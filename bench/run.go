@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -26,25 +26,25 @@ const (
 type sample struct {
 	seconds, peakMiB float64
 	cpu              time.Duration
-	traffic          gcstest.Stats
+	traffic          gcssim.Stats
 }
 
 // trial is a scenario with its bucket filled.
 type trial struct {
 	scenario
 	opts    options
-	server  *gcstest.Server
-	objects []*gcstest.Object
+	server  *gcssim.Server
+	objects []*gcssim.Object
 	rows    []*row // one for each step
 }
 
 func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
-	server, err := gcstest.Start()
+	server, err := gcssim.Start()
 	if err != nil {
 		return nil, err
 	}
 	defer server.Close()
-	newBucket, shape := server.Bucket, gcstest.Regional
+	newBucket, shape := server.Bucket, gcssim.Regional
 	if s.access == zonalOverGRPC {
 		newBucket, shape.Latency = server.ZonalBucket, zonalLatency
 	}

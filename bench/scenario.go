@@ -5,7 +5,7 @@ import (
 	"regexp"
 	"slices"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 const (
@@ -99,7 +99,7 @@ func (s scenario) scaled(by float64) scenario {
 // top is the file or directory that the loads are given. A writable mount passes a file through only if it is a model's.
 const top = "set.gguf"
 
-func (s scenario) fill(b *gcstest.Bucket) (objects []*gcstest.Object) {
+func (s scenario) fill(b *gcssim.Bucket) (objects []*gcssim.Object) {
 	if s.files == 0 {
 		return append(objects, b.PutSynthetic(top, s.size))
 	}

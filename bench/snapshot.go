@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 
 // snapshotTrial is a large data set, and a directory for its snapshot, its mount and its copy.
 type snapshotTrial struct {
-	server  *gcstest.Server
+	server  *gcssim.Server
 	objects int
 	dir     string
 	table   io.Writer
@@ -32,12 +32,12 @@ type snapshotTrial struct {
 
 // printSnapshotCosts makes a snapshot of a large data set, mounts it and lists it.
 func printSnapshotCosts(w io.Writer, scale float64) error {
-	server, err := gcstest.Start()
+	server, err := gcssim.Start()
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	server.SetShape(gcstest.Regional)
+	server.SetShape(gcssim.Regional)
 	dir, err := os.MkdirTemp("", "cistern-bench")
 	if err != nil {
 		return err
@@ -134,7 +134,7 @@ func (t *snapshotTrial) mountAndList() error {
 // copyNames makes the first part's files on the disk, empty.
 func (t *snapshotTrial) copyNames(dir string) error {
 	for i := range t.objects / snapshotParts {
-		file, err := create(dir, &gcstest.Object{Name: t.name(i)})
+		file, err := create(dir, &gcssim.Object{Name: t.name(i)})
 		if err != nil {
 			return err
 		}

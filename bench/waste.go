@@ -8,8 +8,8 @@ import (
 	"os/exec"
 	"path/filepath"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // chore is a load that no prefetch rule was made for. Its script runs in the data set's directory.
@@ -58,30 +58,30 @@ func printWaste(w io.Writer) error {
 	return nil
 }
 
-func (c chore) traffic(flags ...string) (gcstest.Stats, error) {
-	server, err := gcstest.Start()
+func (c chore) traffic(flags ...string) (gcssim.Stats, error) {
+	server, err := gcssim.Start()
 	if err != nil {
-		return gcstest.Stats{}, err
+		return gcssim.Stats{}, err
 	}
 	defer server.Close()
-	server.SetShape(gcstest.Regional)
+	server.SetShape(gcssim.Regional)
 	s := scenario{files: c.files, size: c.size, cisternFlags: flags}
 	s.fill(server.Bucket(bucketName))
 	scratch, err := os.MkdirTemp("", "cistern-bench")
 	if err != nil {
-		return gcstest.Stats{}, err
+		return gcssim.Stats{}, err
 	}
 	defer os.RemoveAll(scratch)
 	dir := filepath.Join(scratch, "mnt")
 	m, err := mounttest.Start(contender{program: cistern}.command(s, server, dir, filepath.Join(scratch, "cache")), dir, server.Host)
 	if err != nil {
-		return gcstest.Stats{}, err
+		return gcssim.Stats{}, err
 	}
 	defer m.Kill()
 	server.Take()
 	out, err := exec.Command("sh", "-ec", `cd "$1"; { `+c.script+`; } >/dev/null`, "sh", m.Path(top)).CombinedOutput()
 	if err != nil {
-		return gcstest.Stats{}, fmt.Errorf("%s: %w: %s", c.name, err, bytes.TrimSpace(out))
+		return gcssim.Stats{}, fmt.Errorf("%s: %w: %s", c.name, err, bytes.TrimSpace(out))
 	}
 	return server.Settle(), nil
 }

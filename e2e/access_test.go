@@ -8,8 +8,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 )
 
 var nobody = &syscall.Credential{Uid: 65534, Gid: 65534}

@@ -16,8 +16,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestShellAndTouchMakeOneObjectWithOneWrite(t *testing.T) {
@@ -41,7 +41,7 @@ func TestCloseStoresAnEmptyFileThatIsStillOpenForReading(t *testing.T) {
 	m := w.mount()
 	writer := m.open("new", os.O_WRONLY|os.O_CREATE)
 	m.open("new", os.O_RDONLY)
-	w.every(1, gcstest.Write, gcstest.Forbidden)
+	w.every(1, gcssim.Write, gcssim.Forbidden)
 	w.fails(writer.Close(), syscall.EACCES)
 }
 
@@ -104,7 +104,7 @@ func TestExclusiveCreationGoesByTheBucket(t *testing.T) {
 }
 
 // passedThrough returns a descriptor that the kernel serves from a cache file of a writable mount.
-func (w *world) passedThrough(o *gcstest.Object) (*mounted, *os.File) {
+func (w *world) passedThrough(o *gcssim.Object) (*mounted, *os.File) {
 	needRoot(w.t)
 	m := w.mount(w.cached, forever, "--writable-passthrough-min-size-mb=1")
 	if s := m.status(); strings.Contains(s.ReadPathReason, "needs Linux") {

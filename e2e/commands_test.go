@@ -7,15 +7,15 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestWarmStopsAtCtrlC(t *testing.T) {
 	w := newWorld(t)
 	w.fill("d/%03d", 500, 100)
 	m := w.mount(w.cached)
-	arrived, release := w.hold(gcstest.Read)
+	arrived, release := w.hold(gcssim.Read)
 	var out strings.Builder
 	warm := w.command("warm", m.Dir)
 	warm.Stdout = &out

@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // oneAttempt turns any transient fault into an outage that the mount gives up on.
@@ -31,7 +31,7 @@ func TestFailedWriteBackLosesTheWholeChange(t *testing.T) {
 	m := w.mount()
 	m.reads(o)
 	file := m.open("f", os.O_RDWR)
-	w.every(1, gcstest.Read, gcstest.Forbidden)
+	w.every(1, gcssim.Read, gcssim.Forbidden)
 	w.want(exec.Command("mmap-write", m.Path("f"), "abcd", "msync").Run() != nil, "msync succeeded")
 	w.server.SetFaults(nil)
 	_, err := file.WriteAt([]byte("later"), 4096)
@@ -47,11 +47,11 @@ func TestCommitThatLandedUnseenIsNoConflictForTheNext(t *testing.T) {
 		old := w.bucket.Put("log", noise(1, size)).Bytes()
 		file := w.mount(oneAttempt).open("log", os.O_WRONLY|os.O_APPEND)
 		w.append(file, []byte("one"))
-		w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
-			if r.Kind == gcstest.Write && (size < mib || strings.HasSuffix(r.Path, "/compose")) {
-				return gcstest.LoseReply
+		w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
+			if r.Kind == gcssim.Write && (size < mib || strings.HasSuffix(r.Path, "/compose")) {
+				return gcssim.LoseReply
 			}
-			return gcstest.None
+			return gcssim.None
 		})
 		w.fails(file.Sync(), syscall.EIO)
 		w.stored("log", slices.Concat(old, []byte("one")))
@@ -65,7 +65,7 @@ func TestCommitThatLandedUnseenIsNoConflictForTheNext(t *testing.T) {
 func TestStreamGoesOnAfterAnOutage(t *testing.T) {
 	w := newWorld(t)
 	data := noise(1, 20*mib)
-	w.every(1, gcstest.Write, gcstest.Unavailable)
+	w.every(1, gcssim.Write, gcssim.Unavailable)
 	file := w.mount(oneAttempt).create("f", data[:9*mib])
 	w.eventually("the stream fails", func() bool { return w.server.Take().Writes > 0 })
 	w.server.SetFaults(nil)
@@ -79,11 +79,11 @@ func TestAppendIsSentWholeIfComposeIsRefused(t *testing.T) {
 	w := newWorld(t)
 	old := w.bucket.Put("log", noise(1, 3*mib)).Bytes()
 	m := w.mount()
-	w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+	w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
 		if strings.HasSuffix(r.Path, "/compose") {
-			return gcstest.Forbidden
+			return gcssim.Forbidden
 		}
-		return gcstest.None
+		return gcssim.None
 	})
 	w.shell(`echo more >>"$1"`, m.Path("log"))
 	w.stored("log", slices.Concat(old, []byte("more\n")))
@@ -94,7 +94,7 @@ func TestDamagedDownloadIsNeverCommitted(t *testing.T) {
 	w := newWorld(t)
 	o := w.bucket.PutSynthetic("f", 3*mib)
 	m := w.mount(w.cached)
-	w.once(gcstest.Read, gcstest.FlipByte)
+	w.once(gcssim.Read, gcssim.FlipByte)
 	w.shell(`dd if="$1" of=/dev/null bs=4k skip=256 count=1`, m.Path("f"))
 	m.unmount()
 	file := w.mount(w.cached).open("f", os.O_WRONLY)

@@ -18,16 +18,16 @@ import (
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/cli"
-	"github.com/cistern-fs/cistern/internal/config"
-	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/app/cli"
+	"github.com/cistern-fs/cistern/internal/app/config"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/app/mount"
 	"github.com/cistern-fs/cistern/internal/csi"
-	"github.com/cistern-fs/cistern/internal/diskcache"
-	"github.com/cistern-fs/cistern/internal/fleet"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mount"
-	"github.com/cistern-fs/cistern/internal/rescue"
-	"github.com/cistern-fs/cistern/internal/snapshot"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/data/fleet"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
+	"github.com/cistern-fs/cistern/internal/meta/snapshot"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 var update = flag.Bool("update", false, "add new names to testdata/interface.txt")
@@ -121,7 +121,7 @@ const sampleFlags = "--posix-metadata --enable-xattrs"
 func TestBucketOfVersion1Opens(t *testing.T) {
 	w := newWorld(t)
 	for name, o := range bucketSample() {
-		w.bucket.PutObject(gcstest.Object{Name: name, ContentType: o.ContentType, Metadata: o.Metadata}, []byte(o.Body))
+		w.bucket.PutObject(gcssim.Object{Name: name, ContentType: o.ContentType, Metadata: o.Metadata}, []byte(o.Body))
 	}
 	m := w.mount(sampleFlags)
 	m.lists("", "dir", "legacy-link", "link", "owned", "page.html")

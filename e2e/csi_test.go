@@ -19,11 +19,11 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/csi/identity"
 	"github.com/cistern-fs/cistern/internal/csi/volumespec"
-	"github.com/cistern-fs/cistern/internal/identitytest"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/testing/identitytest"
 )
 
 func TestPodsShareTheNodesCacheButNotTheirRights(t *testing.T) {

@@ -23,8 +23,8 @@ import (
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // collector takes OTLP over HTTP, and Cloud Monitoring's calls.
@@ -123,12 +123,12 @@ func TestAnonymousMountAsksNoMetadataServerWhateverItExports(t *testing.T) {
 func TestMountWaitsForItsRightsAndTellsTheDriverItsParameters(t *testing.T) {
 	w := newWorld(t)
 	refusals := 10
-	w.server.SetFaults(func(gcstest.Request) gcstest.Fault {
+	w.server.SetFaults(func(gcssim.Request) gcssim.Fault {
 		if refusals == 0 {
-			return gcstest.None
+			return gcssim.None
 		}
 		refusals--
-		return gcstest.Forbidden
+		return gcssim.Forbidden
 	})
 	m := w.mount("--enable-mount-retries --max-read-ahead-kb=2048 --kernel-params-file=" + w.path("params.json"))
 	w.want(strings.Contains(m.Log(), "cannot be mounted yet"), "the log is %s", m.Log())

@@ -8,9 +8,9 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const impatient = "--read-stall-min-req-timeout=200ms"
@@ -18,8 +18,8 @@ const impatient = "--read-stall-min-req-timeout=200ms"
 func TestReadsRideOutEveryTransientFault(t *testing.T) {
 	w := newWorld(t)
 	m := w.mount(w.cached, impatient)
-	for i, fault := range []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled, gcstest.CutBody, gcstest.Stall, gcstest.StallBody} {
-		w.every(3, gcstest.Read, fault)
+	for i, fault := range []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled, gcssim.CutBody, gcssim.Stall, gcssim.StallBody} {
+		w.every(3, gcssim.Read, fault)
 		m.reads(w.bucket.PutSynthetic(string(rune('a'+i)), 5000), w.bucket.PutSynthetic(string(rune('A'+i)), 3*mib))
 	}
 }
@@ -29,10 +29,10 @@ func TestDamageInTransit(t *testing.T) {
 	for _, flags := range []string{"", w.cached} {
 		small, large := w.bucket.PutSynthetic("small", mib), w.bucket.PutSynthetic("large", 4*mib)
 		m := w.mount(flags)
-		w.once(gcstest.Read, gcstest.FlipByte)
+		w.once(gcssim.Read, gcssim.FlipByte)
 		m.reads(small)
 
-		w.once(gcstest.Read, gcstest.FlipByte)
+		w.once(gcssim.Read, gcssim.FlipByte)
 		if got, err := os.ReadFile(m.Path("large")); err == nil {
 			w.same("a read to the end that succeeded", got, large.Bytes())
 		}
@@ -47,7 +47,7 @@ func TestRefusedReadIsAnErrorAndNotAnEmptyFile(t *testing.T) {
 	w := newWorld(t)
 	o := w.bucket.PutSynthetic("f", 10)
 	m := w.mount()
-	w.every(1, gcstest.Read, gcstest.Forbidden)
+	w.every(1, gcssim.Read, gcssim.Forbidden)
 	_, err := os.ReadFile(m.Path("f"))
 	w.fails(err, syscall.EACCES)
 	w.server.SetFaults(nil)
@@ -62,7 +62,7 @@ func TestOutage(t *testing.T) {
 	m.reads(cached)
 	m.awaitCached(cached)
 
-	w.server.SetFaults(func(gcstest.Request) gcstest.Fault { return gcstest.Stall })
+	w.server.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Stall })
 	m.rereads(cached)
 	_, err := os.ReadFile(m.Path("other"))
 	w.fails(err, syscall.EIO)
@@ -81,7 +81,7 @@ func TestOutage(t *testing.T) {
 }
 
 func TestWaitingCallerCanBeKilledButIsNotInterrupted(t *testing.T) {
-	for name, kind := range map[string]gcstest.Kind{"read": gcstest.Read, "lookup": gcstest.Stat} {
+	for name, kind := range map[string]gcssim.Kind{"read": gcssim.Read, "lookup": gcssim.Stat} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
 			o := w.bucket.PutSynthetic("f", 100)

@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/diskcache"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 func TestFileCacheIsOffWithoutADirectoryOrASize(t *testing.T) {
@@ -52,7 +52,7 @@ func TestWhichReadsLoadTheWholeFile(t *testing.T) {
 
 func TestParallelDownloadsKeepTheirLimits(t *testing.T) {
 	w := newWorld(t)
-	w.server.SetShape(gcstest.Regional)
+	w.server.SetShape(gcssim.Regional)
 	for flags, most := range map[string]int{"--file-cache-parallel-downloads-per-file=4": 5, "--file-cache-enable-parallel-downloads=false": 2} {
 		o := w.bucket.PutSynthetic("f", 24*mib)
 		m := w.mount(w.cached, flags, "--file-cache-download-chunk-size-mb=2")
@@ -111,11 +111,11 @@ func TestCacheIsNotServedWithoutTheRightToRead(t *testing.T) {
 	m.reads(o)
 	m.unmount()
 	m = w.mount(w.cached, readOnly)
-	w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
-		if r.Kind == gcstest.List {
-			return gcstest.None
+	w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
+		if r.Kind == gcssim.List {
+			return gcssim.None
 		}
-		return gcstest.Forbidden
+		return gcssim.Forbidden
 	})
 	m.lists("", "f")
 	_, err := os.ReadFile(m.Path("f"))
@@ -177,7 +177,7 @@ func TestDamageFailsEveryOpenDescriptorAndNoLaterOne(t *testing.T) {
 	for _, flags := range []string{"", readOnly + " --kernel-read-path=no-open", w.cached + " --file-cache-max-size-mb=10"} {
 		m := w.mount(flags)
 		slow, got := m.open("f", os.O_RDONLY), make([]byte, o.Size)
-		w.every(math.MaxInt, gcstest.Read, gcstest.FlipByte) // only the first
+		w.every(math.MaxInt, gcssim.Read, gcssim.FlipByte) // only the first
 		_, err := slow.ReadAt(got[mib:mib+4*kib], mib)
 		w.ok(err)
 		_, err = os.ReadFile(m.Path("f"))

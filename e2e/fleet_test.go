@@ -18,18 +18,18 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/fleet"
-	"github.com/cistern-fs/cistern/internal/fleettest"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/data/fleet"
+	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // startNode runs nginx with exactly what `cistern fleet config` prints.
-func (w *world) startNode(name string, flags ...string) *fleettest.Node {
+func (w *world) startNode(name string, flags ...string) *fleetsim.Node {
 	w.t.Helper()
-	_, err := fleettest.Program()
+	_, err := fleetsim.Program()
 	need(w.t, "nginx", err)
 	dir := w.path(name)
-	node, err := fleettest.Start(dir, func(address string) ([]byte, error) {
+	node, err := fleetsim.Start(dir, func(address string) ([]byte, error) {
 		cmd := w.command("fleet config --bucket=data --max-size-mb=256 --listen="+address, "--custom-endpoint="+w.server.Endpoint, strings.Join(flags, " "))
 		cmd.Args = append(cmd.Args, "--dir="+dir)
 		return cmd.Output()
@@ -39,7 +39,7 @@ func (w *world) startNode(name string, flags ...string) *fleettest.Node {
 	return node
 }
 
-func (w *world) startFleet(count int, flags ...string) (nodes []*fleettest.Node, flag string) {
+func (w *world) startFleet(count int, flags ...string) (nodes []*fleetsim.Node, flag string) {
 	w.t.Helper()
 	var addresses []string
 	for i := range count {
@@ -61,7 +61,7 @@ func eachFile(dir string, visit func(path string, data []byte)) {
 }
 
 // awaitSlices waits until nginx has put the slices in place, which it does just after it has sent them.
-func (w *world) awaitSlices(want int, nodes ...*fleettest.Node) (paths []string) {
+func (w *world) awaitSlices(want int, nodes ...*fleetsim.Node) (paths []string) {
 	w.t.Helper()
 	w.eventually("the nodes hold the slices", func() bool {
 		paths = nil
@@ -80,8 +80,8 @@ func TestFleetDownloadsOnceForAllMounts(t *testing.T) {
 	z := value(gzip.NewWriterLevel(&packed, gzip.NoCompression))
 	value(z.Write(noise(1, 5*mib)))
 	must(z.Close())
-	objects := []*gcstest.Object{
-		w.bucket.PutSynthetic("model", 9*mib+1), w.bucket.PutObject(gcstest.Object{Name: "packed", ContentEncoding: "gzip"}, packed.Bytes()), w.bucket.Put("empty", nil),
+	objects := []*gcssim.Object{
+		w.bucket.PutSynthetic("model", 9*mib+1), w.bucket.PutObject(gcssim.Object{Name: "packed", ContentEncoding: "gzip"}, packed.Bytes()), w.bucket.Put("empty", nil),
 	}
 	for _, name := range []string{"a b", "100%", "%2F", "what?generation=1", "#1", "a+b", "é/日本", `"$uri"\`, "...", "a;b=c&d", "tab\t"} {
 		objects = append(objects, w.bucket.Put(name, []byte("the content of "+name)))
@@ -122,7 +122,7 @@ func TestFleetDownloadsOnceForAllMounts(t *testing.T) {
 func TestBrokenNodesCostNoRead(t *testing.T) {
 	w := newWorld(t)
 	dead, frozen, full := w.startNode("dead"), w.startNode("frozen"), w.startNode("full")
-	elsewhere := value(gcstest.Start())
+	elsewhere := value(gcssim.Start())
 	defer elsewhere.Close()
 	misled := w.startNode("misled", "--custom-endpoint="+elsewhere.Endpoint)
 	dead.Kill()
@@ -132,7 +132,7 @@ func TestBrokenNodesCostNoRead(t *testing.T) {
 	m := w.mount("--fleet-cache=" + strings.Join([]string{dead.Address, frozen.Address, full.Address, misled.Address}, ","))
 	m.reads(w.bucket.PutSynthetic("model", 9*mib))
 	m.reads(w.fill("%d", 20, kib)...)
-	for _, node := range []*fleettest.Node{dead, frozen, full, misled} {
+	for _, node := range []*fleetsim.Node{dead, frozen, full, misled} {
 		w.want(strings.Contains(m.Log(), node.Address), "the log does not name the node in %s", node.Dir)
 	}
 
@@ -148,7 +148,7 @@ func TestKillingANodeInMidLoadFailsNoRead(t *testing.T) {
 	nodes, flag := w.startFleet(1, "--no-access-checks")
 	o := w.bucket.PutSynthetic("model", 12*mib)
 	m := w.mount(flag, w.cached)
-	w.every(1<<30, gcstest.Read, gcstest.StallBody) // only the first
+	w.every(1<<30, gcssim.Read, gcssim.StallBody) // only the first
 	read := make(chan []byte)
 	go func() {
 		data, _ := os.ReadFile(m.Path("model"))
@@ -209,7 +209,7 @@ func TestWarmShardsFillAFleet(t *testing.T) {
 func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {
 	const token = "the-secret-token"
 	w := newWorld(t)
-	cert, key, err := fleettest.WriteCertificate(w.dir)
+	cert, key, err := fleetsim.WriteCertificate(w.dir)
 	w.ok(err)
 	tlsFlags := "--tls-cert-file=" + cert + " --tls-key-file=" + key
 	checking, trusting := w.startNode(`a "node"; #1`, tlsFlags), w.startNode("trusting", tlsFlags, "--no-access-checks")
@@ -220,7 +220,7 @@ func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {
 	}))
 	defer tokens.Close()
 	signedIn := "--anonymous-access=false --log-severity=trace --token-url=" + tokens.URL
-	for _, node := range []*fleettest.Node{checking, trusting} {
+	for _, node := range []*fleetsim.Node{checking, trusting} {
 		m := w.mount(signedIn, "--fleet-cache="+node.Address, "--fleet-cache-ca-file="+cert)
 		m.reads(o)
 		w.want(m.status().Fleet.Bytes == o.Size, "the node in %s was not used", node.Dir)
@@ -232,7 +232,7 @@ func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {
 	client := &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}}}
 	uri := fmt.Sprint("/data/private?generation=", o.Generation)
 	for _, c := range []struct {
-		node               *fleettest.Node
+		node               *fleetsim.Node
 		method, uri, token string
 		want               int
 	}{
@@ -266,14 +266,14 @@ func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {
 
 func TestNodeVerifiesTheBucketsCertificate(t *testing.T) {
 	w := newWorld(t)
-	cert, key, err := fleettest.WriteCertificate(w.dir)
+	cert, key, err := fleetsim.WriteCertificate(w.dir)
 	w.ok(err)
 	front := httptest.NewUnstartedServer(w.server)
 	front.TLS = &tls.Config{Certificates: []tls.Certificate{value(tls.LoadX509KeyPair(cert, key))}}
 	front.StartTLS()
 	defer front.Close()
 	must(os.Mkdir(w.path("other"), 0o700))
-	otherCert, _, err := fleettest.WriteCertificate(w.path("other"))
+	otherCert, _, err := fleetsim.WriteCertificate(w.path("other"))
 	w.ok(err)
 	o := w.bucket.Put("f", []byte("content"))
 	for authority, want := range map[string]int64{cert: o.Size, otherCert: 0} {

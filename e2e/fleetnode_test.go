@@ -15,20 +15,20 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/fleettest"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // fleetCaller asks a node for the first byte of objects.
 type fleetCaller struct {
 	*world
-	node     *fleettest.Node
+	node     *fleetsim.Node
 	token    string
 	digestOf string // the token whose digest it sends, if that is not its own
 	refresh  bool
 }
 
-func objectURI(bucket string, o *gcstest.Object) string {
+func objectURI(bucket string, o *gcssim.Object) string {
 	return fmt.Sprint((&url.URL{Path: "/" + bucket + "/" + o.Name}).EscapedPath(), "?generation=", o.Generation)
 }
 
@@ -49,7 +49,7 @@ func (c fleetCaller) ask(uri string) int {
 	return res.StatusCode
 }
 
-func (c fleetCaller) gets(want int, objects ...*gcstest.Object) {
+func (c fleetCaller) gets(want int, objects ...*gcssim.Object) {
 	c.t.Helper()
 	for _, o := range objects {
 		got := c.ask(objectURI("data", o))
@@ -130,7 +130,7 @@ func TestStrangerNeitherUsesUpRepairsNorWritesToANode(t *testing.T) {
 		reader.gets(http.StatusTooManyRequests, o)
 
 		// nginx would log a failed check with the object's name.
-		w.every(1, gcstest.Read, gcstest.Unavailable)
+		w.every(1, gcssim.Read, gcssim.Unavailable)
 		reader.gets(http.StatusInternalServerError, uncached)
 		w.server.SetFaults(nil)
 		eachFile(node.Dir, func(path string, data []byte) {
@@ -150,7 +150,7 @@ func TestWitnessStandsForItsDirectory(t *testing.T) {
 	w.awaitSlices(8, node)
 
 	w.bucket.AllowToken("trainer", "", 0)
-	w.bucket.AllowToken("trainer", "é$set/", gcstest.MayGet)
+	w.bucket.AllowToken("trainer", "é$set/", gcssim.MayGet)
 	w.bucket.AllowToken("trainer", "é$set/held/", 0)
 	trainer := fleetCaller{world: w, node: node, token: "trainer"}
 	w.server.Take()
@@ -159,7 +159,7 @@ func TestWitnessStandsForItsDirectory(t *testing.T) {
 	trainer.gets(http.StatusForbidden, held, outside, unwitnessed)
 
 	w.bucket.AllowToken("guest", "", 0)
-	w.bucket.AllowToken("guest", covered[0].Name, gcstest.MayGet)
+	w.bucket.AllowToken("guest", covered[0].Name, gcssim.MayGet)
 	guest := fleetCaller{world: w, node: node, token: "guest"}
 	guest.gets(http.StatusPartialContent, covered[0])
 	guest.gets(http.StatusForbidden, covered[1:]...)

@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func (w *world) says(out []byte, want string) {
@@ -42,7 +42,7 @@ func TestTopShowsWhoWaitsOnWhat(t *testing.T) {
 	w.bucket.PutSynthetic("slow/f", kib)
 	m := w.mount("--price-class-a=1000 --price-class-b=0")
 	m.stat("slow/f")
-	arrived, release := w.hold(gcstest.Read)
+	arrived, release := w.hold(gcssim.Read)
 	read := make(chan []byte)
 	go func() { read <- w.shell(`cat "$1"`, m.Path("slow/f")) }()
 	<-arrived
@@ -123,7 +123,7 @@ func TestServingLoadsShardsAtOpen(t *testing.T) {
 
 func TestHeadCanLeaveTheRestOfAFileAlone(t *testing.T) {
 	w := newWorld(t)
-	w.server.SetShape(gcstest.Regional)
+	w.server.SetShape(gcssim.Regional)
 	w.fill("f%d", 4, 256*mib)
 	m := w.mount(w.cached, readOnly, "--file-cache-stop-load-at-close")
 	w.shell(`head -c 100 "$1"/f*`, m.Dir)

@@ -14,9 +14,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/diskcache"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 var (
@@ -108,7 +108,7 @@ func settledDiskUse(dir string) int64 {
 }
 
 // readSome returns how many bytes it has verified. Only a doomed mount may fail.
-func (v *victim) readSome(random *rand.Rand, objects []*gcstest.Object) int64 {
+func (v *victim) readSome(random *rand.Rand, objects []*gcssim.Object) int64 {
 	o := objects[random.IntN(len(objects))]
 	if random.IntN(3) == 0 {
 		o = objects[len(objects)-1-random.IntN(9)]

@@ -9,8 +9,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestMkdirRevealsWhatHadNoPlaceholder(t *testing.T) {
@@ -29,7 +29,7 @@ func TestListingKeepsItsNamesWhenAnotherIsInvalidated(t *testing.T) {
 	m.stat("other")
 	m.lacks("new")
 	w.bucket.Put("new", nil)
-	arrived, release := w.hold(gcstest.List)
+	arrived, release := w.hold(gcssim.List)
 	var both sync.WaitGroup
 	var got []os.DirEntry
 	both.Go(func() { got, _ = os.ReadDir(m.Dir) })

@@ -21,11 +21,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/cli"
+	"github.com/cistern-fs/cistern/internal/app/cli"
+	"github.com/cistern-fs/cistern/internal/app/mount"
 	"github.com/cistern-fs/cistern/internal/csi"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
-	"github.com/cistern-fs/cistern/internal/mount"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 )
 
 const (

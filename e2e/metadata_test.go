@@ -7,7 +7,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestChangeShowsOnlyAfterTheTTL(t *testing.T) {
@@ -138,7 +138,7 @@ func TestDeletionThatABackgroundListingFindsIsBelieved(t *testing.T) {
 func TestWalkFillsTheCachesInBulkAndListsEachDirectoryOnce(t *testing.T) {
 	w := newWorld(t)
 	w.useClock()
-	var objects []*gcstest.Object
+	var objects []*gcssim.Object
 	for d := range 30 {
 		objects = append(objects, w.fill(fmt.Sprintf("top/%02d/%%03d", d), 40, 1)...)
 	}

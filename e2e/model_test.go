@@ -17,11 +17,11 @@ import (
 
 	"pgregory.net/rapid"
 
-	"github.com/cistern-fs/cistern/internal/checksum"
-	"github.com/cistern-fs/cistern/internal/diskcache"
-	"github.com/cistern-fs/cistern/internal/format"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 var (
@@ -40,14 +40,14 @@ type machine struct {
 	hierarchical bool
 	stepClock    func(time.Duration) // nil if the TTLs are endless
 	handles      []*handle
-	verified     map[*gcstest.Object]*byte
+	verified     map[*gcssim.Object]*byte
 }
 
 func TestModel(t *testing.T) {
 	t.Parallel()
 	needFUSE(t)
 	rapid.Check(t, func(t *rapid.T) {
-		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical"), verified: map[*gcstest.Object]*byte{}}
+		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical"), verified: map[*gcssim.Object]*byte{}}
 		w := makeWorld(t, m.hierarchical)
 		w.bucket.PageSize, w.bucket.Descending = rapid.SampledFrom([]int{0, 2}).Draw(t, "page"), rapid.Bool().Draw(t, "descending")
 		w.protocol = rapid.SampledFrom([]string{"http1", "grpc"}).Draw(t, "protocol")
@@ -196,7 +196,7 @@ func (m *machine) putOutside(t *rapid.T) {
 		t.Skip("the name is taken")
 	}
 	data := drawData(t)
-	m.bucket.PutObject(gcstest.Object{Name: name, Unfinalized: m.bucket.Zonal && len(data)%2 == 0}, data)
+	m.bucket.PutObject(gcssim.Object{Name: name, Unfinalized: m.bucket.Zonal && len(data)%2 == 0}, data)
 	m.tree.changeOutside(name, data, !m.hierarchical)
 }
 
@@ -231,11 +231,11 @@ func (m *machine) remount(*rapid.T) {
 func (m *machine) setFaults(t *rapid.T) {
 	seed := rapid.Uint64Range(0, 8).Draw(t, "seed")
 	random := rand.New(rand.NewPCG(seed, 0))
-	faults := []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled, gcstest.CutBody, gcstest.LoseReply, gcstest.EmptyPage, gcstest.FlipByte}
-	m.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+	faults := []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled, gcssim.CutBody, gcssim.LoseReply, gcssim.EmptyPage, gcssim.FlipByte}
+	m.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
 		fault := faults[random.IntN(len(faults))]
-		if seed == 0 || random.IntN(5) > 0 || fault == gcstest.FlipByte && (r.Kind == gcstest.Read || random.IntN(4) > 0) {
-			return gcstest.None
+		if seed == 0 || random.IntN(5) > 0 || fault == gcssim.FlipByte && (r.Kind == gcssim.Read || random.IntN(4) > 0) {
+			return gcssim.None
 		}
 		return fault
 	})

@@ -16,8 +16,8 @@ import (
 	"cloud.google.com/go/pubsub/v2/apiv1/pubsubpb"
 	"cloud.google.com/go/pubsub/v2/pstest"
 
-	"github.com/cistern-fs/cistern/internal/events"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/meta/events"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 const (
@@ -84,7 +84,7 @@ func (p *pubSub) setCut(cut bool) {
 	}
 }
 
-func (p *pubSub) announce(event string, o *gcstest.Object) {
+func (p *pubSub) announce(event string, o *gcssim.Object) {
 	p.fake.Publish(topic, nil, map[string]string{"eventType": event, "bucketId": "data", "objectId": o.Name, "objectGeneration": fmt.Sprint(o.Generation)})
 }
 
@@ -92,7 +92,7 @@ func (p *pubSub) subscriptions() []*pubsubpb.Subscription {
 	return value(p.fake.GServer.ListSubscriptions(context.Background(), &pubsubpb.ListSubscriptionsRequest{Project: "projects/p"})).GetSubscriptions()
 }
 
-func (m *mounted) comesToHold(o *gcstest.Object) {
+func (m *mounted) comesToHold(o *gcssim.Object) {
 	m.t.Helper()
 	m.eventually(o.Name+" shows", func() bool {
 		data, _ := os.ReadFile(m.Path(o.Name))
@@ -123,21 +123,21 @@ func TestNotifiedChangesShowThroughEveryCache(t *testing.T) {
 
 	second, beside, deep := w.bucket.Put("d/f", []byte("the second")), w.bucket.Put("d/g", []byte("g")), w.bucket.Put("new/deep/h", []byte("h"))
 	p.fake.Publish(topic, []byte("not a notification"), map[string]string{"bucketId": "data"})
-	for _, o := range []*gcstest.Object{second, beside, deep, second, first} {
+	for _, o := range []*gcssim.Object{second, beside, deep, second, first} {
 		p.announce("OBJECT_FINALIZE", o)
 	}
 	p.announce("OBJECT_DELETE", first)
 	for _, m := range mounts {
 		m.comesToList("", "d", "new")
 		m.comesToList("d", "f", "g")
-		for _, o := range []*gcstest.Object{second, beside, deep} {
+		for _, o := range []*gcssim.Object{second, beside, deep} {
 			m.comesToHold(o)
 		}
 	}
 
 	w.bucket.Delete(deep.Name)
 	p.announce("OBJECT_DELETE", deep)
-	p.announce("OBJECT_METADATA_UPDATE", w.bucket.Edit("d/f", func(o *gcstest.Object) { o.Metadata["gcsfuse_mtime"] = "2001-02-03T00:00:00Z" }))
+	p.announce("OBJECT_METADATA_UPDATE", w.bucket.Edit("d/f", func(o *gcssim.Object) { o.Metadata["gcsfuse_mtime"] = "2001-02-03T00:00:00Z" }))
 	for _, m := range mounts {
 		m.eventually("the time changes", func() bool { return m.stat("d/f").ModTime().UTC().Year() == 2001 })
 		m.eventually("the directory is gone", func() bool {

@@ -10,7 +10,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestNamesStayText(t *testing.T) {
@@ -85,7 +85,7 @@ func TestGzipEncodedObjectReadsAsStored(t *testing.T) {
 	packer := gzip.NewWriter(&packed)
 	value(packer.Write(noise(1, 2*mib)))
 	must(packer.Close())
-	o := w.bucket.PutObject(gcstest.Object{Name: "f", ContentEncoding: "gzip"}, packed.Bytes())
+	o := w.bucket.PutObject(gcssim.Object{Name: "f", ContentEncoding: "gzip"}, packed.Bytes())
 	m := w.mount()
 	m.readsRange(o, mib, 100)
 	m.reads(o)
@@ -109,11 +109,11 @@ func TestOnlyDirKeepsEverythingInsideIt(t *testing.T) {
 		w.bucket.Put(name, []byte(name))
 	}
 	m := w.mount("--only-dir=a/b/")
-	w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+	w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
 		if r.Object != "" && !strings.HasPrefix(r.Object, "a/b/") {
 			t.Errorf("%s reached %q", r.Method, r.Object)
 		}
-		return gcstest.None
+		return gcssim.None
 	})
 	m.lists("", "f")
 	m.lacks("secret")

@@ -23,8 +23,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/cistern-fs/cistern/internal/csi/volumespec"
-	"github.com/cistern-fs/cistern/internal/identitytest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/testing/identitytest"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // plugin is the node plugin, called as kubelet would. e2e/cluster has a real one.

@@ -7,34 +7,34 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestReadAheadFetchesEachByteOnceInFewRequests(t *testing.T) {
 	const size, chunk = 64 * mib, 128 * kib
-	stretch := func(m *mounted, o *gcstest.Object, file *os.File, from, to, step int64) {
+	stretch := func(m *mounted, o *gcssim.Object, file *os.File, from, to, step int64) {
 		for off := from; off < to; off += step {
 			m.readsAt(file, off, o.Range(off, chunk))
 		}
 	}
-	readers := map[string]func(*mounted, *gcstest.Object, *os.File){
-		"sequential": func(m *mounted, o *gcstest.Object, f *os.File) { stretch(m, o, f, 0, size, chunk) },
-		"interleaved": func(m *mounted, o *gcstest.Object, f *os.File) {
+	readers := map[string]func(*mounted, *gcssim.Object, *os.File){
+		"sequential": func(m *mounted, o *gcssim.Object, f *os.File) { stretch(m, o, f, 0, size, chunk) },
+		"interleaved": func(m *mounted, o *gcssim.Object, f *os.File) {
 			for off := int64(0); off < size/2; off += chunk {
 				stretch(m, o, f, off, size, size/2)
 			}
 		},
-		"threads": func(m *mounted, o *gcstest.Object, f *os.File) {
+		"threads": func(m *mounted, o *gcssim.Object, f *os.File) {
 			var threads sync.WaitGroup
 			for i := range int64(4) {
 				threads.Go(func() { stretch(m, o, f, i*size/4, (i+1)*size/4, chunk) })
 			}
 			threads.Wait()
 		},
-		"processes": func(m *mounted, o *gcstest.Object, _ *os.File) {
+		"processes": func(m *mounted, o *gcssim.Object, _ *os.File) {
 			m.shell(`for i in 0 32; do dd if="$1" of=/dev/null bs=1M skip=$i count=32 & done; wait`, m.Path(o.Name))
 		},
-		"mmap": func(m *mounted, o *gcstest.Object, _ *os.File) {
+		"mmap": func(m *mounted, o *gcssim.Object, _ *os.File) {
 			m.same("mmap", waysToRead["mmap"](m, o.Name), o.Bytes())
 		},
 	}
@@ -98,13 +98,13 @@ func TestSiblingsAreFetchedOnlyWhileFilesAreReadInOrder(t *testing.T) {
 	m.list("d")
 	m.reads(objects[:10]...)
 	w.server.Settle()
-	w.every(1, gcstest.Read, gcstest.Forbidden)
+	w.every(1, gcssim.Read, gcssim.Forbidden)
 	m.reads(objects[10:20]...) // they are here already
 }
 
 func TestDatasetPrefetchLoadsTheTreeThatIsBeingRead(t *testing.T) {
 	w := newWorld(t)
-	var train []*gcstest.Object
+	var train []*gcssim.Object
 	for class := range 5 {
 		train = append(train, w.fill(fmt.Sprintf("train/%d/%%02d", class), 30, 10*kib)...)
 	}

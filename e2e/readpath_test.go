@@ -11,9 +11,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/diskcache"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 var waysToRead = map[string]func(m *mounted, name string) []byte{
@@ -32,7 +32,7 @@ func (m *mounted) awaitSealed() {
 }
 
 // servesUnseen reports whether the kernel reads an object that is not in its page cache without asking.
-func (m *mounted) servesUnseen(o *gcstest.Object) bool {
+func (m *mounted) servesUnseen(o *gcssim.Object) bool {
 	before := m.status().FileCache
 	m.rereads(o)
 	after := m.status().FileCache
@@ -120,7 +120,7 @@ func TestSmallFilesSwitchToNoOpenOnceNothingIsPassedThrough(t *testing.T) {
 
 func TestWithoutPrivilegeTheNextBestPathIsTakenAndLogged(t *testing.T) {
 	w := newWorld(t)
-	objects := []*gcstest.Object{w.bucket.PutSynthetic("small", 100), w.bucket.PutSynthetic("large", 3*mib)}
+	objects := []*gcssim.Object{w.bucket.PutSynthetic("small", 100), w.bucket.PutSynthetic("large", 3*mib)}
 	w.dropPrivilege()
 	m := w.mount(w.cached, readOnly)
 	for _, o := range objects {

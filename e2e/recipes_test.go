@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/fleettest"
+	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
 )
 
 // recipe runs the commands under a heading of the manual, with this world's paths and server, and then reads the mount.
@@ -59,9 +59,9 @@ func TestRecipes(t *testing.T) {
 func TestRecipeOfAFleet(t *testing.T) {
 	needRoot(t)
 	w := newWorld(t)
-	_, err := fleettest.Program()
+	_, err := fleetsim.Program()
 	need(t, "nginx", err)
-	_, _, err = fleettest.WriteCertificate(w.dir)
+	_, _, err = fleetsim.WriteCertificate(w.dir)
 	w.ok(err)
 	free := value(net.Listen("tcp", "127.0.0.1:0"))
 	must(free.Close())

@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func TestRescueStoresWhatAMountCouldNot(t *testing.T) {
@@ -23,7 +23,7 @@ func TestRescueStoresWhatAMountCouldNot(t *testing.T) {
 	for _, name := range []string{odd, "contested", "redirected", "unwanted"} {
 		files = append(files, m.create(name, []byte("ours")))
 	}
-	w.every(1, gcstest.Write, gcstest.Forbidden)
+	w.every(1, gcssim.Write, gcssim.Forbidden)
 	for _, file := range files {
 		w.fails(file.Sync(), syscall.EACCES)
 	}

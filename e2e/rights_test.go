@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // as returns the flags of a mount whose requests carry a token.
@@ -31,11 +31,11 @@ func TestOneReadableObjectOpensNoOther(t *testing.T) {
 	owner := w.mount(w.cached, w.as("owner"))
 	owner.reads(open, small, large)
 	owner.awaitCached(open, small, large)
-	w.bucket.AllowToken("guest", "secret", gcstest.MayList)
+	w.bucket.AllowToken("guest", "secret", gcssim.MayList)
 	guest := w.mount(w.cached, w.as("guest"))
 	guest.lists("", "open", "secret-large", "secret-small")
 	guest.reads(open)
-	for _, o := range []*gcstest.Object{small, large} {
+	for _, o := range []*gcssim.Object{small, large} {
 		_, err := os.ReadFile(guest.Path(o.Name))
 		w.fails(err, syscall.EACCES)
 	}
@@ -44,7 +44,7 @@ func TestOneReadableObjectOpensNoOther(t *testing.T) {
 }
 
 func TestRightEndsWhateverTheKernelHasCached(t *testing.T) {
-	revoke := func(w *world) { w.bucket.AllowToken("user", "", gcstest.MayList) }
+	revoke := func(w *world) { w.bucket.AllowToken("user", "", gcssim.MayList) }
 	for name, c := range map[string]struct {
 		flags string
 		end   func(w *world)
@@ -57,7 +57,7 @@ func TestRightEndsWhateverTheKernelHasCached(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
 			w.bucket.ManagedKey = name == "key"
-			files := []*gcstest.Object{w.bucket.Put("d/small", []byte("x")), w.bucket.PutSynthetic("d/large", 3<<20)}
+			files := []*gcssim.Object{w.bucket.Put("d/small", []byte("x")), w.bucket.PutSynthetic("d/large", 3<<20)}
 			if c.flags == "" {
 				w.run(w.command("snapshot create", w.connection(), "gs://data", w.path("snapshot")))
 				c.flags = "--snapshot=" + w.path("snapshot")
@@ -74,7 +74,7 @@ func TestInvalidateEndsAProof(t *testing.T) {
 	w := newWorld(t)
 	o, m := w.bucket.Put("d/f", []byte("x")), w.mount(w.cached, w.as("user"), "--profile=aiml-serving")
 	m.reads(o)
-	w.bucket.AllowToken("user", "", gcstest.MayList)
+	w.bucket.AllowToken("user", "", gcssim.MayList)
 	m.invalidate("")
 	m.lists("d", "f")
 	w.eventually("the refusal", func() bool { return m.isDenied("d/f") })
@@ -82,10 +82,10 @@ func TestInvalidateEndsAProof(t *testing.T) {
 
 func TestOverwriteAndAppendKeepANarrowACL(t *testing.T) {
 	inBothLayouts(t, func(w *world) {
-		acl := []gcstest.Grant{{Entity: "user-owner@example.com", Role: "OWNER"}}
+		acl := []gcssim.Grant{{Entity: "user-owner@example.com", Role: "OWNER"}}
 		m := w.mount()
 		for name, script := range map[string]string{"overwritten": `echo new >"$1"`, "appended": `echo more >>"$1"`, "removed": `exec 3<"$1"; rm "$1"; cmp - "$2" <&3`} {
-			o := w.bucket.PutObject(gcstest.Object{Name: name, ACL: acl}, noise(1, 3<<20))
+			o := w.bucket.PutObject(gcssim.Object{Name: name, ACL: acl}, noise(1, 3<<20))
 			w.ok(os.WriteFile(w.path("copy"), o.Bytes(), 0o600))
 			w.shell(script, m.Path(name), w.path("copy"))
 		}

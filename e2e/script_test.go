@@ -8,8 +8,8 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 type serverKey struct{}
@@ -22,7 +22,7 @@ type serverKey struct{}
 func TestScripts(t *testing.T) {
 	t.Parallel()
 	needFUSE(t)
-	server := func(ts *testscript.TestScript) *gcstest.Server { return ts.Value(serverKey{}).(*gcstest.Server) }
+	server := func(ts *testscript.TestScript) *gcssim.Server { return ts.Value(serverKey{}).(*gcssim.Server) }
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata/script", RequireExplicitExec: true, Setup: setUpScript,
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
@@ -39,7 +39,7 @@ func TestScripts(t *testing.T) {
 }
 
 func setUpScript(env *testscript.Env) error {
-	server, err := gcstest.Start()
+	server, err := gcssim.Start()
 	if err != nil {
 		return err
 	}

@@ -15,10 +15,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttable"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 func isMounted(dir string) bool { return value(mounttable.Read())[dir].IsFUSE() }
@@ -42,7 +42,7 @@ func TestSIGTERMLetsWritersFinish(t *testing.T) {
 	w := newWorld(t)
 	m := w.mount()
 	closing, open := m.create("closing", []byte("one")), m.create("open", []byte("two"))
-	arrived, release := w.hold(gcstest.Write)
+	arrived, release := w.hold(gcssim.Write)
 	closed := make(chan error)
 	go func() { closed <- closing.Close() }()
 	<-arrived
@@ -101,7 +101,7 @@ func TestMountThatIsFinishingAnswersNoCommand(t *testing.T) {
 	w.bucket.Put("f", []byte("old"))
 	m := w.mount()
 	commands := m.Control()
-	arrived, release := w.hold(gcstest.Write)
+	arrived, release := w.hold(gcssim.Write)
 	w.run(exec.Command("mmap-write", m.Path("f"), "new"))
 	<-arrived
 	w.ok(mounttable.Unmount(m.Dir, true))

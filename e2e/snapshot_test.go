@@ -14,8 +14,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/snapshot"
+	"github.com/cistern-fs/cistern/internal/meta/snapshot"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // snapshot saves a tree, and returns the flag that mounts it.
@@ -29,7 +29,7 @@ func TestSnapshotMountsExactlyThatVersion(t *testing.T) {
 	inBothLayouts(t, func(w *world) {
 		w.bucket.Versioned = true
 		objects := append(w.fill("set/d/f%04d", 1500, 10), w.bucket.PutSynthetic("set/large", 3*mib))
-		w.bucket.PutObject(gcstest.Object{Name: "set/link", Metadata: map[string]string{"gcsfuse_symlink_target": "large"}}, nil)
+		w.bucket.PutObject(gcssim.Object{Name: "set/link", Metadata: map[string]string{"gcsfuse_symlink_target": "large"}}, nil)
 		w.bucket.Put("outside", nil)
 		w.server.Bucket("lists")
 		flags := []string{w.snapshot("gs://data/set", w.path("v1")), w.snapshot("gs://data/set/", "gs://lists/v1")}
@@ -80,13 +80,13 @@ func TestSnapshotIsRefusedOrLeftUnwritten(t *testing.T) {
 	w.refuses(mount("--snapshot="+w.path("bad")), w.path("bad"), "damaged")
 
 	w.refuses(w.command("snapshot create", w.connection(), "gs://data/typo", w.path("v1")), "no object under gs://data/typo/")
-	w.every(1, gcstest.List, gcstest.Forbidden)
+	w.every(1, gcssim.List, gcssim.Forbidden)
 	w.refuses(w.command("snapshot create", w.connection(), "gs://data", w.path("v1")), "permission")
 	w.same("the earlier snapshot", value(os.ReadFile(w.path("v1"))), good)
 	w.want(!bytes.Contains(w.shell(`ls -a "$1"`, w.dir), []byte(".v1")), "a temporary file is left")
 
 	w.server.SetFaults(nil)
-	w.bucket.Allow(gcstest.MayList)
+	w.bucket.Allow(gcssim.MayList)
 	w.refuses(mount(flag, w.cached), "storage.objectViewer")
 }
 
@@ -94,7 +94,7 @@ func TestSnapshotCommandsAndInventories(t *testing.T) {
 	w := newWorld(t)
 	objects := w.fill("d/f%d", 3, 10)
 	w.snapshot("gs://data", w.path("listed"))
-	for shard, part := range [][]*gcstest.Object{objects[1:], objects[:1]} {
+	for shard, part := range [][]*gcssim.Object{objects[1:], objects[:1]} {
 		report := "name,size,generation,crc32c,updated\r\n"
 		for _, o := range part {
 			sum := base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, o.CRC32C))
@@ -123,7 +123,7 @@ func TestSnapshotCommandsAndInventories(t *testing.T) {
 
 func TestOfflineMountNeedsNoNetworkAndNoCredentials(t *testing.T) {
 	w := newWorld(t)
-	cached := []*gcstest.Object{w.bucket.PutSynthetic("a/small", kib), w.bucket.PutSynthetic("a/large", 3*mib)}
+	cached := []*gcssim.Object{w.bucket.PutSynthetic("a/small", kib), w.bucket.PutSynthetic("a/large", 3*mib)}
 	w.bucket.PutSynthetic("b/unread", 3*mib)
 	flag := w.snapshot("gs://data", w.path("v1"))
 	first := w.mount(flag, w.cached)

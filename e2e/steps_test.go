@@ -16,10 +16,10 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/bucket/gcs"
-	"github.com/cistern-fs/cistern/internal/format"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/upload"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // scene is an action whose every request, and every call to the spool's disk, is made to go wrong in
@@ -62,7 +62,7 @@ func scenes() map[string]scene {
 	}
 }
 
-var requestFaults = map[string]gcstest.Fault{"refused": gcstest.Forbidden, "reply lost": gcstest.LoseReply, "killed": gcstest.None}
+var requestFaults = map[string]gcssim.Fault{"refused": gcssim.Forbidden, "reply lost": gcssim.LoseReply, "killed": gcssim.None}
 
 func TestFailureAtEveryRequest(t *testing.T) {
 	for title, s := range scenes() {
@@ -74,9 +74,9 @@ func TestFailureAtEveryRequest(t *testing.T) {
 						reached = false
 						w := s.stage(t)
 						m, seen := w.mount(w.cached), atomic.Int64{}
-						w.server.SetFaults(func(gcstest.Request) gcstest.Fault {
+						w.server.SetFaults(func(gcssim.Request) gcssim.Fault {
 							if seen.Add(1) != int64(step) {
-								return gcstest.None
+								return gcssim.None
 							}
 							if manner == "killed" {
 								m.Signal(syscall.SIGKILL)
@@ -86,7 +86,7 @@ func TestFailureAtEveryRequest(t *testing.T) {
 						err := s.act(m)
 						w.server.SetFaults(nil)
 						reached = seen.Load() >= int64(step)
-						w.want(err == nil || reached && fault != gcstest.LoseReply, "the action failed: %v", err)
+						w.want(err == nil || reached && fault != gcssim.LoseReply, "the action failed: %v", err)
 						s.judge(m, err, reached && manner == "killed")
 					})
 				}
@@ -170,7 +170,7 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 
 // sweep does what a mount does each hour.
 func (w *world) sweep(now time.Time) {
-	client := value(gcs.NewClient(context.Background(), gcs.Options{Endpoint: w.server.Endpoint, Anonymous: true}))
+	client := value(gcsclient.NewClient(context.Background(), gcsclient.Options{Endpoint: w.server.Endpoint, Anonymous: true}))
 	defer client.Close()
 	w.ok((&upload.Remote{Bucket: client.Bucket("data"), TempDir: format.TempDir}).Sweep(context.Background(), now))
 }

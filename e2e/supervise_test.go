@@ -14,8 +14,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const supervised = "--supervise"
@@ -172,7 +172,7 @@ func TestCallUnderWayIsAnsweredByTheNextServer(t *testing.T) {
 	o := w.bucket.PutSynthetic("f", 10*kib)
 	m := w.mount(supervised)
 	file := m.open("f", os.O_RDONLY|syscall.O_DIRECT)
-	arrived, release := w.hold(gcstest.Read)
+	arrived, release := w.hold(gcssim.Read)
 	read := make(chan []byte)
 	go func() {
 		got, _ := io.ReadAll(file)
@@ -186,11 +186,11 @@ func TestCallUnderWayIsAnsweredByTheNextServer(t *testing.T) {
 
 func TestCachedFilesOutliveTheServerInAnOutage(t *testing.T) {
 	w := newWorld(t)
-	objects := []*gcstest.Object{w.bucket.PutSynthetic("d/small", 3*kib), w.bucket.PutSynthetic("d/large", 6*mib)}
+	objects := []*gcssim.Object{w.bucket.PutSynthetic("d/small", 3*kib), w.bucket.PutSynthetic("d/large", 6*mib)}
 	m := w.mount(supervised, w.cached, forever, "--retry-deadline=1s")
 	m.reads(objects...)
 	m.awaitCached(objects...)
-	w.server.SetFaults(func(gcstest.Request) gcstest.Fault { return gcstest.Unavailable })
+	w.server.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Unavailable })
 	m.killServer()
 	m.rereads(objects...)
 }

@@ -16,9 +16,9 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -45,8 +45,8 @@ type tester interface {
 // world is a server with one bucket, and a directory for mounts of it.
 type world struct {
 	t        tester
-	server   *gcstest.Server
-	bucket   *gcstest.Bucket
+	server   *gcssim.Server
+	bucket   *gcssim.Bucket
 	dir      string
 	cached   string // the flag that turns the file cache on
 	protocol string
@@ -77,7 +77,7 @@ func inBothLayouts(t *testing.T, test func(w *world)) {
 func makeWorld(t tester, hierarchical bool) *world {
 	t.Helper()
 	needFUSE(t)
-	w := &world{t: t, protocol: *protocol, server: value(gcstest.Start()), dir: value(filepath.EvalSymlinks(value(os.MkdirTemp("", "cistern-test-"))))}
+	w := &world{t: t, protocol: *protocol, server: value(gcssim.Start()), dir: value(filepath.EvalSymlinks(value(os.MkdirTemp("", "cistern-test-"))))}
 	t.Cleanup(func() {
 		w.server.Close()
 		w.ok(os.RemoveAll(w.dir))
@@ -227,7 +227,7 @@ func (w *world) silent(what string) {
 }
 
 // fill stores count objects, named by a pattern with one number.
-func (w *world) fill(pattern string, count int, size int64) (objects []*gcstest.Object) {
+func (w *world) fill(pattern string, count int, size int64) (objects []*gcssim.Object) {
 	for i := range count {
 		objects = append(objects, w.bucket.PutSynthetic(fmt.Sprintf(pattern, i), size))
 	}
@@ -235,31 +235,31 @@ func (w *world) fill(pattern string, count int, size int64) (objects []*gcstest.
 }
 
 // every breaks each nth request of a kind, starting with the first.
-func (w *world) every(n int, kind gcstest.Kind, fault gcstest.Fault) {
+func (w *world) every(n int, kind gcssim.Kind, fault gcssim.Fault) {
 	seen := 0
-	w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+	w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
 		if r.Kind != kind {
-			return gcstest.None
+			return gcssim.None
 		}
 		if seen++; (seen-1)%n != 0 {
-			return gcstest.None
+			return gcssim.None
 		}
 		return fault
 	})
 }
 
-func (w *world) once(kind gcstest.Kind, fault gcstest.Fault) { w.every(1<<30, kind, fault) }
+func (w *world) once(kind gcssim.Kind, fault gcssim.Fault) { w.every(1<<30, kind, fault) }
 
 // hold keeps the next request of a kind, and all after it, waiting until release is called.
-func (w *world) hold(kind gcstest.Kind) (arrived <-chan struct{}, release func()) {
+func (w *world) hold(kind gcssim.Kind) (arrived <-chan struct{}, release func()) {
 	here, gate := make(chan struct{}), make(chan struct{})
 	var held, released atomic.Bool
-	w.server.SetFaults(func(r gcstest.Request) gcstest.Fault {
+	w.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
 		if r.Kind == kind && !held.Swap(true) {
 			close(here)
 			<-gate
 		}
-		return gcstest.None
+		return gcssim.None
 	})
 	release = func() {
 		if !released.Swap(true) {
@@ -305,7 +305,7 @@ func (m *mounted) holds(name string, want []byte) {
 	m.same(name, got, want)
 }
 
-func (m *mounted) reads(objects ...*gcstest.Object) {
+func (m *mounted) reads(objects ...*gcssim.Object) {
 	m.t.Helper()
 	for _, o := range objects {
 		m.holds(o.Name, o.Bytes())
@@ -313,7 +313,7 @@ func (m *mounted) reads(objects ...*gcstest.Object) {
 }
 
 // rereads is reads past the kernel's page cache.
-func (m *mounted) rereads(objects ...*gcstest.Object) {
+func (m *mounted) rereads(objects ...*gcssim.Object) {
 	m.t.Helper()
 	for _, o := range objects {
 		m.eventually("the kernel drops its pages", func() bool { return mounttest.DropPages(m.Path(o.Name)) == 0 })
@@ -355,7 +355,7 @@ func (w *world) readsAt(file *os.File, off int64, want []byte) {
 	w.same(fmt.Sprint(file.Name(), " at ", off), got, want)
 }
 
-func (m *mounted) readsRange(o *gcstest.Object, off, n int64) {
+func (m *mounted) readsRange(o *gcssim.Object, off, n int64) {
 	m.t.Helper()
 	file := m.open(o.Name, os.O_RDONLY)
 	m.readsAt(file, off, o.Range(off, n))
@@ -398,7 +398,7 @@ func (m *mounted) status() (s control.Status) {
 	return s
 }
 
-func (m *mounted) awaitCached(objects ...*gcstest.Object) {
+func (m *mounted) awaitCached(objects ...*gcssim.Object) {
 	m.t.Helper()
 	var bytes int64
 	for _, o := range objects {

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // spooled returns the files in one of the directories under --temp-dir.
@@ -66,7 +66,7 @@ func TestSequentialWritesStreamUnlessToldNotTo(t *testing.T) {
 
 func TestAppendUploadsOnlyTheTail(t *testing.T) {
 	inBothLayouts(t, func(w *world) {
-		want := w.bucket.PutObject(gcstest.Object{Name: "log", ContentType: "text/x-log", Metadata: map[string]string{"k": "v"}}, noise(1, 3*mib)).Bytes()
+		want := w.bucket.PutObject(gcssim.Object{Name: "log", ContentType: "text/x-log", Metadata: map[string]string{"k": "v"}}, noise(1, 3*mib)).Bytes()
 		m := w.mount()
 		for range 3 {
 			w.shell(`echo more >>"$1"`, m.Path("log"))
@@ -100,7 +100,7 @@ func TestWrittenFileEntersTheCacheAndARenameCarriesIt(t *testing.T) {
 		m.write("d/small.tmp", noise(1, 5000))
 		m.write("d/large.tmp", noise(2, 12*mib))
 		w.shell(`cd "$1"; mv d/small.tmp d/small; mv d/large.tmp d/large; mv d e`, m.Dir)
-		objects := []*gcstest.Object{w.bucket.Get("e/small"), w.bucket.Get("e/large")}
+		objects := []*gcssim.Object{w.bucket.Get("e/small"), w.bucket.Get("e/large")}
 		m.list("e")
 		m.awaitCached(objects...)
 		m.rereads(objects...)
@@ -127,7 +127,7 @@ func TestRefusedUploadFailsTheCallAndCanBeTriedAgain(t *testing.T) {
 	w := newWorld(t)
 	m := w.mount()
 	file := m.create("f", []byte("precious"))
-	w.every(1, gcstest.Write, gcstest.Forbidden)
+	w.every(1, gcssim.Write, gcssim.Forbidden)
 	w.fails(file.Sync(), syscall.EACCES)
 	m.rescued([]byte("precious"))
 	w.server.SetFaults(nil)

@@ -8,8 +8,8 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // inZonalBucket runs a test over each protocol, on a bucket that is as awkward as the service may be.
@@ -101,7 +101,7 @@ func TestZonalBucketTakesWhatOthersComposeOrCopy(t *testing.T) {
 		data := noise(3, 3*mib)
 		w.bucket.Put("finalized", data)
 		m := w.mount("--finalize-file-for-rapid --write-parallel-uploads=4")
-		w.every(3, gcstest.Write, gcstest.LoseReply)
+		w.every(3, gcssim.Write, gcssim.LoseReply)
 		w.shell(`cd "$1"; mkdir d; cp finalized d/copy; printf end >>finalized; ln -s finalized link; mv d e`, m.Dir)
 		w.server.SetFaults(nil)
 		m.holds("link", slices.Concat(data, []byte("end")))

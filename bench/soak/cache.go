@@ -9,8 +9,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/mounttest"
-	"github.com/cistern-fs/cistern/internal/privatedir"
+	"github.com/cistern-fs/cistern/internal/data/privatedir"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (

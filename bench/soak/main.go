@@ -19,10 +19,10 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/cistern-fs/cistern/internal/cli"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mount"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/app/cli"
+	"github.com/cistern-fs/cistern/internal/app/mount"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -61,12 +61,12 @@ type plan struct {
 }
 
 func run(p plan) error {
-	server, err := gcstest.Start()
+	server, err := gcssim.Start()
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	server.SetShape(gcstest.Regional)
+	server.SetShape(gcssim.Regional)
 	dir, err := os.MkdirTemp("", "cistern-soak")
 	if err != nil {
 		return err
@@ -144,20 +144,20 @@ func (w *world) soak(p plan) error {
 	return errors.Join(flat(history), staysFull(cacheHistory), w.awaitExactLedger())
 }
 
-func faults(seed uint64) func(gcstest.Request) gcstest.Fault {
+func faults(seed uint64) func(gcssim.Request) gcssim.Fault {
 	random := rand.New(rand.NewPCG(seed, readers+writers))
-	quick := []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled, gcstest.CutBody, gcstest.LoseReply, gcstest.EmptyPage, gcstest.FlipByte}
-	return func(r gcstest.Request) gcstest.Fault {
+	quick := []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled, gcssim.CutBody, gcssim.LoseReply, gcssim.EmptyPage, gcssim.FlipByte}
+	return func(r gcssim.Request) gcssim.Fault {
 		fault := quick[random.IntN(len(quick))]
 		switch draw := random.Float64() / faultShare; {
 		case draw >= 1:
-			return gcstest.None
+			return gcssim.None
 		case draw < 0.01:
-			return gcstest.Stall
+			return gcssim.Stall
 		case draw < 0.02:
-			return gcstest.StallBody
-		case fault == gcstest.FlipByte && r.Kind == gcstest.Read && !strings.HasPrefix(r.Object, smallDir):
-			return gcstest.CutBody // a range has no checksum, so no client could tell before the file's end
+			return gcssim.StallBody
+		case fault == gcssim.FlipByte && r.Kind == gcssim.Read && !strings.HasPrefix(r.Object, smallDir):
+			return gcssim.CutBody // a range has no checksum, so no client could tell before the file's end
 		}
 		return fault
 	}

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // growthAllowed is how much a figure's median may rise from the middle third of a run to the last.

@@ -13,8 +13,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -26,11 +26,11 @@ const (
 
 // world is a data set of several times the cache's size, and the mounts that show it.
 type world struct {
-	server       *gcstest.Server
+	server       *gcssim.Server
 	disk         *mounttest.Disk
-	bucket       *gcstest.Bucket
+	bucket       *gcssim.Bucket
 	cache        string
-	small, large []*gcstest.Object
+	small, large []*gcssim.Object
 	mounts       []*mounttest.Process
 
 	operations, verified atomic.Int64
@@ -39,7 +39,7 @@ type world struct {
 	calm sync.RWMutex
 }
 
-func newWorld(server *gcstest.Server, cache string) *world {
+func newWorld(server *gcssim.Server, cache string) *world {
 	b := server.Bucket("data")
 	w := &world{server: server, bucket: b, cache: cache}
 	for i := range int64(20 * filesPerDir) {
@@ -117,7 +117,7 @@ func (r *reader) step() error {
 	}
 }
 
-func (r *reader) readSmall(m *mounttest.Process, objects []*gcstest.Object) error {
+func (r *reader) readSmall(m *mounttest.Process, objects []*gcssim.Object) error {
 	for _, o := range objects {
 		mounttest.DropPages(m.Path(o.Name))
 		if err := r.verifyFile(m.Path(o.Name), o.Bytes()); err != nil {

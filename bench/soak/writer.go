@@ -13,8 +13,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/control"
-	"github.com/cistern-fs/cistern/internal/mounttest"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 // lateRequests is how long the requests of a dead server may still take to reach the bucket.

@@ -4,8 +4,8 @@ package main
 import (
 	"os"
 
-	"github.com/cistern-fs/cistern/internal/cli"
-	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/app/cli"
+	"github.com/cistern-fs/cistern/internal/app/mount"
 )
 
 func main() { os.Exit(cli.Main(os.Args, mount.Hooks{})) }

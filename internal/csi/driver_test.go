@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
 
 func must(t *testing.T, errs ...error) {

@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/cistern-fs/cistern/internal/rescue"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
 
 // namespaceFile lies beside the rescued files, since it must outlast the record and a reboot.

@@ -19,10 +19,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/cistern-fs/cistern/internal/app/version"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/csi/identity"
-	"github.com/cistern-fs/cistern/internal/logging"
-	"github.com/cistern-fs/cistern/internal/version"
+	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 // DriverName is what manifests call the driver.

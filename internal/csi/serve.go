@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/types/known/wrapperspb"
 	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
 
-	"github.com/cistern-fs/cistern/internal/version"
+	"github.com/cistern-fs/cistern/internal/app/version"
 )
 
 // stopPatience is how long calls under way may take once the plugin is told to stop. kubelet repeats the others.

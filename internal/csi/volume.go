@@ -15,9 +15,9 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
-	"github.com/cistern-fs/cistern/internal/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 )
 
 // volume is where the files of one target lie. They need not exist.

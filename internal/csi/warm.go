@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/control"
+	"github.com/cistern-fs/cistern/internal/app/control"
 )
 
 // listPatience is how long a pod's start waits to hear that its paths exist, and that its pins fit.

@@ -9,9 +9,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/cistern-fs/cistern/internal/cli"
-	"github.com/cistern-fs/cistern/internal/config"
-	"github.com/cistern-fs/cistern/internal/mount"
+	"github.com/cistern-fs/cistern/internal/app/cli"
+	"github.com/cistern-fs/cistern/internal/app/config"
+	"github.com/cistern-fs/cistern/internal/app/mount"
 )
 
 //go:embed cistern.1.in

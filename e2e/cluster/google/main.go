@@ -7,15 +7,15 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/identitytest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/identitytest"
 )
 
 // tokenLife is short, so that mounts renew their tokens while the plugin is away.
 const tokenLife = 4 * time.Second
 
 func main() {
-	storage, err := gcstest.Start()
+	storage, err := gcssim.Start()
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -11,10 +11,10 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
 	"github.com/cistern-fs/cistern/internal/bucket/meter"
-	"github.com/cistern-fs/cistern/internal/gcstest"
-	"github.com/cistern-fs/cistern/internal/metrics"
+	"github.com/cistern-fs/cistern/internal/observe/metrics"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 func check(t *testing.T, err error) {
@@ -26,12 +26,12 @@ func check(t *testing.T, err error) {
 
 func errOf[T any](_ T, err error) error { return err }
 
-func start(t *testing.T, log io.Writer, level slog.Level) (*gcstest.Server, bucket.Bucket, *metrics.Set) {
+func start(t *testing.T, log io.Writer, level slog.Level) (*gcssim.Server, bucket.Bucket, *metrics.Set) {
 	t.Helper()
-	s, err := gcstest.Start()
+	s, err := gcssim.Start()
 	check(t, err)
 	t.Cleanup(s.Close)
-	c, err := gcs.NewClient(t.Context(), gcs.Options{Endpoint: s.Endpoint, Anonymous: true})
+	c, err := gcsclient.NewClient(t.Context(), gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true})
 	check(t, err)
 	t.Cleanup(c.Close)
 	set := metrics.New()
@@ -48,7 +48,7 @@ func TestEveryCallIsCountedUnderItsOwnMethod(t *testing.T) {
 	u, err := b.StartUpload(ctx, bucket.Target{Name: "g"})
 	check(t, err)
 
-	s.SetFaults(func(gcstest.Request) gcstest.Fault { return gcstest.Unavailable })
+	s.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Unavailable })
 	source, target, data := bucket.Source{Name: "f"}, bucket.Target{Name: "g"}, bytes.NewReader(nil)
 	for i, err := range []error{
 		errOf(b.Layout(ctx, "")), errOf(b.Stat(ctx, "f")), errOf(b.List(ctx, bucket.Query{})),

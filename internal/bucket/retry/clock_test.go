@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/buckettest"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // slow is a bucket with no network under it, for tests on a simulated clock.

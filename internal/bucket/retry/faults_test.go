@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
 	"github.com/cistern-fs/cistern/internal/bucket/retry"
-	"github.com/cistern-fs/cistern/internal/gcstest"
+	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 const chunk = bucket.ChunkAlignment
@@ -21,9 +21,9 @@ const chunk = bucket.ChunkAlignment
 type rig struct {
 	*testing.T
 	bucket.Bucket
-	server *gcstest.Server
-	stored *gcstest.Bucket
-	old    *gcstest.Object
+	server *gcssim.Server
+	stored *gcssim.Bucket
+	old    *gcssim.Object
 	source bucket.Source
 	data   []byte // differs from the object's
 
@@ -35,10 +35,10 @@ func newRig(t *testing.T) *rig { return newRigOver(t, false, time.Minute) }
 // newRigOver needs a long stall timeout unless the test stalls: on a busy machine a short one leaves sound attempts in doubt.
 func newRigOver(t *testing.T, grpc bool, stall time.Duration) *rig {
 	t.Parallel()
-	s, err := gcstest.Start()
+	s, err := gcssim.Start()
 	check(t, err)
 	t.Cleanup(s.Close)
-	c, err := gcs.NewClient(t.Context(), gcs.Options{Endpoint: s.Endpoint, Anonymous: true, GRPC: grpc})
+	c, err := gcsclient.NewClient(t.Context(), gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true, GRPC: grpc})
 	check(t, err)
 	t.Cleanup(c.Close)
 	r := &rig{T: t, server: s, stored: s.HierarchicalBucket("data")}
@@ -53,8 +53,8 @@ func newRigOver(t *testing.T, grpc bool, stall time.Duration) *rig {
 }
 
 // fail gives the next requests these faults.
-func (r *rig) fail(faults ...gcstest.Fault) {
-	r.server.SetFaults(func(gcstest.Request) (f gcstest.Fault) {
+func (r *rig) fail(faults ...gcssim.Fault) {
+	r.server.SetFaults(func(gcssim.Request) (f gcssim.Fault) {
 		if len(faults) > 0 {
 			f, faults = faults[0], faults[1:]
 		}
@@ -205,15 +205,15 @@ func (r *rig) upload(beforeStart, beforeSend, beforeFinish func()) {
 func TestEveryCallSurvivesEveryFault(t *testing.T) {
 	withBody := []string{"Read", "Put", "Send", "Finish"}
 	for name, c := range map[string]struct {
-		faults []gcstest.Fault
+		faults []gcssim.Fault
 		only   []string
 	}{
-		"503 then 429": {faults: []gcstest.Fault{gcstest.Unavailable, gcstest.Throttled}},
-		"stall":        {faults: []gcstest.Fault{gcstest.Stall}},
-		"lost reply":   {faults: []gcstest.Fault{gcstest.LoseReply, gcstest.None, gcstest.Unavailable}},
-		"cut body":     {faults: []gcstest.Fault{gcstest.CutBody, gcstest.Unavailable, gcstest.CutBody}, only: withBody},
-		"stalled body": {faults: []gcstest.Fault{gcstest.StallBody}, only: withBody},
-		"wrong byte":   {faults: []gcstest.Fault{gcstest.FlipByte, gcstest.FlipByte}, only: []string{"Put"}},
+		"503 then 429": {faults: []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled}},
+		"stall":        {faults: []gcssim.Fault{gcssim.Stall}},
+		"lost reply":   {faults: []gcssim.Fault{gcssim.LoseReply, gcssim.None, gcssim.Unavailable}},
+		"cut body":     {faults: []gcssim.Fault{gcssim.CutBody, gcssim.Unavailable, gcssim.CutBody}, only: withBody},
+		"stalled body": {faults: []gcssim.Fault{gcssim.StallBody}, only: withBody},
+		"wrong byte":   {faults: []gcssim.Fault{gcssim.FlipByte, gcssim.FlipByte}, only: []string{"Put"}},
 	} {
 		for method, call := range calls {
 			if c.only != nil && !slices.Contains(c.only, method) {
@@ -222,7 +222,7 @@ func TestEveryCallSurvivesEveryFault(t *testing.T) {
 			for protocol, grpc := range map[string]bool{"http": false, "grpc": true} {
 				t.Run(name+"/"+method+"/"+protocol, func(t *testing.T) {
 					stall := time.Minute
-					if c.faults[0] == gcstest.Stall || c.faults[0] == gcstest.StallBody {
+					if c.faults[0] == gcssim.Stall || c.faults[0] == gcssim.StallBody {
 						stall = 100 * time.Millisecond
 					}
 					r := newRigOver(t, grpc, stall)
@@ -238,11 +238,11 @@ func TestEveryCallSurvivesEveryFault(t *testing.T) {
 
 func TestPermanentFailuresAreNotRetried(t *testing.T) {
 	r := newRig(t)
-	r.fail(gcstest.Forbidden)
+	r.fail(gcssim.Forbidden)
 	_, err := r.Stat(t.Context(), "d/f")
 	wantErr(t, err, bucket.ErrPermission)
 
-	r.fail(slices.Repeat([]gcstest.Fault{gcstest.FlipByte}, 100)...)
+	r.fail(slices.Repeat([]gcssim.Fault{gcssim.FlipByte}, 100)...)
 	_, err = r.put(bucket.Target{Name: "g"})
 	wantErr(t, err, bucket.ErrChecksum)
 	u, err := r.StartUpload(t.Context(), bucket.Target{Name: "g"})
@@ -264,49 +264,49 @@ func TestAnotherClientsWorkIsNotTakenForOurs(t *testing.T) {
 		{Name: "same", Attrs: bucket.Attrs{Metadata: map[string]string{"mtime": "now"}}},
 		{Name: "deleted", IfGeneration: same.Generation},
 	} {
-		r.fail(gcstest.Unavailable)
+		r.fail(gcssim.Unavailable)
 		_, err := r.put(target)
 		wantErr(t, err, bucket.ErrPrecondition)
 	}
-	r.fail(gcstest.Unavailable)
+	r.fail(gcssim.Unavailable)
 	_, err := r.move("copy")
 	wantErr(t, err, bucket.ErrPrecondition)
 
-	r.fail(gcstest.Unavailable)
+	r.fail(gcssim.Unavailable)
 	_, err = r.Compose(t.Context(), bucket.Target{Name: "same", IfGeneration: same.Generation}, []bucket.Source{{Name: "absent"}}, content(r.data))
 	wantErr(t, err, bucket.ErrNotFound)
 
 	r.stored.PutFolder("e/")
-	r.fail(gcstest.Unavailable)
+	r.fail(gcssim.Unavailable)
 	wantErr(t, r.RenameFolder(t.Context(), "d/", "e/"), bucket.ErrExists)
-	r.fail(gcstest.Unavailable)
+	r.fail(gcssim.Unavailable)
 	wantErr(t, r.RenameFolder(t.Context(), "absent/", "f/"), bucket.ErrNotFound)
 }
 
 func TestThrottledAttemptIsNoSuccess(t *testing.T) {
 	r, ctx := newRig(t), t.Context()
 	r.stored.Put("same", r.data)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	_, err := r.put(bucket.Target{Name: "same"})
 	wantErr(t, err, bucket.ErrPrecondition)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	wantErr(t, r.Delete(ctx, bucket.Source{Name: "absent", Generation: 1}), bucket.ErrNotFound)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	wantErr(t, r.Delete(ctx, bucket.Source{Name: "same", Generation: 1}), bucket.ErrPrecondition)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	wantErr(t, r.CreateFolder(ctx, "d/"), bucket.ErrExists)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	wantErr(t, r.DeleteFolder(ctx, "absent/"), bucket.ErrNotFound)
-	r.fail(gcstest.Throttled)
+	r.fail(gcssim.Throttled)
 	wantErr(t, r.RenameFolder(ctx, "absent/", "d/"), bucket.ErrNotFound)
 
-	r.fail(gcstest.LoseReply, gcstest.Throttled) // the first attempt stays in doubt
+	r.fail(gcssim.LoseReply, gcssim.Throttled) // the first attempt stays in doubt
 	check(t, r.CreateFolder(ctx, "e/"))
 }
 
 func TestResumedReadNeverMixesGenerations(t *testing.T) {
 	r := newRig(t)
-	r.fail(gcstest.CutBody)
+	r.fail(gcssim.CutBody)
 	body, err := r.Read(t.Context(), bucket.Range{Name: "d/f", Generation: r.old.Generation, Length: r.old.Size})
 	check(t, err)
 	r.stored.PutSynthetic("d/f", r.old.Size)

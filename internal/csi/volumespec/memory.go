@@ -3,7 +3,7 @@ package volumespec
 import (
 	"fmt"
 
-	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/app/config"
 )
 
 // ceiling is the most that a volume may give an option which costs memory.

@@ -6,7 +6,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/app/config"
 )
 
 // allowedFlags name no file, host or credential, and change nothing for other volumes.

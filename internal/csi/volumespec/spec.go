@@ -10,7 +10,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/app/config"
 )
 
 // Keys that kubelet adds to a volume's attributes, over any that the author wrote.

@@ -6,7 +6,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/config"
+	"github.com/cistern-fs/cistern/internal/app/config"
 )
 
 var node = Node{CacheFlags: []string{"--cache-dir=/cache", "--file-cache-max-size-mb=100"}, Fleet: "https://fleet:8443", MaxMetadataMB: 64}

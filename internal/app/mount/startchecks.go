@@ -1,0 +1,72 @@
+package mount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+)
+
+// startCheckTimeout bounds a request whose only purpose is a warning.
+const startCheckTimeout = 5 * time.Second
+
+// warn logs something that whoever starts the mount should know, and shows it to them.
+func (m *Mount) warn(text string) {
+	m.opts.Log.Warn(text)
+	if m.opts.ShowWarning != nil {
+		m.opts.ShowWarning(text)
+	}
+}
+
+// checkCredentials is for a mount of every bucket, which sends no request of its own as it starts.
+func (m *Mount) checkCredentials(ctx context.Context) error {
+	if m.bucket != "" || m.inherited() != nil {
+		return nil
+	}
+	limited, cancel := context.WithTimeout(ctx, startCheckTimeout)
+	defer cancel()
+	err := m.connection.client.CheckCredentials(limited)
+	switch {
+	case err == nil, ctx.Err() != nil:
+		return ctx.Err()
+	case errors.Is(err, bucket.ErrPermission) && !m.cfg.Retry.AtMount:
+		return err
+	}
+	m.warn("no bucket can be opened until the credentials work: " + err.Error())
+	return nil
+}
+
+// checkOnlyDir warns of what may be a misspelt name. It is no error, since a writer may start in an empty directory.
+func (m *Mount) checkOnlyDir(ctx context.Context) error {
+	v := m.ns.Attached()[m.bucket]
+	if v == nil || m.cfg.FileSystem.OnlyDir == "" || m.inherited() != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, startCheckTimeout)
+	defer cancel()
+	if isEmpty(ctx, v.Remote, m.root) {
+		m.warn(fmt.Sprintf("--only-dir names gs://%s/%s, which holds nothing", m.bucket, m.root))
+	}
+	return nil
+}
+
+// isEmpty reports false if it cannot tell, as without the right to list.
+func isEmpty(ctx context.Context, b bucket.Bucket, dir string) bool {
+	shows := func(name string) bool { return name != dir && name != dir+format.TempDir && !format.IsTemp(name) }
+	// A page has room for the directory's placeholder, the temporary directory, and one name more.
+	query := bucket.Query{Prefix: dir, Shallow: true, Limit: 3}
+	for {
+		page, err := b.List(ctx, query)
+		if err != nil || slices.ContainsFunc(page.Prefixes, shows) || slices.ContainsFunc(page.Objects, func(o bucket.Object) bool { return shows(o.Name) }) {
+			return false
+		}
+		if page.NextToken == "" {
+			return true
+		}
+		query.PageToken = page.NextToken
+	}
+}

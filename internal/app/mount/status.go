@@ -1,0 +1,146 @@
+package mount
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/app/config"
+	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+	"github.com/cistern-fs/cistern/internal/fs/namespace"
+)
+
+const (
+	// listPatience is how long a listing may go without an answer before status reports what it knows.
+	listPatience  = 2 * time.Second
+	watchInterval = time.Second
+	relistAfter   = time.Minute
+)
+
+// census counts the files of a tree.
+type census struct {
+	mu                   sync.Mutex
+	files, bytes, cached int64
+	complete             bool
+	keep                 bool
+	kept                 []*content.Object // so that a watch can count them again without a request
+	taken                time.Time
+}
+
+func (c *census) add(o *content.Object) error {
+	cached := o.Cached()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.files, c.bytes, c.cached = c.files+1, c.bytes+o.Size, c.cached+cached
+	if c.keep {
+		c.kept = append(c.kept, o)
+	}
+	return nil
+}
+
+func (c *census) recount() {
+	c.cached = 0
+	for _, o := range c.kept {
+		c.cached += o.Cached()
+	}
+}
+
+// Status implements control.Service.
+func (m *Mount) Status(ctx context.Context, r control.StatusRequest, report func(control.Status)) (err error) {
+	for c := new(census); ; {
+		if c.complete && time.Since(c.taken) < relistAfter {
+			c.recount()
+		} else if c, err = m.count(ctx, r); err != nil {
+			return err
+		}
+		if report(m.status(r.Path, c)); !r.Watch {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(watchInterval):
+		}
+	}
+}
+
+func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, error) {
+	if r.Brief {
+		return new(census), nil
+	}
+	if r.List {
+		c, err := m.countListed(ctx, r)
+		if errors.Is(err, bucket.ErrNotFound) {
+			return nil, fmt.Errorf("%q does not exist in the mount", r.Path)
+		} else if err == nil || ctx.Err() != nil || errors.Is(err, namespace.ErrBadLink) {
+			return c, err
+		}
+	}
+	c := new(census)
+	return c, m.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(c.add)}).Path(ctx, r.Path)
+}
+
+func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*census, error) {
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	stalled := time.AfterFunc(listPatience, giveUp)
+	defer stalled.Stop()
+	c := &census{complete: true, keep: r.Watch, taken: time.Now()}
+	walk := m.newWalk(namespace.WalkOptions{Visit: eachOnce(func(o *content.Object) error {
+		stalled.Reset(listPatience)
+		return c.add(o)
+	})})
+	return c, walk.Path(ctx, r.Path)
+}
+
+func (m *Mount) status(inside string, c *census) control.Status {
+	disk, store, names := m.diskStats(), m.store.Stats(), m.index.Stats()
+	readPath, reason := m.server.ReadPath()
+	s := control.Status{
+		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
+		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
+		Supervisor: m.supervisorStatus(), Snapshot: m.snapshotStatus(), UptimeSeconds: time.Since(m.began).Seconds(), Waits: m.waitStatus(), Billing: m.billingStatus(),
+		Fleet: m.fleetStatus(), Notifications: m.notificationStatus(), ReadPath: string(readPath), ReadPathReason: reason,
+		FileCache: control.FileCacheStatus{
+			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
+			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged, Disk: string(disk.Condition),
+			PinnedFiles: disk.Pinned.Files, PinnedBytes: disk.Pinned.Bytes,
+		},
+		Metadata: control.MetadataStatus{UsedBytes: names.StatBytes + names.TypeBytes, Hits: names.Hits, Misses: names.Misses, Evictions: names.Evictions},
+		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
+		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, PrefetchUnusedBytes: store.PrefetchedBytes - store.PrefetchUsed,
+		UncommittedFiles: m.ns.Files.Uncommitted(), SpoolBytes: m.spooler.Bytes(),
+	}
+	s.Advice = advise(m.cfg, &s)
+	return s
+}
+
+func advise(cfg *config.Config, s *control.Status) []string {
+	advice, files := []string{}, &s.FileCache
+	switch thrashing := files.EvictedBytes > files.LimitBytes; {
+	case files.Dir == "":
+		advice = append(advice, "There is no file cache. Mount with --cache-dir to keep what is read.")
+	case files.Disk != string(diskcache.Working):
+		advice = append(advice, "The cache disk "+files.Disk+", and is left out until it recovers. Reads go on from the bucket.")
+	case thrashing && cfg.FileCache.Eviction == config.EvictionLRU:
+		advice = append(advice, "The cache has evicted more than it can hold. Give it more room or, for repeated passes over one data set, use --file-cache-eviction=epoch.")
+	case thrashing:
+		advice = append(advice, "The cache has evicted more than it can hold. Give it more room.")
+	case s.Bytes > files.LimitBytes:
+		advice = append(advice, fmt.Sprintf("This tree (%s) is larger than the cache (%s). Raise --file-cache-max-size-mb or free space.", size(s.Bytes), size(files.LimitBytes)))
+	}
+	if s.Metadata.Evictions > 0 && cfg.Metadata.StatCacheSize > 0 {
+		advice = append(advice, "The stat cache is full. Raise --stat-cache-max-size-mb; 1 MiB holds about 10,000 files.")
+	}
+	if files.DamagedEntries > 0 {
+		advice = append(advice, "Cache entries have failed their checksums and were fetched again. Check the cache's disk.")
+	}
+	return advice
+}

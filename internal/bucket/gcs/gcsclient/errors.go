@@ -1,0 +1,133 @@
+package gcsclient
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"encoding/xml"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"cloud.google.com/go/storage"
+	"google.golang.org/api/googleapi"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+// maxDrain is the most that is read from an unwanted reply to keep its connection.
+const maxDrain = 64 << 10
+
+// failure is a classified error whose text is safe to show. It keeps no cause, since a cause
+// may hold a secret, or pass for an error of the caller's context.
+type failure struct {
+	class error
+	text  string
+}
+
+func failf(class error, format string, args ...any) error {
+	return &failure{class, fmt.Sprintf(format, args...)}
+}
+
+func (f *failure) Error() string { return f.text }
+func (f *failure) Unwrap() error { return f.class }
+
+// classify turns any error from the libraries or the network into a failure,
+// unless the caller's context has ended.
+func classify(ctx context.Context, err error) error {
+	if err == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	if known, ok := errors.AsType[*failure](err); ok {
+		return known
+	}
+	if reply, ok := errors.AsType[*googleapi.Error](err); ok {
+		return refusal(reply)
+	}
+	if reply, ok := errors.AsType[statusError](err); ok {
+		return rpcRefusal(reply.GRPCStatus())
+	}
+	if errors.Is(err, storage.ErrObjectNotExist) {
+		return failf(bucket.ErrNotFound, "no such object or generation (HTTP 404)")
+	}
+	if cert, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return failf(bucket.ErrInvalid, "%v", cert)
+	}
+	if request, ok := errors.AsType[*url.Error](err); ok {
+		err = request.Err // the URL may be an upload session
+	}
+	return failf(bucket.ErrUnavailable, "%v: %v", bucket.ErrUnavailable, err)
+}
+
+func transientStatus(status int) bool {
+	return status == http.StatusRequestTimeout || status == http.StatusTooManyRequests ||
+		status >= http.StatusInternalServerError && status != http.StatusNotImplemented
+}
+
+func refusal(reply *googleapi.Error) error {
+	class, text := bucket.ErrInvalid, message(reply)
+	switch status := reply.Code; {
+	case status == http.StatusTooManyRequests:
+		class = bucket.ErrNotApplied
+	case transientStatus(status), status == http.StatusConflict: // on an object, a race with another change
+		class = bucket.ErrUnavailable
+	case status == http.StatusUnauthorized: // the transport deals with it if there was a token
+		return failf(bucket.ErrPermission, "the bucket is not public (HTTP 401); drop --anonymous-access")
+	case status == http.StatusForbidden:
+		class = bucket.ErrPermission
+	case status == http.StatusNotFound, status == http.StatusGone:
+		class = bucket.ErrNotFound
+	case status == http.StatusPreconditionFailed:
+		class = bucket.ErrPrecondition
+	case strings.Contains(strings.ToLower(text), "match calculated crc32c"): // it has no code of its own
+		class = bucket.ErrChecksum
+	}
+	return failf(class, "%v (HTTP %d: %s)", class, reply.Code, text)
+}
+
+// secrets matches what a server or proxy may echo from a request.
+var secrets = regexp.MustCompile(`(?i)(upload_id=|bearer )[^\s&"']+`)
+
+// message finds the service's explanation in a JSON or XML reply.
+func message(reply *googleapi.Error) string {
+	var body struct{ Message, Details string }
+	if reply.Message == "" {
+		_ = xml.Unmarshal([]byte(reply.Body), &body)
+	}
+	text := cmp.Or(reply.Message, body.Details, body.Message, http.StatusText(reply.Code))
+	return sanitized(text)
+}
+
+func sanitized(text string) string {
+	return secrets.ReplaceAllString(strings.Join(strings.Fields(text), " "), "${1}…")
+}
+
+// hasStatus reports whether err is an unclassified reply with that status.
+func hasStatus(err error, status int) bool {
+	reply, ok := errors.AsType[*googleapi.Error](err)
+	return ok && reply.Code == status
+}
+
+// failed classifies err, which may be nil, and says what was being done.
+func (p *place) failed(ctx context.Context, verb, name string, err error) error {
+	if err == nil {
+		return nil
+	}
+	return p.describe(verb, name, classify(ctx, err))
+}
+
+func (p *place) describe(verb, name string, err error) error {
+	return fmt.Errorf("%s %q: %w", verb, "gs://"+p.name+"/"+name, err)
+}
+
+func discard(res *http.Response) {
+	_, _ = io.CopyN(io.Discard, res.Body, maxDrain)
+	_ = res.Body.Close()
+}

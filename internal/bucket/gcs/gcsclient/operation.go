@@ -1,0 +1,81 @@
+package gcsclient
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+	"google.golang.org/grpc/codes"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	firstPoll   = 20 * time.Millisecond
+	slowestPoll = time.Second
+	pollTimeout = 5 * time.Second
+	// maxFailedPolls is how many polls in a row may fail before a rename's outcome is unknown.
+	maxFailedPolls = 10
+)
+
+// operation is a long-running change, such as the rename of a folder.
+type operation struct {
+	name    string
+	done    bool
+	code    codes.Code
+	message string
+}
+
+func (op operation) empty() bool { return op.name == "" && !op.done }
+
+type poller func(ctx context.Context, name string) (operation, error)
+
+// await polls op until it is done. It rides out failed polls itself, since the operation goes
+// on regardless and a caller could only ask for a second one.
+func await(ctx context.Context, op operation, poll poller) error {
+	if op.empty() {
+		return errEmptyReply
+	}
+	pause := gax.Backoff{Initial: firstPoll, Max: slowestPoll}
+	for failures := 0; !op.done; {
+		if failures == 0 {
+			bucket.ReportProgress(ctx)
+		}
+		err := gax.Sleep(ctx, pause.Pause())
+		if err != nil {
+			return err
+		}
+		latest, err := poll.once(ctx, op.name)
+		if err == nil {
+			op, failures = latest, 0
+			continue
+		}
+		failures++
+		if failures == maxFailedPolls || !errors.Is(err, bucket.ErrUnavailable) {
+			return err
+		}
+	}
+	if op.code == codes.OK {
+		return nil
+	}
+	class := classOf(op.code)
+	if errors.Is(class, bucket.ErrNotApplied) {
+		class = bucket.ErrUnavailable
+	}
+	return failf(class, "%v (%s)", class, op.message)
+}
+
+func (poll poller) once(ctx context.Context, name string) (operation, error) {
+	limited, cancel := context.WithTimeout(ctx, pollTimeout)
+	defer cancel()
+	op, err := poll(limited, name)
+	if err == nil && op.empty() {
+		err = errEmptyReply
+	}
+	err = classify(ctx, err)
+	if errors.Is(err, bucket.ErrNotApplied) { // true of the poll, but not of the rename
+		err = failf(bucket.ErrUnavailable, "%v", err)
+	}
+	return op, err
+}

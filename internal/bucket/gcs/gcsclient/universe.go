@@ -1,0 +1,55 @@
+package gcsclient
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
+
+const (
+	// defaultUniverse is the domain of Google's public cloud. A sovereign cloud has its own.
+	defaultUniverse = "googleapis.com"
+	universePause   = 200 * time.Millisecond
+)
+
+// chooseEndpoint returns the custom endpoint, or else the one in the universe of the credentials.
+// Only the latter can need the metadata server. An anonymous client has no tokens.
+func chooseEndpoint(ctx context.Context, custom string, tokens *tokenCache) (string, error) {
+	if custom != "" {
+		return custom, nil
+	}
+	universe, err := universeOf(ctx, tokens)
+	return "storage." + universe, err
+}
+
+func universeOf(ctx context.Context, tokens *tokenCache) (string, error) {
+	if tokens == nil || tokens.source.universe == nil {
+		return defaultUniverse, nil
+	}
+	return tokens.source.awaitUniverse(ctx)
+}
+
+// awaitUniverse waits out a metadata server that is slow to start, since a wrong guess would send
+// the tokens to another cloud.
+func (s tokenSource) awaitUniverse(ctx context.Context) (string, error) {
+	limited, cancel := context.WithTimeout(ctx, tokenTimeout)
+	defer cancel()
+	for limited.Err() == nil {
+		universe, err := s.universe(limited)
+		if err == nil {
+			return universe, nil
+		}
+		if !errors.Is(s.explain(err), bucket.ErrUnavailable) {
+			return defaultUniverse, nil // a stand-in for the metadata server may refuse what it does not know
+		}
+		_ = gax.Sleep(limited, universePause)
+	}
+	if ctx.Err() != nil {
+		return "", ctx.Err()
+	}
+	return "", failf(bucket.ErrUnavailable, "found no Google credentials on this machine, and the metadata server does not answer; try again, or %s", s.cure)
+}

@@ -1,0 +1,188 @@
+package content
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+)
+
+const (
+	maxBatch     = (1 << 20) / blockSize
+	sealAttempts = 10
+)
+
+// saver writes one file's blocks to the disk cache behind their readers, and seals the entry once it is complete.
+type saver struct {
+	file    *file
+	sealing atomic.Bool
+	awaited atomic.Bool // an open waits, or will, until the entry can be pinned
+
+	// Guarded by the file's lock.
+	queued int // batches, those being written too
+	// waiting are written one after another: a file system lets one write to a file at a time, and others would spin.
+	waiting []*batch
+	// ignoreClaimsUntil is set when another process has held a block for too long.
+	ignoreClaimsUntil time.Time
+}
+
+// batch is adjacent blocks that go to the disk cache in one write. It grows while it waits for its
+// turn, so a busy disk gets fewer and larger writes. The file's lock guards it until it has begun.
+type batch struct {
+	claim  *diskcache.Claim // nil for a small file
+	blocks []*block
+	sums   []uint32
+	begun  bool
+	write  func(data [][]byte) error
+}
+
+func (b *batch) takes(claim *diskcache.Claim, next *block) bool {
+	return b != nil && !b.begun && b.claim == claim && len(b.blocks) < maxBatch && b.blocks[0].index+int64(len(b.blocks)) == next.index
+}
+
+// storeBlock and storeSmall end the claim on some pinned blocks, and unpin them, in the background.
+
+// storeBlock adds b to last, which may be nil, or else to a new batch, and returns the one that it used.
+func (s *saver) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum uint32) *batch {
+	f := s.file
+	hasRoom := f.store.behind.enter(f.ctx, 1)
+	if !hasRoom {
+		claim.Release(b.index, 1)
+		s.skipStoring(b)
+		return last
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if !last.takes(claim, b) {
+		last = &batch{claim: claim}
+		s.queue(last, func(data [][]byte) error { return claim.Write(b.index, data, last.sums) })
+	}
+	last.blocks, last.sums = append(last.blocks, b), append(last.sums, sum)
+	return last
+}
+
+func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
+	f := s.file
+	hasRoom := f.store.behind.enter(f.ctx, int64(len(blocks)))
+	if !hasRoom {
+		s.releaseClaim(claim)
+		s.skipStoring(blocks...)
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	s.queue(&batch{blocks: blocks}, func(data [][]byte) error { return claim.Write(data...) })
+}
+
+// releaseClaim ends a claim, which may be nil, with nothing stored. That changes the disk, which may hang.
+func (s *saver) releaseClaim(claim *diskcache.SmallClaim) {
+	if claim == nil {
+		return
+	}
+	released := make(chan struct{})
+	go func() {
+		defer close(released)
+		claim.Release()
+	}()
+	s.file.disk().Write(func() { <-released })
+}
+
+func (s *saver) skipStoring(blocks ...*block) {
+	f := s.file
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.load.obstacle = max(f.load.obstacle, slowDisk)
+	for _, b := range blocks {
+		b.stored = false
+		f.blocks.unpin(b)
+	}
+}
+
+// queue requires the file's lock, and room in the queue for the batch's blocks.
+func (s *saver) queue(next *batch, write func(data [][]byte) error) {
+	next.write = write
+	s.waiting = append(s.waiting, next)
+	s.queued++
+	if s.queued == 1 {
+		s.file.store.behind.jobs <- s.writeNext
+	}
+}
+
+// writeNext writes one batch, and then lets other files have their turn.
+func (s *saver) writeNext() {
+	f := s.file
+	f.mu.Lock()
+	next := s.waiting[0]
+	s.waiting, next.begun = s.waiting[1:], true
+	f.mu.Unlock()
+	data := make([][]byte, len(next.blocks))
+	for i, b := range next.blocks {
+		data[i] = b.data
+	}
+	returned := f.disk().WatchChange()
+	err := next.write(data)
+	returned()
+	f.load.noteDiskError(err)
+	s.sealIfComplete()
+	f.mu.Lock()
+	for _, b := range next.blocks {
+		b.stored = b.stored && err == nil
+		f.blocks.unpin(b)
+	}
+	s.queued--
+	if s.queued > 0 {
+		f.store.behind.jobs <- s.writeNext
+	}
+	f.signal()
+	f.mu.Unlock()
+	f.store.behind.leave(int64(len(data)))
+}
+
+func (s *saver) sealIfComplete() {
+	f, entry := s.file, s.file.entry.Load()
+	if entry == nil || !entry.Sealable() {
+		return
+	}
+	first := s.sealing.CompareAndSwap(false, true)
+	if !first {
+		return
+	}
+	f.store.flushing.Go(func() {
+		err := s.seal(entry)
+		if errors.Is(err, diskcache.ErrCorrupt) {
+			f.check.condemn()
+		}
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if entry.Sealed() { // reads now go straight to the disk, and would never use these up
+			f.blocks.dropKept(everyBlock)
+		}
+		s.sealing.Store(false)
+		f.signal()
+	})
+}
+
+func (s *saver) seal(entry *diskcache.Object) (err error) {
+	slots := s.file.store.sealSlots
+	var onPinnable func()
+	if s.awaited.Load() {
+		onPinnable = func() {
+			s.file.mu.Lock()
+			defer s.file.mu.Unlock()
+			s.file.signal()
+		}
+	} else {
+		_ = slots.Acquire(context.Background(), 1)
+		defer slots.Release(1)
+	}
+	for attempt := range sealAttempts {
+		err = entry.Seal(onPinnable)
+		if !errors.Is(err, diskcache.ErrBusy) {
+			break
+		}
+		time.Sleep(time.Millisecond << attempt)
+	}
+	return err
+}

@@ -1,0 +1,80 @@
+package content
+
+import (
+	"hash/maphash"
+	"io"
+	"sync/atomic"
+
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
+)
+
+// maxUnreadFiles bounds the files of one table shard whose prefetched bytes can still be counted as used.
+const maxUnreadFiles = (1 << 20) / tableShards
+
+// use counts what has become of one file's bytes.
+type use struct {
+	served atomic.Int64
+	unread atomic.Int64 // downloaded before they were asked for, and not read since
+}
+
+func (f *file) noteUnasked(bytes int64) {
+	f.store.prefetched.Add(bytes)
+	f.use.unread.Add(bytes)
+}
+
+// noteUsed never counts more than was prefetched, however often that is read.
+func (f *file) noteUsed(bytes int64) {
+	for unread := f.use.unread.Load(); unread > 0; unread = f.use.unread.Load() {
+		used := min(unread, bytes)
+		taken := f.use.unread.CompareAndSwap(unread, unread-used)
+		if taken {
+			f.store.prefetchUsed.Add(used)
+			return
+		}
+	}
+}
+
+func (f *file) noteServed(bytes int64, fromDisk bool) {
+	if fromDisk {
+		f.noteUsed(bytes)
+	}
+	notify, half := f.store.opts.OnMostlyRead, f.Size/2
+	if notify == nil || f.Small() || f.use.served.Load() > half {
+		return
+	}
+	served := f.use.served.Add(bytes)
+	if served > half && served-bytes <= half {
+		notify(f.Object)
+	}
+}
+
+// unreadFiles keeps use.unread for files that have left the table. Its shard's lock guards it.
+type unreadFiles struct{ bytes map[uint64]int64 }
+
+func (u *unreadFiles) put(k diskcache.Key, bytes int64) {
+	if bytes == 0 || len(u.bytes) == maxUnreadFiles {
+		return
+	}
+	if u.bytes == nil {
+		u.bytes = map[uint64]int64{}
+	}
+	u.bytes[maphash.Comparable(tableSeed, k)] = bytes
+}
+
+func (u *unreadFiles) take(k diskcache.Key) int64 {
+	hash := maphash.Comparable(tableSeed, k)
+	bytes := u.bytes[hash]
+	delete(u.bytes, hash)
+	return bytes
+}
+
+type countingReader struct {
+	io.Reader
+	total *atomic.Int64
+}
+
+func (r countingReader) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	r.total.Add(int64(n))
+	return n, err
+}

@@ -1,0 +1,155 @@
+package prefetch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+const (
+	// datasetReads files must have been read in a tree before the rest of it is fetched.
+	datasetReads = 16
+	minSubdirs   = 3
+	// retryAfter is how long after a load has failed a read may start it again.
+	retryAfter = 10 * time.Second
+)
+
+var errCacheFull = errors.New("the data set does not fit in the cache")
+
+// tally counts the reads under a directory.
+type tally struct {
+	reads, own int
+	subdirs    int // that have been read from
+	busiest    int // the most reads under one of those
+}
+
+// count records a read in dir, and loads the highest tree that seems to be a data set. It requires w.mu.
+func (w *Watcher) count(dir string) {
+	if len(w.tallies) > maxDirs {
+		clear(w.tallies)
+	}
+	var child *tally
+	dataset, found := "", false
+	for ; ; dir, _ = format.SplitDir(dir) {
+		if w.loads[dir] != nil {
+			return
+		}
+		t := w.tallies[dir]
+		if t == nil {
+			t = &tally{}
+			w.tallies[strings.Clone(dir)] = t
+		}
+		t.add(child)
+		if w.isDataset(dir, t) {
+			dataset, found = dir, true
+		}
+		child = t
+		if len(dir) <= len(w.root.Dir) {
+			break
+		}
+	}
+	if found {
+		w.load(dataset)
+	}
+}
+
+func (t *tally) add(child *tally) {
+	t.reads++
+	if child == nil {
+		t.own++
+		return
+	}
+	t.busiest = max(t.busiest, child.reads)
+	if child.reads == 1 {
+		t.subdirs++
+	}
+}
+
+// isDataset reports whether the whole tree under dir seems to be being read. The reads must be spread
+// over it, so that one busy directory does not bring its neighbours in.
+func (w *Watcher) isDataset(dir string, t *tally) bool {
+	if t.own >= datasetReads {
+		return true
+	}
+	if t.reads < datasetReads || t.subdirs < minSubdirs || 2*t.busiest > t.reads {
+		return false
+	}
+	if t.subdirs >= datasetReads {
+		return true
+	}
+	all, known := w.root.Tree.Subdirs(dir, 2*datasetReads)
+	return known && 2*t.subdirs >= all
+}
+
+// load requires w.mu.
+func (w *Watcher) load(dir string) {
+	for inner, cancel := range w.loads {
+		if strings.HasPrefix(inner, dir) || len(w.loads) > maxDirs {
+			cancel()
+			delete(w.loads, inner)
+		}
+	}
+	ctx, cancel := context.WithCancel(w.ctx)
+	w.loads[dir] = cancel
+	scope := w.root
+	scope.Dir = dir
+	go func() {
+		defer cancel()
+		// Demand reads meet the cause of a failure, and report it.
+		err := w.loadTree(ctx, scope)
+		if err == nil || errors.Is(err, errCacheFull) {
+			return
+		}
+		_ = gax.Sleep(ctx, retryAfter)
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if ctx.Err() == nil { // no larger tree has taken its place
+			delete(w.loads, dir)
+		}
+	}()
+}
+
+func (w *Watcher) loadTree(ctx context.Context, scope Scope) error {
+	loads, running := errgroup.WithContext(ctx)
+	loads.SetLimit(w.opts.Loads)
+	var total atomic.Int64
+	each := w.opts.Wanted
+	if each == nil {
+		each = func(ctx context.Context, visit func(*content.Object) error) error {
+			return scope.Each(ctx, index.Speculative, visit)
+		}
+	}
+	err := each(running, func(o *content.Object) error {
+		if !o.Cacheable() {
+			return nil
+		}
+		needed := total.Add(o.Footprint())
+		if !w.opts.Fits(needed) {
+			return errCacheFull
+		}
+		loads.Go(func() error {
+			err := o.Load(running, func(int64) {})
+			switch {
+			case errors.Is(err, bucket.ErrNotFound), errors.Is(err, content.ErrBusy):
+				return nil
+			case errors.Is(err, content.ErrNoRoom):
+				return errCacheFull
+			default:
+				return err
+			}
+		})
+		return running.Err()
+	})
+	return cmp.Or(loads.Wait(), err)
+}

@@ -1,0 +1,321 @@
+package upload
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
+)
+
+const (
+	// sendAttempts covers an upload that was damaged on its way, and one whose session or parts were lost.
+	sendAttempts = 3
+	// maxEdits is how often in a row a commit gives way to another client's edit of the attributes.
+	maxEdits = 8
+)
+
+// Publish is told of each generation that a commit finds to be the file's, before any other call
+// goes on. If current is false it lacks the latest changes.
+type Publish func(o *bucket.Object, current bool)
+
+// commit is one call of Commit.
+type commit struct {
+	*Writer
+	ctx     context.Context
+	publish Publish
+	senders []sender // that may have left something in the service
+}
+
+// Commit makes the file's content its object's. The file must not be renamed meanwhile. After
+// bucket.ErrPrecondition, only a commit of the very bytes that the other client wrote can succeed.
+func (w *Writer) Commit(ctx context.Context, publish Publish) error {
+	err := w.enter(ctx)
+	if err != nil {
+		return err
+	}
+	c := &commit{Writer: w, ctx: ctx, publish: publish}
+	err = c.perform()
+	w.remote.NoteOutcome(err)
+	w.leave()
+	c.cleanUp(err)
+	return err
+}
+
+// cleanUp removes what the senders have left in the service. It does not wait in an outage.
+func (c *commit) cleanUp(outcome error) {
+	if len(c.senders) == 0 {
+		return
+	}
+	wait := c.spooler.CleanUp(func(ctx context.Context) {
+		for _, s := range c.senders {
+			s.discard(ctx)
+		}
+	})
+	if !errors.Is(outcome, bucket.ErrUnavailable) && c.ctx.Err() == nil {
+		wait()
+	}
+}
+
+func (c *commit) perform() error {
+	if !c.Dirty() || c.file.Stored().Name == "" {
+		return nil
+	}
+	o, err := c.store()
+	if errors.Is(err, bucket.ErrNotFound) {
+		err = fmt.Errorf("%w: %w", bucket.ErrPrecondition, err)
+	}
+	if err != nil {
+		c.publishOnDisk()
+		c.Rescue(err)
+		if c.currentState() == streamOnly {
+			c.end(lost, err)
+		}
+		return err
+	}
+	c.publish(o, true)
+	c.neverStored.Store(false)
+	c.tail.written = true
+	if c.tail.of.Generation != o.Generation {
+		c.tail.drop()
+		c.tail.mtimeUnsaved = false
+	}
+	c.apply(committed)
+	if c.spool != nil {
+		c.spool.dropRescued()
+	}
+	if c.freedTo > c.appendAt {
+		c.spooledFrom = c.freedTo
+	}
+	c.attrs, c.exclusive, c.unconfirmed = attributes{stored: c.attrs.stored}, false, nil
+	c.attrs.observe(o)
+	c.startRun(c.appendOffset(o.Version))
+	return nil
+}
+
+func (c *commit) store() (*bucket.Object, error) {
+	o, err := c.confirmEarlier()
+	if o != nil || err != nil {
+		return o, err
+	}
+	if c.origin != nil && c.spooledFrom > c.appendAt { // only whole objects can be composed
+		err = c.spoolAll(c.ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	o, err = c.send()
+	// The parts may not be of the object's storage class, or this role may not make them.
+	refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission)
+	if !refused || !errors.Is(err, errComposing) || !c.Movable() {
+		return o, err
+	}
+	spoolErr := c.spoolAll(c.ctx)
+	if spoolErr != nil {
+		return nil, err
+	}
+	c.composeRefused = true
+	return c.send()
+}
+
+// confirmEarlier finds out whether a commit that failed has landed, so that this one does not take
+// it for another client's. It returns that commit's object if the file has not changed since.
+func (c *commit) confirmEarlier() (*bucket.Object, error) {
+	earlier, to := c.unconfirmed, c.file.Stored()
+	if earlier == nil || earlier.Name != to.Name || !c.Movable() {
+		return nil, nil
+	}
+	live, err := c.remote.Stat(c.ctx, to.Name)
+	// A role that may not look can still send, under the precondition.
+	if err != nil || !earlier.Landed(live) {
+		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
+	}
+	c.attrs.observe(live)
+	c.presumed.Store(true)
+	content, err := c.content()
+	if err == nil && live.Holds(content) {
+		c.abortStream()
+		return c.correctAttrs(c.ctx, live, live.Attrs, c.target(to).Attrs), nil
+	}
+	if live.Generation != to.Generation {
+		c.publish(live, false)
+	}
+	c.neverStored.Store(false)
+	return nil, c.spoolAll(c.ctx)
+}
+
+// spoolAll makes the next send independent of the stored object. It requires the writer's lock.
+func (w *Writer) spoolAll(ctx context.Context) error {
+	if w.spool == nil {
+		return nil
+	}
+	err := w.spoolStored(ctx, w.spooledFrom, w.spool.write)
+	if err != nil {
+		_ = w.spool.punch(0, w.spooledFrom)
+		return err
+	}
+	w.abortStream()
+	w.spooledFrom = 0
+	w.startRun(0)
+	return nil
+}
+
+// content returns the size and checksum of the whole file.
+func (c *commit) content() (bucket.Content, error) {
+	// A copy, since after a failure the program may go on writing where its run ended.
+	whole := c.run
+	err := whole.catchUp(c.spool, c.Size())
+	if err != nil {
+		return bucket.Content{}, fmt.Errorf("%w: %w", ErrSpool, err)
+	}
+	if c.appendAt > 0 {
+		whole.sum = checksum.Join(c.base().Stored().CRC32C, whole.sum, c.Size()-c.appendAt)
+	}
+	return bucket.Content{Size: c.Size(), CRC32C: whole.sum}, nil
+}
+
+func (c *commit) send() (o *bucket.Object, err error) {
+	to := c.file.Stored()
+	content, err := c.content()
+	if err != nil {
+		return nil, err
+	}
+	s, err := c.takeStream(to)
+	if errors.Is(err, bucket.ErrUnavailable) || c.ctx.Err() != nil {
+		return nil, errors.Join(err, c.ctx.Err())
+	}
+	for range sendAttempts {
+		if s == nil && !c.Movable() {
+			return nil, fmt.Errorf("%w: %w", errStreamedAway, err)
+		}
+		if s == nil {
+			s = c.newSender(to, content.Size)
+			c.senders = append(c.senders, s)
+		}
+		to, err = c.refresh(s, to, content.Size)
+		if err != nil {
+			return nil, err
+		}
+		o, err = c.finish(s, to, content)
+		if !errors.Is(err, bucket.ErrChecksum) && !errors.Is(err, bucket.ErrNotFound) {
+			break
+		}
+		s = nil
+	}
+	return o, err
+}
+
+// takeStream returns the sender of the stream, if there is one, or else why it is of no use.
+func (c *commit) takeStream(to Stored) (sender, error) {
+	s := c.stream
+	if s == nil {
+		return nil, nil
+	}
+	if s.to != to {
+		c.abortStream()
+		return nil, errors.New("the file was renamed")
+	}
+	c.stream = nil
+	c.senders = append(c.senders, s.sender)
+	err := s.halt(c.ctx)
+	if err != nil {
+		return nil, err
+	}
+	return s.sender, nil
+}
+
+// refresh finds out what the precondition of s would not see, and returns the object that is to be replaced.
+func (c *commit) refresh(s sender, to Stored, size int64) (Stored, error) {
+	c.noteSniffedType(c.ctx, to)
+	// A rename carries edits of the attributes to a new generation, whose metageneration does not show them.
+	renamed := c.attrs.generation != to.Generation
+	if c.NeverStored() || !renamed && s.guardsAttrs(size) {
+		return to, nil
+	}
+	live, err := c.remote.Stat(c.ctx, to.Name)
+	if errors.Is(err, bucket.ErrUnavailable) {
+		return to, err
+	}
+	if err != nil || live.Generation != to.Generation {
+		return to, nil
+	}
+	c.attrs.observe(live)
+	if !to.Unfinalized || c.appendAt > 0 { // an appender sees another client's append, and knows its own
+		return to, nil
+	}
+	return c.endAppends(to, live)
+}
+
+// endAppends finalizes an object that is to be replaced, at the size that this file began with. The precondition
+// goes by the generation alone, so it would let the commit destroy what another client appends meanwhile.
+func (c *commit) endAppends(to Stored, live *bucket.Object) (_ Stored, err error) {
+	if live.Size != to.Size {
+		return to, fmt.Errorf("%q: %w", to.Name, bucket.ErrPrecondition)
+	}
+	if live.Unfinalized {
+		live.Version, err = c.appenderFor(to).Flush(c.ctx, nil, to.Size, bucket.Finalize)
+		c.tail.drop()
+	}
+	if err != nil {
+		return to, err
+	}
+	c.attrs.observe(live)
+	c.publish(live, false)
+	return Stored{Name: to.Name, Version: live.Version}, nil
+}
+
+// finish publishes the object, and deals with what another client has done to its name meanwhile.
+func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.Object, err error) {
+	for range maxEdits {
+		target := c.target(to)
+		o, err = s.finish(c.ctx, target, content)
+		sent := s.sentAs(target)
+		switch {
+		case err == nil:
+			c.presumed.CompareAndSwap(false, o.Presumed)
+			return c.correctAttrs(c.ctx, o, sent.Attrs, target.Attrs), nil
+		case errors.Is(err, bucket.ErrUnavailable), c.ctx.Err() != nil:
+			c.unconfirmed = new(bucket.WriteOf(sent, content))
+			return nil, err
+		case !errors.Is(err, bucket.ErrPrecondition) && !errors.Is(err, bucket.ErrNotFound):
+			return nil, err
+		}
+		live, statErr := c.remote.Stat(c.ctx, to.Name)
+		switch {
+		case statErr != nil:
+			return nil, err
+		case live.Generation == to.Generation && sent.IfMetageneration != 0 && live.Metageneration != sent.IfMetageneration:
+			c.attrs.observe(live)
+		case live.Generation != to.Generation && live.Holds(content) && !c.exclusive:
+			return c.acceptIdentical(live), nil
+		default:
+			return nil, err
+		}
+	}
+	return nil, err
+}
+
+// acceptIdentical takes another client's object with the same bytes for this commit's result.
+func (c *commit) acceptIdentical(live *bucket.Object) *bucket.Object {
+	c.attrs.observe(live)
+	c.presumed.Store(true)
+	want := live.Attrs
+	want.Metadata = c.attrs.metadata()
+	return c.correctAttrs(c.ctx, live, live.Attrs, want)
+}
+
+// MayHaveWritten reports whether live is the object of an earlier commit whose reply was lost.
+func (w *Writer) MayHaveWritten(ctx context.Context, live *bucket.Object) bool {
+	err := w.enter(ctx)
+	if err != nil {
+		return false
+	}
+	defer w.leave()
+	earlier := w.unconfirmed
+	if earlier == nil {
+		return false
+	}
+	appended := w.tail.of.Generation == live.Generation && live.Size <= earlier.Result.Size
+	return appended || earlier.Landed(live)
+}

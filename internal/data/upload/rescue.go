@@ -1,0 +1,110 @@
+package upload
+
+import (
+	"context"
+	"log/slog"
+
+	"github.com/cistern-fs/cistern/internal/data/rescue"
+)
+
+// Rescue keeps uncommitted content on disk, and logs where. It waits for no request, and a later
+// commit that succeeds removes what it kept.
+func (w *Writer) Rescue(reason error) {
+	w.keep(slog.LevelError, "the file was not stored", reason)
+}
+
+// Preserve is Rescue for a mount that is stopping, and may be killed before its commits end.
+func (w *Writer) Preserve(reason error) {
+	w.keep(slog.LevelWarn, "the file is not stored yet", reason)
+}
+
+func (w *Writer) keep(level slog.Level, headline string, reason error) {
+	disk, to, state := w.onDisk.Load(), w.file.Stored(), w.currentState()
+	if to.Name == "" || state != dirty && state != streamOnly {
+		return
+	}
+	log := w.spooler.opts.Log.With("bucket", w.remote.Name, "object", to.Name, "error", reason)
+	if disk.spool == nil {
+		log.Log(context.Background(), level, headline+"; it is empty")
+		return
+	}
+	record := w.recordFor(to)
+	record.Time, record.Reason = w.spooler.opts.Now().UTC(), reason.Error()
+	path, offset, err := w.keepSpool(disk.spool, record)
+	switch {
+	case err != nil:
+		log.Error(headline+", and no copy could be kept", "cause", err)
+	case path == "":
+	case offset > 0:
+		log.Log(context.Background(), level, headline+"; its end is kept on disk, at its own offset", "kept", path, "offset", offset)
+	default:
+		log.Log(context.Background(), level, headline+"; its content is kept on disk", "kept", path)
+	}
+}
+
+func (w *Writer) recordFor(to Stored) rescue.Record {
+	record := rescue.Record{Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation}
+	if to.Unfinalized {
+		record.UnfinalizedSize = &to.Size
+	}
+	return record
+}
+
+// Lose is for a change that has failed, and that nobody will repeat: the rest must not be committed without it.
+func (w *Writer) Lose(reason error) {
+	err := w.enter(context.Background())
+	if err != nil {
+		return
+	}
+	defer w.leave()
+	w.Rescue(reason)
+	w.end(lost, reason)
+}
+
+// keepSpool links s among the rescued files, unless a commit has just made that needless.
+func (w *Writer) keepSpool(s *spool, record rescue.Record) (path string, offset int64, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	disk := w.onDisk.Load() // under the lock, so that correctRecord follows any later change
+	if !w.Dirty() || disk.spool != s {
+		return "", 0, nil
+	}
+	dir := rescue.Dir(s.spooler.opts.TempDir)
+	if s.rescued == "" {
+		s.rescued, err = dir.Link(s.Name(), record.Object)
+	}
+	if err != nil {
+		return "", 0, err
+	}
+	// The content has its name by now, and is worth reporting whatever else fails. The record comes
+	// before the sync, which may take longer than a process that is being stopped has left.
+	s.record = record
+	s.writeRecord(*disk)
+	_ = s.Sync()
+	return dir.Path(s.rescued), disk.from, nil
+}
+
+// correctRecord follows a change in which bytes the spool holds, if it has been rescued.
+func (s *spool) correctRecord(now onDisk) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rescued != "" {
+		s.writeRecord(now)
+	}
+}
+
+// writeRecord requires s.mu.
+func (s *spool) writeRecord(disk onDisk) {
+	s.record.Offset, s.record.StartLost = disk.from, disk.startLost
+	_ = rescue.Dir(s.spooler.opts.TempDir).Describe(s.rescued, s.record)
+}
+
+// dropRescued removes the rescued copy of content that has reached the bucket after all.
+func (s *spool) dropRescued() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.rescued != "" {
+		_ = rescue.Dir(s.spooler.opts.TempDir).Remove(s.rescued)
+		s.rescued = ""
+	}
+}

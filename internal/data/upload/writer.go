@@ -1,0 +1,380 @@
+package upload
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+)
+
+// minAppend is the size from which adding to an object is cheaper than sending it again. It is gcsfuse's.
+const minAppend = 2 << 20
+
+// Stored is the object that a file's next commit replaces. A new file has generation 0, and an
+// unlinked one no name.
+type Stored struct {
+	Name string
+	bucket.Version
+}
+
+// File tells a Writer where its file is now, since a rename may come at any time.
+type File interface {
+	Stored() Stored
+	// ReadStored may serve bytes from a cache. Nothing has checked them yet.
+	ReadStored(ctx context.Context, p []byte, off int64) error
+	// StoredWasDamaged says that what ReadStored gave was wrong.
+	StoredWasDamaged()
+}
+
+// Writer is the content of one file that is being changed. It is safe for concurrent use.
+type Writer struct {
+	spooler *Spooler
+	remote  *Remote
+	file    File
+
+	// These can be read without the lock.
+	state        atomic.Int32
+	size, mtime  atomic.Int64
+	neverStored  atomic.Bool
+	onDisk       atomic.Pointer[onDisk]
+	blank        atomic.Pointer[Handover]
+	leavingSpool atomic.Bool // a call under way may make the file depend on bytes outside the spool
+	// presumed says that an object was once taken for this file's by its size and checksum, which another
+	// client can forge. The spool may then differ from the bucket, and must not enter the cache.
+	presumed atomic.Bool
+	renamed  atomic.Bool  // since the stream last looked
+	moving   sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
+
+	lock    *semaphore.Weighted // guards the rest, and is held across requests
+	failure error               // in the states failed and closed
+	attrs   attributes
+	spool   *spool
+	// Bytes before spooledFrom are only in the stored object. Those before appendAt are unchanged,
+	// and a commit adds to them. Once the file has changed, spooledFrom is at most appendAt, except in a partial copy.
+	spooledFrom, appendAt int64
+	freedTo               int64 // bytes from appendAt up to here are only in the stream
+	run                   run
+	stream                *stream
+	origin                *origin // or nil
+	tail                  tail
+	streamedHead          []byte // the file's first bytes, for when the spool has freed them
+
+	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
+	composeRefused bool
+	unconfirmed    *bucket.Write // the last commit, if it may have landed although it failed
+}
+
+// onDisk is what a rescue can keep.
+type onDisk struct {
+	spool     *spool // or nil
+	from      int64  // the first offset that it holds
+	startLost bool   // some bytes before that are only in the stream, or in another file
+	committed bool   // the bucket has all of it
+}
+
+// Edit returns a Writer that starts from the object o, whose file has mtime.
+func (s *Spooler) Edit(remote *Remote, file File, o *bucket.Object, mtime int64) *Writer {
+	w := &Writer{spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1), spooledFrom: o.Size, composeRefused: remote.Zonal}
+	w.attrs.observe(o)
+	w.size.Store(o.Size)
+	w.mtime.Store(mtime)
+	w.startRun(w.appendOffset(o.Version))
+	w.publishOnDisk()
+	return w
+}
+
+// Create returns the Writer of a new file, which is dirty at once.
+func (s *Spooler) Create(remote *Remote, file File, metadata map[string]string, exclusive bool) *Writer {
+	w := s.Edit(remote, file, &bucket.Object{}, format.Nanos(s.opts.Now()))
+	w.attrs.edit(bucket.Patch{Set: metadata})
+	w.exclusive = exclusive
+	w.neverStored.Store(true)
+	w.apply(changed)
+	w.publishBlank()
+	return w
+}
+
+// appendOffset returns how much of a stored object a commit would add to instead of sending it again.
+func (w *Writer) appendOffset(v bucket.Version) int64 {
+	if v.Unfinalized && w.spooler.opts.TakeOver || v.Size >= minAppend && v.HasCRC32C && !w.composeRefused {
+		return v.Size
+	}
+	return 0
+}
+
+func (w *Writer) startRun(appendAt int64) {
+	w.appendAt, w.freedTo, w.run = appendAt, appendAt, run{end: appendAt}
+}
+
+// Size never waits.
+func (w *Writer) Size() int64 { return w.size.Load() }
+
+// Mtime never waits.
+func (w *Writer) Mtime() int64 { return w.mtime.Load() }
+
+// NeverStored reports, without waiting, whether the file has yet to be committed for the first time.
+// If it has been renamed over another, the object that it is to replace holds none of its bytes.
+func (w *Writer) NeverStored() bool { return w.neverStored.Load() }
+
+// NotePresumed follows a rename whose result is a bucket.Object.Presumed.
+func (w *Writer) NotePresumed() { w.presumed.Store(true) }
+
+// SelfContained reports, without waiting, whether the file can be read without its stored object.
+func (w *Writer) SelfContained() bool { return w.onDisk.Load().from == 0 }
+
+// enter takes the lock of a writer that is still usable.
+func (w *Writer) enter(ctx context.Context) error {
+	free := w.lock.TryAcquire(1) // asking a caller's context for its channel has a cost
+	if !free {
+		err := w.lock.Acquire(ctx, 1)
+		if err != nil {
+			return err
+		}
+	}
+	failure := w.failure
+	if failure != nil {
+		w.lock.Release(1)
+	}
+	return failure
+}
+
+func (w *Writer) leave() {
+	w.dropOriginIfUnused()
+	w.publishOnDisk()
+	w.publishBlank()
+	w.leavingSpool.Store(false)
+	w.lock.Release(1)
+}
+
+func (w *Writer) publishOnDisk() {
+	now := onDisk{spool: w.spool, from: w.spooledFrom, startLost: w.origin != nil, committed: !w.Dirty()}
+	if w.freedTo > w.appendAt {
+		now.from, now.startLost = w.freedTo, true
+	}
+	w.setOnDisk(now)
+}
+
+// setOnDisk also corrects the record of a rescued file, which is the spool file under a second name.
+func (w *Writer) setOnDisk(now onDisk) {
+	if before := w.onDisk.Load(); before != nil && *before == now {
+		return
+	}
+	w.onDisk.Store(new(now))
+	if now.spool != nil {
+		now.spool.correctRecord(now)
+		w.relabel(now.spool)
+	}
+}
+
+// WriteAt writes all of p. After ErrNoSpace or ErrSpool, the changes since the last commit are gone.
+func (w *Writer) WriteAt(ctx context.Context, p []byte, off int64) error {
+	end := off + int64(len(p))
+	if off < 0 || end > bucket.MaxObjectBytes || end < 0 {
+		return ErrTooLarge
+	}
+	if len(p) == 0 {
+		return nil
+	}
+	err := w.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer w.leave()
+	err = w.prepareChange(ctx, off, w.Size())
+	if err != nil {
+		return err
+	}
+	err = w.spoolBytes(ctx, p, off)
+	if err != nil {
+		return err
+	}
+	// A short file that is appended to becomes one run, so that it can be streamed.
+	if w.run.end == 0 && off == w.Size() && off < minAppend {
+		err = w.run.catchUp(w.spool, off)
+	}
+	if err != nil {
+		return w.failOnDisk(err)
+	}
+	w.size.Store(max(w.Size(), end))
+	if off == w.run.end {
+		w.run.add(p)
+		w.advanceStream(ctx)
+	}
+	return nil
+}
+
+// Truncate sets the size.
+func (w *Writer) Truncate(ctx context.Context, size int64) error {
+	if size < 0 || size > bucket.MaxObjectBytes {
+		return ErrTooLarge
+	}
+	err := w.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer w.leave()
+	err = w.prepareChange(ctx, min(size, w.Size()), size)
+	if err == nil && size > 0 {
+		err = w.openSpool()
+	}
+	if err != nil {
+		return err
+	}
+	if w.spool != nil {
+		err = w.spool.resize(size)
+	}
+	if err != nil {
+		return w.failOnDisk(err)
+	}
+	w.size.Store(size)
+	return nil
+}
+
+// prepareChange comes before a change at off to a file of which the first keep bytes still matter.
+func (w *Writer) prepareChange(ctx context.Context, off, keep int64) error {
+	if w.currentState() == streamOnly && off < w.run.end && keep > 0 {
+		return w.failOnDisk(errStreamedAway)
+	}
+	appendAt := w.appendAt
+	if off < appendAt {
+		appendAt = 0
+	}
+	if w.spooledFrom > appendAt {
+		err := w.spoolStored(ctx, min(w.spooledFrom, keep), func(p []byte, off int64) error { return w.spoolBytes(ctx, p, off) })
+		if err != nil {
+			return err
+		}
+		w.spooledFrom = 0
+	}
+	if off < w.run.end {
+		w.abortStream()
+		w.startRun(appendAt)
+		w.run.rewritten = keep > 0
+		w.apply(restarted)
+	}
+	w.mtime.Store(format.Nanos(w.spooler.opts.Now()))
+	w.apply(changed)
+	return nil
+}
+
+func (w *Writer) openSpool() error {
+	if w.spool != nil {
+		return nil
+	}
+	spool, err := w.spooler.newSpool()
+	if err != nil {
+		return w.failOnDisk(err)
+	}
+	w.spool = spool
+	return nil
+}
+
+func (w *Writer) spoolBytes(ctx context.Context, p []byte, off int64) error {
+	err := w.openSpool()
+	if err != nil {
+		return err
+	}
+	for {
+		err = w.spool.write(p, off)
+		if err == nil {
+			return nil
+		}
+		if !isFull(err) || off < w.run.end {
+			return w.failOnDisk(err)
+		}
+		freed := w.freeSpool(ctx)
+		if !freed {
+			return w.failOnDisk(err)
+		}
+	}
+}
+
+// failOnDisk gives the changes up, since some are missing, and frees their space.
+func (w *Writer) failOnDisk(err error) error {
+	switch {
+	case errors.Is(err, ErrNoSpace), errors.Is(err, ErrSpool):
+	case isFull(err):
+		err = fmt.Errorf("%w: %w", ErrNoSpace, err)
+	default:
+		err = fmt.Errorf("%w: %w", ErrSpool, err)
+	}
+	w.end(lost, err)
+	return err
+}
+
+// end enters the state failed or closed.
+func (w *Writer) end(how event, reason error) {
+	w.abortStream()
+	w.tail.drop()
+	w.apply(how)
+	if w.spool != nil {
+		_ = w.spool.detach().Close()
+	}
+	w.spool, w.failure = nil, reason
+}
+
+// ReadAt returns fewer bytes than asked for only at the end of the file.
+func (w *Writer) ReadAt(ctx context.Context, p []byte, off int64) (int, error) {
+	err := w.enter(ctx)
+	if err != nil {
+		return 0, err
+	}
+	defer w.leave()
+	p = p[:max(min(int64(len(p)), w.Size()-off), 0)]
+	if w.currentState() == streamOnly && off < w.freedTo && off+int64(len(p)) > w.appendAt {
+		return 0, errStreamedAway
+	}
+	stored := min(max(w.spooledFrom-off, 0), int64(len(p)))
+	if stored > 0 {
+		err = w.base().ReadStored(ctx, p[:stored], off)
+	}
+	if err != nil {
+		return 0, err
+	}
+	if rest := p[stored:]; len(rest) > 0 {
+		_, err = w.spool.ReadAt(rest, off+stored)
+	}
+	if err != nil {
+		return 0, fmt.Errorf("%w: %w", ErrSpool, err)
+	}
+	return len(p), nil
+}
+
+// SpoolStored copies the stored bytes of a file that has lost its name to the spool, so that their object can be removed.
+func (w *Writer) SpoolStored(ctx context.Context) error {
+	err := w.enter(ctx)
+	if err != nil {
+		return err
+	}
+	defer w.leave()
+	if w.spool == nil {
+		w.spool, err = w.spooler.newSpool()
+	}
+	if err != nil {
+		return err
+	}
+	return w.spoolAll(ctx)
+}
+
+// Close returns a file with the whole content, for the caller to close, if that is committed and at
+// hand. Changes that are not committed are dropped, unless a failed Commit or Rescue kept them.
+func (w *Writer) Close() (content *os.File) {
+	err := w.enter(context.Background())
+	if err != nil {
+		return nil
+	}
+	defer w.leave()
+	if w.spool != nil && !w.Dirty() && w.spooledFrom == 0 && !w.presumed.Load() {
+		content = w.spool.detach()
+		w.spool = nil
+	}
+	w.end(ended, ErrClosed)
+	return content
+}

@@ -1,0 +1,238 @@
+package dirops
+
+import (
+	"context"
+	"errors"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/claims"
+)
+
+// A flat bucket has no rename of a directory, so two mounts that moved objects at once could merge or split trees.
+// Each first creates a lock object that names its two directories, and then looks for the locks of others. Those lie
+// among the temporary objects of their mounts, whose roots may be above or below this one's directories.
+//
+// A holder renews its lock, and one that has not changed for lockLife is a dead mount's. So no two clocks need agree.
+const (
+	lockRenewal = 5 * time.Second
+	lockLife    = 4 * lockRenewal
+	lockPoll    = 500 * time.Millisecond
+	// A holder starts no change unless it has renewed its lock this recently.
+	lockTrusted = 2 * lockRenewal
+)
+
+// The metadata of a lock.
+const (
+	keyFrom = "from"
+	keyTo   = "to"
+)
+
+var errLockLost = errors.New("another mount has taken this one for dead, and broken its lock")
+
+// lease is the hold on a lock object. Without an object, the credentials may not make one.
+type lease struct {
+	*Rename
+	object *bucket.Object
+	stop   context.CancelFunc
+	// unbroken means that an earlier server had won with this very lock, so that every rival is waiting for it.
+	unbroken bool
+
+	turn    chan struct{} // full while a renewal is under way; it guards the rest
+	renewed time.Time     // when the last renewal that succeeded was sent
+	lost    bool
+}
+
+// lock waits until no other mount is renaming from or to a directory that overlaps this rename's. It returns the objects to move.
+func (r *Rename) lock(waiting, changing context.Context) (l *lease, objects []bucket.Object, err error) {
+	for {
+		if l == nil {
+			l, err = r.createLock(changing)
+		}
+		if err != nil {
+			return nil, nil, err
+		}
+		var rival *bucket.Object
+		if l.unbroken {
+			objects, err = r.plan(waiting)
+		} else {
+			objects, rival, err = r.survey(waiting)
+		}
+		if err == nil && rival == nil {
+			return l, slices.DeleteFunc(objects, func(o bucket.Object) bool { return isLock(o.Name) }), nil
+		}
+		// Of two that see each other, the one with the later name gives way.
+		if err != nil || rival.Name < r.Lock {
+			l.release()
+			l = nil
+		}
+		if err == nil {
+			err = r.awaitUnlock(waiting, rival)
+		}
+		if err != nil {
+			l.release()
+			return nil, nil, err
+		}
+	}
+}
+
+func (r *Rename) createLock(ctx context.Context) (*lease, error) {
+	l := &lease{Rename: r, turn: make(chan struct{}, 1), renewed: time.Now()}
+	o, err := r.Remote.PutText(ctx, r.Lock, "", map[string]string{keyFrom: r.From, keyTo: r.To}, r.Now())
+	if errors.Is(err, bucket.ErrPrecondition) { // an earlier server made it
+		l.renewed, l.unbroken = time.Time{}, r.Stage == Moving
+		o, err = r.Remote.Stat(ctx, r.Lock)
+	}
+	if bucket.Unless(err, bucket.ErrPermission) != nil { // the role may be limited to other prefixes
+		return nil, err
+	}
+	l.object = o
+	ctx, l.stop = context.WithCancel(ctx)
+	go func() {
+		for gax.Sleep(ctx, lockRenewal) == nil {
+			_ = l.renewAfter(ctx, 0) // the next change meets a failure again
+		}
+	}()
+	return l, nil
+}
+
+// survey returns the objects to move, or a lock that stands in the way.
+func (r *Rename) survey(ctx context.Context) (objects []bucket.Object, rival *bucket.Object, err error) {
+	locks, err := r.locksAbove(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	rival = r.firstRival(locks)
+	if rival != nil {
+		return nil, rival, nil
+	}
+	objects, err = r.plan(ctx)
+	return objects, r.firstRival(objects), err
+}
+
+// locksAbove returns the locks of the mounts that can see either directory.
+func (r *Rename) locksAbove(ctx context.Context) (locks []bucket.Object, err error) {
+	var roots []string
+	for _, dir := range []string{r.From, r.To} {
+		for dir != "" {
+			dir, _ = format.SplitDir(dir)
+			roots = append(roots, dir)
+		}
+	}
+	slices.Sort(roots)
+	var mu sync.Mutex
+	err = inParallel(slices.Compact(roots), func(root string) error {
+		for q := (bucket.Query{Prefix: root + format.TempDir + upload.LockPrefix}); ; {
+			page, err := r.Remote.List(ctx, q)
+			if err != nil {
+				return bucket.Unless(err, bucket.ErrPermission)
+			}
+			mu.Lock()
+			locks = append(locks, page.Objects...)
+			mu.Unlock()
+			q.PageToken = page.NextToken
+			if q.PageToken == "" {
+				return nil
+			}
+		}
+	})
+	return locks, err
+}
+
+func isLock(object string) bool {
+	dir, name := path.Split(object)
+	return strings.HasSuffix(dir, format.TempDir) && strings.HasPrefix(name, upload.LockPrefix)
+}
+
+// firstRival returns the lock with the earliest name among those that overlap this rename, or nil.
+func (r *Rename) firstRival(objects []bucket.Object) (first *bucket.Object) {
+	overlaps := func(dir string) bool {
+		return dir != "" && (claims.Covers(dir, r.From) || claims.Covers(dir, r.To) || claims.Covers(r.From, dir) || claims.Covers(r.To, dir))
+	}
+	for i := range objects {
+		o := &objects[i]
+		if isLock(o.Name) && o.Name != r.Lock && !slices.Contains(r.deadLocks, o.Name) && (overlaps(o.Metadata[keyFrom]) || overlaps(o.Metadata[keyTo])) && (first == nil || o.Name < first.Name) {
+			first = o
+		}
+	}
+	return first
+}
+
+// awaitUnlock returns once a lock is gone, or has been made anew.
+func (r *Rename) awaitUnlock(ctx context.Context, seen *bucket.Object) error {
+	for since := time.Now(); ; {
+		err := gax.Sleep(ctx, lockPoll)
+		if err != nil {
+			return err
+		}
+		o, err := r.Remote.Stat(ctx, seen.Name)
+		switch {
+		case err != nil:
+			return bucket.Unless(err, bucket.ErrNotFound)
+		case o.Generation != seen.Generation:
+			return nil
+		case o.Metageneration != seen.Metageneration:
+			seen, since = o, time.Now()
+		case time.Since(since) > lockLife:
+			err = removeLock(ctx, r.Remote, o)
+			if errors.Is(err, bucket.ErrPermission) {
+				r.deadLocks = append(r.deadLocks, o.Name)
+			}
+			return bucket.Unless(err, bucket.ErrPermission)
+		}
+	}
+}
+
+// check comes before each change. It fails unless the lock is still held.
+func (l *lease) check(ctx context.Context) error { return l.renewAfter(ctx, lockTrusted) }
+
+// renewAfter renews a lock that was last renewed at least that long ago.
+func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
+	select {
+	case l.turn <- struct{}{}:
+		defer func() { <-l.turn }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	for l.object != nil && !l.lost && time.Since(l.renewed) >= age {
+		sent := time.Now()
+		now := map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(l.Now()))}
+		_, err := l.Remote.Patch(ctx, bucket.Patch{Source: bucket.Source{Name: l.object.Name, Generation: l.object.Generation}, Set: now})
+		if errors.Is(err, bucket.ErrPermission) { // this role cannot renew, but can still see that the lock is there
+			_, err = l.Remote.Stat(ctx, l.object.Name)
+		}
+		l.lost = errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)
+		if err != nil && !l.lost {
+			return err
+		}
+		l.renewed, age = sent, lockLife // a reply that took so long proves nothing
+	}
+	if l.lost {
+		return errLockLost
+	}
+	return nil
+}
+
+// release does nothing on nil.
+func (l *lease) release() {
+	if l == nil {
+		return
+	}
+	l.stop()
+	if l.object != nil {
+		l.CleanUp(func(ctx context.Context) { _ = removeLock(ctx, l.Remote, l.object) })()
+	}
+}
+
+func removeLock(ctx context.Context, remote *upload.Remote, o *bucket.Object) error {
+	err := remote.Delete(ctx, bucket.Source{Name: o.Name, Generation: o.Generation, Disposable: true})
+	return bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPrecondition)
+}

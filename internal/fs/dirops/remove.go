@@ -1,0 +1,115 @@
+// Package dirops removes and renames directories in a bucket, where that takes many requests.
+//
+// It has no lock in this process: its callers hold the claims of the directories.
+package dirops
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+)
+
+const (
+	// requestsAtOnce keeps a rename under the thousand moves a second at which the service starts to fail them.
+	requestsAtOnce = 32
+	// maxHidden bounds the objects that the removal of a directory takes along.
+	maxHidden = 200_000
+)
+
+// Hidden says what the removal of a directory does about objects whose names cannot be shown.
+type Hidden bool
+
+// The choices.
+const (
+	KeepHidden   Hidden = false // they make it fail
+	RemoveHidden Hidden = true
+)
+
+// RemoveEmpty removes a directory that shows no names, or gives bucket.ErrNotEmpty. Temporary objects
+// go with it, so it first calls prepare, whose error ends it.
+func RemoveEmpty(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden, prepare func() error) error {
+	placeholder, invisible, err := inspect(ctx, remote, dir, hidden)
+	if err == nil {
+		err = prepare()
+	}
+	if err != nil {
+		return err
+	}
+	err = inParallel(invisible, func(o *bucket.Object) error {
+		err := remove(ctx, remote, o)
+		if err == nil && !format.IsTemp(o.Name) {
+			remote.Log.Warn("removed an object that its directory could not show", "bucket", remote.Name, "object", o.Name)
+		}
+		return err
+	})
+	if err == nil && placeholder != nil {
+		err = remove(ctx, remote, placeholder)
+	}
+	if err == nil && remote.Hierarchical {
+		err = removeFolders(ctx, remote, dir, invisible)
+	}
+	return err
+}
+
+// inspect returns a directory's placeholder, if any, and its hidden objects, unless it holds more.
+func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden) (placeholder *bucket.Object, invisible []*bucket.Object, err error) {
+	for q := (bucket.Query{Prefix: dir, Limit: 2}); ; q.Limit = 0 {
+		page, err := remote.List(ctx, q)
+		if err != nil {
+			return nil, nil, err
+		}
+		for i := range page.Objects {
+			o := &page.Objects[i]
+			first, _, _ := strings.Cut(o.Name[len(dir):], "/")
+			switch {
+			case o.Name == dir:
+				placeholder = o
+			case format.IsTemp(first) && !remote.MayBeInUse(o, time.Now()):
+				invisible = append(invisible, o)
+			case format.IsTemp(first) || format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
+				return nil, nil, bucket.ErrNotEmpty
+			default:
+				invisible = append(invisible, o)
+			}
+		}
+		q.PageToken = page.NextToken
+		if q.PageToken == "" {
+			return placeholder, invisible, nil
+		}
+	}
+}
+
+// removeFolders removes dir, after the folders in which its hidden objects lay.
+func removeFolders(ctx context.Context, remote *upload.Remote, dir string, invisible []*bucket.Object) error {
+	for _, o := range invisible {
+		for folder := o.Name[:strings.LastIndexByte(o.Name, '/')+1]; len(folder) > len(dir); folder, _ = format.SplitDir(folder) {
+			_ = remote.DeleteFolder(ctx, folder) // one that stays makes the last call fail
+		}
+	}
+	return bucket.Unless(remote.DeleteFolder(ctx, dir), bucket.ErrNotFound)
+}
+
+func remove(ctx context.Context, remote *upload.Remote, o *bucket.Object) error {
+	err := remote.Delete(ctx, bucket.Source{Name: o.Name, Generation: o.Generation})
+	if errors.Is(err, bucket.ErrPrecondition) { // another client has just written it
+		return bucket.ErrNotEmpty
+	}
+	return bucket.Unless(err, bucket.ErrNotFound)
+}
+
+// inParallel starts no more calls after one has failed, and lets those under way end.
+func inParallel[T *bucket.Object | string](items []T, call func(T) error) error {
+	group, failed := errgroup.WithContext(context.Background())
+	group.SetLimit(requestsAtOnce)
+	for i := 0; i < len(items) && failed.Err() == nil; i++ {
+		group.Go(func() error { return call(items[i]) })
+	}
+	return group.Wait()
+}

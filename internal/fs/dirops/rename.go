@@ -1,0 +1,302 @@
+package dirops
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Errors of a rename, besides the bucket's.
+var (
+	ErrCannotMove  = errors.New("cannot be moved in place")
+	ErrMovedInPart = errors.New("moved only in part")
+)
+
+// Stage is how far a rename has come.
+type Stage uint8
+
+// The stages.
+const (
+	Planning Stage = iota
+	Moving         // the new name is this rename's, and some objects may be there
+)
+
+// Rename is the rename of one directory. It gives bucket.ErrNotEmpty or bucket.ErrExists if the new
+// name is taken, and bucket.ErrNotFound if the directory is gone.
+type Rename struct {
+	Remote   *upload.Remote
+	From, To string
+	// Replace allows an empty directory to have the new name.
+	Replace bool
+	// BeforeReplacing is called once that directory is known to show no names.
+	BeforeReplacing func() error
+	// Local means that the directory exists for this mount, even if the bucket holds nothing of it.
+	Local  bool
+	Hidden Hidden
+	Limit  int // of the objects in a flat bucket, not counting the directory's own placeholder
+	// Held are the files that the kernel holds, and Known those that the index does, by their objects' names.
+	Held, Known map[string]bucket.Version
+	Lock        string // the name of its lock object
+	// Stage is Moving only for a rename that an earlier server began. OnMoving is called when this one gets there.
+	Stage    Stage
+	OnMoving func()
+	Now      func() time.Time
+	CleanUp  func(func(context.Context)) (wait func())
+
+	deadLocks []string // that these credentials may not remove
+}
+
+// Renamed returns the new name of an object.
+func (r *Rename) Renamed(name string) string { return r.To + strings.TrimPrefix(name, r.From) }
+
+// Run returns what became of each object, by its old name. The caller can cancel the planning through waiting.
+// Once objects have begun to move, the rename runs until changing ends.
+func (r *Rename) Run(waiting, changing context.Context) (map[string]*nodes.Move, error) {
+	if r.Remote.Hierarchical {
+		return r.renameFolder(changing)
+	}
+	lock, objects, err := r.lock(waiting, changing)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.release()
+	if r.Stage == Moving {
+		return r.moveTheRest(changing, lock, objects)
+	}
+	err = r.clearTarget(changing)
+	if err != nil {
+		return nil, err
+	}
+	r.OnMoving()
+	return r.moveObjects(changing, lock, objects)
+}
+
+// moveTheRest also finds the files that the earlier server has moved, of those that the kernel holds.
+func (r *Rename) moveTheRest(ctx context.Context, lock *lease, objects []bucket.Object) (map[string]*nodes.Move, error) {
+	moves, err := r.moveObjects(ctx, lock, objects)
+	if err != nil {
+		return nil, err
+	}
+	var moved []string
+	for name, v := range r.Held {
+		if moves[name] == nil {
+			moves[name], moved = &nodes.Move{From: v, To: v.Generation}, append(moved, name)
+		}
+	}
+	_ = inParallel(moved, func(name string) error { return r.confirm(ctx, name, moves[name]) })
+	return moves, nil
+}
+
+// plan returns the objects to move, once all their new names are known to be valid.
+func (r *Rename) plan(ctx context.Context) (objects []bucket.Object, err error) {
+	for q := (bucket.Query{Prefix: r.From}); ; {
+		page, err := r.Remote.List(ctx, q)
+		if err != nil {
+			return nil, err
+		}
+		objects = append(objects, page.Objects...)
+		count := len(objects)
+		if count > 0 && objects[0].Name == r.From {
+			count--
+		}
+		if count > r.Limit {
+			return nil, fmt.Errorf("%w: it holds more than --rename-dir-limit objects", ErrCannotMove)
+		}
+		q.PageToken = page.NextToken
+		if q.PageToken == "" {
+			break
+		}
+	}
+	if len(objects) == 0 && !r.Local && r.Stage == Planning {
+		return nil, bucket.ErrNotFound
+	}
+	for i := range objects {
+		err := format.CheckName(r.Renamed(objects[i].Name), false)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return objects, nil
+}
+
+func (r *Rename) clearTarget(ctx context.Context) error {
+	if r.Replace {
+		return RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
+	}
+	placeholder, _, err := inspect(ctx, r.Remote, r.To, KeepHidden)
+	if placeholder != nil {
+		return bucket.ErrExists
+	}
+	return err
+}
+
+// moveObjects copies placeholders first and removes them last, so that every object stays reachable throughout.
+func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.Object) (map[string]*nodes.Move, error) {
+	moves := make(map[string]*nodes.Move, len(objects))
+	var files, placeholders []*bucket.Object
+	for i := range objects {
+		o := &objects[i]
+		moves[o.Name] = &nodes.Move{From: o.Version}
+		if strings.HasSuffix(o.Name, "/") && o.Size == 0 {
+			placeholders = append(placeholders, o)
+		} else {
+			files = append(files, o)
+		}
+	}
+	each := func(objects []*bucket.Object, change func(*bucket.Object) error) error {
+		return inParallel(objects, func(o *bucket.Object) error {
+			err := lock.check(ctx)
+			if err != nil {
+				return err
+			}
+			return change(o)
+		})
+	}
+	inner := placeholders
+	if len(placeholders) > 0 && placeholders[0].Name == r.From && r.Stage == Planning {
+		// This goes alone: a client that takes no locks may have just made the new directory.
+		err := each(placeholders[:1], func(o *bucket.Object) error { return r.copyPlaceholder(ctx, o) })
+		if errors.Is(err, bucket.ErrPrecondition) {
+			return nil, bucket.ErrExists
+		}
+		if err != nil {
+			return nil, err
+		}
+		inner = placeholders[1:]
+	}
+	err := each(inner, func(o *bucket.Object) error { return bucket.Unless(r.copyPlaceholder(ctx, o), bucket.ErrPrecondition) })
+	if err == nil {
+		err = each(files, func(o *bucket.Object) error {
+			moved, err := MoveFile(ctx, r.Remote, bucket.Move{Name: o.Name, Version: o.Version, To: r.Renamed(o.Name)}, format.Mtime(o), r.Stage)
+			if err == nil {
+				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.Generation, Presumed: moved.Presumed}
+			}
+			if format.IsTemp(o.Name) { // its writer may have finished with it
+				return bucket.Unless(err, bucket.ErrNotFound)
+			}
+			return err
+		})
+	}
+	if err == nil {
+		slices.Reverse(placeholders)
+		err = each(placeholders, func(o *bucket.Object) error { return remove(ctx, r.Remote, o) })
+	}
+	if err != nil {
+		r.Remote.Log.Error("a directory was moved only in part; each object is under one of its two names",
+			"bucket", r.Remote.Name, "from", r.From, "to", r.To, "error", err)
+		// Not as a conflict, which the kernel would try again.
+		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
+	}
+	return moves, nil
+}
+
+// MoveFile renames an object whose file has mtime. In the stage Moving, an earlier server may have done that already.
+func MoveFile(ctx context.Context, remote *upload.Remote, m bucket.Move, mtime int64, stage Stage) (*bucket.Object, error) {
+	moved, err := remote.Move(ctx, m)
+	if stage == Moving && (errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)) {
+		moved, err = findMoved(ctx, remote, m, err)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return remote.AfterRename(ctx, moved, m.Name, mtime), nil
+}
+
+// findMoved returns the object that m has made, or else refusal.
+func findMoved(ctx context.Context, remote *upload.Remote, m bucket.Move, refusal error) (*bucket.Object, error) {
+	source, err := remote.Stat(ctx, m.Name)
+	if err == nil && source.Generation == m.Generation { // so a like object at the destination is another client's
+		return nil, refusal
+	}
+	if bucket.Unless(err, bucket.ErrNotFound) != nil {
+		return nil, err
+	}
+	live, err := remote.Stat(ctx, m.To)
+	if bucket.Unless(err, bucket.ErrNotFound) != nil {
+		return nil, err
+	}
+	move := bucket.Write{Target: bucket.Target{Name: m.To, IfGeneration: m.IfGeneration}, Result: m.Version}
+	if !move.Landed(live) {
+		return nil, refusal
+	}
+	live.Presumed = true
+	return live, nil
+}
+
+// withChecksumOf completes a version that a listing gave without its checksum.
+func withChecksumOf(moved *bucket.Object, listed bucket.Version) bucket.Version {
+	complete := moved.Version
+	complete.Generation = listed.Generation
+	return complete
+}
+
+func (r *Rename) copyPlaceholder(ctx context.Context, o *bucket.Object) error {
+	metadata := map[string]string{}
+	maps.Copy(metadata, o.Metadata)
+	metadata[format.KeyMtime] = format.MtimeText(format.Mtime(o))
+	_, err := r.Remote.PutText(ctx, r.Renamed(o.Name), "", metadata, r.Now())
+	return err
+}
+
+func (r *Rename) moveFolder(ctx context.Context) error {
+	if r.Stage == Planning && r.Replace {
+		err := RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
+		if err != nil {
+			return err
+		}
+	}
+	r.OnMoving()
+	err := r.Remote.RenameFolder(ctx, r.From, r.To)
+	if r.Stage == Planning || !errors.Is(err, bucket.ErrNotFound) && !errors.Is(err, bucket.ErrExists) {
+		return err
+	}
+	_, gone := r.Remote.StatFolder(ctx, r.From)
+	if !errors.Is(gone, bucket.ErrNotFound) {
+		return err
+	}
+	_, err = r.Remote.StatFolder(ctx, r.To)
+	return err
+}
+
+// confirm gives m the generation of the object under its new name, if that has the file's content.
+func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error {
+	o, err := r.Remote.Stat(ctx, r.Renamed(name))
+	if err == nil && (o.Size == m.From.Size || m.From.Unfinalized && o.Generation == m.From.Generation) && (!m.From.HasCRC32C || o.Holds(m.From.Content())) {
+		m.To, m.Presumed = o.Generation, o.Generation != m.From.Generation
+	}
+	return bucket.Unless(err, bucket.ErrNotFound)
+}
+
+// renameFolder takes one step, and then asks what became of the files that the kernel holds.
+func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, error) {
+	err := r.moveFolder(ctx)
+	if err != nil {
+		return nil, err
+	}
+	moves := map[string]*nodes.Move{}
+	for _, files := range []map[string]bucket.Version{r.Known, r.Held} {
+		for name, v := range files {
+			moves[name] = &nodes.Move{From: v, To: v.Generation}
+		}
+	}
+	// The service does not promise that generations outlast the rename. One file shows whether they did.
+	confirm := func(name string) error { return r.confirm(ctx, name, moves[name]) }
+	held := slices.Sorted(maps.Keys(r.Held))
+	if len(held) == 0 {
+		return moves, nil
+	}
+	err = confirm(held[0])
+	if first := moves[held[0]]; err == nil && first.To != first.From.Generation {
+		_ = inParallel(held[1:], confirm)
+	}
+	return moves, nil
+}

@@ -1,0 +1,101 @@
+package namespace
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/cistern-fs/cistern/internal/fs/dirops"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Request identifies a call of the kernel's, also when that is sent again to the mount's next server.
+type Request uint64
+
+// intent is an unlink or a rename that is about to change the bucket. It is journalled first, so that if the server
+// dies, the next one finishes it. Otherwise the open files that it touches would be looked for under their old names.
+type intent struct {
+	Request Request
+	Node    nodes.ID
+	// To, NewName and Target are those of a rename. Target is 0 if the new name is free.
+	To, Target nodes.ID
+	NewName    string
+	// Temp names the copy that is kept for the readers of a file, or the lock on a directory.
+	Temp  string
+	Stage dirops.Stage
+}
+
+// intents holds those that are under way. Its lock is held across no call.
+type intents struct {
+	mu        sync.Mutex
+	open      map[Request]intent
+	inherited map[Request]func() error // each waits for the outcome
+}
+
+func (x *intents) all() []intent {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return slices.Collect(maps.Values(x.open))
+}
+
+// intend returns once the next server would know of in, which replaces any earlier intent of its request.
+func (ns *Namespace) intend(in intent) {
+	j := ns.opts.Journal
+	if j == nil {
+		return
+	}
+	ns.intents.mu.Lock()
+	ns.intents.open[in.Request] = in
+	ns.intents.mu.Unlock()
+	j.changes.Add(1)
+	ns.Save()
+}
+
+// fulfilled follows the recording of an intent's outcome in the tables.
+func (ns *Namespace) fulfilled(request Request) {
+	j := ns.opts.Journal
+	if j == nil {
+		return
+	}
+	ns.intents.mu.Lock()
+	delete(ns.intents.open, request)
+	ns.intents.mu.Unlock()
+	j.changes.Add(1)
+}
+
+// inheritedOutcome returns the wait for a request that an earlier server had begun, or nil.
+func (ns *Namespace) inheritedOutcome(request Request) (wait func() error) {
+	ns.intents.mu.Lock()
+	defer ns.intents.mu.Unlock()
+	wait = ns.intents.inherited[request]
+	delete(ns.intents.inherited, request)
+	return wait
+}
+
+// resume finishes an earlier server's intent in the background. It comes before the first operation, so the claims are free.
+func (ns *Namespace) resume(in intent) {
+	n, to := ns.Nodes.Get(in.Node), ns.Nodes.Get(in.To)
+	if n == nil || in.To != 0 && to == nil { // the kernel has given the call up
+		return
+	}
+	before := ns.Nodes.View(n)
+	names := []nodes.Change{oneName(before.Parent, before.Name)}
+	var finish func() error
+	if to == nil {
+		finish = ns.resumeUnlink(n, in)
+	} else {
+		finish, names = ns.resumeRename(n, to, in), append(names, oneName(to, in.NewName))
+	}
+	wait := sync.OnceValue(func() error {
+		defer ns.Save()
+		err := finish()
+		for _, name := range names { // a kernel that cannot resend has failed the call, and keeps the names as they were
+			ns.Nodes.Changed(name)
+		}
+		return err
+	})
+	ns.intents.mu.Lock()
+	ns.intents.open[in.Request], ns.intents.inherited[in.Request] = in, wait
+	ns.intents.mu.Unlock()
+	ns.tasks.Go(func() { _ = wait() })
+}

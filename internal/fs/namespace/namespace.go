@@ -1,0 +1,276 @@
+// Package namespace is the file system as the kernel sees it. Each operation is a few calls on the
+// parts below it, which own their state and their locks.
+//
+// Locks, in order: a claim (package claims), an upload.Writer's lock, then those of openfile, nodes and
+// the index. Only the first two are held across a request, and none across a call to the kernel that
+// could wait for it. This package's one lock, Journal.mu, comes after a Writer's and before those of the tables.
+package namespace
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/claims"
+	"github.com/cistern-fs/cistern/internal/fs/dirops"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/opendir"
+	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/reading"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// prunePause lets the kernel's answers to one round of pruning arrive before the next.
+const prunePause = 10 * time.Millisecond
+
+// Errors of the operations, besides those of the packages below.
+var (
+	ErrBucketRoot  = errors.New("buckets cannot be made, removed or renamed")
+	ErrNoAttribute = errors.New("no such attribute")
+	ErrTooMuch     = errors.New("more metadata than an object can have")
+)
+
+// Kernel drops what the kernel has cached. A call may wait for any operation that is under way.
+type Kernel interface {
+	Notify(notify.Notice)
+	// Prune asks the kernel to forget those of the nodes that nobody is using.
+	Prune([]nodes.Victim)
+	// Holds reports whether the kernel still has a node.
+	Holds(nodes.ID) bool
+	// NewestBacking returns the last ID that the kernel has given a cache file, or 0.
+	NewestBacking() int32
+	CloseBacking(id int32)
+}
+
+// Options configures a Namespace.
+type Options struct {
+	Bucket  string // "" shows every bucket under the root
+	Attach  volume.Attach
+	Index   *index.Cache
+	Spooler *upload.Spooler
+	Journal *Journal // nil unless the mount is to outlive its server
+
+	UID, GID          uint32
+	FileMode, DirMode uint32
+	NodeBytes         int64 // the memory past which the kernel is asked to forget nodes
+	ReadOnly          bool
+	CheckAtOpen       bool
+	StandardSymlinks  bool
+	CreateEmpty       bool // a new file is stored at once
+	// NoKernelEntries says that the kernel looks every name up, even one that it has just been told.
+	NoKernelEntries bool
+	Hidden          dirops.Hidden
+	RenameDirLimit  int
+	CommitInterval  time.Duration // for files open for appending; 0 is off
+	Log             *slog.Logger
+}
+
+// Namespace is safe for concurrent use.
+type Namespace struct {
+	Nodes  *nodes.Table
+	Files  *openfile.Table
+	Dirs   *opendir.Table
+	Reader *reading.Reader
+
+	opts      Options
+	caches    *index.Options
+	volumes   *volume.Set
+	claims    claims.Table
+	intents   intents
+	kernel    Kernel
+	started   chan struct{} // closed by Start
+	inherited *inheritance  // until Start
+
+	ctx   context.Context // of the requests that outlive their callers
+	stop  context.CancelFunc
+	tasks sync.WaitGroup
+}
+
+// New attaches the bucket of a static mount.
+func New(ctx context.Context, opts Options) (*Namespace, error) {
+	ns := &Namespace{opts: opts, caches: opts.Index.Options(), started: make(chan struct{})}
+	ns.intents.open, ns.intents.inherited = map[Request]intent{}, map[Request]func() error{}
+	ns.ctx, ns.stop = context.WithCancel(context.WithoutCancel(ctx))
+	ns.volumes = volume.NewSet(ns.ctx, ns.attach)
+	var v *volume.Volume
+	var err error
+	ns.inherited, err = ns.inherit(ctx)
+	if err == nil && opts.Bucket != "" {
+		v, err = ns.volumes.Get(ctx, opts.Bucket)
+	}
+	if err != nil {
+		ns.stop()
+		return nil, err
+	}
+	ns.Nodes = nodes.New(nodes.Options{
+		Index: opts.Index, UID: opts.UID, GID: opts.GID, FileMode: opts.FileMode, DirMode: opts.DirMode,
+		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, OnUnsaved: opts.Journal.onUnsaved(),
+	}, v)
+	ns.Reader = reading.New(ns.ctx, ns.Nodes)
+	ns.Files = openfile.New(ns.ctx, openfile.Options{
+		Nodes: ns.Nodes, Claims: &ns.claims, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
+		KernelHolds:  func(n *nodes.Node) bool { return ns.kernel.Holds(n.ID()) },
+		CloseBacking: ns.closeBacking, OnUnsaved: opts.Journal.onUnsaved(), Log: opts.Log,
+	})
+	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.onUnsaved())
+	return ns, nil
+}
+
+func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
+	v, err := ns.opts.Attach(ctx, name, earlier)
+	if err != nil {
+		return nil, err
+	}
+	if proofs := v.Source.Proofs; proofs != nil {
+		proofs.Start(volumePages{ns, v})
+	}
+	v.Tree.OnListed = func(dir string, found index.Summary) { ns.Nodes.Listed(v, dir, found) }
+	return v, nil
+}
+
+// deliver waits for Start, since a notification of the bucket's may come first.
+func (ns *Namespace) deliver(n notify.Notice) {
+	<-ns.started
+	ns.Save()
+	ns.kernel.Notify(n)
+}
+
+// closeBacking saves first, or the next server could give the kernel an ID that it no longer knows.
+func (ns *Namespace) closeBacking(id int32) {
+	ns.Save()
+	ns.kernel.CloseBacking(id)
+}
+
+// Start comes before the first operation.
+func (ns *Namespace) Start(kernel Kernel) {
+	ns.kernel = kernel
+	ns.restore()
+	close(ns.started)
+	ns.inheritPages()
+	if ns.opts.Journal != nil && ns.caches.ListTTL > 0 { // an earlier server may have left some
+		ns.Nodes.DropListings()
+	}
+	go ns.prune() // not waited for, since the kernel may hold it up
+	if ns.opts.CommitInterval > 0 {
+		ns.tasks.Go(ns.commitPeriodically)
+	}
+}
+
+func (ns *Namespace) prune() {
+	for {
+		select {
+		case <-ns.ctx.Done():
+			return
+		case <-ns.Nodes.TooLarge():
+		}
+		ns.kernel.Prune(ns.Nodes.Victims())
+		select {
+		case <-ns.ctx.Done():
+		case <-time.After(prunePause):
+		}
+	}
+}
+
+func (ns *Namespace) commitPeriodically() {
+	for {
+		select {
+		case <-ns.ctx.Done():
+			return
+		case <-time.After(ns.opts.CommitInterval):
+			ns.Files.SyncAppenders()
+			ns.Save()
+		}
+	}
+}
+
+// Forget takes back references that lookups gave out.
+func (ns *Namespace) Forget(n *nodes.Node, lookups uint32) {
+	gone := ns.Nodes.Forget(n, lookups)
+	switch {
+	case gone && n.IsDir():
+		ns.Dirs.Forgotten(n)
+	case gone:
+		ns.Files.Forgotten(n)
+	}
+	ns.SaveLater()
+}
+
+// ChangesUnderWay returns the number of changes that are on their way to the bucket.
+func (ns *Namespace) ChangesUnderWay() int { return ns.claims.Count() }
+
+// Close ends every request, and keeps on disk what has not been committed.
+func (ns *Namespace) Close() {
+	ns.stop()
+	ns.Files.Close()
+	ns.tasks.Wait()
+	ns.Nodes.Kernel.Drain(context.Background())
+}
+
+// uninterrupted returns the context of a change to the bucket. An interrupt must not leave that half
+// done, so it ends with its caller only if the caller has waited out an outage.
+func (ns *Namespace) uninterrupted(caller context.Context) (ctx context.Context, done func()) {
+	ctx, cancel := context.WithCancelCause(ns.ctx)
+	stopWatching := context.AfterFunc(caller, func() {
+		if cause := context.Cause(caller); errors.Is(cause, bucket.ErrUnavailable) {
+			cancel(cause)
+		}
+	})
+	return ctx, func() {
+		stopWatching()
+		cancel(nil)
+	}
+}
+
+// checkName says whether a name can be made in parent. A directory's ends in a slash.
+func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
+	dir := ns.Nodes.ViewDir(parent)
+	if dir.Volume == nil {
+		return ErrBucketRoot
+	}
+	if format.IsTemp(name) { // it could not be listed, and would be swept
+		return format.ErrBadName
+	}
+	return format.CheckName(dir.Path+name, dir.Volume.Remote.Hierarchical)
+}
+
+func (ns *Namespace) ownerMetadata(owner format.Owner) map[string]string {
+	metadata := map[string]string{}
+	if ns.caches.Owners {
+		owner.AddTo(metadata)
+	}
+	return metadata
+}
+
+// failed deals with the error of a change to some names, and returns the one for the caller. If the
+// names were not as the mount believed, that is nodes.ErrStale, so that the kernel looks them up and tries again.
+func (ns *Namespace) failed(err error, names ...nodes.Change) error {
+	conflict := errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrExists)
+	mayHaveChanged := errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, dirops.ErrMovedInPart)
+	for _, c := range names {
+		ns.Nodes.VolumeOf(c).Remote.NoteOutcome(err)
+		if mayHaveChanged {
+			c.Extent = nodes.WholeTree
+		}
+		if conflict || mayHaveChanged {
+			ns.Nodes.Changed(c)
+		}
+	}
+	if conflict {
+		return nodes.ErrStale
+	}
+	return err
+}
+
+func oneName(parent *nodes.Node, name string) nodes.Change {
+	return nodes.ChangeIn(parent, name, nodes.OneName)
+}
+
+// Attached returns the volumes so far, by the names of their buckets.
+func (ns *Namespace) Attached() map[string]*volume.Volume { return ns.volumes.Attached() }

@@ -1,0 +1,124 @@
+package namespace
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/dirops"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Unlink gives nodes.ErrStale if another client has replaced the object, so that the kernel tries again.
+func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.Node, name string) error {
+	if wait := ns.inheritedOutcome(request); wait != nil {
+		return wait()
+	}
+	n, err := ns.child(ctx, parent, name)
+	if err != nil {
+		return err
+	}
+	defer ns.Forget(n, 1)
+	if n.IsDir() {
+		return nodes.ErrStale
+	}
+	ns.Files.AwaitClose(n)
+	release, err := ns.Files.Claim(ctx, n)
+	if err != nil {
+		return err
+	}
+	defer release()
+	endMove := ns.Nodes.BeginMove(n)
+	defer endMove()
+	changing, done := ns.uninterrupted(ctx)
+	defer done()
+	in := intent{Request: request, Node: n.ID(), Temp: format.NewTempName(ns.Nodes.View(n).Path)}
+	ns.intend(in)
+	return ns.unlink(changing, n, in, (*upload.Remote).SetAside)
+}
+
+// resumeUnlink returns the rest of an unlink that an earlier server began.
+func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error) {
+	release, _ := ns.Files.Claim(context.Background(), n)
+	endMove := ns.Nodes.BeginMove(n)
+	return func() error {
+		defer release()
+		defer endMove()
+		keep := upload.Keep((*upload.Remote).SetAside).Resuming()
+		if ns.Nodes.View(n).Attached {
+			return ns.unlink(ns.ctx, n, in, keep)
+		}
+		ns.finishRemoval(n, in, keep)
+		return nil
+	}
+}
+
+// finishRemoval is for an earlier server's intent that was saved in the middle of its recording. n may be nil.
+func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep upload.Keep) {
+	if n != nil && !n.IsDir() && ns.Nodes.View(n).Fate == nodes.Live {
+		ns.Files.PrepareRemoval(ns.ctx, n, keep, in.Temp).Finish()
+	}
+	ns.fulfilled(in.Request)
+}
+
+// unlink requires the node's claim, and follows BeginMove.
+func (ns *Namespace) unlink(ctx context.Context, n *nodes.Node, in intent, keep upload.Keep) error {
+	defer ns.fulfilled(in.Request)
+	v := ns.Nodes.View(n)
+	if !v.Attached {
+		return nodes.ErrStale
+	}
+	removal := ns.Files.PrepareRemoval(ctx, n, keep, in.Temp)
+	err := deleteObject(ctx, &v)
+	if err != nil {
+		removal.Cancel()
+		return ns.failed(err, oneName(v.Parent, v.Name))
+	}
+	ns.Nodes.Removed(n)
+	removal.Finish()
+	return nil
+}
+
+func deleteObject(ctx context.Context, v *nodes.View) error {
+	if v.Generation == 0 {
+		return nil
+	}
+	return bucket.Unless(v.Volume.Remote.Delete(ctx, bucket.Source{Name: v.Path, Generation: v.Generation}), bucket.ErrNotFound)
+}
+
+// Rmdir removes a directory that shows no names.
+func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string) error {
+	if ns.Nodes.ViewDir(parent).Volume == nil {
+		return ErrBucketRoot
+	}
+	n, err := ns.child(ctx, parent, name)
+	if err != nil {
+		return err
+	}
+	defer ns.Forget(n, 1)
+	if !n.IsDir() {
+		return nodes.ErrStale
+	}
+	release, err := ns.Files.Claim(ctx, n)
+	if err != nil {
+		return err
+	}
+	defer release()
+	if len(ns.Nodes.OwnNames(n)) > 0 {
+		return bucket.ErrNotEmpty
+	}
+	changing, done := ns.uninterrupted(ctx)
+	defer done()
+	dir := ns.Nodes.ViewDir(n)
+	err = dirops.RemoveEmpty(changing, dir.Volume.Remote, dir.Path, ns.opts.Hidden, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
+	if errors.Is(err, bucket.ErrNotEmpty) { // or rm -r could never see what is in its way
+		ns.Nodes.Changed(nodes.ChangeIn(n, "", nodes.Listing))
+	}
+	if err != nil {
+		return ns.failed(err, oneName(parent, name))
+	}
+	ns.Nodes.Removed(n)
+	return nil
+}

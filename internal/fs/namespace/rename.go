@@ -1,0 +1,254 @@
+package namespace
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/dirops"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// renaming is one rename.
+type renaming struct {
+	*Namespace
+	node, target *nodes.Node // target is nil if the new name is free
+	to           *nodes.Node // the new directory
+	newName      string
+	intent       intent
+	keep         upload.Keep // for the target's readers
+
+	// Once the paths are claimed:
+	source  nodes.View
+	newPath string
+}
+
+// Rename replaces what has the new name, if replace is set. It gives nodes.ErrStale if another client
+// has changed either name, so that the kernel looks both up and tries again.
+func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.Node, oldName string, to *nodes.Node, newName string, replace bool) error {
+	if wait := ns.inheritedOutcome(request); wait != nil {
+		return wait()
+	}
+	fromVolume, toVolume := ns.Nodes.ViewDir(from).Volume, ns.Nodes.ViewDir(to).Volume
+	switch {
+	case fromVolume == nil || toVolume == nil:
+		return ErrBucketRoot
+	case fromVolume != toVolume:
+		return dirops.ErrCannotMove
+	}
+	n, err := ns.child(ctx, from, oldName)
+	if err != nil {
+		return err
+	}
+	defer ns.Forget(n, 1)
+	r := &renaming{Namespace: ns, node: n, to: to, newName: newName, keep: (*upload.Remote).Duplicate}
+	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: format.NewTempName(ns.Nodes.ViewDir(to).Path + newName)}
+	if n.IsDir() {
+		r.intent.Temp = fromVolume.Remote.LockName()
+	}
+	target := ns.Nodes.Find(to, newName).Node
+	_, held := ns.Nodes.Hold(to, newName, target)
+	if held {
+		r.target, r.intent.Target = target, target.ID()
+		defer ns.Forget(target, 1)
+	}
+	err = r.prepare(replace)
+	if err != nil {
+		return err
+	}
+	end, err := r.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	return r.run(ctx)
+}
+
+// resumeRename returns the rest of a rename that an earlier server began.
+func (ns *Namespace) resumeRename(n, to *nodes.Node, in intent) (finish func() error) {
+	r := &renaming{Namespace: ns, node: n, target: ns.Nodes.Get(in.Target), to: to, newName: in.NewName, intent: in}
+	r.keep = upload.Keep((*upload.Remote).Duplicate).Resuming()
+	end, _ := r.begin(context.Background())
+	return func() error {
+		defer end()
+		if r.source.Path != r.newPath {
+			return r.run(ns.ctx)
+		}
+		ns.finishRemoval(r.target, in, r.keep)
+		return nil
+	}
+}
+
+// suffix ends the path of a directory.
+func (r *renaming) suffix() string {
+	if r.node.IsDir() {
+		return "/"
+	}
+	return ""
+}
+
+func (r *renaming) prepare(replace bool) error {
+	err := r.checkName(r.to, r.newName+r.suffix())
+	switch {
+	case err != nil:
+		return err
+	case r.target == nil:
+	case !replace:
+		return bucket.ErrExists
+	case r.target.IsDir() != r.node.IsDir():
+		return nodes.ErrStale
+	default:
+		r.Files.AwaitClose(r.target)
+	}
+	return r.Files.SyncIfStored(r.node)
+}
+
+// begin claims both paths, and makes the readers of both nodes wait until end is called.
+func (r *renaming) begin(ctx context.Context) (end func(), err error) {
+	release, err := r.claims.Acquire(ctx, func() []string {
+		dir := r.Nodes.View(r.to)
+		r.source, r.newPath = r.Nodes.View(r.node), dir.Path+r.newName+r.suffix()
+		return []string{r.source.ClaimPath(), dir.ClaimPath() + r.newName + r.suffix()}
+	})
+	if err != nil {
+		return nil, err
+	}
+	endMove := r.Nodes.BeginMove(r.node, r.target)
+	r.source = r.Nodes.View(r.node) // nothing can change it from here on
+	return func() {
+		endMove()
+		release()
+	}, nil
+}
+
+func (r *renaming) run(ctx context.Context) error {
+	defer r.fulfilled(r.intent.Request)
+	err := r.move(ctx)
+	if errors.Is(err, bucket.ErrNotEmpty) && r.target != nil {
+		r.Nodes.Changed(nodes.ChangeIn(r.target, "", nodes.Listing))
+	} else if errors.Is(err, bucket.ErrNotEmpty) {
+		r.Nodes.Changed(oneName(r.to, r.newName))
+	}
+	return r.failed(err, oneName(r.source.Parent, r.source.Name), oneName(r.to, r.newName))
+}
+
+// intendMoving leaves r.intent as it is, where the stage says whether an earlier server had come so far.
+func (r *renaming) intendMoving() {
+	moving := r.intent
+	moving.Stage = dirops.Moving
+	r.intend(moving)
+}
+
+func (r *renaming) move(ctx context.Context) error {
+	if !r.source.Attached {
+		return nodes.ErrStale
+	}
+	letGo, err := r.Files.KeepMovable(&r.source)
+	if err != nil {
+		return err
+	}
+	defer letGo()
+	changing, done := r.uninterrupted(ctx)
+	defer done()
+	if r.node.IsDir() {
+		return r.moveDir(ctx, changing)
+	}
+	return r.moveFile(changing)
+}
+
+func (r *renaming) moveFile(ctx context.Context) (err error) {
+	neverStored := r.Files.NeverStored(r.node)
+	if !neverStored { // otherwise no object that anybody reads is moved
+		r.intendMoving()
+	}
+	var replaced *openfile.Removal
+	var replacedGeneration int64
+	if r.target != nil {
+		replacedGeneration = r.Nodes.View(r.target).Generation
+		replaced = r.Files.PrepareRemoval(ctx, r.target, r.keep, r.intent.Temp)
+	}
+	var moved *bucket.Object
+	if neverStored {
+		err = deleteObject(ctx, &r.source) // one that an earlier rename left for it to replace
+	} else {
+		move := bucket.Move{Name: r.source.Path, Version: r.source.Version, To: r.newPath, IfGeneration: replacedGeneration}
+		moved, err = dirops.MoveFile(ctx, r.source.Volume.Remote, move, r.source.Mtime, r.intent.Stage)
+	}
+	if err != nil {
+		replaced.Cancel()
+		return err
+	}
+	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedGeneration)
+	replaced.Finish()
+	if moved == nil {
+		return nil
+	}
+	r.source.Volume.Source.NotePages(moved.Name, moved.Version)
+	switch {
+	case moved.Presumed:
+		r.Files.NotePresumed()
+		r.source.Object().Discard()
+	default:
+		r.source.Object().MovedTo(r.source.Volume.Source.Object(moved.Name, moved.Version))
+	}
+	return nil
+}
+
+func (r *renaming) moveDir(waiting, changing context.Context) error {
+	if r.target != nil && len(r.Nodes.OwnNames(r.target)) > 0 {
+		return bucket.ErrNotEmpty
+	}
+	v := r.source.Volume
+	rename := &dirops.Rename{
+		Remote: v.Remote, From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
+		Hidden: r.opts.Hidden, Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
+		Lock: r.intent.Temp, Stage: r.intent.Stage, OnMoving: r.intendMoving,
+		BeforeReplacing: func() error { return r.Files.SpoolCopiesUnder(waiting, r.target) },
+	}
+	r.intend(r.intent)
+	if v.Remote.Hierarchical || r.intent.Stage == dirops.Moving {
+		rename.Held, rename.Known = r.Nodes.FilesUnder(r.node), knownFiles(v.Tree, r.source.Path)
+	}
+	endMove := v.Remote.BeginDirMove(rename.From)
+	defer r.opts.Spooler.CleanUp(v.Remote.RemoveUnwanted)
+	moves, err := rename.Run(waiting, changing)
+	if err == nil {
+		endMove(rename.To)
+	} else {
+		endMove(rename.From)
+	}
+	for name, m := range moves {
+		switch to := m.From; {
+		case m.Presumed:
+			r.Files.NotePresumed()
+			v.Source.Object(name, m.From).Discard()
+		case m.To != 0:
+			to.Generation = m.To
+			v.Source.Object(name, m.From).MovedTo(v.Source.Object(rename.Renamed(name), to))
+		}
+	}
+	if err == nil {
+		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
+		for name, version := range r.Nodes.FilesUnder(r.node) {
+			v.Source.NotePages(name, version)
+		}
+	}
+	return err
+}
+
+func knownFiles(tree *index.Tree, top string) map[string]bucket.Version {
+	files := map[string]bucket.Version{}
+	_ = tree.ScanKnown(top, func(dir string, entries []index.Entry) error {
+		for i := range entries {
+			if e := &entries[i]; e.Kind != index.Dir {
+				files[format.ObjectName(dir, e.Name)] = e.Version
+			}
+		}
+		return nil
+	})
+	return files
+}

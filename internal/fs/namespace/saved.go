@@ -1,0 +1,237 @@
+package namespace
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/fs/journal"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/opendir"
+	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+const (
+	// stateFormat changes when a field of a record, or the number of a state, changes its meaning.
+	stateFormat = 1
+	// maxUnsaved is how many changes SaveLater lets gather.
+	maxUnsaved = 1024
+)
+
+// record is what the mount's next server needs of all that the kernel holds, or of a change to that.
+type record struct {
+	Stamp   index.Stamp
+	Time    int64          // of Stamp, in nanoseconds since 1970
+	Volumes []volume.Saved // all of them, or none if they have not changed
+	NoOpen  bool
+	Nodes   nodes.Saved
+	Files   openfile.Saved
+	Dirs    []opendir.Cursor
+	Intents []intent // all of them, in each record that has a Stamp
+}
+
+// Journal is where a namespace keeps its state for the mount's next server.
+type Journal struct {
+	// A reply may leave once saved has reached what changes was after its operation.
+	changes, saved atomic.Uint64
+	noOpen         atomic.Bool
+
+	mu      sync.Mutex // guards the rest; the tables' locks are taken under it
+	store   *journal.Journal[record]
+	next    record
+	volumes volume.State
+	closed  bool // the next server has the last word
+	broken  bool // a write has failed, so only a rewrite will do
+}
+
+// OpenJournal refuses files that this program cannot read.
+func OpenJournal(files journal.Files) (*Journal, error) {
+	store, err := journal.Open[record](files, stateFormat)
+	return &Journal{store: store}, err
+}
+
+// onUnsaved returns nil if there is no journal.
+func (j *Journal) onUnsaved() func() {
+	if j == nil {
+		return nil
+	}
+	return func() { j.changes.Add(1) }
+}
+
+// inheritance is the sum of an earlier server's records.
+type inheritance struct {
+	last    record
+	volumes []volume.Saved
+	nodes   nodes.Inherited
+	files   openfile.Inherited
+	dirs    []opendir.Cursor
+}
+
+// inherit reads the journal, and attaches its buckets without a request: the bucket may be out of reach.
+func (ns *Namespace) inherit(ctx context.Context) (*inheritance, error) {
+	in, j := &inheritance{}, ns.opts.Journal
+	if j == nil {
+		return in, nil
+	}
+	err := j.store.Replay(func(r *record) {
+		in.last, in.dirs = *r, append(in.dirs, r.Dirs...)
+		if r.Volumes != nil {
+			in.volumes = r.Volumes
+		}
+		in.nodes.Add(&r.Nodes)
+		in.files.Add(&r.Files)
+	})
+	if err != nil || in.last.Stamp == 0 {
+		return in, err
+	}
+	j.noOpen.Store(in.last.NoOpen)
+	ns.opts.Index.Resume(in.last.Stamp, ns.caches.Now().Sub(time.Unix(0, in.last.Time)))
+	return in, ns.volumes.Restore(ctx, in.volumes)
+}
+
+// restore makes the tables what the earlier server left, once the kernel can be told things.
+func (ns *Namespace) restore() {
+	in, j := ns.inherited, ns.opts.Journal
+	ns.inherited = nil
+	if j == nil {
+		return
+	}
+	j.mu.Lock() // so that no notice saves half of it
+	ns.Nodes.Restore(&in.nodes, ns.volumes.Attached())
+	ns.Files.Restore(&in.files)
+	if in.last.Stamp != 0 {
+		ns.Files.CloseLeftBackings(&in.files, ns.kernel.NewestBacking(), ns.kernel.CloseBacking)
+	}
+	ns.Dirs.Restore(in.dirs)
+	for _, unfinished := range in.last.Intents {
+		ns.resume(unfinished)
+	}
+	ns.Files.RollBackLost()
+	ns.noteOutcome(ns.rewrite())
+	j.mu.Unlock()
+}
+
+// Save comes between an operation and its reply, so that the kernel never holds what the next server
+// would not know. The next server may know of more, which costs only memory.
+func (ns *Namespace) Save() {
+	j := ns.opts.Journal
+	if j == nil {
+		return
+	}
+	needed := j.changes.Load()
+	if j.saved.Load() >= needed && j.volumes.Matches(ns.volumes) {
+		return
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.closed || j.saved.Load() >= needed && j.volumes.Matches(ns.volumes) {
+		return
+	}
+	covered := j.changes.Load()
+	ns.takeUnsaved(&j.next)
+	ns.write(&j.next)
+	j.saved.Store(covered)
+}
+
+// SaveLater follows an operation that only frees something, which the next server may well keep.
+func (ns *Namespace) SaveLater() {
+	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.saved.Load()+maxUnsaved {
+		ns.Save()
+	}
+}
+
+// NoteNoOpen records that the kernel opens files by itself from now on.
+func (ns *Namespace) NoteNoOpen() {
+	if j := ns.opts.Journal; j != nil {
+		j.noOpen.Store(true)
+		j.changes.Add(1)
+		ns.Save()
+	}
+}
+
+// NoOpen reports whether NoteNoOpen has been called, by this server or an earlier one.
+func (ns *Namespace) NoOpen() bool { return ns.opts.Journal != nil && ns.opts.Journal.noOpen.Load() }
+
+// AwaitChanges returns when the changes that are under way now have reached the bucket, or failed.
+func (ns *Namespace) AwaitChanges(ctx context.Context) error { return ns.claims.AwaitCurrent(ctx) }
+
+// HandOver follows the last operation. It leaves open files, with their changes, to the next server.
+func (ns *Namespace) HandOver() {
+	files := ns.Files.HandOver()
+	ns.stop()
+	ns.tasks.Wait()
+	ns.Save()
+	j := ns.opts.Journal
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if !j.broken {
+		ns.noteOutcome(ns.add(ns.stamp(&record{Nodes: ns.Nodes.SaveMemories(), Files: files})))
+	}
+	j.closed = true
+}
+
+// The methods below require Journal.mu.
+
+func (ns *Namespace) stamp(r *record) *record {
+	r.Stamp, r.Time, r.NoOpen = ns.opts.Index.Stamp(), ns.caches.Now().UnixNano(), ns.NoOpen()
+	return r
+}
+
+// takeUnsaved takes each part after those that refer to it.
+func (ns *Namespace) takeUnsaved(r *record) {
+	r.Intents = ns.intents.all()
+	ns.Files.TakeUnsaved(&r.Files)
+	r.Dirs = ns.Dirs.TakeUnsaved()
+	ns.Nodes.TakeUnsaved(&r.Nodes)
+	r.Volumes = nil
+	if j := ns.opts.Journal; !j.volumes.Matches(ns.volumes) {
+		r.Volumes = ns.volumes.Save()
+	}
+	ns.stamp(r)
+}
+
+func (ns *Namespace) write(r *record) {
+	j := ns.opts.Journal
+	if j.broken || j.store.Outgrown() {
+		ns.noteOutcome(ns.rewrite())
+	} else {
+		ns.noteOutcome(ns.add(r))
+	}
+}
+
+func (ns *Namespace) noteOutcome(err error) {
+	j := ns.opts.Journal
+	if err != nil && !j.broken {
+		ns.opts.Log.Error("the mount's state cannot be saved, so it would not outlive its server", "error", err)
+	}
+	j.broken = err != nil
+}
+
+func (ns *Namespace) add(r *record) error {
+	j := ns.opts.Journal
+	err := j.store.Append(r)
+	if r.Volumes != nil {
+		j.volumes.Set(r.Volumes)
+	}
+	return err
+}
+
+func (ns *Namespace) rewrite() error {
+	j := ns.opts.Journal
+	var volumes []volume.Saved
+	intents := ns.intents.all()
+	err := j.store.Rewrite(func(yield func(*record) bool) {
+		wanted := yield(&record{Files: ns.Files.SaveAll(), Dirs: ns.Dirs.SaveAll()})
+		ns.Nodes.SaveAll(func(s *nodes.Saved) bool {
+			wanted = wanted && yield(&record{Nodes: *s})
+			return wanted
+		})
+		volumes = ns.volumes.Save()
+		_ = wanted && yield(ns.stamp(&record{Volumes: volumes, Intents: intents}))
+	})
+	j.volumes.Set(volumes)
+	return err
+}

@@ -1,0 +1,292 @@
+package nodes
+
+import (
+	"strings"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// KernelPatience bounds an operation's wait for a notice, since the kernel may be waiting for that operation.
+const KernelPatience = 100 * time.Millisecond
+
+// Extent says how much a Change touches.
+type Extent uint8
+
+// The extents.
+const (
+	// OneName is what a name stands for.
+	OneName Extent = iota
+	// WholeTree is that and all under it.
+	WholeTree
+	// Listing is the names in the directory, of which some may be unknown.
+	Listing
+	// Pages is the bytes that the kernel has cached of one file or, without a name, of each file in the directory.
+	Pages
+	// AllPages is those of every file under the directory.
+	AllPages
+)
+
+// Change says that what the mount or the kernel knows of a path is out of date.
+type Change struct {
+	Volume *volume.Volume
+	// Name is in Dir. Without it, the change is to Dir itself.
+	Dir, Name string
+	// Generation, if known, is the live one; a name that has it already is left alone. For Pages it is the one to drop.
+	Generation int64
+	Extent     Extent
+
+	parent *Node // the node of Dir, if the caller has it
+}
+
+// ChangeIn describes a change in a directory that the kernel holds.
+func ChangeIn(parent *Node, name string, extent Extent) Change {
+	return Change{parent: parent, Name: name, Extent: extent}
+}
+
+// VolumeOf returns the volume that a change lies in.
+func (t *Table) VolumeOf(c Change) *volume.Volume {
+	if c.parent != nil {
+		return t.ViewDir(c.parent).Volume
+	}
+	return c.Volume
+}
+
+// Changed is the one way to say that something is out of date. It makes the next access ask the
+// bucket, and sends no request itself. Cached content stays, since it belongs to a generation.
+func (t *Table) Changed(c Change) *notify.Ticket {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.changed(c)
+}
+
+// Outdated is Changed for the name of n, if n still has it.
+func (t *Table) Outdated(n *Node) *notify.Ticket {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.outdated(n)
+}
+
+// Disown takes the name from a file that cannot be stored, or whose object is gone, and gives it back to the bucket.
+func (t *Table) Disown(n *Node, fate Fate) *notify.Ticket {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.disown(n, fate)
+}
+
+// disown requires Table.mu.
+func (t *Table) disown(n *Node, fate Fate) *notify.Ticket {
+	attached := n.attached()
+	n.fate = max(n.fate, fate)
+	n.object.Store(nil)
+	t.markUnsaved(n)
+	if !attached {
+		return t.Kernel.Post()
+	}
+	t.detach(n)
+	return t.changed(ChangeIn(n.parent, n.name, OneName))
+}
+
+// The methods below require Table.mu.
+
+func (t *Table) outdated(n *Node) *notify.Ticket {
+	if !n.attached() || n.isTop() {
+		return t.Kernel.Post()
+	}
+	return t.changed(ChangeIn(n.parent, n.name, OneName))
+}
+
+func (t *Table) changed(c Change) *notify.Ticket {
+	x := expiry{Table: t, at: t.opts.Index.Stamp()}
+	switch {
+	case c.parent != nil:
+		c.Volume, c.Dir = c.parent.dir.volume, c.parent.dir.path
+	case c.Extent == Pages, c.Extent == AllPages:
+		c.parent = t.findDir(c.Volume, c.Dir, func(*Node, string, string) {})
+	default:
+		c.parent = t.findDir(c.Volume, c.Dir, func(above *Node, dir, name string) { x.onTheWay(c.Volume, above, dir, name) })
+	}
+	x.apply(c)
+	return t.Kernel.Post(x.notices...)
+}
+
+// findDir returns the node of a directory, or nil. It passes each step of the path to visit, with the
+// node above it if the kernel has one.
+func (t *Table) findDir(v *volume.Volume, path string, visit func(above *Node, dir, name string)) *Node {
+	n := t.root
+	if n.dir.volume == nil {
+		n = n.dir.children[v.Remote.Name]
+	}
+	for dir := v.Root; len(dir) < len(path); {
+		name, _, _ := strings.Cut(path[len(dir):], "/")
+		visit(n, dir, name)
+		n, dir = childOf(n, name), path[:len(dir)+len(name)+1]
+		if n != nil && n.dir == nil {
+			n = nil
+		}
+	}
+	return n
+}
+
+func childOf(parent *Node, name string) *Node {
+	if parent == nil {
+		return nil
+	}
+	return parent.dir.children[name]
+}
+
+// expiry is one Change being carried out.
+type expiry struct {
+	*Table
+	at      index.Stamp
+	notices []notify.Notice
+}
+
+func (x *expiry) tell(kind notify.Kind, n *Node, name string) {
+	x.notices = append(x.notices, notify.Notice{Kind: kind, Node: uint64(n.id), Name: name})
+}
+
+// onTheWay forgets a directory above the change that is remembered as absent, or as a file.
+func (x *expiry) onTheWay(v *volume.Volume, above *Node, dir, name string) {
+	e, _ := v.Tree.Peek(dir, name)
+	child := childOf(above, name)
+	if e.Kind != index.Dir && (child == nil || child.dir == nil || e.Fetched != 0) {
+		x.name(Change{Volume: v, Dir: dir, Name: name, parent: above})
+	}
+}
+
+func (x *expiry) apply(c Change) {
+	child := childOf(c.parent, c.Name)
+	switch c.Extent {
+	case OneName:
+		if !x.isCurrent(c, child) {
+			x.name(c)
+		}
+	case WholeTree:
+		x.tree(c, child)
+	case Listing:
+		c.Volume.Tree.Forget(c.Dir, "")
+		if c.parent != nil {
+			c.parent.dir.changedAt = x.at
+		}
+	case Pages, AllPages:
+		x.pages(c, child)
+	}
+}
+
+func (x *expiry) pages(c Change, child *Node) {
+	drop := func(n *Node) {
+		if n.dir == nil && (c.Generation == 0 || n.attrs.Generation == c.Generation) {
+			x.tell(notify.Content, n, "")
+		}
+	}
+	switch {
+	case child != nil:
+		drop(child)
+	case c.parent == nil || c.Name != "":
+	case c.Extent == AllPages:
+		x.slots.each(func(n *Node) { // files that have lost their names are in no directory
+			if n.volume() == c.Volume {
+				drop(n)
+			}
+		})
+	default:
+		for _, n := range c.parent.dir.children {
+			drop(n)
+		}
+	}
+}
+
+func (x *expiry) isCurrent(c Change, child *Node) bool {
+	e, _ := c.Volume.Tree.Peek(c.Dir, c.Name)
+	return c.Generation != 0 && e.Generation == c.Generation && (child == nil || child.attrs.Generation == c.Generation)
+}
+
+func (x *expiry) name(c Change) {
+	c.Volume.Tree.Forget(c.Dir, c.Name)
+	if c.parent == nil {
+		return
+	}
+	c.parent.dir.changedAt = x.at
+	child := childOf(c.parent, c.Name)
+	if child == nil {
+		x.absence(c.parent, c.Name)
+		return
+	}
+	x.node(child)
+	x.tell(notify.Attributes, child, "")
+}
+
+func (x *expiry) tree(c Change, top *Node) {
+	path := c.Dir
+	if c.Name == "" {
+		top = c.parent
+	} else {
+		path += c.Name + "/"
+		x.name(c)
+		x.emptied.remove(dirKey{c.Volume, c.Dir}, c.Name)
+	}
+	c.Volume.Tree.ForgetTree(path)
+	x.emptied.takeUnder(dirKey{c.Volume, path})
+	if top == nil {
+		return
+	}
+	top.walk(func(n *Node) {
+		x.node(n)
+		if n.dir != nil {
+			x.tell(notify.Content, n, "")
+			x.allAbsences(n)
+		}
+	})
+}
+
+func (x *expiry) node(n *Node) {
+	if n.isTop() || x.dirty(n) {
+		return
+	}
+	n.fetched = 0
+	x.markUnsaved(n)
+	x.notices = append(x.notices, nameNotice(n))
+}
+
+func (x *expiry) absence(dir *Node, name string) {
+	if _, noted := dir.dir.absent[name]; noted {
+		dir.dir.absent[name] = absence{} // it stays for allNames, in case the notice is left out
+	}
+	x.tell(notify.FileName, dir, name)
+}
+
+func (x *expiry) allAbsences(dir *Node) {
+	dir.dir.changedAt = x.at
+	for name := range dir.dir.absent {
+		x.absence(dir, name)
+	}
+}
+
+func nameNotice(n *Node) notify.Notice {
+	notice := notify.Notice{Kind: notify.FileName, Node: uint64(n.parent.id), Name: n.name}
+	if n.dir != nil {
+		notice.Kind = notify.DirName
+	}
+	return notice
+}
+
+// allNames takes Table.mu, and returns a notice for each name that the kernel may hold.
+func (t *Table) allNames() (notices []notify.Notice) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	t.slots.each(func(n *Node) {
+		if n.parent != nil {
+			notices = append(notices, nameNotice(n))
+		}
+		if n.dir == nil {
+			return
+		}
+		for name := range n.dir.absent {
+			notices = append(notices, notify.Notice{Kind: notify.FileName, Node: uint64(n.id), Name: name})
+		}
+	})
+	return notices
+}

@@ -1,0 +1,149 @@
+package nodes
+
+import (
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+const (
+	// leastStep shows in a time that a program keeps as a float.
+	leastStep = int64(time.Millisecond)
+	// keptDirTimes is how many directories keep their times after the kernel has forgotten them.
+	keptDirTimes = 1 << 16
+)
+
+// dirTime is the mtime of a directory. It starts as the bucket's time, and moves when the directory's names
+// change, since programs list a directory again only then. Table.mu guards it.
+type dirTime struct {
+	shown int64
+	// next is the time of another client's change, or 0. It waits until the directory is not open, since
+	// tar fails if the time moves while it reads.
+	next    int64
+	readers int
+	notice  *notify.Ticket // of the last move to next, or nil
+	digest  uint64         // of the names in the last listing; 0 if unknown
+	// seenAt is when the mount first needed a time for the present subdirectories. Those of which the bucket
+	// has none share it, so that the order of lookups does not pass for the order of their making.
+	seenAt int64
+}
+
+// forgottenTime is what is kept of a dirTime, for as long as the bucket's time is the same.
+type forgottenTime struct {
+	stored, shown int64
+	digest        uint64
+}
+
+// SetDirTime needs no claim.
+func (t *Table) SetDirTime(n *Node, mtime int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.dir.time.shown, n.dir.time.next = mtime, 0
+	t.markUnsaved(n)
+}
+
+// DirOpened keeps other clients' changes from moving the time of n until DirClosed.
+func (t *Table) DirOpened(n *Node) {
+	t.mu.Lock()
+	n.dir.time.readers++
+	notice := n.dir.time.notice
+	n.dir.time.notice = nil
+	t.mu.Unlock()
+	if notice != nil {
+		notice.Await(KernelPatience)
+	}
+}
+
+// DirClosed ends DirOpened.
+func (t *Table) DirClosed(n *Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.dir.time.readers--
+	t.showNextTime(n)
+}
+
+// Listed is told what a listing has found.
+func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
+	t.mu.Lock()
+	n := t.findDir(v, dir, func(*Node, string, string) {})
+	if n == nil {
+		t.mu.Unlock()
+		return
+	}
+	digest := found.Digest | 1
+	if before := n.dir.time.digest; before != 0 && before != digest {
+		t.namesDiffer(n, found.Newest)
+	}
+	n.dir.time.digest = digest
+	notice := n.dir.time.notice
+	t.mu.Unlock()
+	if notice != nil {
+		notice.Await(KernelPatience)
+	}
+}
+
+// The methods below require Table.mu.
+
+// startTime is for a new node.
+func (t *Table) startTime(n *Node) {
+	own, above := &n.dir.time, &n.parent.dir.time
+	earlier, known := t.forgottenTimes.Peek(n.ino)
+	t.forgottenTimes.Remove(n.ino)
+	switch {
+	case known && earlier.stored == n.attrs.Mtime:
+		own.shown, own.digest = earlier.shown, earlier.digest
+	case n.attrs.Mtime != 0:
+		own.shown = n.attrs.Mtime
+	case above.seenAt != 0:
+		own.shown = above.seenAt
+	default:
+		above.seenAt = t.now()
+		own.shown = above.seenAt
+	}
+}
+
+func (t *Table) rememberTime(n *Node) {
+	own := &n.dir.time
+	t.forgottenTimes.Add(n.ino, forgottenTime{stored: n.attrs.Mtime, shown: max(own.shown, own.next), digest: own.digest})
+}
+
+// followStoredTime comes before n takes the bucket's present time, which is 0 if that has none.
+func (t *Table) followStoredTime(n *Node, stored int64) {
+	before := n.attrs.Mtime
+	if stored == 0 || stored == before || before == 0 && stored < n.dir.time.shown {
+		return
+	}
+	n.dir.time.next = stored
+	t.showNextTime(n)
+}
+
+// touch is for a directory whose names this mount has changed.
+func (t *Table) touch(n *Node) {
+	own := &n.dir.time
+	own.shown, own.next, own.digest = t.now(), 0, 0
+	t.markUnsaved(n)
+}
+
+// namesDiffer is for one whose names another client has changed, at some time since it was last seen. The best
+// guess at that time is the newest of its files'. The present time would make an old checkpoint look the latest.
+func (t *Table) namesDiffer(n *Node, newest int64) {
+	own := &n.dir.time
+	own.next = max(max(own.shown, own.next)+leastStep, min(newest, t.now()))
+	own.digest, own.seenAt = 0, 0
+	t.showNextTime(n)
+}
+
+func (t *Table) showNextTime(n *Node) {
+	own := &n.dir.time
+	if own.next == 0 {
+		return
+	}
+	t.markUnsaved(n)
+	if own.readers > 0 {
+		return
+	}
+	own.shown, own.next = own.next, 0
+	own.notice = t.Kernel.Post(notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})
+}

@@ -1,0 +1,102 @@
+package nodes
+
+import (
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// Nothing here needs a claim.
+
+// Grew carries a file from one version over to another that starts with the same bytes, and ends in
+// lastByte. The kernel has padded its copy of the old last page with zeros, so the new size shows only
+// once it has dropped that page, which is when shown is closed.
+func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte) (shown <-chan struct{}, ok bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n.attrs.Generation != from.Generation || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || t.resizing(n) {
+		return nil, false
+	}
+	t.update(n, to.Fetched, to.Attrs)
+	if to.Size == from.Size {
+		return t.showGrowth(n, from.Size), true
+	}
+	// A notice voids the reply to a request for attributes that is under way, such as that of a read at the old end.
+	return t.showGrowth(n, from.Size, notify.Notice{Kind: notify.LastByte, Node: uint64(n.id), Offset: to.Size - 1, Byte: lastByte}), true
+}
+
+// AwaitGrowth waits a moment for the new size of a file that has grown to show.
+func (t *Table) AwaitGrowth(n *Node) {
+	t.mu.RLock()
+	shown := t.untold[n]
+	t.mu.RUnlock()
+	if shown == nil {
+		return
+	}
+	select {
+	case <-shown:
+	case <-time.After(KernelPatience):
+	}
+}
+
+// RollBack makes a file whose changes are lost stand for stored, under the same node. With generation 0 it is empty.
+// The kernel has dropped the file's pages when shown is closed.
+func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.update(n, t.opts.Index.Stamp(), stored)
+	shown = t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id)}).Done()
+	t.untold[n] = shown
+	return shown
+}
+
+// Freeze keeps a file at its generation until Thaw, if that is the given one and the kernel has been told its size.
+func (t *Table) Freeze(n *Node, generation int64) (frozen bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n.attrs.Generation != generation || t.untold[n] != nil {
+		return false
+	}
+	t.frozen[n] = true
+	return true
+}
+
+// Thaw ends Freeze.
+func (t *Table) Thaw(n *Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.frozen, n)
+}
+
+// The methods below require Table.mu.
+
+// showGrowth sends the notices in then once the new size is given out.
+func (t *Table) showGrowth(n *Node, oldSize int64, then ...notify.Notice) (shown <-chan struct{}) {
+	t.oldSizes[n] = oldSize
+	dropped, done := t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
+	t.untold[n] = done
+	go func() {
+		defer close(done)
+		<-dropped.Done()
+		t.mu.Lock()
+		delete(t.oldSizes, n)
+		t.markUnsaved(n)
+		t.mu.Unlock()
+		// The kernel may have been given the old size again meanwhile.
+		<-t.Kernel.Post(append(then, notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})...).Done()
+	}()
+	return done
+}
+
+// resizing reports whether notices of a change in the size of n are still on their way.
+func (t *Table) resizing(n *Node) bool {
+	shown := t.untold[n]
+	select {
+	case <-shown:
+		return false
+	default:
+		return shown != nil
+	}
+}

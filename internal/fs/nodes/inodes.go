@@ -1,0 +1,61 @@
+package nodes
+
+import (
+	"math/rand/v2"
+
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// keptInodes is how many changed or renamed files, at least, keep their inode numbers after the kernel has forgotten them.
+const keptInodes = 1 << 17
+
+// inodes maps the number that follows from a name to the one that it has instead: a file keeps its
+// number through this mount's commits and renames. Table.mu guards it.
+type inodes struct{ newer, older map[uint64]uint64 }
+
+func (x *inodes) set(natural, actual uint64) {
+	if x.newer == nil || len(x.newer) == keptInodes {
+		x.older, x.newer = x.newer, map[uint64]uint64{}
+	}
+	x.newer[natural] = actual
+}
+
+func (x *inodes) get(natural uint64) uint64 {
+	if actual, found := x.newer[natural]; found {
+		return actual
+	}
+	if actual, found := x.older[natural]; found {
+		return actual
+	}
+	return natural
+}
+
+// remember keeps the number of a node that the kernel is forgetting.
+func (x *inodes) remember(n *Node) {
+	if natural := naturalIno(n.parent.dir, n.name, n.kind, n.attrs.Generation); x.get(natural) != n.ino {
+		x.set(natural, n.ino)
+	}
+}
+
+func (x *inodes) of(parent *directory, e *index.Entry) uint64 {
+	if e.Kind != index.Dir && e.Generation == 0 { // a new file
+		return randomIno()
+	}
+	return x.get(naturalIno(parent, e.Name, e.Kind, e.Generation))
+}
+
+// vacate keeps the next directory of a renamed one's old name from having the same number.
+func (x *inodes) vacate(n *Node) { x.set(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno()) }
+
+func naturalIno(parent *directory, name string, kind index.Kind, generation int64) uint64 {
+	if kind == index.Dir {
+		generation = 0
+	}
+	if parent.volume == nil {
+		return format.Inode(name, "", "", 0)
+	}
+	return format.Inode(parent.volume.Remote.Name, parent.path, name, generation)
+}
+
+func randomIno() uint64 { return format.InodeFrom(rand.Uint64()) }

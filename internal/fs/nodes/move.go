@@ -1,0 +1,164 @@
+package nodes
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// BeginMove says that this mount is about to rename, remove or replace the objects of some nodes, of which
+// any may be nil. Until end is called, those objects may be missing from the bucket.
+func (t *Table) BeginMove(moved ...*Node) (end func()) {
+	done := make(chan struct{})
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, n := range moved {
+		t.moving[n] = append(t.moving[n], done)
+	}
+	return func() {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		for _, n := range moved {
+			t.moving[n] = slices.DeleteFunc(t.moving[n], func(other chan struct{}) bool { return other == done })
+			if len(t.moving[n]) == 0 {
+				delete(t.moving, n)
+			}
+		}
+		close(done)
+	}
+}
+
+// MovesOf returns the ends of the moves of n itself that are under way.
+func (t *Table) MovesOf(n *Node) []chan struct{} {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return slices.Clone(t.moving[n])
+}
+
+// moveOf returns the end of the move of n or of a directory above it, or nil. It requires Table.mu.
+func (t *Table) moveOf(n *Node) chan struct{} {
+	for ; n != nil && len(t.moving) > 0; n = n.parent {
+		if moves := t.moving[n]; len(moves) > 0 {
+			return moves[0]
+		}
+	}
+	return nil
+}
+
+// ViewAtRest is View at a moment when this mount is not moving n.
+func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
+	for {
+		t.mu.RLock()
+		v, done := t.view(n), t.moveOf(n)
+		t.mu.RUnlock()
+		if done == nil {
+			return v, nil
+		}
+		select {
+		case <-done:
+		case <-ctx.Done():
+			return v, ctx.Err()
+		}
+	}
+}
+
+// FileMoved follows the rename of a file's object. If the file has never been stored, moved is nil
+// and replaced is the generation under its new name that its first commit is to replace.
+func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replaced int64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.recordGone(n)
+	t.rename(n, to, name)
+	if moved == nil {
+		n.attrs.Generation = replaced
+		return
+	}
+	e := t.record(to, name, t.opts.Index.StatOf(moved))
+	if t.dirty(n) { // its owner and attributes are newer
+		e.Extra = n.attrs.Extra
+	}
+	t.carryOver(n, e)
+}
+
+// Move is what became of one object when its directory was renamed.
+type Move struct {
+	From     bucket.Version
+	To       int64 // its new generation; 0 if it has not moved
+	Presumed bool  // as in bucket.Object
+}
+
+// DirMoved follows the rename of a directory. The keys of moves are the objects' old names.
+func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	v, oldPath, newPath := top.dir.volume, top.dir.path, to.dir.path+name+"/"
+	top.walk(func(n *Node) {
+		switch m := moves[n.path()]; {
+		case n.dir != nil:
+			t.inodes.vacate(n)
+		case m != nil && m.From.Generation == n.attrs.Generation:
+			n.attrs.Generation = m.To
+		default:
+			n.fetched = 0
+		}
+	})
+	for n, path := range t.copies {
+		if m := moves[path]; m != nil && n.volume() == v {
+			t.copies[n], n.attrs.Generation = newPath+strings.TrimPrefix(path, oldPath), m.To
+			n.object.Store(nil)
+			t.markUnsaved(n)
+		}
+	}
+	v.Tree.ForgetTree(oldPath)
+	v.Tree.ForgetTree(newPath)
+	t.recordGone(top)
+	t.rename(top, to, name)
+	top.fetched = t.record(to, name, top.entry().Stat).Fetched
+
+	x := expiry{Table: t, at: t.opts.Index.Stamp()}
+	top.walk(func(n *Node) {
+		n.object.Store(nil)
+		t.markUnsaved(n)
+		if n.dir != nil {
+			n.dir.path = newPath + strings.TrimPrefix(n.dir.path, oldPath)
+			n.dir.movedAt = x.at
+			x.allAbsences(n) // a name may have been missed while it moved
+		}
+	})
+	t.Kernel.Post(x.notices...)
+	for rest, names := range t.emptied.takeUnder(dirKey{v, oldPath}) {
+		for name := range names {
+			t.emptied.add(dirKey{v, newPath + rest}, name, t.opts.Index.Stamp())
+		}
+	}
+	t.keepIfEmptied(top)
+}
+
+// rename requires Table.mu.
+func (t *Table) rename(n, to *Node, name string) {
+	t.detach(n)
+	t.attach(n, to, name)
+	to.dir.changedAt = t.opts.Index.Stamp()
+	t.touch(to)
+}
+
+// FilesUnder returns the versions of the stored files that the kernel holds under a directory, by their objects' names.
+func (t *Table) FilesUnder(top *Node) map[string]bucket.Version {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	files := map[string]bucket.Version{}
+	top.walk(func(n *Node) {
+		if n.kind != index.Dir && n.attrs.Generation != 0 {
+			files[n.path()] = n.attrs.Version
+		}
+	})
+	for n, path := range t.copies {
+		if n.volume() == top.dir.volume && strings.HasPrefix(path, top.dir.path) {
+			files[path] = n.attrs.Version
+		}
+	}
+	return files
+}

@@ -1,0 +1,98 @@
+package nodes
+
+import (
+	"sync/atomic"
+
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// Fate says what has become of a file's object.
+type Fate uint8
+
+// The fates.
+const (
+	Live       Fate = iota // as far as is known
+	Superseded             // another client has replaced or removed it
+	Unlinked               // this mount has
+	Abandoned              // the file had changes that could not be stored
+	Damaged                // its readers may have had bytes that did not match its checksum
+)
+
+// Node is a file, symlink or directory that the kernel knows. There may be millions, so it is small.
+// Table.mu guards its fields, except id and kind, which never change.
+type Node struct {
+	name    string
+	fetched index.Stamp // 0 if the bucket must be asked before the node is believed
+	attrs   index.Attrs
+	parent  *Node
+	dir     *directory
+	// object lets the reads of a large file that nobody is changing take no lock.
+	object  atomic.Pointer[content.Object]
+	ino     uint64
+	id      ID
+	lookups uint32
+	kind    index.Kind
+	fate    Fate
+	spared  uint8 // rounds of pruning to sit out, since the kernel kept it in the last
+	unsaved bool  // it is in Table.unsaved
+}
+
+type directory struct {
+	volume    *volume.Volume // nil for the root of a dynamic mount
+	path      string
+	children  map[string]*Node
+	absent    map[string]absence
+	time      dirTime
+	changedAt index.Stamp // when what was known of its names last went out of date
+	movedAt   index.Stamp // when this mount last renamed it, or a directory above it
+}
+
+// ID never changes.
+func (n *Node) ID() ID { return n.id }
+
+// IsDir never changes.
+func (n *Node) IsDir() bool { return n.kind == index.Dir }
+
+// LargeObject returns, without a lock, the object of a large file that has been read and has no writer.
+func (n *Node) LargeObject() *content.Object { return n.object.Load() }
+
+// The methods below require Table.mu.
+
+func (n *Node) entry() index.Entry {
+	return index.Entry{Name: n.name, Fetched: n.fetched, Stat: index.Stat{Kind: n.kind, Attrs: n.attrs}}
+}
+
+// attached reports whether the node still has its name.
+func (n *Node) attached() bool { return n.parent == nil || n.parent.dir.children[n.name] == n }
+
+func (n *Node) volume() *volume.Volume {
+	if n.dir != nil {
+		return n.dir.volume
+	}
+	return n.parent.dir.volume
+}
+
+// path is the name of the node's object; a directory's ends in a slash.
+func (n *Node) path() string {
+	if n.dir != nil {
+		return n.dir.path
+	}
+	return format.ObjectName(n.parent.dir.path, n.name)
+}
+
+// isTop reports whether the node is the root of the mount or of a bucket.
+func (n *Node) isTop() bool { return n.parent == nil || n.parent.dir.volume == nil }
+
+// walk visits the node and all that the kernel knows under it, parents first.
+func (n *Node) walk(visit func(*Node)) {
+	visit(n)
+	if n.dir == nil {
+		return
+	}
+	for _, child := range n.dir.children {
+		child.walk(visit)
+	}
+}

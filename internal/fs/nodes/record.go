@@ -1,0 +1,200 @@
+package nodes
+
+import (
+	"cmp"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// The exported methods here record what this mount has done or learnt. They require the claim of the paths that changed.
+
+// Made gives a node to a directory, symlink or empty file that is now in the bucket.
+func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n := t.add(parent, t.record(parent, name, s))
+	if n.dir != nil {
+		n.dir.volume.Tree.ForgetDir(n.dir.path)
+		n.dir.time = dirTime{shown: cmp.Or(s.Mtime, t.now())}
+	}
+	t.touch(parent)
+	return t.hold(n)
+}
+
+// MadeBy shows a user as the owner of what they have just made, since the kernel lets only the owner set
+// its mode and times. It needs no claim.
+func (t *Table) MadeBy(n *Node, uid uint32) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.makers.Add(n.ino, uid)
+	t.markUnsaved(n)
+}
+
+// Created gives a node to a file that is not in the bucket yet. It needs no claim.
+func (t *Table) Created(parent *Node, name string, extra *index.Extra, newDraft func(*Node) Draft) Info {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n := t.add(parent, index.Entry{Name: name, Stat: index.Stat{Kind: index.File, Attrs: index.Attrs{Extra: extra}}})
+	t.drafts[n] = newDraft(n)
+	parent.dir.changedAt = t.opts.Index.Stamp()
+	t.touch(parent)
+	return t.hold(n)
+}
+
+// SetDraft says that a file is open for writing or, with nil, that it no longer is.
+func (t *Table) SetDraft(n *Node, draft Draft) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.object.Store(nil)
+	if draft == nil {
+		delete(t.drafts, n)
+	} else {
+		t.drafts[n] = draft
+	}
+}
+
+// Stored follows a commit or a change of metadata.
+func (t *Table) Stored(n *Node, s index.Stat) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.carryOver(n, t.record(n.parent, n.name, s))
+	if n.attached() {
+		return
+	}
+	// The name had gone back to the bucket, which now holds this file after all.
+	if n.parent.dir.children[n.name] == nil {
+		t.attach(n, n.parent, n.name)
+	}
+	n.fate = Live
+	t.Kernel.Post(nameNotice(n))
+}
+
+// Annotated sets the owner and extended attributes that a file's next commit will store.
+func (t *Table) Annotated(n *Node, extra *index.Extra) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.attrs.Extra = extra
+	t.markUnsaved(n)
+}
+
+// Confirmed says that the bucket had s under the name of n at a stamp. It does nothing if n is of
+// another generation by now or s has grown, and needs no claim.
+func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n.attrs.Covers(s.Version) && n.kind == s.Kind && at > n.fetched && !t.dirty(n) {
+		t.update(n, at, s.Attrs)
+	}
+}
+
+// Checksummed completes a version that came from a listing. It needs no claim.
+func (t *Table) Checksummed(n *Node, v bucket.Version) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if attrs := n.attrs; attrs.Generation == v.Generation {
+		attrs.Version = v
+		t.update(n, n.fetched, attrs)
+		n.volume().Tree.AddChecksum(n.parent.dir.path, n.name, v)
+	}
+}
+
+// Removed follows the deletion of a file's object, or of a directory.
+func (t *Table) Removed(n *Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.recordGone(n)
+	t.detach(n)
+	if n.dir != nil { // the next directory of that name has the same inode number
+		t.makers.Remove(n.ino)
+	}
+}
+
+// MarkUnlinked follows Removed, or the rename that replaced n. Those who have the file open go on to read stand-in, if there is one.
+func (t *Table) MarkUnlinked(n *Node, standIn *bucket.Object) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	n.fate = Unlinked
+	n.object.Store(nil)
+	if standIn != nil {
+		t.copies[n], n.attrs.Version = standIn.Name, standIn.Version
+	}
+	t.markUnsaved(n)
+}
+
+// DropCopy follows the last close of an unlinked file.
+func (t *Table) DropCopy(n *Node) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.copies, n)
+	n.object.Store(nil)
+	t.markUnsaved(n)
+}
+
+// The methods below require Table.mu.
+
+// record tells the index of a name that this mount has put in the bucket.
+func (t *Table) record(parent *Node, name string, s index.Stat) index.Entry {
+	d := parent.dir
+	e := d.volume.Tree.Put(d.path, strings.Clone(name), s)
+	d.changedAt = t.opts.Index.Stamp()
+	// A directory without a placeholder exists again as soon as it holds an object.
+	for n := parent; !n.isTop(); n = n.parent {
+		tree, above := n.dir.volume.Tree, n.parent.dir
+		known, complete := tree.Peek(above.path, n.name)
+		if complete && known.Kind == index.Absent || above.children[n.name] == nil {
+			tree.Put(above.path, n.name, tree.DirStat(nil))
+			above.changedAt = t.opts.Index.Stamp()
+		}
+		if above.children[n.name] == nil && n.lookups > 0 {
+			t.attach(n, n.parent, n.name)
+			t.Kernel.Post(notify.Notice{Kind: notify.FileName, Node: uint64(n.parent.id), Name: n.name})
+		}
+	}
+	return e
+}
+
+// carryOver gives n the object that this mount's change has left. If another client has meanwhile turned a
+// symlink into a file or the reverse, by editing its metadata, the name is to get a new node.
+func (t *Table) carryOver(n *Node, e index.Entry) {
+	if e.Kind == n.kind {
+		t.update(n, e.Fetched, e.Attrs)
+		return
+	}
+	e.Extra = n.attrs.Extra
+	t.update(n, 0, e.Attrs)
+	t.Kernel.Post(nameNotice(n))
+}
+
+// recordGone tells the index that this mount has taken the name of n out of the bucket.
+func (t *Table) recordGone(n *Node) {
+	parent, tree := n.parent, n.volume().Tree
+	if n.dir == nil {
+		tree.Put(parent.dir.path, n.name, index.Stat{})
+	} else {
+		t.emptied.remove(parent.dir.key(), n.name)
+		shadowedFile := tree.RemoveDir(parent.dir.path, n.name)
+		if shadowedFile {
+			tree.Forget(parent.dir.path, n.name)
+			t.Kernel.Post(notify.Notice{Kind: notify.FileName, Node: uint64(parent.id), Name: n.name})
+			t.changed(ChangeIn(parent, n.name+format.ShadowSuffix, OneName))
+		}
+	}
+	parent.dir.changedAt = t.opts.Index.Stamp()
+	t.touch(parent)
+	t.keepIfEmptied(parent)
+}
+
+// keepIfEmptied lets dir and those above it stay although they may have lost their last object.
+func (t *Table) keepIfEmptied(dir *Node) {
+	if !t.caches.ImplicitDirs || dir.dir.volume.Remote.Hierarchical {
+		return
+	}
+	at := t.opts.Index.Stamp()
+	for n := dir; !n.isTop() && n.attrs.Generation == 0; n = n.parent {
+		t.emptied.add(n.parent.dir.key(), n.name, at)
+	}
+}

@@ -1,0 +1,73 @@
+package nodes
+
+import (
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// The methods here follow a command that has had the index ask the bucket again, no earlier than the stamp
+// since. They expire what the kernel holds and the index does not confirm. Unlike Changed, they leave the
+// index alone, so the next access needs no request, and the readers of unchanged files notice nothing.
+
+// NameRefreshed is for the one name in dir that a lookup has found.
+func (t *Table) NameRefreshed(v *volume.Volume, dir string, found index.Found, since index.Stamp) *notify.Ticket {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	x := expiry{Table: t, at: t.opts.Index.Stamp()}
+	parent := t.findDir(v, dir, func(*Node, string, string) {})
+	if parent != nil {
+		x.unlessConfirmed(parent, found.Name, since)
+	}
+	if parent != nil && found.Contradicts {
+		parent.dir.changedAt = x.at
+		t.namesDiffer(parent, max(found.Mtime, found.Newest))
+	}
+	return t.Kernel.Post(x.notices...)
+}
+
+// TreeRefreshed is for all that lies under dir.
+func (t *Table) TreeRefreshed(v *volume.Volume, dir string, since index.Stamp) *notify.Ticket {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	x := expiry{Table: t}
+	top := t.findDir(v, dir, func(*Node, string, string) {})
+	if top == nil {
+		return t.Kernel.Post()
+	}
+	top.walk(func(n *Node) {
+		if n.dir == nil {
+			return
+		}
+		n.dir.changedAt = max(n.dir.changedAt, since)
+		x.tell(notify.Content, n, "")
+		for name := range n.dir.children {
+			x.unlessConfirmed(n, name, since)
+		}
+		for name := range n.dir.absent {
+			x.unlessConfirmed(n, name, since)
+		}
+	})
+	return t.Kernel.Post(x.notices...)
+}
+
+// unlessConfirmed requires Table.mu.
+func (x *expiry) unlessConfirmed(parent *Node, name string, since index.Stamp) {
+	d := parent.dir
+	e, known := d.volume.Tree.Peek(d.path, name)
+	child := d.children[name]
+	_, heldAbsent := d.absent[name]
+	recent := known && e.Fetched > since
+	switch {
+	case child == nil && heldAbsent && (!recent || e.Kind != index.Absent):
+		x.absence(parent, name)
+	case child != nil && child.fetched < since && (!recent || !child.matches(e)):
+		x.node(child)
+		x.tell(notify.Attributes, child, "")
+	}
+}
+
+// matches requires Table.mu.
+func (n *Node) matches(e index.Entry) bool {
+	return n.kind == e.Kind && (n.dir != nil || n.attrs.Covers(e.Version) && n.attrs.Mtime == e.Mtime)
+}

@@ -1,0 +1,330 @@
+package nodes
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// savedAtOnce bounds the memory that saving all nodes takes.
+const savedAtOnce = 4096
+
+// Saved is what the mount's next server needs of the table, or of a change to it.
+type Saved struct {
+	Made     ID // how many nodes there have been
+	Nodes    []SavedNode
+	Absences []SavedName
+	// These are saved only for a server that takes over in good order.
+	Inodes  map[uint64]uint64
+	Emptied []SavedEmptied
+}
+
+// SavedNode replaces any earlier one with its ID. Without lookups it has been forgotten.
+type SavedNode struct {
+	ID, Parent ID
+	Name       string
+	Ino        uint64
+	Lookups    uint32
+	Kind       index.Kind
+	Fate       Fate
+	Detached   bool
+	Fetched    index.Stamp
+	Version    bucket.Version
+	Mtime      int64
+	Extra      *index.Extra
+	// Path is a directory's own, or that of the copy which stands in for an unlinked file.
+	Path string
+	// OldSize is one more than the size that a file shows while it grows, and otherwise 0.
+	OldSize       int64
+	PassedThrough bool
+	Maker         uint32 // as for MadeBy, or 0
+	// Mtime is the time that a directory shows. These are the bucket's, and the one that it is to show next.
+	StoredMtime, NextMtime int64
+}
+
+// SavedName is a name that the kernel may remember as absent.
+type SavedName struct {
+	Dir  ID
+	Name string
+}
+
+// SavedEmptied is a directory that exists only for this mount.
+type SavedEmptied struct{ Bucket, Parent, Name string }
+
+// unsaved is what has changed since it was last saved. Table.mu guards it.
+type unsaved struct {
+	nodes    []*Node
+	absences []SavedName
+}
+
+// markUnsaved, markAbsenceUnsaved and saved require Table.mu.
+
+func (t *Table) markUnsaved(n *Node) {
+	if t.opts.OnUnsaved != nil && !n.unsaved {
+		n.unsaved = true
+		t.unsaved.nodes = append(t.unsaved.nodes, n)
+		t.opts.OnUnsaved()
+	}
+}
+
+func (t *Table) markAbsenceUnsaved(dir *Node, name string) {
+	if t.opts.OnUnsaved != nil {
+		t.unsaved.absences = append(t.unsaved.absences, SavedName{dir.id, name})
+		t.opts.OnUnsaved()
+	}
+}
+
+func (t *Table) saved(n *Node) SavedNode {
+	s := SavedNode{
+		ID: n.id, Name: n.name, Ino: n.ino, Lookups: n.lookups, Kind: n.kind, Fate: n.fate, Detached: !n.attached(),
+		Fetched: n.fetched, Version: n.attrs.Version, Mtime: n.attrs.Mtime, Extra: n.attrs.Extra, Path: t.copies[n], PassedThrough: t.mayBeMapped(n),
+	}
+	if size, growing := t.oldSizes[n]; growing {
+		s.OldSize = size + 1
+	}
+	if n.parent != nil {
+		s.Parent = n.parent.id
+	}
+	s.Maker, _ = t.makers.Peek(n.ino)
+	if n.dir != nil {
+		s.Path, s.Mtime, s.StoredMtime, s.NextMtime = n.dir.path, n.dir.time.shown, n.attrs.Mtime, n.dir.time.next
+	}
+	return s
+}
+
+// TakeUnsaved fills s with what has changed since the last call, and uses its slices again.
+func (t *Table) TakeUnsaved(s *Saved) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s.Made, s.Nodes, s.Absences = t.slots.made, s.Nodes[:0], t.unsaved.absences
+	for _, n := range t.unsaved.nodes {
+		n.unsaved = false
+		s.Nodes = append(s.Nodes, t.saved(n))
+	}
+	t.unsaved = unsaved{}
+}
+
+// SaveAll passes the whole table to save, in parts, until that returns false.
+func (t *Table) SaveAll(save func(*Saved) bool) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	s, wanted := &Saved{Made: t.slots.made}, true
+	t.slots.each(func(n *Node) {
+		s.Nodes = append(s.Nodes, t.saved(n))
+		// The kernel may forget a directory before a file in it.
+		for above := n.parent; above != nil && above.lookups == 0; above = above.parent {
+			s.Nodes = append(s.Nodes, t.saved(above))
+		}
+		if n.dir != nil {
+			for name := range n.dir.absent {
+				s.Absences = append(s.Absences, SavedName{n.id, name})
+			}
+		}
+		if len(s.Nodes) >= savedAtOnce {
+			wanted = wanted && save(s)
+			s.Nodes, s.Absences = s.Nodes[:0], s.Absences[:0]
+		}
+	})
+	_ = wanted && save(s)
+}
+
+// SaveMemories returns what the table keeps of nodes that the kernel does not hold.
+func (t *Table) SaveMemories() Saved {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	s := Saved{Made: t.slots.made, Inodes: map[uint64]uint64{}}
+	maps.Copy(s.Inodes, t.inodes.older)
+	maps.Copy(s.Inodes, t.inodes.newer)
+	for parent, names := range t.emptied.names {
+		for name := range names {
+			s.Emptied = append(s.Emptied, SavedEmptied{parent.volume.Remote.Name, parent.path, name})
+		}
+	}
+	return s
+}
+
+// Inherited is the sum of what an earlier server has saved. Its zero value is empty.
+type Inherited struct {
+	sum   Saved // without its nodes
+	nodes map[ID]*SavedNode
+}
+
+// Add takes what was saved next.
+func (in *Inherited) Add(s *Saved) {
+	if in.nodes == nil {
+		in.nodes = map[ID]*SavedNode{}
+	}
+	for _, n := range s.Nodes {
+		if n.Lookups == 0 && n.Kind != index.Dir {
+			delete(in.nodes, n.ID)
+		} else {
+			in.nodes[n.ID] = &n
+		}
+	}
+	in.sum.Made = max(in.sum.Made, s.Made)
+	in.sum.Absences, in.sum.Emptied = append(in.sum.Absences, s.Absences...), append(in.sum.Emptied, s.Emptied...)
+	if s.Inodes != nil {
+		in.sum.Inodes = s.Inodes
+	}
+}
+
+// Restore fills a new table, which is then to be saved whole. It tells the kernel what the earlier server may not have got to tell it.
+// volumes are the attached ones, by the names of their buckets.
+func (t *Table) Restore(in *Inherited, volumes map[string]*volume.Volume) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	r := restorer{Table: t, in: in, volumes: volumes, dirs: map[ID]*Node{RootID: t.root}}
+	if root := in.nodes[RootID]; root != nil {
+		t.root.dir.time = dirTime{shown: root.Mtime, next: root.NextMtime}
+	}
+	for id, s := range in.nodes {
+		if s.Lookups > 0 {
+			r.node(id)
+		}
+	}
+	t.slots.resume(in.sum.Made)
+	t.inodes.older = in.sum.Inodes
+	for _, e := range in.sum.Emptied {
+		t.emptied.add(dirKey{volumes[e.Bucket], e.Parent}, e.Name, t.opts.Index.Stamp())
+	}
+	for _, a := range in.sum.Absences {
+		r.absence(a)
+	}
+	for part := range slices.Chunk(r.notices, savedAtOnce) {
+		t.Kernel.Post(part...)
+	}
+	t.checkSize()
+	for _, n := range t.unsaved.nodes {
+		n.unsaved = false
+	}
+	t.unsaved = unsaved{}
+}
+
+// restorer is one call of Restore.
+type restorer struct {
+	*Table
+	in      *Inherited
+	volumes map[string]*volume.Volume
+	dirs    map[ID]*Node
+	notices []notify.Notice
+}
+
+// node returns nil if a directory above was never saved. Then the kernel has never been told of it.
+func (r *restorer) node(id ID) *Node {
+	s := r.in.nodes[id]
+	if dir := r.dirs[id]; dir != nil || s == nil {
+		return dir
+	}
+	parent := r.node(s.Parent)
+	if parent == nil {
+		return nil
+	}
+	n := &Node{
+		id: id, parent: parent, name: s.Name, ino: s.Ino, lookups: s.Lookups, kind: s.Kind, fate: s.Fate, fetched: s.Fetched,
+		attrs: index.Attrs{Version: s.Version, Mtime: s.Mtime, Extra: s.Extra},
+	}
+	if n.IsDir() {
+		n.dir = &directory{volume: cmp.Or(parent.dir.volume, r.volumes[s.Name]), path: s.Path, time: dirTime{shown: s.Mtime, next: s.NextMtime}}
+		n.attrs.Mtime = s.StoredMtime
+		r.dirs[id] = n
+	}
+	if s.Lookups > 0 {
+		r.hold(n, s)
+	}
+	return n
+}
+
+func (r *restorer) hold(n *Node, s *SavedNode) {
+	r.slots.add(n)
+	r.bytes += n.bytes()
+	if !s.Detached {
+		r.attach(n, n.parent, n.name)
+	}
+	if s.Detached && s.Fate != Unlinked || s.Fetched == 0 {
+		r.notices = append(r.notices, nameNotice(n), notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})
+	}
+	if n.dir == nil && s.Path != "" {
+		r.copies[n] = s.Path
+		n.volume().Remote.InheritCopy(bucket.Source{Name: s.Path, Generation: s.Version.Generation})
+	}
+	if s.Maker != 0 {
+		r.makers.Add(n.ino, s.Maker)
+	}
+	if s.PassedThrough {
+		r.passedThrough[n.ino] = append(r.passedThrough[n.ino], n)
+	}
+	if s.OldSize != 0 {
+		r.showGrowth(n, s.OldSize-1)
+	}
+}
+
+// absence has the kernel drop an absent name, which costs a lookup and saves knowing when it expires.
+// The name is noted as well, in case this server dies before the kernel has been told.
+func (r *restorer) absence(a SavedName) {
+	n := r.slots.get(a.Dir)
+	if n == nil || n.dir.children[a.Name] != nil {
+		return
+	}
+	r.notices = append(r.notices, notify.Notice{Kind: notify.FileName, Node: uint64(a.Dir), Name: a.Name})
+	if _, noted := n.dir.absent[a.Name]; noted || len(n.dir.absent) == maxAbsentInDir || r.absences >= maxAbsent/2 {
+		return
+	}
+	if n.dir.absent == nil {
+		n.dir.absent = map[string]absence{}
+	}
+	n.dir.absent[a.Name] = absence{}
+	r.absences++
+}
+
+// CopiedUnder returns the unlinked files that are read from temporary objects under a directory.
+func (t *Table) CopiedUnder(dir *Node) (copied []*Node) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for n, path := range t.copies {
+		if n.volume() == dir.dir.volume && strings.HasPrefix(path, dir.dir.path) {
+			copied = append(copied, n)
+		}
+	}
+	return copied
+}
+
+// Copied returns the unlinked files that are read from temporary objects.
+func (t *Table) Copied() []*Node {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return slices.Collect(maps.Keys(t.copies))
+}
+
+// OneFilePerDir returns a stored file of each directory in which the kernel holds one.
+func (t *Table) OneFilePerDir() []View {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	files := map[*Node]View{}
+	t.slots.each(func(n *Node) {
+		if _, found := files[n.parent]; !found && n.kind == index.File && n.attrs.Generation != 0 {
+			files[n.parent] = t.view(n)
+		}
+	})
+	return slices.Collect(maps.Values(files))
+}
+
+// DropListings drops every listing that the kernel may have cached.
+func (t *Table) DropListings() {
+	var dirs []ID
+	t.mu.RLock()
+	t.slots.each(func(n *Node) {
+		if n.dir != nil {
+			dirs = append(dirs, n.id)
+		}
+	})
+	t.mu.RUnlock()
+	for _, id := range dirs {
+		t.Kernel.DropListing(uint64(id))
+	}
+}

@@ -1,0 +1,365 @@
+// Package nodes is the tree of files and directories that the kernel holds: their IDs, names, inode
+// numbers and lookup counts. It keeps that tree, the index and the kernel's caches in agreement, and
+// sends no request.
+//
+// A file's node stands for one generation of its object. A change by another client gives the name
+// a new node, so no descriptor and no cached page mixes two versions. This mount's own commits and
+// renames carry the node over to the new generation, and so does an append that has been proven.
+//
+// Locks: Table.mu, then the index's or the notify queue's. None is held across a request or a call to the kernel.
+package nodes
+
+import (
+	"cmp"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// ErrStale makes the kernel look a name up again, where the call began with a name.
+var ErrStale = errors.New("the object was replaced or removed by another client")
+
+// Options configures a Table.
+type Options struct {
+	Index             *index.Cache
+	UID, GID          uint32
+	FileMode, DirMode uint32
+	// MaxBytes is the memory past which the kernel is asked to forget nodes.
+	MaxBytes int64
+	ReadOnly bool
+	Deliver  func(notify.Notice)
+	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	OnUnsaved func()
+}
+
+// Draft is the content of a file that is open for writing. Its methods never wait.
+type Draft interface {
+	Dirty() bool
+	Size() int64
+	Mtime() int64
+}
+
+// Table is safe for concurrent use.
+type Table struct {
+	Kernel *notify.Queue
+
+	opts     Options
+	caches   *index.Options
+	root     *Node
+	tooLarge chan struct{}
+
+	mu       sync.RWMutex // guards the rest, and every node
+	slots    slots
+	bytes    int64
+	absences int
+	inodes   inodes
+	emptied  emptiedDirs
+	drafts   map[*Node]Draft
+	moving   map[*Node][]chan struct{} // each is closed when its move has ended
+	copies   map[*Node]string          // the temporary objects that unlinked files are read from
+	oldSizes map[*Node]int64           // shown until the kernel has dropped the last page of a file that grew
+	// untold are the files that grew, until the kernel is given the new size. Each channel is closed once that size shows.
+	untold  map[*Node]<-chan struct{}
+	frozen  map[*Node]bool // read straight from a cache file, and so unable to change
+	unsaved unsaved
+	// passedThrough are the files that the kernel has ever read so, by their inode numbers.
+	passedThrough map[uint64][]*Node
+	// These go by inode numbers too, so that they outlast the kernel's forgetting a node.
+	makers         *simplelru.LRU[uint64, uint32]
+	forgottenTimes *simplelru.LRU[uint64, forgottenTime]
+}
+
+// New returns a table with only a root, which is that of v or, if v is nil, holds buckets.
+func New(opts Options, v *volume.Volume) *Table {
+	t := &Table{
+		opts: opts, caches: opts.Index.Options(), tooLarge: make(chan struct{}, 1), emptied: emptiedDirs{names: map[dirKey]map[string]index.Stamp{}},
+		drafts: map[*Node]Draft{}, moving: map[*Node][]chan struct{}{}, copies: map[*Node]string{}, oldSizes: map[*Node]int64{},
+		frozen: map[*Node]bool{}, untold: map[*Node]<-chan struct{}{}, passedThrough: map[uint64][]*Node{},
+	}
+	// These fail only for a size below 1.
+	t.makers, _ = simplelru.NewLRU[uint64, uint32](keptInodes, nil)
+	t.forgottenTimes, _ = simplelru.NewLRU[uint64, forgottenTime](keptDirTimes, nil)
+	t.Kernel = notify.New(opts.Deliver, t.allNames)
+	t.root = &Node{kind: index.Dir, fetched: opts.Index.Stamp(), dir: &directory{volume: v, time: dirTime{shown: t.now()}}, ino: uint64(RootID), id: t.slots.newID(), lookups: 1}
+	if v != nil {
+		t.root.dir.path = v.Root
+	}
+	t.slots.add(t.root)
+	return t
+}
+
+func (t *Table) now() int64 { return format.Nanos(t.caches.Now()) }
+
+// Get returns a node that the kernel holds, or nil. It takes no lock.
+func (t *Table) Get(id ID) *Node { return t.slots.get(id) }
+
+// Usage returns how many nodes the kernel holds, and the memory that they take here.
+func (t *Table) Usage() (count int, bytes int64) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.slots.count, t.bytes
+}
+
+// Forget takes back references that lookups gave out, and reports whether they were the last.
+func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n == t.root || n.lookups == 0 {
+		return false
+	}
+	n.lookups -= min(lookups, n.lookups)
+	t.markUnsaved(n)
+	if n.lookups > 0 {
+		return false
+	}
+	if n.attached() {
+		t.inodes.remember(n)
+	}
+	if n.attached() && n.dir != nil {
+		t.rememberTime(n)
+	}
+	t.detach(n)
+	delete(t.untold, n)
+	t.forgetPassthrough(n)
+	t.slots.remove(n)
+	t.bytes -= n.bytes()
+	if n.dir != nil {
+		t.absences -= len(n.dir.absent)
+		n.dir.absent = nil
+	}
+	return true
+}
+
+// Attr is what stat shows.
+type Attr struct {
+	Ino            uint64
+	Size, Mtime    int64
+	Mode, UID, GID uint32
+	Kind           index.Kind
+	Unlinked       bool
+}
+
+// Info describes a node. As the answer to a lookup it holds a reference, and its ID is 0 if the name is absent.
+type Info struct {
+	ID    ID
+	Valid time.Duration // for how much longer it may be believed
+	Attr
+}
+
+// Describe returns a node's attributes, and takes no reference.
+func (t *Table) Describe(n *Node) Info {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.describe(n)
+}
+
+// Tell is Describe for a reply to the kernel.
+func (t *Table) Tell(n *Node) Info {
+	t.mu.RLock()
+	info, untold := t.describe(n), t.untold[n] != nil
+	t.mu.RUnlock()
+	if !untold {
+		return info
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.tell(n)
+}
+
+// View is a node at one moment.
+type View struct {
+	index.Entry
+	Volume *volume.Volume // nil for the root of a dynamic mount
+	Parent *Node
+	Dir    string // the parent's path
+	Path   string // of its object; a directory's ends in a slash
+	// MovedAt is when this mount last renamed a directory on the path. It tells a rename there and back from none.
+	MovedAt  index.Stamp
+	Copy     string // the temporary object that stands in for an unlinked file's
+	Fate     Fate
+	Attached bool // it still has its name
+	Top      bool // it is the root of the mount or of a bucket
+	Drafted  bool // it is open for writing
+	Frozen   bool // the kernel reads it straight from a cache file
+}
+
+// Object returns where the stored bytes of a file or symlink are.
+func (v *View) Object() *content.Object {
+	return v.Volume.Source.Object(cmp.Or(v.Copy, v.Path), v.Version)
+}
+
+// Unmoved reports whether a file has had the same generation and size under the same path since an earlier view.
+// If not, it may be this mount's own doing that a request did not find its object.
+func (v *View) Unmoved(earlier *View) bool {
+	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.MovedAt == earlier.MovedAt &&
+		v.Generation == earlier.Generation && v.Size == earlier.Size && v.Unfinalized == earlier.Unfinalized
+}
+
+// ClaimPath is the node's path for package claims, which knows no buckets.
+func (v *View) ClaimPath() string { return v.Volume.Remote.Name + "/" + v.Path }
+
+// View returns what is known of n.
+func (t *Table) View(n *Node) View {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.view(n)
+}
+
+// ViewForReading is View with the node's object, which it keeps at hand if the file is large.
+func (t *Table) ViewForReading(n *Node) (View, *content.Object) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	v, o := t.view(n), n.object.Load()
+	if o == nil {
+		o = v.Object()
+	}
+	if !o.Small() && !v.Drafted && v.Fate != Abandoned && v.Fate != Damaged {
+		n.object.Store(o)
+	}
+	return v, o
+}
+
+// The methods below require Table.mu.
+
+func (t *Table) view(n *Node) View {
+	v := View{
+		Entry: n.entry(), Volume: n.volume(), Parent: n.parent, Path: n.path(), Copy: t.copies[n],
+		Fate: n.fate, Attached: n.attached(), Top: n.isTop(), Drafted: t.drafts[n] != nil, Frozen: t.frozen[n],
+	}
+	if n.parent != nil {
+		v.Dir, v.MovedAt = n.parent.dir.path, n.parent.dir.movedAt
+	}
+	if n.dir != nil {
+		v.MovedAt = n.dir.movedAt
+	}
+	return v
+}
+
+func (t *Table) dirty(n *Node) bool {
+	draft := t.drafts[n]
+	return draft != nil && draft.Dirty()
+}
+
+// fresh returns for how much longer a node may be believed.
+func (t *Table) fresh(n *Node) time.Duration {
+	switch {
+	case n.isTop(), t.dirty(n):
+		return t.caches.TTL
+	case n.dir == nil && t.caches.StatBytes == 0:
+		return 0
+	}
+	return t.opts.Index.Fresh(new(n.entry()))
+}
+
+// hold takes a reference.
+func (t *Table) hold(n *Node) Info {
+	n.lookups++
+	t.markUnsaved(n)
+	return t.tell(n)
+}
+
+func (t *Table) tell(n *Node) Info {
+	if !t.resizing(n) {
+		delete(t.untold, n)
+	}
+	return t.describe(n)
+}
+
+func (t *Table) describe(n *Node) Info {
+	a := Attr{Ino: n.ino, Kind: n.kind, Size: n.attrs.Size, Mtime: n.attrs.Mtime, Mode: t.opts.FileMode, UID: t.opts.UID, GID: t.opts.GID, Unlinked: n.fate == Unlinked}
+	switch {
+	case n.kind == index.Dir:
+		a.Mode, a.Size, a.Mtime = t.opts.DirMode, 0, n.dir.time.shown
+	case n.kind == index.Symlink:
+		a.Mode, a.Size = 0o777, cmp.Or(int64(len(n.attrs.Extra.Target)), a.Size)
+	case t.dirty(n):
+		a.Size, a.Mtime = t.drafts[n].Size(), t.drafts[n].Mtime()
+	}
+	if size, growing := t.oldSizes[n]; growing {
+		a.Size = size
+	}
+	if maker, known := t.makers.Peek(n.ino); known {
+		a.UID = maker
+	}
+	if extra := n.attrs.Extra; extra != nil {
+		override(&a.UID, extra.Owner.UID)
+		override(&a.GID, extra.Owner.GID)
+		if n.kind != index.Symlink {
+			override(&a.Mode, extra.Owner.Mode)
+		}
+	}
+	return Info{ID: n.id, Valid: t.fresh(n), Attr: a}
+}
+
+func override(field *uint32, stored int64) {
+	if stored >= 0 {
+		*field = uint32(stored)
+	}
+}
+
+// add makes a node, which takes the name from any that has it.
+func (t *Table) add(parent *Node, e index.Entry) *Node {
+	n := &Node{kind: e.Kind, fetched: e.Fetched, attrs: e.Attrs, id: t.slots.newID(), ino: t.inodes.of(parent.dir, &e)}
+	if e.Kind == index.Dir {
+		n.dir = &directory{volume: parent.dir.volume, path: parent.dir.path + e.Name + "/"}
+	}
+	t.slots.add(n)
+	t.bytes += n.bytes()
+	t.attach(n, parent, e.Name)
+	if n.dir != nil {
+		t.startTime(n)
+	}
+	t.checkSize()
+	return n
+}
+
+// update gives a node newer attributes, perhaps of another generation.
+func (t *Table) update(n *Node, fetched index.Stamp, attrs index.Attrs) {
+	attrs.Version = attrs.Merge(n.attrs.Version)
+	if attrs.Version != n.attrs.Version {
+		n.object.Store(nil)
+	}
+	if n.dir != nil {
+		t.followStoredTime(n, attrs.Mtime)
+		attrs.Mtime = cmp.Or(attrs.Mtime, n.attrs.Mtime)
+	}
+	n.fetched, n.attrs = fetched, attrs
+	t.markUnsaved(n)
+}
+
+func (t *Table) attach(n, parent *Node, name string) {
+	d := parent.dir
+	if old := d.children[name]; old != nil {
+		t.markUnsaved(old)
+	}
+	if d.children == nil {
+		d.children = map[string]*Node{}
+	}
+	t.bytes += int64(len(name) - len(n.name))
+	n.parent, n.name = parent, name
+	d.children[name] = n
+	n.object.Store(nil)
+	t.dropAbsence(d, name)
+	t.markUnsaved(n)
+}
+
+// detach takes a node's name, and leaves the node to those who have it open.
+func (t *Table) detach(n *Node) {
+	if n.parent == nil || !n.attached() {
+		return
+	}
+	d := n.parent.dir
+	delete(d.children, n.name)
+	if len(d.children) == 0 {
+		d.children = nil // a map never shrinks
+	}
+	t.markUnsaved(n)
+}

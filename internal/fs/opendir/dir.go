@@ -1,0 +1,305 @@
+// Package opendir holds the open directories, and follows the kernel's copies of their listings.
+//
+// Locks, in order: Dir.mu, which is held while a page is awaited; then Table.mu or that of package nodes.
+package opendir
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+var errMoved = fmt.Errorf("%w: the directory was renamed while it was being listed", nodes.ErrStale)
+
+// Handle names an open directory. The caller chooses it.
+type Handle uint64
+
+// Table is safe for concurrent use.
+type Table struct {
+	nodes   *nodes.Table
+	index   *index.Cache
+	volumes *volume.Set
+	// onUnsaved is called, under mu, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	onUnsaved func()
+
+	mu       sync.Mutex // guards the rest, and every kernelListing
+	dirs     map[Handle]*Dir
+	inKernel map[*nodes.Node]*kernelListing
+	cursors  map[Handle]Cursor
+	unsaved  []Cursor
+}
+
+// New returns an empty Table. onUnsaved may be nil.
+func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, onUnsaved func()) *Table {
+	return &Table{
+		nodes: table, index: cache, volumes: volumes, onUnsaved: onUnsaved,
+		dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}, cursors: map[Handle]Cursor{},
+	}
+}
+
+// Dir is an open directory.
+type Dir struct {
+	table      *Table
+	handle     Handle
+	node       *nodes.Node
+	kernel     *kernelListing // nil unless the kernel may serve and keep the listing
+	remembered []string       // the names that the kernel held when this was opened
+
+	mu     sync.Mutex // guards the rest
+	pass   *pass      // nil until the first read
+	expiry *time.Timer
+}
+
+// pass is one reading of a directory from its start.
+type pass struct {
+	dir nodes.DirView // at the start
+	// own are the names that only this mount knows of. They come first, in order.
+	own         []string
+	listing     *index.Listing // nil for the root of a dynamic mount
+	firstListed int            // the position of the listing's first name
+	arrived     bool           // all its pages have, so a rename can no longer cut it short
+}
+
+// Open sends no request. If cached is true, the kernel may serve and keep the listing.
+func (t *Table) Open(h Handle, n *nodes.Node) (cached bool) {
+	d := &Dir{table: t, handle: h, node: n}
+	t.nodes.DirOpened(n)
+	if t.index.Options().ListTTL > 0 {
+		d.joinKernelListing()
+	}
+	if d.remembered != nil {
+		d.saveStart(Cursor{Whole: d.remembered})
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.dirs[h] = d
+	return d.kernel != nil
+}
+
+// Get returns an open directory. For a handle that an earlier server gave out, it opens n anew.
+func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
+	t.mu.Lock()
+	d, known := t.dirs[h]
+	if !known {
+		d = &Dir{table: t, handle: h, node: n, remembered: t.cursors[h].Whole}
+		t.dirs[h] = d
+	}
+	t.mu.Unlock()
+	if !known {
+		t.nodes.DirOpened(n)
+	}
+	return d
+}
+
+// Close ignores an unknown handle.
+func (t *Table) Close(h Handle) {
+	t.mu.Lock()
+	d := t.dirs[h]
+	delete(t.dirs, h)
+	if _, saved := t.cursors[h]; saved {
+		t.saveCursor(Cursor{Handle: h})
+	}
+	t.mu.Unlock()
+	if d == nil {
+		return
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.endPass()
+	t.nodes.DirClosed(d.node)
+	if d.kernel != nil {
+		d.leaveKernelListing()
+	}
+}
+
+// Sink takes the entries of a listing.
+type Sink interface {
+	// Fits reports whether there is room for one more entry with this name.
+	Fits(name string) bool
+	// Add takes an entry, and the position after it.
+	Add(e nodes.DirEntry, next int)
+}
+
+// reply is one call of Read.
+type reply struct {
+	Sink
+	lookups bool
+}
+
+// Read passes entries from position on to sink, and none only at the end. With lookups, each may come with its node.
+func (d *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if position > 0 && d.pass == nil && d.remembered != nil {
+		d.resume(position, sink)
+		return nil
+	}
+	if position > 0 && d.pass == nil {
+		err := d.beginPassAt(ctx, position)
+		if err != nil {
+			return err
+		}
+	}
+	for {
+		if position == 0 {
+			d.beginPass()
+			d.saveStart(Cursor{Own: d.pass.own})
+		}
+		err := d.read(ctx, position, reply{sink, lookups})
+		if position > 0 || !errors.Is(err, errMoved) {
+			return err
+		}
+	}
+}
+
+// The methods below require Dir.mu.
+
+func (d *Dir) beginPass() {
+	d.endPass()
+	t := d.table
+	p := &pass{dir: t.nodes.ViewDir(d.node)}
+	d.pass = p
+	if p.dir.Volume == nil {
+		p.own = slices.Sorted(maps.Keys(t.volumes.Attached()))
+		return
+	}
+	p.own, p.listing = t.nodes.OwnNames(d.node), p.dir.Volume.Tree.List(p.dir.Path)
+	p.firstListed = len(p.own)
+	if d.kernel != nil {
+		d.restartKernelListing()
+	}
+}
+
+// beginPassAt is for a reader that has come so far with an earlier server, or by a seek.
+func (d *Dir) beginPassAt(ctx context.Context, position int) error {
+	d.beginPass()
+	err := d.align(ctx, position)
+	if err != nil {
+		d.endPass()
+		d.pass = nil
+	}
+	return err
+}
+
+func (d *Dir) endPass() {
+	if d.pass != nil && d.pass.listing != nil {
+		d.pass.listing.Close()
+	}
+}
+
+func (d *Dir) read(ctx context.Context, position int, r reply) error {
+	p := d.pass
+	answered, err := d.addOwn(ctx, position, r)
+	if err != nil || answered {
+		return err
+	}
+	position = max(position, p.firstListed)
+	cursor := d.cursorAt(position)
+	for !answered && p.listing != nil {
+		entries, err := p.listing.From(ctx, position-p.firstListed)
+		if err == nil && !p.arrived {
+			err = d.checkUnmoved(ctx)
+		}
+		if err != nil {
+			return err
+		}
+		if len(entries) == 0 {
+			d.endKernelListing(ctx)
+			return nil
+		}
+		var passed []index.Entry
+		passed, answered = d.addListed(entries, position, r)
+		d.advance(&cursor, passed)
+		position += len(entries)
+	}
+	return nil
+}
+
+// checkUnmoved keeps a rename from passing for the end of a listing whose pages are still arriving.
+func (d *Dir) checkUnmoved(ctx context.Context) error {
+	_, done := d.pass.listing.Progress()
+	now, err := d.table.nodes.ViewAtRest(ctx, d.node)
+	if err != nil {
+		return err
+	}
+	if now.MovedAt != d.pass.dir.MovedAt {
+		return errMoved
+	}
+	d.pass.arrived = done
+	return nil
+}
+
+func (d *Dir) addOwn(ctx context.Context, position int, r reply) (answered bool, err error) {
+	for own := d.pass.own; position < len(own); position++ {
+		if !r.Fits(own[position]) {
+			return true, nil
+		}
+		added, err := d.addOwnName(ctx, own[position], position+1, r)
+		if err != nil && answered { // the next call meets the error
+			return true, nil
+		}
+		if err != nil {
+			return false, err
+		}
+		answered = answered || added
+	}
+	return answered, nil
+}
+
+// addOwnName looks up a name that the kernel no longer holds. Its file may have been committed too late for the listing.
+func (d *Dir) addOwnName(ctx context.Context, name string, next int, r reply) (added bool, err error) {
+	add := func(e nodes.DirEntry, exists bool) {
+		added = exists
+		if exists {
+			r.Add(e, next)
+		}
+	}
+	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) { add(b.Own(name)) })
+	if added {
+		return true, nil
+	}
+	dir := d.table.nodes.ViewDir(d.node)
+	found, err := dir.Volume.Tree.Lookup(ctx, dir.Path, name)
+	if err != nil {
+		return false, err
+	}
+	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) { add(b.Listed(found.Entry, dir.Path, found.Fetched)) })
+	return added, nil
+}
+
+// addListed returns the entries that it has dealt with.
+func (d *Dir) addListed(entries []index.Entry, position int, r reply) (passed []index.Entry, answered bool) {
+	p := d.pass
+	started, _ := p.listing.Progress()
+	passed = entries
+	d.table.nodes.InBatch(d.node, r.lookups, func(b nodes.Batch) {
+		for i := range entries {
+			if !r.Fits(entries[i].Name) {
+				passed, answered = entries[:i], true
+				return
+			}
+			if p.isOwn(entries[i].Name) {
+				continue
+			}
+			e, exists := b.Listed(entries[i], p.dir.Path, started)
+			if exists {
+				r.Add(e, position+i+1)
+				answered = true
+			}
+		}
+	})
+	return passed, answered
+}
+
+func (p *pass) isOwn(name string) bool {
+	_, found := slices.BinarySearch(p.own, name)
+	return found
+}

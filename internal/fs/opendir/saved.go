@@ -1,0 +1,146 @@
+package opendir
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// Cursor says where the reader of an open directory is. With it the mount's next server can go on in a
+// listing of its own, in which the positions may differ. One with only a Handle says that there is nothing to keep.
+type Cursor struct {
+	Handle Handle
+	// Own are the names that the pass began with. Whole is every position of a listing that the kernel may serve by itself.
+	// A Cursor with either replaces the earlier one.
+	Own, Whole []string
+	// Names are those around the position that will be read next, and are added to the earlier Cursor. Names[0] comes
+	// just before the position First, and is empty if unknown. The kernel may go on after any of them.
+	First int
+	Names []string
+}
+
+// saveStart is for a reader that starts again.
+func (d *Dir) saveStart(c Cursor) {
+	t := d.table
+	if t.onUnsaved == nil {
+		return
+	}
+	c.Handle = d.handle
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if _, saved := t.cursors[d.handle]; saved || len(c.Own)+len(c.Whole) > 0 {
+		t.saveCursor(c)
+	}
+}
+
+// cursorAt starts the cursor of a reply.
+func (d *Dir) cursorAt(position int) Cursor {
+	t := d.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	before, _ := t.cursors[d.handle].nameBefore(position)
+	return Cursor{Handle: d.handle, First: position, Names: []string{before}}
+}
+
+// advance adds the entries that the reply can have held.
+func (d *Dir) advance(c *Cursor, entries []index.Entry) {
+	t := d.table
+	if t.onUnsaved == nil {
+		return
+	}
+	for i := range entries {
+		c.Names = append(c.Names, entries[i].Name)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.saveCursor(*c)
+}
+
+func (c Cursor) nameBefore(position int) (name string, known bool) {
+	if position < c.First || position >= c.First+len(c.Names) {
+		return "", false
+	}
+	return c.Names[position-c.First], c.Names[position-c.First] != ""
+}
+
+// saveCursor requires Table.mu.
+func (t *Table) saveCursor(c Cursor) {
+	kept := t.cursors[c.Handle]
+	switch {
+	case len(c.Own)+len(c.Whole) > 0:
+		t.cursors[c.Handle] = c
+	case c.Names != nil:
+		kept.Handle, kept.First, kept.Names = c.Handle, c.First, c.Names
+		t.cursors[c.Handle] = kept
+	default:
+		delete(t.cursors, c.Handle)
+	}
+	t.unsaved = append(t.unsaved, c)
+	t.onUnsaved()
+}
+
+// TakeUnsaved returns the cursors that have changed since the last call.
+func (t *Table) TakeUnsaved() []Cursor {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	taken := t.unsaved
+	t.unsaved = nil
+	return taken
+}
+
+// SaveAll returns every cursor.
+func (t *Table) SaveAll() []Cursor {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Collect(maps.Values(t.cursors))
+}
+
+// Restore takes what an earlier server saved next.
+func (t *Table) Restore(cursors []Cursor) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, c := range cursors {
+		t.saveCursor(c)
+	}
+	t.unsaved = nil
+}
+
+// align makes position stand, in a new pass, for what it stood for in the earlier server's. It requires Dir.mu.
+func (d *Dir) align(ctx context.Context, position int) error {
+	t, p := d.table, d.pass
+	t.mu.Lock()
+	cursor, saved := t.cursors[d.handle]
+	t.mu.Unlock()
+	if saved {
+		p.own, p.firstListed = cursor.Own, len(cursor.Own)
+	}
+	last, known := cursor.nameBefore(position)
+	if !known || p.listing == nil {
+		return nil
+	}
+	// A listing is not quite in the order of its names, so the name itself is looked for to the end.
+	next, seen := -1, 0
+	for {
+		entries, err := p.listing.From(ctx, seen)
+		if err != nil {
+			return err
+		}
+		same := slices.IndexFunc(entries, func(e index.Entry) bool { return e.Name == last })
+		later := slices.IndexFunc(entries, func(e index.Entry) bool { return e.Name > last })
+		switch {
+		case same >= 0:
+			next = seen + same + 1
+		case next < 0 && later >= 0:
+			next = seen + later
+		case next < 0 && len(entries) == 0:
+			next = seen
+		}
+		if same >= 0 || len(entries) == 0 {
+			p.firstListed = position - next
+			return nil
+		}
+		seen += len(entries)
+	}
+}

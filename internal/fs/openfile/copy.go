@@ -1,0 +1,79 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+	"maps"
+
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Copy puts up to length bytes of from at the same offset in to, and returns how many. They stay in the
+// bucket. If that cannot be, it gives errors.ErrUnsupported, and the caller is to read and write them.
+func (t *Table) Copy(ctx context.Context, from, to *nodes.Node, off, length int64, by Process) (int64, error) {
+	source := t.Nodes.View(from)
+	length = min(length, source.Size-off)
+	f, draft := t.find(to)
+	if draft == nil || length <= 0 || source.Drafted || source.Volume != t.Nodes.View(to).Volume {
+		return 0, errors.ErrUnsupported
+	}
+	_, _, err := t.Reader.Object(ctx, from) // for its checksum
+	if err != nil {
+		return 0, errors.ErrUnsupported
+	}
+	o := &origin{storedFile: storedFile{t, from}}
+	err = draft.CopyFrom(ctx, o.Stored(), off, length, func() (upload.Origin, error) { return o, o.open(draft) })
+	if err != nil {
+		return 0, err
+	}
+	t.noteChange(f, wrote, by)
+	return length, nil
+}
+
+// origin keeps a file open for a copy of it, so that it stays readable even if it is removed.
+type origin struct {
+	storedFile
+	handle Handle
+}
+
+func (o *origin) open(copied *upload.Writer) error {
+	t := o.table
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f := t.files[o.node]; f != nil && f.writers > 0 {
+		return ErrBusy
+	}
+	o.handle = t.ownHandle()
+	f := t.register(o.handle, o.node, Access{}, Nobody)
+	if f.copies == nil {
+		f.copies = map[Handle]*upload.Writer{}
+	}
+	f.copies[o.handle] = copied
+	return nil
+}
+
+func (o *origin) Stored() upload.Stored {
+	v := o.table.Nodes.View(o.node)
+	return upload.Stored{Name: v.Object().Name, Version: v.Version}
+}
+
+func (o *origin) Close() {
+	t := o.table
+	t.mu.Lock()
+	if f := t.files[o.node]; f != nil {
+		delete(f.copies, o.handle)
+	}
+	t.mu.Unlock()
+	t.unregister(o.handle)
+}
+
+// detachCopies comes before a commit replaces the object that uncommitted copies refer to.
+func (t *Table) detachCopies(f *file) {
+	t.mu.RLock()
+	copies := maps.Clone(f.copies)
+	t.mu.RUnlock()
+	for _, copied := range copies {
+		copied.FetchCopy(t.ctx)
+	}
+}

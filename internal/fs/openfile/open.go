@@ -1,0 +1,314 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Open gives nodes.ErrStale for a node that no longer stands for its name.
+func (t *Table) Open(ctx context.Context, h Handle, n *nodes.Node, access Access, by Process) error {
+	if access.Write {
+		release, err := t.Claim(ctx, n)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
+	// This comes first, so that a removal either sees the descriptor or is seen by it.
+	t.mu.Lock()
+	f := t.register(h, n, access, by)
+	t.mu.Unlock()
+	var err error
+	if access.Write {
+		err = t.excludePassthrough(ctx, f)
+	}
+	if err == nil {
+		err = t.admit(ctx, f, access)
+	}
+	if err != nil {
+		t.unregister(h)
+	}
+	return err
+}
+
+func (t *Table) admit(ctx context.Context, f *file, access Access) error {
+	v, err := t.Nodes.ViewAtRest(ctx, f.node)
+	switch {
+	case err != nil:
+		return err
+	case v.Fate == nodes.Unlinked:
+		return t.admitUnlinked(f, &v, access)
+	case !v.Attached:
+		return nodes.ErrStale
+	case access.Write:
+		return t.admitWriter(ctx, f, &v)
+	}
+	v.Object().Touch()
+	_, draft := t.find(f.node)
+	if v.Fetched != 0 && !t.CheckAtOpen || draft != nil && draft.Dirty() {
+		return nil
+	}
+	return t.confirm(ctx, f, v)
+}
+
+// admitUnlinked lets a file that has lost its name be opened, if its bytes have been kept.
+func (t *Table) admitUnlinked(f *file, v *nodes.View, access Access) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	kept := v.Copy != "" || v.Size == 0 || f.draft != nil && f.draft.SelfContained()
+	if f.state != unlinked || !kept {
+		t.noteContended(v)
+		return nodes.ErrStale
+	}
+	if access.Write {
+		t.startDraft(f, v, &bucket.Object{Version: v.Version})
+	}
+	return nil
+}
+
+// admitWriter always asks the bucket: a commit would fail over a change that came before the open,
+// and a shell does not report that. It requires the node's claim.
+func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
+	live, err := t.stat(ctx, f.node, v)
+	if err != nil {
+		return err
+	}
+	_, draft := t.find(f.node)
+	// A file that has never been stored has generation 0, as has an object that is absent.
+	if !v.Covers(live.Version) && (draft == nil || !draft.MayHaveWritten(ctx, live)) {
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+		return nodes.ErrStale
+	}
+	right := upload.ToReplace
+	if live.Generation == 0 {
+		right = upload.ToCreate
+	}
+	err = v.Volume.Remote.CheckRights(ctx, v.Path, right)
+	if err != nil {
+		return err
+	}
+	started := t.startDraftUnlessGrown(f, v, live)
+	if !started { // the kernel's second lookup gets the new size
+		t.Nodes.AwaitGrowth(f.node)
+		return nodes.ErrStale
+	}
+	return nil
+}
+
+// startDraftUnlessGrown fails if a reader has followed another client's append since v, or so lately
+// that the kernel has the old size. The draft would lack the new bytes, or the kernel append over them.
+func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) (started bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	frozen := t.Nodes.Freeze(f.node, v.Generation)
+	if !frozen {
+		return false
+	}
+	defer t.Nodes.Thaw(f.node) // a file with a draft does not grow
+	if t.Nodes.View(f.node).Size != v.Size {
+		return false
+	}
+	t.startDraft(f, v, o)
+	return true
+}
+
+// startDraft requires Table.mu.
+func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
+	if f.draft == nil {
+		f.draft = t.Spooler.Edit(v.Volume.Remote, storedFile{t, f.node}, o, v.Mtime)
+		t.Nodes.SetDraft(f.node, f.draft)
+		t.markUnsaved(f)
+	}
+	t.apply(f, writerOpened)
+}
+
+// stat returns the object that has a node's name, or one of generation 0.
+func (t *Table) stat(ctx context.Context, n *nodes.Node, v *nodes.View) (*bucket.Object, error) {
+	asked := t.Index.Stamp()
+	live, err := v.Volume.Source.Stat(ctx, v.Path)
+	if err != nil {
+		return &bucket.Object{}, bucket.Unless(err, bucket.ErrNotFound)
+	}
+	t.Nodes.Confirmed(n, t.Index.StatOf(live), asked)
+	return live, nil
+}
+
+// confirm asks the bucket whether a reader's node is still current.
+func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
+	for {
+		live, err := t.stat(ctx, f.node, &v)
+		if err != nil || v.Covers(live.Version) {
+			return err
+		}
+		_, draft := t.find(f.node)
+		if draft != nil && draft.Dirty() { // its commit is landing, or will find the conflict
+			return nil
+		}
+		before := v
+		v, err = t.Nodes.ViewAtRest(ctx, f.node)
+		switch {
+		case err != nil:
+			return err
+		case v.Fate == nodes.Unlinked:
+			return t.admitUnlinked(f, &v, Access{})
+		case v.Unmoved(&before):
+			t.Nodes.Outdated(f.node).Await(nodes.KernelPatience)
+			return nodes.ErrStale
+		}
+	}
+}
+
+// NewFile describes a file to be created.
+type NewFile struct {
+	Handle    Handle
+	Parent    *nodes.Node
+	Name      string
+	Metadata  map[string]string
+	Append    bool
+	Exclusive bool
+	By        Process
+}
+
+// Create makes a file that reaches the bucket when it is first committed, and opens it.
+func (t *Table) Create(nf NewFile) nodes.Info {
+	remote := t.Nodes.ViewDir(nf.Parent).Volume.Remote
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	var draft *upload.Writer
+	info := t.Nodes.Created(nf.Parent, nf.Name, t.Index.ExtraOf(nf.Metadata), func(n *nodes.Node) nodes.Draft {
+		draft = t.Spooler.Create(remote, storedFile{t, n}, nf.Metadata, nf.Exclusive)
+		return draft
+	})
+	f := t.register(nf.Handle, t.Nodes.Get(info.ID), Access{Write: true, Append: nf.Append}, nf.By)
+	f.state, f.draft, f.changers = created, draft, map[Process]bool{nf.By: true}
+	return info
+}
+
+// Release closes a descriptor. The last writer's commits whatever no close has. It ignores an unknown handle.
+func (t *Table) Release(h Handle) (err error) {
+	t.mu.RLock()
+	open := t.handles[h]
+	t.mu.RUnlock()
+	if open.Write {
+		release, _ := t.Claim(context.Background(), open.file.node)
+		defer release()
+		err = t.releaseWriter(open.file)
+	}
+	t.unregister(h)
+	return err
+}
+
+// releaseWriter requires the node's claim.
+func (t *Table) releaseWriter(f *file) (err error) {
+	t.mu.RLock()
+	state, draft, last := f.state, f.draft, f.writers == 1
+	t.mu.RUnlock()
+	if !last || state == unlinked || state == lost || draft == nil {
+		return nil
+	}
+	if state != refused && draft.Dirty() {
+		err = t.commit(f, draft)
+	}
+	if draft.Dirty() {
+		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelPatience)
+	}
+	t.settle(f, draft)
+	content := draft.Close()
+	if content != nil {
+		v := t.Nodes.View(f.node)
+		v.Object().Ingest(content)
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.Nodes.SetDraft(f.node, nil)
+	f.draft, f.changers = nil, nil
+	t.apply(f, lastWriterLeft)
+	return err
+}
+
+// settle makes the file's readers wait if its object may get a new generation, or they would find the old one gone.
+func (t *Table) settle(f *file, draft *upload.Writer) {
+	if draft.Finalizes() {
+		endMove := t.Nodes.BeginMove(f.node)
+		defer endMove()
+	}
+	t.storing(f, draft, func(publish upload.Publish) { draft.Settle(t.ctx, publish) })
+}
+
+func (t *Table) unregister(h Handle) {
+	t.mu.Lock()
+	open, known := t.handles[h]
+	if !known {
+		t.mu.Unlock()
+		return
+	}
+	f := open.file
+	delete(t.handles, h)
+	f.count(open.Access, -1)
+	t.forgetLoss(open)
+	unused := t.leaveRoute(open)
+	t.markHandleUnsaved(h, f)
+	last := f.handles == 0
+	if last {
+		delete(t.files, f.node)
+	}
+	t.mu.Unlock()
+	if unused != 0 {
+		t.closeBacking(unused)
+	}
+	if !last {
+		return
+	}
+	if f.closed != nil {
+		close(f.closed)
+	}
+	if f.state == lost { // its name must not wait for a rollback, which may be waiting for the bucket
+		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelPatience)
+	}
+	if f.state == unlinked || f.state == lost {
+		t.dropUnlinked(f)()
+	}
+}
+
+// dropUnlinked frees what was kept for the descriptors of a file, and returns a wait for the bucket's part.
+func (t *Table) dropUnlinked(f *file) (wait func()) {
+	if f.draft != nil {
+		t.Nodes.SetDraft(f.node, nil)
+		_ = f.draft.Close().Close() // a nil file gives only an error
+	}
+	v := t.Nodes.View(f.node)
+	if v.Copy == "" {
+		return func() {}
+	}
+	t.Nodes.DropCopy(f.node)
+	v.Object().Discard()
+	return t.Spooler.CleanUp(func(ctx context.Context) { v.Volume.Remote.RemoveTemps(ctx, v.Copy) })
+}
+
+// Forgotten drops the handles of a node that the kernel has forgotten. Once the kernel opens files by
+// itself, it sends no release for those from before. Nor does it for one whose reply died with an earlier server.
+func (t *Table) Forgotten(n *nodes.Node) {
+	if !t.IsOpen(n) {
+		return
+	}
+	var left []Handle
+	t.mu.RLock()
+	for h, open := range t.handles {
+		if open.file.node == n && h < firstOwnHandle {
+			left = append(left, h)
+		}
+	}
+	t.mu.RUnlock()
+	for _, h := range left {
+		if access, _ := t.Describe(h); !access.Write { // a writer's release is still to come
+			t.unregister(h)
+		}
+	}
+}
+
+// ErrNotOpen is for a write through a handle that is not open for it.
+var ErrNotOpen = errors.New("the file is not open for writing")

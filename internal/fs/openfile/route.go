@@ -1,0 +1,164 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/googleapis/gax-go/v2"
+
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+const (
+	// releaseWait is how long a writer waits to hear that a file's readers have left, which the kernel reports late.
+	releaseWait = time.Second
+	releasePoll = 2 * time.Millisecond
+)
+
+// ErrPassedThrough refuses a writer whose changes the file's readers could not see.
+var ErrPassedThrough = errors.New("the file is open or mapped in passthrough; write under another name and rename, or close it first")
+
+// route is how the kernel reads through a descriptor. It fails an open whose route differs from that
+// of the node's other descriptors. A writer always goes through the page cache.
+type route uint8
+
+const (
+	undecided route = iota
+	pageCache
+	passthrough
+	routeCount
+)
+
+// Backing offers a cache file that holds one generation of a node.
+type Backing struct {
+	Generation int64
+	// Register hands the file to the kernel, and returns its ID there, or 0.
+	Register func() int32
+}
+
+// Route decides how a reader's descriptor reads. It returns the ID of the cache file that it is passed
+// through to, or 0 for the page cache. offer may be nil.
+func (t *Table) Route(h Handle, offer *Backing) (backing int32) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	f := t.handles[h].file
+	if f.backing == 0 && offer != nil && f.routes[pageCache] == 0 && f.writers == 0 && !t.expectsWriter(f.node) {
+		t.beginPassthrough(f, offer)
+	}
+	if f.backing == 0 {
+		t.takeRoute(h, pageCache)
+	} else {
+		t.takeRoute(h, passthrough)
+	}
+	return f.backing
+}
+
+// PassedThrough returns how many files the kernel is reading straight from the cache.
+func (t *Table) PassedThrough() int {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.passedThrough
+}
+
+// excludePassthrough lets a writer go on only if nobody reads the file straight from the cache. It follows
+// the writer's registration, after which passthrough cannot begin.
+//
+// Only the kernel knows of a mapping whose descriptor is closed, and it shows that by holding on to the
+// node. The writer holds that node too, so it is first sent to a new one, with nodes.ErrStale. No lock
+// can be parted that way, since the old node has no descriptor by then.
+func (t *Table) excludePassthrough(ctx context.Context, f *file) error {
+	mayBeMapped := t.Nodes.MayBeMapped(f.node)
+	if !slices.Contains(mayBeMapped, f.node) {
+		return awaitReaders(ctx, func() bool { return !slices.ContainsFunc(mayBeMapped, t.KernelHolds) })
+	}
+	err := awaitReaders(ctx, func() bool { return t.retireIfUnread(f) })
+	if err != nil {
+		return err
+	}
+	return nodes.ErrStale
+}
+
+func awaitReaders(ctx context.Context, left func() bool) error {
+	for since := time.Now(); !left(); {
+		if time.Since(since) > releaseWait {
+			return ErrPassedThrough
+		}
+		err := gax.Sleep(ctx, releasePoll)
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// retireIfUnread also keeps the new node from passthrough until the writer is back, since the kernel tries only once more.
+func (t *Table) retireIfUnread(f *file) (retired bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f.handles > f.writers {
+		return false
+	}
+	now := time.Now()
+	maps.DeleteFunc(t.redirected, func(_ uint64, until time.Time) bool { return now.After(until) })
+	t.redirected[t.Nodes.Describe(f.node).Ino] = now.Add(openFollows)
+	t.Nodes.Retire(f.node)
+	return true
+}
+
+// closeBacking ends what Backing.Register began.
+func (t *Table) closeBacking(id int32) {
+	t.CloseBacking(id)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.closing = slices.DeleteFunc(t.closing, func(other int32) bool { return other == id })
+}
+
+// The methods below require Table.mu.
+
+func (t *Table) beginPassthrough(f *file, offer *Backing) {
+	frozen := t.Nodes.Freeze(f.node, offer.Generation)
+	if !frozen {
+		return
+	}
+	f.backing = offer.Register()
+	if f.backing == 0 {
+		t.Nodes.Thaw(f.node)
+		return
+	}
+	t.Nodes.NotePassedThrough(f.node)
+	t.lastBacking = f.backing
+	t.passedThrough++
+}
+
+func (t *Table) takeRoute(h Handle, r route) {
+	open := t.handles[h]
+	open.route = r
+	open.file.routes[r]++
+	t.handles[h] = open
+	t.markHandleUnsaved(h, open.file)
+}
+
+// leaveRoute returns the ID of a cache file that no descriptor reads any more, or 0.
+func (t *Table) leaveRoute(open handle) (unused int32) {
+	f := open.file
+	if open.route == undecided {
+		return 0
+	}
+	f.routes[open.route]--
+	if open.route != passthrough || f.routes[passthrough] > 0 {
+		return 0
+	}
+	t.Nodes.Thaw(f.node)
+	t.passedThrough--
+	unused, f.backing = f.backing, 0
+	t.closing = append(t.closing, unused)
+	return unused
+}
+
+func (t *Table) expectsWriter(n *nodes.Node) bool {
+	until, noted := t.redirected[t.Nodes.Describe(n).Ino]
+	return noted && time.Now().Before(until)
+}

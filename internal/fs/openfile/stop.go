@@ -1,0 +1,81 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"sync"
+
+	"github.com/cistern-fs/cistern/internal/fs/notify"
+)
+
+// Preserve keeps every uncommitted change on disk, in case the process is killed. It waits for no request.
+func (t *Table) Preserve() {
+	for _, draft := range t.drafts((*file).dirty) {
+		draft.Preserve(errors.New("the mount is stopping"))
+	}
+}
+
+// FetchMapped makes the kernel send what has been changed through shared mappings.
+func (t *Table) FetchMapped(ctx context.Context) {
+	var notices []notify.Notice
+	for n := range t.drafts(func(*file) bool { return true }) {
+		// The kernel writes a dirty page back before it drops it.
+		notices = append(notices, notify.Notice{Kind: notify.Content, Node: uint64(n.ID())})
+	}
+	select {
+	case <-t.Nodes.Kernel.Post(notices...).Done():
+	case <-ctx.Done():
+	}
+}
+
+// SyncWhole commits the files that are whole at any moment: logs, and those changed through mappings.
+// Any other would be published half written.
+func (t *Table) SyncWhole() {
+	t.syncAll(func(f *file) bool { return f.state == deferred || f.appenders > 0 && f.state == written })
+}
+
+// ReleaseAll follows an unmount, at which the kernel drops the releases that it has not delivered.
+// It leaves out a file whose writer cannot have closed it, which only a forced unmount allows.
+func (t *Table) ReleaseAll() {
+	handles := map[*file][]Handle{}
+	t.mu.RLock()
+	for h, open := range t.handles {
+		if !open.file.state.midWrite() {
+			handles[open.file] = append(handles[open.file], h)
+		}
+	}
+	t.mu.RUnlock()
+	var releasing sync.WaitGroup
+	for _, ofOneFile := range handles {
+		releasing.Go(func() {
+			for _, h := range ofOneFile {
+				_ = t.Release(h) // a failed commit logs its rescue
+			}
+		})
+	}
+	releasing.Wait()
+}
+
+// Close follows the end of the table's context. It keeps on disk what has not been committed, before
+// it does anything that could wait.
+func (t *Table) Close() {
+	drafts := t.drafts(func(*file) bool { return true })
+	for _, draft := range drafts {
+		draft.Rescue(errors.New("the mount ended while the file was open"))
+	}
+	for _, draft := range drafts {
+		_ = draft.Close().Close() // a nil file gives only an error
+	}
+	t.mu.Lock()
+	files := maps.Clone(t.files)
+	t.mu.Unlock()
+	for _, f := range files {
+		t.mu.RLock()
+		left := *f
+		t.mu.RUnlock()
+		if left.state == unlinked {
+			t.dropUnlinked(&left)
+		}
+	}
+}

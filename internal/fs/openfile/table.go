@@ -1,0 +1,211 @@
+// Package openfile holds the files that have descriptors, and decides when their changes are committed.
+// Each is in one state, and the table in state.go says what each event does to it.
+//
+// Locks, in order: a claim on the file's path, its upload.Writer's lock, Table.mu, then that of package
+// nodes. The first two are held across requests.
+package openfile
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/claims"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/reading"
+	"github.com/cistern-fs/cistern/internal/meta/index"
+)
+
+// Options configures a Table.
+type Options struct {
+	Nodes   *nodes.Table
+	Claims  *claims.Table
+	Reader  *reading.Reader
+	Index   *index.Cache
+	Spooler *upload.Spooler
+	// CheckAtOpen makes every open ask the bucket, and not only one for writing.
+	CheckAtOpen bool
+	// CloseBacking ends what Backing.Register began. It is called with no lock held.
+	CloseBacking func(id int32)
+	// KernelHolds asks the kernel whether it still has a node. It is called with no lock held.
+	KernelHolds func(*nodes.Node) bool
+	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
+	OnUnsaved func()
+	Log       *slog.Logger
+}
+
+// Access is what a descriptor was opened for.
+type Access struct{ Write, Append bool }
+
+// Process identifies a caller's process.
+type Process uint32
+
+const (
+	// Unseen is any process that has no ID here.
+	Unseen Process = 0
+	// Nobody is the maker of a change that no close is to commit: it waits for the last one.
+	Nobody Process = 1<<32 - 1
+)
+
+// Handle names an open descriptor. The caller chooses it, above 0 and below firstOwnHandle. One that comes
+// again belongs to an open that the kernel has resent, since an earlier server died before it replied.
+type Handle uint64
+
+// firstOwnHandle starts the handles that the table opens for itself, which the kernel never holds.
+const firstOwnHandle Handle = 1 << 63
+
+type handle struct {
+	file *file
+	Access
+	opener Process
+	route  route
+	loss   loss
+}
+
+// file is guarded by Table.mu.
+type file struct {
+	node                        *nodes.Node
+	state                       state
+	handles, writers, appenders int
+	draft                       *upload.Writer // from the first writer's open to the last one's close, or on if it is unlinked
+	// changers have changed the file since its last commit, so their close commits it.
+	changers map[Process]bool
+	routes   [routeCount]int           // how many handles take each
+	backing  int32                     // the kernel's name for the cache file, while any handle is passed through
+	copies   map[Handle]*upload.Writer // drafts that refer to its object, by the handles that they hold
+	closed   chan struct{}             // made by whoever waits for the last close
+}
+
+func (f *file) dirty() bool { return f.draft != nil && f.draft.Dirty() }
+
+func (f *file) count(access Access, n int) {
+	f.handles += n
+	if access.Write {
+		f.writers += n
+	}
+	if access.Append {
+		f.appenders += n
+	}
+}
+
+// Table is safe for concurrent use.
+type Table struct {
+	Options
+	ctx         context.Context // of commits, which an interrupt must not leave half done
+	ownHandles  atomic.Uint64
+	lostHandles atomic.Int64 // lets Check take no lock while there are none
+
+	mu            sync.RWMutex
+	files         map[*nodes.Node]*file
+	handles       map[Handle]handle
+	unsaved       unsaved
+	contended     map[nameInDir]time.Time // until when
+	redirected    map[uint64]time.Time    // until when a writer is expected back, by inode number
+	passedThrough int                     // files
+	lastBacking   int32                   // the latest ID of a cache file
+	closing       []int32                 // IDs that no file has any more, until the kernel has been told
+}
+
+// New returns a Table whose commits end with ctx.
+func New(ctx context.Context, opts Options) *Table {
+	return &Table{Options: opts, ctx: ctx, files: map[*nodes.Node]*file{}, handles: map[Handle]handle{}, contended: map[nameInDir]time.Time{}, redirected: map[uint64]time.Time{}}
+}
+
+// IsOpen reports whether n has a descriptor that this mount knows of.
+func (t *Table) IsOpen(n *nodes.Node) bool {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.files[n] != nil
+}
+
+// Describe returns what a handle was opened for, and by whom.
+func (t *Table) Describe(h Handle) (Access, Process) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.handles[h].Access, t.handles[h].opener
+}
+
+// Uncommitted returns the number of files with changes that the bucket lacks.
+func (t *Table) Uncommitted() int { return len(t.drafts((*file).dirty)) }
+
+// drafts returns those of the wanted files that have a name.
+func (t *Table) drafts(wanted func(*file) bool) map[*nodes.Node]*upload.Writer {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	drafts := map[*nodes.Node]*upload.Writer{}
+	for n, f := range t.files {
+		if f.draft != nil && f.state != unlinked && wanted(f) {
+			drafts[n] = f.draft
+		}
+	}
+	return drafts
+}
+
+// find returns the file of n with its draft. Either may be nil.
+func (t *Table) find(n *nodes.Node) (*file, *upload.Writer) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	f := t.files[n]
+	if f == nil {
+		return nil, nil
+	}
+	return f, f.draft
+}
+
+// Claim waits for the sole right to change the object of a file or symlink, or the tree of a directory.
+func (t *Table) Claim(ctx context.Context, n *nodes.Node) (release func(), err error) {
+	return t.Claims.Acquire(ctx, func() []string {
+		v := t.Nodes.View(n)
+		return []string{v.ClaimPath()}
+	})
+}
+
+func (t *Table) ownHandle() Handle { return firstOwnHandle + Handle(t.ownHandles.Add(1)) }
+
+// register and apply require Table.mu.
+
+func (t *Table) register(h Handle, n *nodes.Node, access Access, opener Process) *file {
+	f := t.files[n]
+	if f == nil {
+		f = &file{node: n}
+		t.files[n] = f
+	}
+	f.count(access, 1)
+	t.handles[h] = handle{file: f, Access: access, opener: opener}
+	t.markHandleUnsaved(h, f)
+	return f
+}
+
+func (t *Table) apply(f *file, e event) {
+	if next := f.state.after(e); next != f.state {
+		f.state = next
+		t.markUnsaved(f)
+	}
+}
+
+// storedFile is a node as its draft sees it.
+type storedFile struct {
+	table *Table
+	node  *nodes.Node
+}
+
+func (s storedFile) Stored() upload.Stored {
+	v := s.table.Nodes.View(s.node)
+	if v.Fate == nodes.Unlinked {
+		return upload.Stored{Version: v.Version}
+	}
+	return upload.Stored{Name: v.Path, Version: v.Version}
+}
+
+func (s storedFile) ReadStored(ctx context.Context, p []byte, off int64) error {
+	return s.table.Reader.ReadAt(ctx, s.node, p, off)
+}
+
+func (s storedFile) StoredWasDamaged() {
+	v := s.table.Nodes.View(s.node)
+	v.Object().Discard()
+	s.table.Nodes.Changed(nodes.Change{Volume: v.Volume, Dir: v.Dir, Name: v.Name, Generation: v.Generation, Extent: nodes.Pages})
+}

@@ -1,0 +1,277 @@
+package openfile
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Read reads up to len(buf) bytes at off into result, which may point into buf.
+func (t *Table) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64, result *content.Result) error {
+	for {
+		draft := t.draftToRead(n)
+		if draft == nil {
+			err := t.Reader.Read(ctx, n, buf, off, result)
+			// A commit of this mount may have replaced the object, and not have its reply yet.
+			if !errors.Is(err, nodes.ErrStale) || t.draftToRead(n) == nil {
+				return err
+			}
+			continue
+		}
+		count, err := draft.ReadAt(ctx, buf, off)
+		if errors.Is(err, upload.ErrClosed) {
+			return t.Reader.Read(ctx, n, buf, off, result)
+		}
+		if err == nil {
+			result.Slices = append(result.Slices, buf[:count])
+		}
+		return err
+	}
+}
+
+// draftToRead returns the draft of n if that has bytes which the stored object lacks, or has them all at hand.
+func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
+	if n.LargeObject() != nil {
+		return nil
+	}
+	_, draft := t.find(n)
+	if draft == nil || !draft.Dirty() && !draft.SelfContained() {
+		return nil
+	}
+	return draft
+}
+
+// edit makes a change to a file that is open for writing.
+func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, change func(*upload.Writer) error) (err error) {
+	f, draft := t.find(n)
+	if draft == nil {
+		f, draft, err = t.draftInherited(ctx, n)
+	}
+	if err != nil {
+		return err
+	}
+	err = change(draft)
+	if errors.Is(err, upload.ErrNoSpace) || errors.Is(err, upload.ErrSpool) {
+		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelPatience)
+	}
+	// Afterwards, so that a commit which ran meanwhile cannot take this change for its own.
+	t.noteChange(f, e, by)
+	return err
+}
+
+// despiteMoves repeats a change that did not find the stored bytes because this mount was renaming or
+// removing the file. A change holds no claim, so that a long download keeps no rename waiting.
+func (t *Table) despiteMoves(ctx context.Context, n *nodes.Node, change func() error) error {
+	for {
+		before := t.Nodes.View(n)
+		err := change()
+		if !errors.Is(err, bucket.ErrPrecondition) {
+			return err
+		}
+		now, waitErr := t.Nodes.ViewAtRest(ctx, n)
+		if waitErr != nil {
+			return waitErr
+		}
+		if now.Unmoved(&before) {
+			return err
+		}
+	}
+}
+
+func (t *Table) noteChange(f *file, e event, by Process) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if f.changers == nil {
+		f.changers = map[Process]bool{}
+	}
+	f.changers[by] = true
+	t.apply(f, e)
+	if f.state.blank() { // the journal holds all of such a file
+		t.markUnsaved(f)
+	}
+}
+
+// Write writes all of data.
+func (t *Table) Write(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
+	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error {
+		return t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
+	})
+}
+
+// WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
+func (t *Table) WriteBack(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
+	return t.edit(ctx, n, wroteBack, by, func(w *upload.Writer) error {
+		err := t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
+		if err != nil {
+			w.Lose(err)
+			t.Nodes.Disown(n, nodes.Live)
+		}
+		return err
+	})
+}
+
+// Truncate sets the size of a file that is open for writing.
+func (t *Table) Truncate(ctx context.Context, n *nodes.Node, size int64, by Process) error {
+	return t.resize(ctx, n, size, wrote, by)
+}
+
+// Empty is Truncate for O_TRUNC.
+func (t *Table) Empty(ctx context.Context, n *nodes.Node, by Process) error {
+	return t.resize(ctx, n, 0, emptied, by)
+}
+
+func (t *Table) resize(ctx context.Context, n *nodes.Node, size int64, e event, by Process) error {
+	return t.edit(ctx, n, e, by, func(w *upload.Writer) error {
+		return t.despiteMoves(ctx, n, func() error { return w.Truncate(ctx, size) })
+	})
+}
+
+// TruncateByName sets the size of a file, and commits that unless a writer's close will.
+func (t *Table) TruncateByName(ctx context.Context, n *nodes.Node, size int64, by Process) error {
+	h := t.ownHandle()
+	err := t.Open(ctx, h, n, Access{Write: true}, by)
+	if err != nil {
+		return err
+	}
+	err = t.Truncate(ctx, n, size, by)
+	return errors.Join(err, t.Release(h))
+}
+
+// EmptyBeforeOpen is for a kernel that sends O_TRUNC as a truncation by name, followed by the open. Committing that
+// would publish an empty object. So it keeps the file open until the writer has come, or until it seems that none will.
+func (t *Table) EmptyBeforeOpen(ctx context.Context, n *nodes.Node, by Process) error {
+	h := t.ownHandle()
+	err := t.Open(ctx, h, n, Access{Write: true}, by)
+	if err != nil {
+		return err
+	}
+	err = t.Empty(ctx, n, by)
+	if err != nil {
+		return errors.Join(err, t.Release(h))
+	}
+	time.AfterFunc(openFollows, func() { _ = t.Release(h) }) // a failed commit logs its rescue
+	return nil
+}
+
+// Annotate makes a change of metadata part of the file's next commit, and reports false if none is due.
+// It requires the node's claim.
+func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by Process) (pending bool, err error) {
+	f, draft := t.find(n)
+	if draft == nil {
+		return false, nil
+	}
+	metadata, err := draft.Annotate(ctx, p)
+	if metadata == nil {
+		return false, err
+	}
+	t.Nodes.Annotated(n, t.Index.ExtraOf(metadata))
+	t.noteChange(f, annotated, by)
+	return true, nil
+}
+
+// Flush follows the close of any copy of a descriptor. It commits only for a process that has
+// changed the file: a child that merely inherited the descriptor must not publish half of it. Nor does
+// it commit a file that has only been created or emptied, if hasAnother says that the process has another descriptor
+// for writing, as a shell has after dup2.
+func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
+	t.mu.RLock()
+	f := t.files[n]
+	due := f != nil && f.dirty() && (by == Unseen || f.changers[by] || f.changers[Unseen])
+	empty := due && f.state.blank()
+	// An unseen process may have another too, and its object must not be emptied before it has been written.
+	unsure := due && f.state == truncated && by == Unseen
+	t.mu.RUnlock()
+	if !due || unsure || empty && hasAnother() {
+		return nil
+	}
+	return t.Sync(n)
+}
+
+// Sync returns once the bucket holds the file as it is now.
+func (t *Table) Sync(n *nodes.Node) error {
+	_, draft := t.find(n)
+	if draft == nil || !draft.Dirty() || t.isLost(n) {
+		return t.whyDropped(n)
+	}
+	release, _ := t.Claim(context.Background(), n)
+	defer release()
+	f, draft := t.find(n)
+	if draft == nil { // the last writer has left meanwhile
+		return t.Sync(n)
+	}
+	return t.commit(f, draft)
+}
+
+// whyDropped returns an error if a file without changes had some that were never stored.
+func (t *Table) whyDropped(n *nodes.Node) error {
+	switch {
+	case t.isLost(n):
+		return ErrLost
+	case t.Nodes.View(n).Fate == nodes.Abandoned:
+		return nodes.ErrStale
+	}
+	return nil
+}
+
+// commit requires the node's claim.
+func (t *Table) commit(f *file, draft *upload.Writer) error {
+	t.detachCopies(f)
+	t.happen(f, commitBegan)
+	var err error
+	t.storing(f, draft, func(publish upload.Publish) { err = draft.Commit(t.ctx, publish) })
+	if err == nil {
+		t.happen(f, commitNeedless)
+		return nil
+	}
+	t.happen(f, commitFailed)
+	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+	}
+	return err
+}
+
+// storing records the objects that store publishes, and then frees what was cached of those that they replace.
+func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish)) {
+	var replaced []*content.Object
+	store(func(o *bucket.Object, current bool) {
+		before := t.Nodes.View(f.node)
+		before.Volume.Source.NotePages(o.Name, o.Version)
+		if appended := o.Unfinalized && o.Generation == before.Generation; !appended && !draft.NeverStored() {
+			replaced = append(replaced, before.Object())
+		}
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.Nodes.Stored(f.node, t.Index.StatOf(o))
+		if current {
+			f.changers = nil
+			t.apply(f, committed)
+		}
+	})
+	for _, o := range replaced {
+		o.Discard()
+	}
+}
+
+func (t *Table) happen(f *file, e event) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.apply(f, e)
+}
+
+// syncAll commits the wanted files at once. A failure is logged, and met again at close.
+func (t *Table) syncAll(wanted func(*file) bool) {
+	var commits sync.WaitGroup
+	for n := range t.drafts(func(f *file) bool { return f.dirty() && wanted(f) }) {
+		commits.Go(func() { _ = t.Sync(n) })
+	}
+	commits.Wait()
+}
+
+// SyncAppenders commits the files that are open for appending.
+func (t *Table) SyncAppenders() { t.syncAll(func(f *file) bool { return f.appenders > 0 }) }
