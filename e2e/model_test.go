@@ -17,8 +17,8 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
@@ -91,7 +91,7 @@ func TestModel(t *testing.T) {
 }
 
 func isTemporary(name string) bool {
-	return strings.HasPrefix(name, format.TempDir) || format.IsTemp(name)
+	return strings.HasPrefix(name, bucket.TempDir) || bucket.IsTemp(name)
 }
 
 func drawData(t *rapid.T) []byte {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"os"
 	"slices"
@@ -16,9 +17,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
@@ -158,10 +159,10 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 	m.unmount()
 	m.want(len(m.spooled("spool")) == 0, "spool files stay: %q", m.spooled("spool"))
 	m.sweep(time.Now().Add(25 * time.Hour))
-	if slices.ContainsFunc(m.bucket.Names(), format.IsTemp) { // a small one has no marker, and goes when a listing meets it
+	if slices.ContainsFunc(m.bucket.Names(), bucket.IsTemp) { // a small one has no marker, and goes when a listing meets it
 		m.useClock()(25 * time.Hour)
 		m.mount().list("")
-		m.eventually("its removal", func() bool { return !slices.ContainsFunc(m.bucket.Names(), format.IsTemp) })
+		m.eventually("its removal", func() bool { return !slices.ContainsFunc(m.bucket.Names(), bucket.IsTemp) })
 	}
 	for _, name := range m.bucket.Names() {
 		m.want(strings.HasSuffix(name, "/") || slices.Contains(before, name) || slices.Contains(after, name), "%q stays", name)
@@ -172,5 +173,5 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 func (w *world) sweep(now time.Time) {
 	client := value(gcsclient.NewClient(context.Background(), gcsclient.Options{Endpoint: w.server.Endpoint, Anonymous: true}))
 	defer client.Close()
-	w.ok((&upload.Remote{Bucket: client.Bucket("data"), TempDir: format.TempDir}).Sweep(context.Background(), now))
+	w.ok(gcs.New(client.Bucket("data"), gcs.Options{Log: slog.Default()}).Temps().Sweep(context.Background(), now))
 }

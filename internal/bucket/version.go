@@ -1,33 +1,73 @@
 package bucket
 
-// Version names the content of one generation of an object. Generation 0 is no object.
+import "context"
+
+// VersionID tells the versions of one name apart. It is opaque: only equality means anything, and 0 is no object.
+// A store whose own token is longer gives a hash of it.
+type VersionID int64
+
+// AttrsID tells edits of one version's Attrs apart, in the same way. 0 is unknown.
+type AttrsID int64
+
+// ChecksumKind says what a Version's Checksum is.
+type ChecksumKind uint8
+
+// The kinds.
+const (
+	// NoChecksum is for content of which the store has none.
+	NoChecksum ChecksumKind = iota
+	// CRC32C can be compared with the bytes.
+	CRC32C
+	// OtherChecksum is 32 bits of a checksum of the store's own kind. It can only be compared with another such.
+	OtherChecksum
+	// Withheld is for a listing that leaves out a checksum which Stat may have.
+	Withheld
+)
+
+// Version names the content of an object at one time.
 type Version struct {
-	Generation int64 // unique, but not ordered
-	Size       int64
-	CRC32C     uint32
-	// HasCRC32C is false in a listing of objects under a customer-managed key, though a Stat has
-	// their checksums, and always false under a customer-supplied key.
-	HasCRC32C bool
-	// Unfinalized marks an object of a zonal bucket that may still grow under its generation. Its
-	// first Size bytes never change, and it has no checksum that can be relied on.
-	Unfinalized bool
+	VersionID    VersionID
+	Size         int64
+	Checksum     uint32
+	ChecksumKind ChecksumKind
+	// Appendable marks an object that may still grow under its VersionID. Its first Size bytes never change, and it has no checksum.
+	Appendable bool
 }
 
-// Covers reports whether v is the generation that was seen, and has every byte that it had then.
+// Content is the size and checksum that a written object must have.
+type Content struct {
+	Size   int64
+	CRC32C uint32
+}
+
+// HasCRC32C reports whether downloads of v can be verified.
+func (v Version) HasCRC32C() bool { return v.ChecksumKind == CRC32C }
+
+func (v Version) hasChecksum() bool {
+	return v.ChecksumKind == CRC32C || v.ChecksumKind == OtherChecksum
+}
+
+// Covers reports whether v is the version that was seen, and has every byte that it had then.
 func (v Version) Covers(seen Version) bool {
-	return v.Generation == seen.Generation && v.Size >= seen.Size
+	return v.VersionID == seen.VersionID && v.Size >= seen.Size
 }
 
-// Content is the size and checksum of v.
-func (v Version) Content() Content { return Content{Size: v.Size, CRC32C: v.CRC32C} }
+// Content is the size and checksum of a version that has a CRC32C.
+func (v Version) Content() Content { return Content{Size: v.Size, CRC32C: v.Checksum} }
 
 // Holds reports whether v is known to have the content c.
-func (v Version) Holds(c Content) bool { return v.HasCRC32C && v.Content() == c }
+func (v Version) Holds(c Content) bool { return v.HasCRC32C() && v.Content() == c }
 
-// Merge returns v, with what an earlier sight of the same generation knew better: a checksum that a
+// MayMatch reports whether nothing shows that two versions differ in their content.
+func (v Version) MayMatch(other Version) bool {
+	comparable := v.hasChecksum() && v.ChecksumKind == other.ChecksumKind
+	return v.Size == other.Size && (!comparable || v.Checksum == other.Checksum)
+}
+
+// Merge returns v, with what an earlier sight of the same version knew better: a checksum that a
 // listing left out, or a size that the service's figure lags behind.
 func (v Version) Merge(earlier Version) Version {
-	if earlier.Covers(v) && (earlier.Size > v.Size && v.Unfinalized || earlier.Size == v.Size && earlier.HasCRC32C && !v.HasCRC32C) {
+	if earlier.Covers(v) && (earlier.Size > v.Size && v.Appendable || earlier.Size == v.Size && earlier.hasChecksum() && !v.hasChecksum()) {
 		return earlier
 	}
 	return v
@@ -35,8 +75,8 @@ func (v Version) Merge(earlier Version) Version {
 
 // Becomes returns what v is after a move or an edit that had this result. Only a Stat tells of growth.
 func (v Version) Becomes(result Version) Version {
-	v.Generation = result.Generation
-	if v.Unfinalized && v.Size != result.Size {
+	v.VersionID = result.VersionID
+	if v.Appendable && v.Size != result.Size {
 		return v
 	}
 	return result.Merge(v)
@@ -45,21 +85,18 @@ func (v Version) Becomes(result Version) Version {
 // Write is a change whose reply may be lost.
 type Write struct {
 	Target
-	Result Version // without a generation, which the service chooses
+	Result Version // without a VersionID, which the store chooses
 }
 
 // WriteOf describes the writing of c to t.
 func WriteOf(t Target, c Content) Write {
-	return Write{Target: t, Result: Version{Size: c.Size, CRC32C: c.CRC32C, HasCRC32C: true}}
+	return Write{Target: t, Result: Version{Size: c.Size, Checksum: c.CRC32C, ChecksumKind: CRC32C}}
 }
 
 // Landed reports whether live, which may be nil, is the object that w made. Equal bytes alone do not
 // show that, so each writer puts the time in its metadata, to the nanosecond.
 func (w Write) Landed(live *Object) bool {
-	if live == nil || live.Generation == w.IfGeneration || live.Size != w.Result.Size {
-		return false
-	}
-	if w.Result.HasCRC32C && !live.Unfinalized && !live.Holds(w.Result.Content()) {
+	if live == nil || live.VersionID == w.IfVersion || !live.MayMatch(w.Result) {
 		return false
 	}
 	for key, want := range w.Metadata {
@@ -69,4 +106,24 @@ func (w Write) Landed(live *Object) bool {
 		}
 	}
 	return true
+}
+
+// FindResult returns the object that an earlier attempt at m has made, or else refusal. stat gives nil or ErrNotFound for no object.
+func (m Move) FindResult(ctx context.Context, stat func(context.Context, string) (*Object, error), refusal error) (*Object, error) {
+	source, err := stat(ctx, m.Name)
+	if Unless(err, ErrNotFound) != nil {
+		return nil, err
+	}
+	if source != nil && source.VersionID == m.VersionID { // so a like object at the destination is another client's
+		return nil, refusal
+	}
+	live, err := stat(ctx, m.To)
+	if Unless(err, ErrNotFound) != nil {
+		return nil, err
+	}
+	if move := (Write{Target: Target{Name: m.To, IfVersion: m.IfVersion}, Result: m.Version}); !move.Landed(live) {
+		return nil, refusal
+	}
+	live.Presumed = true
+	return live, nil
 }

@@ -109,9 +109,9 @@ func listed(o *bucket.Object) *ListedObject {
 	if o == nil {
 		return nil
 	}
-	l := &ListedObject{Name: o.Name, Size: o.Size, Generation: o.Generation, Mtime: format.MtimeText(format.Mtime(o)), Metadata: o.Metadata}
-	if o.HasCRC32C {
-		l.CRC32C = base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, o.CRC32C))
+	l := &ListedObject{Name: o.Name, Size: o.Size, Generation: int64(o.VersionID), Mtime: format.MtimeText(format.Mtime(o)), Metadata: o.Metadata}
+	if o.HasCRC32C() {
+		l.CRC32C = base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, o.Checksum))
 	}
 	return l
 }

@@ -116,12 +116,12 @@ func (m *snapshotMaker) write(ctx context.Context, to io.Writer) (snapshot.Info,
 		}
 		add = func(w *snapshot.Writer) error { return w.AddInventory(ctx, reports, m.tempDir, progress) }
 	} else {
-		remote, err := m.storage.Bucket(ctx, info.Bucket, info.Prefix)
+		stored, err := m.storage.Bucket(ctx, info.Bucket, info.Prefix)
 		if err != nil {
 			return info, err
 		}
-		info.Hierarchical = remote.Hierarchical
-		add = func(w *snapshot.Writer) error { return w.AddListed(ctx, remote, progress) }
+		info.Hierarchical = stored.Capabilities().Folders
+		add = func(w *snapshot.Writer) error { return w.AddListed(ctx, stored, progress) }
 	}
 	w := snapshot.NewWriter(to, info)
 	err := add(w)

@@ -15,15 +15,12 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/limit"
-	"github.com/cistern-fs/cistern/internal/bucket/meter"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
 	"github.com/cistern-fs/cistern/internal/data/rights"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -38,11 +35,10 @@ const (
 
 // connection is the client, limits and retry policy that all buckets of a mount share.
 type connection struct {
-	once    sync.Once
-	err     error
-	client  *gcsclient.Client
-	limiter *limit.Limiter
-	policy  retry.Policy
+	once   sync.Once
+	err    error
+	client *gcsclient.Client
+	runner request.Runner
 }
 
 // connect finds the credentials, the first time that it is called.
@@ -63,14 +59,10 @@ func (m *Mount) connect(ctx context.Context) error {
 		if c.err == nil && conn.Protocol == config.GRPC && !c.client.UsesGRPC() {
 			m.opts.Log.Warn("client-protocol is grpc, which the endpoint turns away; using http1")
 		}
-		c.limiter, c.policy = limit.New(conn.OpsPerSec, conn.BytesPerSec), retry.Policy{
+		c.runner = request.Runner{Limits: request.NewLimits(conn.OpsPerSec, conn.BytesPerSec), Metrics: m.metrics, Log: m.opts.Log, Policy: request.Policy{
 			Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
 			StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &m.health,
-			OnRetry: func(method string, err error, stalled bool) {
-				m.metrics.Retry(stalled)
-				m.opts.Log.Debug("trying a request again", "method", method, "error", err)
-			},
-		}
+		}}
 	})
 	return c.err
 }
@@ -91,35 +83,29 @@ func (m *Mount) userAgent() string {
 	return agent
 }
 
-// metered and impatient follow connect.
-
-func (m *Mount) metered(name string) bucket.Bucket {
-	return meter.Wrap(m.connection.client.Bucket(name), m.metrics, m.opts.Log)
+// checkRunner is for requests that no rate limit may hold up. It follows connect.
+func (m *Mount) checkRunner(deadline time.Duration) *request.Runner {
+	runner := m.connection.runner
+	runner.Limits, runner.Deadline = request.Limits{}, min(runner.Deadline, deadline)
+	return &runner
 }
 
-func (m *Mount) impatient(metered bucket.Bucket) bucket.Bucket {
-	policy := m.connection.policy
-	policy.Deadline = min(policy.Deadline, attachPatience)
-	return retry.Wrap(metered, policy)
+// newBucket follows connect, and sends no request.
+func (m *Mount) newBucket(name string, can bucket.Capabilities, runner *request.Runner) bucket.Bucket {
+	return m.connection.client.Open(gcs.Options{Name: name, Root: m.root, Capabilities: can, Streams: m.cfg.Write.ParallelUploads, Log: m.opts.Log}, runner)
 }
 
-func (m *Mount) patient(name string, metered bucket.Bucket) *upload.Remote {
-	return &upload.Remote{
-		Bucket: m.connection.limiter.Wrap(retry.Wrap(metered, m.connection.policy)), Name: name, TempDir: m.root + format.TempDir, Log: m.opts.Log,
-	}
-}
-
-// remote returns a bucket behind the limits and retries, without a request.
-func (m *Mount) remote(ctx context.Context, name string) (*upload.Remote, error) {
+// knownBucket returns a bucket whose capabilities are known or do not matter, without a request.
+func (m *Mount) knownBucket(ctx context.Context, name string, can bucket.Capabilities) (bucket.Bucket, error) {
 	err := m.connect(ctx)
 	if err != nil {
 		return nil, err
 	}
-	return m.patient(name, m.metered(name)), nil
+	return m.newBucket(name, can, &m.connection.runner), nil
 }
 
-// openBucket is remote for a bucket that has answered for dir, and said how it is laid out.
-func (m *Mount) openBucket(ctx context.Context, name, dir string) (*upload.Remote, error) {
+// openBucket returns a bucket once it has answered for dir, and said what it can do.
+func (m *Mount) openBucket(ctx context.Context, name, dir string) (bucket.Bucket, error) {
 	parsed, err := config.ParseBucket(name)
 	if err != nil || parsed != name {
 		return nil, bucket.ErrNotFound
@@ -128,31 +114,30 @@ func (m *Mount) openBucket(ctx context.Context, name, dir string) (*upload.Remot
 	if err != nil {
 		return nil, err
 	}
-	metered := m.metered(name)
-	layout, err := m.impatient(metered).Layout(ctx, dir)
+	client := m.connection.client
+	can, err := client.Probe(ctx, name, dir, m.checkRunner(attachPatience))
 	if err != nil {
 		return nil, m.withAdvice(err, checkNetwork)
 	}
-	if client := m.connection.client; m.cfg.Connection.DirectPathOnly && (client.UsesGRPC() || layout.Zonal && !m.cfg.Mount.ReadOnly) {
+	if m.cfg.Connection.DirectPathOnly && (client.UsesGRPC() || can.Append && !m.cfg.Mount.ReadOnly) {
 		err = client.CheckDirectPath(ctx, name)
 	}
 	if err != nil {
 		return nil, err
 	}
-	remote := m.patient(name, metered)
-	remote.Hierarchical, remote.Zonal = layout.Hierarchical && m.cfg.FileSystem.HNS, layout.Zonal
-	return remote, nil
+	can.Folders = can.Folders && m.cfg.FileSystem.HNS
+	return m.knownBucket(ctx, name, can)
 }
 
 // awaitBucket is openBucket for a bucket, or a right to it, that may be made after the mount starts.
-func (m *Mount) awaitBucket(ctx context.Context, name string) (*upload.Remote, error) {
+func (m *Mount) awaitBucket(ctx context.Context, name string) (bucket.Bucket, error) {
 	r := &m.cfg.Retry
 	pause := gax.Backoff{Initial: min(time.Second, r.MaxSleep), Max: r.MaxSleep, Multiplier: r.Multiplier}
 	for attempt := 1; ; attempt++ {
-		remote, err := m.openBucket(ctx, name, m.root)
+		b, err := m.openBucket(ctx, name, m.root)
 		passing := errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, bucket.ErrUnavailable)
 		if !passing || attempt == r.MaxAttempts {
-			return remote, err
+			return b, err
 		}
 		if attempt == 1 {
 			m.warn("the bucket cannot be mounted yet, and is waited for: " + err.Error())
@@ -164,18 +149,6 @@ func (m *Mount) awaitBucket(ctx context.Context, name string) (*upload.Remote, e
 			return nil, err
 		}
 	}
-}
-
-// reopenBucket is openBucket for one that has answered an earlier server.
-func (m *Mount) reopenBucket(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
-	err := m.connect(ctx)
-	if err != nil {
-		return nil, err
-	}
-	handle := m.connection.client.KnownBucket(earlier.Name, bucket.Layout{Hierarchical: earlier.Hierarchical, Zonal: earlier.Zonal})
-	remote := m.patient(earlier.Name, meter.Wrap(handle, m.metrics, m.opts.Log))
-	remote.Hierarchical, remote.Zonal = earlier.Hierarchical, earlier.Zonal
-	return remote, nil
 }
 
 const checkNetwork = "check the network and --custom-endpoint"
@@ -196,36 +169,38 @@ func (m *Mount) withAdvice(err error, inOutage string) error {
 
 // attach builds the layers between the namespace and one bucket.
 func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) (_ *volume.Volume, err error) {
-	v := &volume.Volume{Root: m.root}
+	var b bucket.Bucket
 	switch {
 	case m.snapshot != nil:
-		v.Remote, err = m.snapshotBucket(ctx, earlier)
+		b, err = m.snapshotBucket(ctx, earlier)
 	case earlier != nil:
-		v.Remote, err = m.reopenBucket(ctx, earlier)
+		b, err = m.knownBucket(ctx, name, earlier.Capabilities)
 	case m.cfg.Retry.AtMount && m.bucket != "":
-		v.Remote, err = m.awaitBucket(ctx, name)
+		b, err = m.awaitBucket(ctx, name)
 	default:
-		v.Remote, err = m.openBucket(ctx, name, m.root)
+		b, err = m.openBucket(ctx, name, m.root)
 	}
 	if err != nil {
 		return nil, err
 	}
-	access := m.accessTo(ctx, name, earlier)
-	if access.Proofs != nil {
-		v.Remote.Bucket = access.Proofs.Observe(v.Remote.Bucket)
-		v.Remote.OnRefusal = func() { access.Proofs.Refused(m.root) }
+	v, access := &volume.Volume{Name: name, Root: m.root}, m.accessTo(ctx, name, earlier)
+	var reader bucket.Reader
+	if b != nil {
+		reader = access.Proofs.Observe(b)
 	}
 	if m.snapshot != nil {
-		v.Snapshot, v.Remote.Bucket = m.snapshot.ID, m.snapshot.View(v.Remote.Bucket, m.opts.Log)
+		v.Snapshot, v.Folders, reader = m.snapshot.ID, m.snapshot.Hierarchical, m.snapshot.View(reader, m.opts.Log)
+	} else {
+		v.Bucket, v.Capabilities = b, b.Capabilities()
 	}
-	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, v.Remote.Bucket, access)
+	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, reader, access)
 	if m.fleet != nil {
-		v.Source.Fleet = m.fleet.Bucket(name, v.Remote.Bucket)
+		v.Source.Fleet = m.fleet.Bucket(name, reader)
 	}
-	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Remote.Hierarchical, Hidden: m.root + format.TempDir, OnTemp: m.tempRemover(v.Remote)})
+	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.root + bucket.TempDir, OnTemp: m.tempRemover(b)})
 	v.Watcher = prefetch.NewWatcher(m.ctx, v.Scope(), m.prefetchOptions(v))
 	if !m.cfg.Mount.ReadOnly {
-		go m.sweep(v.Remote)
+		go m.sweep(b)
 	}
 	return v, nil
 }
@@ -245,7 +220,7 @@ func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Saved
 	if m.cfg.Tenant == "" && m.disk != nil {
 		m.disk.NoteIdentity(identity)
 	}
-	proofs := rights.New(m.ctx, rights.Options{Bucket: retry.Wrap(m.metered(name), m.connection.policy), TTL: m.cfg.RightsTTL})
+	proofs := rights.New(m.ctx, rights.Options{Bucket: m.newBucket(name, bucket.Capabilities{}, m.checkRunner(config.Forever)), TTL: m.cfg.RightsTTL})
 	return content.Access{Identity: identity, Proofs: proofs}
 }
 
@@ -255,7 +230,7 @@ var wholeFiles = map[config.LoadAtOpen]prefetch.WholeFiles{
 
 func (m *Mount) prefetchOptions(v *volume.Volume) prefetch.Options {
 	files := &m.cfg.FileCache
-	opts := prefetch.Options{Bucket: v.Remote.Name, Siblings: files.Prefetch != config.PrefetchOff, WholeFiles: wholeFiles[files.LoadAtOpen], Loads: m.loads()}
+	opts := prefetch.Options{Bucket: v.Name, Siblings: files.Prefetch != config.PrefetchOff, WholeFiles: wholeFiles[files.LoadAtOpen], Loads: m.loads()}
 	if m.disk == nil {
 		return opts
 	}
@@ -273,31 +248,31 @@ func (m *Mount) prefetchOptions(v *volume.Volume) prefetch.Options {
 // loads is how many files are loaded at once when nobody is waiting to read them.
 func (m *Mount) loads() int { return min(m.cfg.FileCache.MaxDownloads, unlimitedWorkers) }
 
-func (m *Mount) sweep(remote *upload.Remote) {
+func (m *Mount) sweep(b bucket.Bucket) {
 	for pause := firstSweep; ; pause = sweepInterval {
 		select {
 		case <-m.ctx.Done():
 			return
 		case <-time.After(pause):
 		}
-		err := remote.Sweep(m.ctx, m.opts.Hooks.Now())
+		err := b.Temps().Sweep(m.ctx, m.opts.Hooks.Now())
 		if err != nil {
-			m.opts.Log.Debug("temporary objects were not swept", "bucket", remote.Name, "error", err)
+			m.opts.Log.Debug("temporary objects were not swept", "bucket", b.Name(), "error", err)
 		}
 	}
 }
 
 // tempRemover returns what removes an abandoned temporary object that a listing meets, or nil.
-func (m *Mount) tempRemover(remote *upload.Remote) func(*bucket.Object) {
+func (m *Mount) tempRemover(b bucket.Bucket) func(*bucket.Object) {
 	if m.cfg.Mount.ReadOnly {
 		return nil
 	}
 	var removals errgroup.Group
 	removals.SetLimit(removalsAtOnce)
 	return func(o *bucket.Object) {
-		if name := o.Name; remote.IsAbandoned(o, m.opts.Hooks.Now()) {
+		if name := o.Name; b.Temps().IsAbandoned(o, m.opts.Hooks.Now()) {
 			removals.TryGo(func() error { // a later listing meets those that are left
-				remote.RemoveTemps(m.ctx, name)
+				b.Temps().Remove(m.ctx, name)
 				return nil
 			})
 		}

@@ -17,7 +17,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/data/fleet"
@@ -91,7 +91,7 @@ type Mount struct {
 	store        *content.Store
 	index        *index.Cache
 	spooler      *upload.Spooler
-	health       retry.Health
+	health       request.Health
 	limits       limits
 	ns           *namespace.Namespace
 	server       *fusefs.Server
@@ -226,7 +226,7 @@ func (m *Mount) openNamespace(ctx context.Context) error {
 	cfg, fs := m.cfg, &m.cfg.FileSystem
 	m.spooler = upload.New(upload.Options{
 		TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles), MinFreePercent: int64(cfg.MinFreePercent),
-		Streaming: cfg.Write.Streaming, Parallel: cfg.Write.ParallelUploads, TakeOver: cfg.Write.RapidAppends, Finalize: cfg.Write.Finalize,
+		Streaming: cfg.Write.Streaming, TakeOver: cfg.Write.RapidAppends, Finalize: cfg.Write.Finalize,
 		Log: m.opts.Log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	})
 	err := m.prepareSpool()

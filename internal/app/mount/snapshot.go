@@ -10,7 +10,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/snapshot"
 )
@@ -45,25 +44,20 @@ func (m *Mount) openSnapshot(ctx context.Context) error {
 	return nil
 }
 
-// snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it has no Bucket.
-func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Saved) (*upload.Remote, error) {
+// snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it returns nil.
+func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Saved) (bucket.Bucket, error) {
 	s := m.snapshot
 	if earlier != nil && earlier.Snapshot != s.ID {
 		return nil, fmt.Errorf("the snapshot %s has been replaced since it was mounted", m.cfg.Snapshot)
 	}
-	remote := &upload.Remote{Name: s.Bucket, Hierarchical: s.Hierarchical, Log: m.opts.Log}
 	if m.cfg.Offline {
-		return remote, nil
+		return nil, nil
 	}
-	live, err := m.remote(ctx, s.Bucket)
+	live, err := m.knownBucket(ctx, s.Bucket, bucket.Capabilities{})
 	if err == nil && earlier == nil {
 		err = m.tryFirstObject(ctx)
 	}
-	if err != nil {
-		return nil, err
-	}
-	remote.Bucket = live.Bucket
-	return remote, nil
+	return live, err
 }
 
 // tryFirstObject fails the start of a mount with wrong credentials. It proves no right.
@@ -74,7 +68,7 @@ func (m *Mount) tryFirstObject(ctx context.Context) error {
 	if first == nil {
 		return err
 	}
-	_, err = m.impatient(m.metered(m.snapshot.Bucket)).Stat(ctx, first.Name)
+	_, err = m.newBucket(m.snapshot.Bucket, bucket.Capabilities{}, m.checkRunner(attachPatience)).Stat(ctx, first.Name)
 	return m.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
 }
 

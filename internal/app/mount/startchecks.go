@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
 // startCheckTimeout bounds a request whose only purpose is a warning.
@@ -48,15 +47,15 @@ func (m *Mount) checkOnlyDir(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, startCheckTimeout)
 	defer cancel()
-	if isEmpty(ctx, v.Remote, m.root) {
+	if isEmpty(ctx, v.Source, m.root) {
 		m.warn(fmt.Sprintf("--only-dir names gs://%s/%s, which holds nothing", m.bucket, m.root))
 	}
 	return nil
 }
 
 // isEmpty reports false if it cannot tell, as without the right to list.
-func isEmpty(ctx context.Context, b bucket.Bucket, dir string) bool {
-	shows := func(name string) bool { return name != dir && name != dir+format.TempDir && !format.IsTemp(name) }
+func isEmpty(ctx context.Context, b bucket.Reader, dir string) bool {
+	shows := func(name string) bool { return name != dir && name != dir+bucket.TempDir && !bucket.IsTemp(name) }
 	// A page has room for the directory's placeholder, the temporary directory, and one name more.
 	query := bucket.Query{Prefix: dir, Shallow: true, Limit: 3}
 	for {

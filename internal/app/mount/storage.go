@@ -11,6 +11,8 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/meta/snapshot"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
@@ -26,7 +28,7 @@ type Storage struct {
 
 // openedBucket keeps a failure too, so that a wrong endpoint is waited for once and not for each file.
 type openedBucket struct {
-	remote *upload.Remote
+	bucket bucket.Bucket
 	err    error
 }
 
@@ -34,7 +36,7 @@ type openedBucket struct {
 func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
 	return &Storage{
 		mount:   &Mount{opts: Options{Config: cfg, Version: version, Log: log}, cfg: cfg, root: cfg.FileSystem.OnlyDir, metrics: metrics.New(), limits: chooseLimits(cfg)},
-		spooler: upload.New(upload.Options{TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, Parallel: cfg.Write.ParallelUploads, TakeOver: cfg.Write.RapidAppends, Log: log, Now: time.Now}),
+		spooler: upload.New(upload.Options{TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, TakeOver: cfg.Write.RapidAppends, Log: log, Now: time.Now}),
 		opened:  map[string]openedBucket{},
 	}
 }
@@ -46,21 +48,21 @@ func (s *Storage) Close() {
 }
 
 // Bucket returns a bucket once it has answered for a directory.
-func (s *Storage) Bucket(ctx context.Context, name, dir string) (*upload.Remote, error) {
+func (s *Storage) Bucket(ctx context.Context, name, dir string) (bucket.Bucket, error) {
 	opened, tried := s.opened[name]
 	if !tried {
-		opened.remote, opened.err = s.mount.openBucket(ctx, name, dir)
+		opened.bucket, opened.err = s.mount.openBucket(ctx, name, dir)
 		s.opened[name] = opened
 	}
 	if opened.err != nil {
 		return nil, fmt.Errorf("bucket %s: %w", name, opened.err)
 	}
-	return opened.remote, nil
+	return opened.bucket, nil
 }
 
 // Resend uploads one rescued file. It sets request.Attach.
 func (s *Storage) Resend(ctx context.Context, request upload.Resend) (upload.Resent, error) {
-	request.Attach = func(ctx context.Context, name string) (*upload.Remote, error) {
+	request.Attach = func(ctx context.Context, name string) (bucket.Bucket, error) {
 		return s.Bucket(ctx, name, s.mount.cfg.FileSystem.OnlyDir)
 	}
 	return s.spooler.Resend(ctx, request)
@@ -73,20 +75,37 @@ func (s *Storage) OpenFile(ctx context.Context, name string) (snapshot.File, err
 
 // Upload stores size bytes as an object, in place of any that has its name.
 func (s *Storage) Upload(ctx context.Context, to config.ObjectURL, data io.ReaderAt, size int64) error {
-	remote, err := s.mount.remote(ctx, to.Bucket)
+	b, err := s.mount.knownBucket(ctx, to.Bucket, bucket.Capabilities{})
 	if err != nil {
 		return err
 	}
-	refusal := remote.Replace(ctx, to.Name, data, size)
+	refusal := replace(ctx, b, to.Name, data, size)
 	if !errors.Is(refusal, bucket.ErrInvalid) {
 		return refusal
 	}
 	// Only now, since a role that may only create cannot ask for the layout.
-	remote, err = s.Bucket(ctx, to.Bucket, "")
-	if err != nil || !remote.Zonal {
+	b, err = s.Bucket(ctx, to.Bucket, "")
+	if err != nil || !b.Capabilities().Append {
 		return refusal
 	}
-	return remote.Replace(ctx, to.Name, data, size)
+	return replace(ctx, b, to.Name, data, size)
+}
+
+func replace(ctx context.Context, b bucket.Bucket, name string, data io.ReaderAt, size int64) error {
+	sum, err := checksum.OfReader(io.NewSectionReader(data, 0, size))
+	if err != nil {
+		return err
+	}
+	target := format.Stamped(name, nil, time.Now())
+	live, err := b.Stat(ctx, name)
+	if err == nil {
+		target.IfVersion, target.ACL, target.KMSKey = live.VersionID, live.ACL, live.KMSKey
+	}
+	if bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPermission) != nil { // a role may only create
+		return err
+	}
+	_, err = bucket.Put(ctx, b, target, data, bucket.Content{Size: size, CRC32C: sum})
+	return err
 }
 
 func (m *Mount) openFile(ctx context.Context, name string) (snapshot.File, error) {
@@ -97,13 +116,13 @@ func (m *Mount) openFile(ctx context.Context, name string) (snapshot.File, error
 	if err != nil {
 		return snapshot.File{}, err
 	}
-	remote, err := m.remote(ctx, url.Bucket)
+	b, err := m.knownBucket(ctx, url.Bucket, bucket.Capabilities{})
 	if err != nil {
 		return snapshot.File{}, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, attachPatience)
 	defer cancel()
-	o, err := remote.Stat(ctx, url.Name)
+	o, err := b.Stat(ctx, url.Name)
 	switch {
 	case errors.Is(err, bucket.ErrNotFound):
 		return snapshot.File{}, fmt.Errorf("%s does not exist", name)
@@ -112,7 +131,7 @@ func (m *Mount) openFile(ctx context.Context, name string) (snapshot.File, error
 	case err != nil:
 		return snapshot.File{}, m.withAdvice(err, checkNetwork)
 	}
-	return snapshot.Remote(name, remote, o), nil
+	return snapshot.Remote(name, b, o), nil
 }
 
 func (m *Mount) openLocal(name string) (snapshot.File, error) {

@@ -60,7 +60,7 @@ func (m *Mount) pathInside(path string) (inside string, known bool) {
 
 func filesOfSnapshot(s *snapshot.Snapshot) wantedFiles {
 	return func(ctx context.Context, v *volume.Volume, visit func(*content.Object) error) error {
-		if v.Remote.Name != s.Bucket {
+		if v.Name != s.Bucket {
 			return nil
 		}
 		return s.Each(ctx, v.Root, func(o *bucket.Object) error { return visit(v.Source.Object(o.Name, o.Version)) })
@@ -71,10 +71,10 @@ func (m *Mount) filesAt(paths []string) wantedFiles {
 	return func(ctx context.Context, v *volume.Volume, visit func(*content.Object) error) error {
 		walk := m.newWalk(namespace.WalkOptions{Visit: eachOnce(visit)})
 		return forEach(ctx, paths, pathsAtOnce, func(ctx context.Context, path string) error {
-			if m.bucket == "" && !strings.HasPrefix(path+"/", v.Remote.Name+"/") {
+			if m.bucket == "" && !strings.HasPrefix(path+"/", v.Name+"/") {
 				return nil
 			}
-			return bucket.Unless(bucket.Unless(walkListed(ctx, walk, path), bucket.ErrNotFound), namespace.ErrBadLink)
+			return bucket.Unless(walkListed(ctx, walk, path), bucket.ErrNotFound, namespace.ErrBadLink)
 		})
 	}
 }

@@ -1,7 +1,10 @@
 // Package checksum computes CRC32C, and joins the checksums of parts without their data.
 package checksum
 
-import "hash/crc32"
+import (
+	"hash/crc32"
+	"io"
+)
 
 var table = crc32.MakeTable(crc32.Castagnoli)
 
@@ -43,4 +46,11 @@ func multiply(a, b uint32) (product uint32) {
 		b = b>>1 ^ crc32.Castagnoli&-(b&1)
 	}
 	return product
+}
+
+// OfReader returns the checksum of all that r yields.
+func OfReader(r io.Reader) (uint32, error) {
+	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
+	_, err := io.CopyBuffer(sum, r, make([]byte, 256<<10))
+	return sum.Sum32(), err
 }

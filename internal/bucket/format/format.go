@@ -79,7 +79,7 @@ func MtimeText(nanos int64) string { return time.Unix(0, nanos).UTC().Format(tim
 func Symlink(o *bucket.Object) (target string, ok bool) {
 	target, legacy := o.Metadata[keyTarget]
 	if o.Metadata[keyIsSymlink] == "true" && o.Size > 0 && o.Size <= MaxTarget {
-		if !o.HasCRC32C || int64(len(target)) != o.Size || checksum.Of([]byte(target)) != o.CRC32C {
+		if !o.HasCRC32C() || int64(len(target)) != o.Size || checksum.Of([]byte(target)) != o.Checksum {
 			target = ""
 		}
 		return target, true

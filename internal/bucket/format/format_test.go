@@ -27,7 +27,7 @@ type metadata = map[string]string
 
 func object(m metadata, body string) *bucket.Object {
 	return &bucket.Object{
-		Version: bucket.Version{Size: int64(len(body)), CRC32C: checksum.Of([]byte(body)), HasCRC32C: true},
+		Version: bucket.Version{Size: int64(len(body)), Checksum: checksum.Of([]byte(body)), ChecksumKind: bucket.CRC32C},
 		Updated: time.Unix(7, 0), Attrs: bucket.Attrs{Metadata: m},
 	}
 }

@@ -24,11 +24,11 @@ type Access struct {
 
 // keyFor returns the key of the entry that an identity reads. An entry of the identity "" has no owner.
 func (o *Object) keyFor(identity string) diskcache.Key {
-	text := o.Source.endpoint + "\x00" + strconv.FormatInt(o.Generation, 10) + "\x00" + o.Source.name + "/" + o.Name
-	if identity != "" && o.HasCRC32C && o.Size <= diskcache.SmallSize {
+	text := o.Source.endpoint + "\x00" + strconv.FormatInt(int64(o.VersionID), 10) + "\x00" + o.Source.name + "/" + o.Name
+	if identity != "" && o.HasCRC32C() && o.Size <= diskcache.SmallSize {
 		text += "\x00" + identity
 	}
-	return diskcache.NewKey(text, o.Size, o.CRC32C, o.HasCRC32C)
+	return diskcache.NewKey(text, o.Size, o.Checksum, o.HasCRC32C())
 }
 
 // otherKeys returns the other entries that a small object can be served from: the one without an owner, and offline those of all identities.
@@ -49,13 +49,13 @@ func (o *Object) receiptKey() diskcache.Key {
 func (o *Object) needsReceipt() bool { return o.cacheable && !o.Small() && o.Source.Proofs != nil }
 
 func (o *Object) forRights() rights.Object {
-	return rights.Object{Name: o.Name, Generation: o.Generation}
+	return rights.Object{Name: o.Name, VersionID: o.VersionID}
 }
 
 // NotePages says that the kernel may hold pages of an object that no read has brought it: the file was written or renamed, or read under an earlier server.
 func (src *Source) NotePages(name string, v bucket.Version) {
 	if src.Proofs != nil && v.Size > 0 {
-		src.Proofs.NoteServed(rights.Object{Name: name, Generation: v.Generation})
+		src.Proofs.NoteServed(rights.Object{Name: name, VersionID: v.VersionID})
 	}
 }
 

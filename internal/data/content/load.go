@@ -220,7 +220,7 @@ func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (pinn
 	f := o.Source.store.open(o)
 	defer f.close()
 	entry := f.entry.Load()
-	if entry == nil || !o.HasCRC32C || o.disk().Trouble() != nil {
+	if entry == nil || !o.HasCRC32C() || o.disk().Trouble() != nil {
 		return false
 	}
 	f.save.awaited.Store(true)

@@ -28,8 +28,8 @@ func (src *Source) Object(name string, v bucket.Version) *Object {
 		cacheable: opts.Disk != nil && v.Size > 0 &&
 			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
 	}
-	if !v.HasCRC32C && !v.Unfinalized && v.Size > 0 {
-		stated, found := src.checksums.get(name, v.Generation)
+	if v.ChecksumKind == bucket.Withheld && v.Size > 0 {
+		stated, found := src.checksums.get(name, v.VersionID)
 		o.Version, o.checksumUnknown = v.Merge(stated), !found
 	}
 	o.key = o.keyFor(src.Identity)

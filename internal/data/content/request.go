@@ -154,7 +154,7 @@ func (r *request) pauseForClaim() (keepWaiting bool) {
 func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 	byteRange := func() bucket.Range {
 		off := r.pending[0].index * blockSize
-		return bucket.Range{Name: r.Name, Generation: r.Generation, Offset: off, Length: min(end*blockSize, r.Size) - off}
+		return bucket.Range{Name: r.Name, VersionID: r.VersionID, Offset: off, Length: min(end*blockSize, r.Size) - off}
 	}
 	r.mu.Lock()
 	local := r.load.local

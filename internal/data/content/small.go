@@ -161,7 +161,7 @@ func (r *request) downloadSmall(parts [][]byte) (err error) {
 				}
 				sum = checksum.Extend(sum, part)
 			}
-			if sum != r.CRC32C {
+			if sum != r.Checksum {
 				return r.check.mismatch()
 			}
 			return nil

@@ -14,7 +14,7 @@ const keptChecksums = 1 << 17
 
 // Source is a bucket that content is read from.
 type Source struct {
-	bucket.Bucket
+	bucket.Reader
 	Access
 	Fleet           Fleet // or nil; set it before the first read
 	store           *Store
@@ -24,8 +24,8 @@ type Source struct {
 }
 
 // Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
-func (s *Store) Source(endpoint, name string, b bucket.Bucket, access Access) *Source {
-	src := &Source{Bucket: b, Access: access, store: s, endpoint: endpoint, name: name}
+func (s *Store) Source(endpoint, name string, b bucket.Reader, access Access) *Source {
+	src := &Source{Reader: b, Access: access, store: s, endpoint: endpoint, name: name}
 	switch {
 	case s.opts.Disk == nil:
 	case access.Proofs == nil:
@@ -52,8 +52,8 @@ func (o *Object) WithChecksum(ctx context.Context) (*Object, error) {
 	if err != nil {
 		return o, err
 	}
-	if live.Generation != o.Generation {
-		return o, fmt.Errorf("generation %d of %q: %w", o.Generation, o.Name, bucket.ErrNotFound)
+	if live.VersionID != o.VersionID {
+		return o, fmt.Errorf("version %d of %q: %w", o.VersionID, o.Name, bucket.ErrNotFound)
 	}
 	src.checksums.put(o.Name, live.Version)
 	return src.Object(o.Name, live.Version), nil
@@ -62,24 +62,24 @@ func (o *Object) WithChecksum(ctx context.Context) (*Object, error) {
 // checksums remembers what Stat said of generations that were listed without a checksum.
 type checksums struct {
 	mu           sync.Mutex
-	newer, older map[generationKey]bucket.Version
+	newer, older map[versionKey]bucket.Version
 }
 
-type generationKey struct {
-	nameHash   uint64
-	generation int64
+type versionKey struct {
+	nameHash uint64
+	id       bucket.VersionID
 }
 
-func keyOf(name string, generation int64) generationKey {
-	return generationKey{maphash.String(tableSeed, name), generation}
+func keyOf(name string, id bucket.VersionID) versionKey {
+	return versionKey{maphash.String(tableSeed, name), id}
 }
 
-func (c *checksums) get(name string, generation int64) (v bucket.Version, found bool) {
+func (c *checksums) get(name string, id bucket.VersionID) (v bucket.Version, found bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	v, found = c.newer[keyOf(name, generation)]
+	v, found = c.newer[keyOf(name, id)]
 	if !found {
-		v, found = c.older[keyOf(name, generation)]
+		v, found = c.older[keyOf(name, id)]
 	}
 	return v, found
 }
@@ -88,7 +88,7 @@ func (c *checksums) put(name string, v bucket.Version) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.newer == nil || len(c.newer) == keptChecksums {
-		c.older, c.newer = c.newer, map[generationKey]bucket.Version{}
+		c.older, c.newer = c.newer, map[versionKey]bucket.Version{}
 	}
-	c.newer[keyOf(name, v.Generation)] = v
+	c.newer[keyOf(name, v.VersionID)] = v
 }

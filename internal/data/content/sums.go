@@ -44,7 +44,7 @@ type sumGroup struct {
 	crcs           [groupBlocks]uint32
 }
 
-func newBlockSums(o *Object) *blockSums { return &blockSums{size: o.Size, crc: o.CRC32C} }
+func newBlockSums(o *Object) *blockSums { return &blockSums{size: o.Size, crc: o.Checksum} }
 
 func (s *blockSums) is(v verdict) bool { return verdict(s.verdict.Load()) == v }
 

@@ -42,7 +42,7 @@ type damage struct {
 
 func (c *checker) init(f *file) {
 	c.file = f
-	if f.Small() || !f.HasCRC32C {
+	if f.Small() || !f.HasCRC32C() {
 		return
 	}
 	c.sums, c.verifying = f.store.idleSums.take(f.Object), semaphore.NewWeighted(1)

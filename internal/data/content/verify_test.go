@@ -107,7 +107,7 @@ func TestBytesDamagedOnDiskAreDownloadedAgain(t *testing.T) {
 func TestFileListedWithoutAChecksumIsStillVerified(t *testing.T) {
 	forEachSize(t, func(w *world, size int) {
 		f := w.put("f", size).in(w)
-		if f.HasCRC32C {
+		if f.HasCRC32C() {
 			w.Fatal("the listing has a checksum")
 		}
 		w.next(smallAttempts, damaged)

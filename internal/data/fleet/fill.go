@@ -53,7 +53,7 @@ func (b *Bucket) fillSlice(ctx context.Context, o *object, offset int64) (err er
 			break
 		}
 		// The bucket says whether the object is gone, renews a token, and waits out an outage.
-		body, originErr := b.origin.Read(ctx, bucket.Range{Name: o.name, Generation: o.Generation, Offset: offset, Length: 1})
+		body, originErr := b.origin.Read(ctx, bucket.Range{Name: o.name, VersionID: o.VersionID, Offset: offset, Length: 1})
 		if originErr != nil {
 			return originErr
 		}

@@ -129,7 +129,7 @@ func TestOnlyTheBucketsErrorsAreBelieved(t *testing.T) {
 func TestWhatNoNodeMayGet(t *testing.T) {
 	inWorld(t, 1, func(w *world) {
 		growing, unchecked := w.put("growing", 10), w.put("unchecked", 10)
-		growing.Unfinalized, unchecked.HasCRC32C = true, false
+		growing.Appendable, unchecked.ChecksumKind = true, bucket.NoChecksum
 		w.reads(growing, 0, 10)
 		w.reads(unchecked, 0, 10)
 		w.token = "Bearer secret"

@@ -146,7 +146,7 @@ func isProbe(r *http.Request) bool { return r.URL.Path == statusPath }
 func (w *world) serveSoundly(out http.ResponseWriter, r *http.Request) {
 	name := strings.TrimPrefix(r.URL.Path, "/data/")
 	o := w.bucket.Object(name)
-	if o == nil || r.FormValue("generation") != strconv.FormatInt(o.Generation, 10) {
+	if o == nil || r.FormValue("generation") != strconv.FormatInt(int64(o.VersionID), 10) {
 		http.NotFound(out, r)
 		return
 	}
@@ -169,7 +169,7 @@ func (w *world) put(name string, size int) *bucket.Object {
 func (w *world) view() *Bucket { return w.fleet.Bucket("data", w.bucket) }
 
 func (w *world) tryRead(o *bucket.Object, offset, length int64) ([]byte, error) {
-	body := w.view().Read(w.Context(), bucket.Range{Name: o.Name, Generation: o.Generation, Offset: offset, Length: length}, o.Version)
+	body := w.view().Read(w.Context(), bucket.Range{Name: o.Name, VersionID: o.VersionID, Offset: offset, Length: length}, o.Version)
 	defer body.Close()
 	return io.ReadAll(body)
 }

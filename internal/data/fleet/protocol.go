@@ -50,7 +50,7 @@ type object struct {
 
 // uri is the object's address in Cloud Storage's XML API.
 func (o *object) uri() string {
-	return escapedPath(o.bucketName, o.name) + "?generation=" + strconv.FormatInt(o.Generation, 10)
+	return escapedPath(o.bucketName, o.name) + "?generation=" + strconv.FormatInt(int64(o.VersionID), 10)
 }
 
 // sliceKey is what is hashed to find the node for the byte at offset.
@@ -84,11 +84,11 @@ func (s span) checkReply(res *http.Response) error {
 		return statusError(res.StatusCode)
 	}
 	hashes := strings.Join(res.Header.Values("X-Goog-Hash"), ",")
-	crc := "crc32c=" + base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, s.CRC32C))
+	crc := "crc32c=" + base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, s.Checksum))
 	switch {
 	case res.Header.Get("Content-Range") != "bytes "+s.byteRange()+"/"+strconv.FormatInt(s.Size, 10):
 		return wrongReply("range")
-	case res.Header.Get("X-Goog-Generation") != strconv.FormatInt(s.Generation, 10):
+	case res.Header.Get("X-Goog-Generation") != strconv.FormatInt(int64(s.VersionID), 10):
 		return wrongReply("generation")
 	case strings.Contains(hashes, "crc32c=") && !strings.Contains(hashes, crc):
 		return wrongReply("object")

@@ -12,11 +12,11 @@ import (
 type Bucket struct {
 	fleet  *Fleet
 	name   string
-	origin bucket.Bucket
+	origin bucket.Reader
 }
 
 // Bucket returns the named bucket. What the nodes do not deliver is read from origin.
-func (f *Fleet) Bucket(name string, origin bucket.Bucket) *Bucket {
+func (f *Fleet) Bucket(name string, origin bucket.Reader) *Bucket {
 	return &Bucket{fleet: f, name: name, origin: origin}
 }
 
@@ -26,7 +26,7 @@ func (b *Bucket) object(name string, v bucket.Version) object {
 
 // takes leaves out what may still grow, what cannot be checked, and what has arrived damaged.
 func (f *Fleet) takes(o *object) bool {
-	return o.HasCRC32C && !o.Unfinalized && !f.rejected.Contains(*o)
+	return o.HasCRC32C() && !o.Appendable && !f.rejected.Contains(*o)
 }
 
 // Read yields exactly r.Length bytes of version v, or an error of the bucket's.
@@ -110,7 +110,7 @@ func (r *reader) openOrigin() error {
 	if r.ctx.Err() != nil {
 		return r.ctx.Err()
 	}
-	part, err := r.origin.Read(r.ctx, bucket.Range{Name: r.object.name, Generation: r.object.Generation, Offset: r.offset, Length: r.partEnd - r.offset})
+	part, err := r.origin.Read(r.ctx, bucket.Range{Name: r.object.name, VersionID: r.object.VersionID, Offset: r.offset, Length: r.partEnd - r.offset})
 	if err == nil {
 		r.part = part
 	}

@@ -157,7 +157,7 @@ func (w *Watcher) nextShard(set *shardSet, dir string, tried map[string]bool) (n
 	defer w.mu.Unlock()
 	current, _ := w.root.Tree.Peek(dir, set.last)
 	for i, e := range append([]index.Entry{current}, w.shardsAfter(set, dir)...) {
-		if !tried[e.Name] && e.Generation != 0 && w.ctx.Err() == nil {
+		if !tried[e.Name] && e.VersionID != 0 && w.ctx.Err() == nil {
 			tried[e.Name] = true
 			return Object(w.root.Source, dir, &e), i
 		}

@@ -35,7 +35,7 @@ type run struct {
 // The methods below require w.mu, unless they take it.
 
 func (w *Watcher) inode(dir string, e *index.Entry) uint64 {
-	return format.Inode(w.opts.Bucket, dir, e.Name, e.Generation)
+	return format.Inode(w.opts.Bucket, dir, e.Name, e.VersionID)
 }
 
 func (w *Watcher) runIn(dir string) *run {

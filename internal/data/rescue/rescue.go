@@ -18,6 +18,7 @@ import (
 	"github.com/google/renameio/v2"
 	"golang.org/x/sys/unix"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/privatedir"
 )
 
@@ -37,15 +38,15 @@ var (
 
 // Record says where a rescued file belongs.
 type Record struct {
-	Bucket     string `json:"bucket"`
-	Object     string `json:"object"`
-	Generation int64  `json:"generation"` // that the file was to replace; 0 if it was new
-	// UnfinalizedSize is the size that Generation had, if it could still grow.
-	UnfinalizedSize *int64 `json:"unfinalized_size,omitempty"`
+	Bucket   string           `json:"bucket"`
+	Object   string           `json:"object"`
+	Replaces bucket.VersionID `json:"generation"` // that the file was to replace; 0 if it was new
+	// AppendableSize is the size that Replaces had, if it could still grow.
+	AppendableSize *int64 `json:"unfinalized_size,omitempty"`
 	// Offset is where the content starts. The file is a hole before it.
 	Offset int64 `json:"offset"`
 	// StartLost means that some bytes before Offset were only in an upload that was never finished.
-	// Otherwise they are those of Generation.
+	// Otherwise they are those of Replaces.
 	StartLost bool      `json:"start_lost"`
 	Time      time.Time `json:"time"`
 	Reason    string    `json:"reason"`

@@ -40,7 +40,7 @@ func TestFileIsListedWithItsRecordUntilItIsDropped(t *testing.T) {
 	d := Dir(t.TempDir())
 	name, source := keep(t, d, "a/b.txt")
 	check(t, os.Remove(source))
-	record := Record{Bucket: "data", Object: "a/b.txt", Generation: 7, Offset: 2, StartLost: true, Time: time.Unix(9, 0).UTC(), Reason: "why"}
+	record := Record{Bucket: "data", Object: "a/b.txt", Replaces: 7, Offset: 2, StartLost: true, Time: time.Unix(9, 0).UTC(), Reason: "why"}
 	check(t, d.Describe(name, record))
 	want := File{Name: name, Path: d.Path(name), Size: 4, Record: record}
 	if got := list(t, d); len(got) != 1 || got[0] != want || !strings.HasSuffix(name, "-b.txt") {

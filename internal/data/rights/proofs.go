@@ -34,8 +34,8 @@ const (
 
 // Object is one version of an object.
 type Object struct {
-	Name       string
-	Generation int64
+	Name      string
+	VersionID bucket.VersionID
 }
 
 // Kernel drops the pages that the kernel serves without asking the mount.
@@ -50,7 +50,7 @@ type Kernel interface {
 // Options configures Proofs.
 type Options struct {
 	// Bucket answers the checks. It has no rate limit, or a mount could throttle itself into an outage.
-	Bucket bucket.Bucket
+	Bucket bucket.Reader
 	TTL    time.Duration
 }
 
@@ -163,7 +163,7 @@ func (p *Proofs) Check(ctx context.Context, o Object) error {
 
 // CheckObject returns nil once the bucket has let the mount read this very object.
 func (p *Proofs) CheckObject(ctx context.Context, o Object) error {
-	key := "read " + strconv.FormatInt(o.Generation, 10) + " " + o.Name
+	key := "read " + strconv.FormatInt(int64(o.VersionID), 10) + " " + o.Name
 	select {
 	case result := <-p.checks.DoChan(key, func() (any, error) { return nil, p.ask(p.ctx, o, p.readByte) }):
 		return result.Err

@@ -45,7 +45,7 @@ func inWorld(t *testing.T, test func(w *world)) {
 // served stores an object and has a reader read it.
 func (w *world) served(name string) Object {
 	w.Helper()
-	o := Object{name, w.bucket.Store(name, []byte("x")).Generation}
+	o := Object{name, w.bucket.Store(name, []byte("x")).VersionID}
 	w.gives(o, nil)
 	return o
 }

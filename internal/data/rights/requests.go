@@ -19,7 +19,7 @@ func isRefusal(err error) bool {
 
 // showsContent reports whether a Stat has needed all that a download would. The checksum is encrypted under
 // the object's key, so the service leaves it out while that key is disabled.
-func showsContent(o *bucket.Object) bool { return o.Size > 0 && (o.KMSKey == "" || o.HasCRC32C) }
+func showsContent(o *bucket.Object) bool { return o.Size > 0 && (o.KMSKey == "" || o.HasCRC32C()) }
 
 // noteAnswer is told the outcome of a request that needs the right to read name.
 func (p *Proofs) noteAnswer(name string, asked int64, err error) {
@@ -44,7 +44,7 @@ func (p *Proofs) prove(ctx context.Context, o Object) error {
 	case errors.Is(err, bucket.ErrNotFound): // a bucket with versioning may still keep it
 		return p.readByte(ctx, o)
 	case err == nil && live.Size > 0 && !showsContent(live):
-		return p.readByte(ctx, Object{live.Name, live.Generation})
+		return p.readByte(ctx, Object{live.Name, live.VersionID})
 	}
 	p.noteAnswer(o.Name, asked, err)
 	return err
@@ -63,7 +63,7 @@ func (p *Proofs) proveDir(ctx context.Context, o Object) error {
 	}
 	for _, other := range page.Objects {
 		if dirOf(other.Name) == dir && other.Size > 0 {
-			return p.prove(ctx, Object{other.Name, other.Generation})
+			return p.prove(ctx, Object{other.Name, other.VersionID})
 		}
 	}
 	return gone
@@ -71,7 +71,7 @@ func (p *Proofs) proveDir(ctx context.Context, o Object) error {
 
 func (p *Proofs) readByte(ctx context.Context, o Object) error {
 	asked := p.now()
-	body, err := p.Bucket.Read(ctx, bucket.Range{Name: o.Name, Generation: o.Generation, Length: 1})
+	body, err := p.Bucket.Read(ctx, bucket.Range{Name: o.Name, VersionID: o.VersionID, Length: 1})
 	if err == nil {
 		_, err = io.Copy(io.Discard, body)
 		_ = body.Close()
@@ -81,16 +81,16 @@ func (p *Proofs) readByte(ctx context.Context, o Object) error {
 }
 
 // Observe returns b, whose answers then make and end proofs. So a mount that downloads sends no check.
-func (p *Proofs) Observe(b bucket.Bucket) bucket.Bucket { return observed{b, p} }
+func (p *Proofs) Observe(b bucket.Reader) bucket.Reader { return observed{b, p} }
 
 type observed struct {
-	bucket.Bucket
+	bucket.Reader
 	proofs *Proofs
 }
 
 func (b observed) Stat(ctx context.Context, name string) (*bucket.Object, error) {
 	asked := b.proofs.now()
-	o, err := b.Bucket.Stat(ctx, name)
+	o, err := b.Reader.Stat(ctx, name)
 	if err != nil || showsContent(o) {
 		b.note(name, asked, err)
 	}
@@ -99,13 +99,13 @@ func (b observed) Stat(ctx context.Context, name string) (*bucket.Object, error)
 
 func (b observed) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
 	asked := b.proofs.now()
-	body, err := b.Bucket.Read(ctx, r)
+	body, err := b.Reader.Read(ctx, r)
 	b.note(r.Name, asked, err)
 	return body, err
 }
 
 func (b observed) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
-	page, err := b.Bucket.List(ctx, q)
+	page, err := b.Reader.List(ctx, q)
 	if errors.Is(err, bucket.ErrPermission) {
 		b.proofs.Refused(q.Prefix)
 	}

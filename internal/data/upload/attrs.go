@@ -12,17 +12,18 @@ import (
 // attributes keeps this file's own edits apart from its object's attributes, which another client may
 // edit meanwhile. A commit writes the first over the second.
 type attributes struct {
-	stored                     bucket.Attrs
-	generation, metageneration int64 // that stored is of
-	set                        map[string]string
-	removed                    []string
-	sniffedType                string // what the stored bytes show, if that has been asked
+	stored      bucket.Attrs
+	version     bucket.VersionID // that stored is of
+	attrsID     bucket.AttrsID
+	set         map[string]string
+	removed     []string
+	sniffedType string // what the stored bytes show, if that has been asked
 }
 
 // observe keeps the access control list if o shows none, as the reply to a change may not.
 func (a *attributes) observe(o *bucket.Object) {
 	acl := a.stored.ACL
-	a.stored, a.generation, a.metageneration = o.Attrs, o.Generation, o.Metageneration
+	a.stored, a.version, a.attrsID = o.Attrs, o.VersionID, o.AttrsID
 	if o.ACL == nil {
 		a.stored.ACL = acl
 	}
@@ -82,14 +83,10 @@ func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[str
 
 // The methods below require the writer's lock.
 
-func (w *Writer) target(to Stored) bucket.Target {
-	t := bucket.Target{Name: to.Name, IfGeneration: to.Generation, Attrs: w.attrs.stored}
-	switch {
-	case w.NeverStored(): // it takes nothing over from an object that it replaces
-	case w.attrs.generation == to.Generation:
-		t.IfMetageneration = w.attrs.metageneration
-	default: // a rename has made a new generation
-		t.IfMetageneration = 1
+func (w *Writer) target(to bucket.Stored) bucket.Target {
+	t := bucket.Target{Name: to.Name, IfVersion: to.VersionID, Attrs: w.attrs.stored}
+	if !w.NeverStored() && w.attrs.version == to.VersionID { // a new file takes nothing over from an object that it replaces
+		t.IfAttrs = w.attrs.attrsID
 	}
 	t.Metadata = w.attrs.metadata()
 	format.SetMtime(t.Metadata, w.Mtime())
@@ -101,7 +98,7 @@ func (w *Writer) target(to Stored) bucket.Target {
 // correctAttrs gives a streamed object the attributes that it gained after its upload began. The
 // bytes are safe by now, and a role may allow creating but not updating, so a failure is only logged.
 func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want bucket.Attrs) *bucket.Object {
-	patch := bucket.Patch{Source: bucket.Source{Name: o.Name, Generation: o.Generation}, Set: want.Metadata}
+	patch := bucket.Patch{Ref: bucket.Ref{Name: o.Name, VersionID: o.VersionID}, Set: want.Metadata}
 	for key := range sent.Metadata {
 		if _, wanted := want.Metadata[key]; !wanted {
 			patch.Remove = append(patch.Remove, key)
@@ -116,10 +113,10 @@ func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want 
 	if patch.Headers == nil && patch.ACL == nil && maps.Equal(sent.Metadata, want.Metadata) {
 		return o
 	}
-	patched, err := w.remote.Patch(ctx, patch)
+	patched, err := w.bucket.Patch(ctx, patch)
 	if err != nil {
 		w.spooler.opts.Log.Warn("the file is stored, with the time and attributes that it had when its upload began",
-			"bucket", w.remote.Name, "object", o.Name, "error", err)
+			"bucket", w.bucket.Name(), "object", o.Name, "error", err)
 		return o
 	}
 	patched.Version = o.Becomes(patched.Version)

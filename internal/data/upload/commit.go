@@ -25,7 +25,7 @@ type commit struct {
 	*Writer
 	ctx     context.Context
 	publish Publish
-	senders []sender // that may have left something in the service
+	uploads []bucket.Upload // that may have left something in the service
 }
 
 // Commit makes the file's content its object's. The file must not be renamed meanwhile. After
@@ -37,20 +37,19 @@ func (w *Writer) Commit(ctx context.Context, publish Publish) error {
 	}
 	c := &commit{Writer: w, ctx: ctx, publish: publish}
 	err = c.perform()
-	w.remote.NoteOutcome(err)
 	w.leave()
 	c.cleanUp(err)
 	return err
 }
 
-// cleanUp removes what the senders have left in the service. It does not wait in an outage.
+// cleanUp removes what the uploads have left in the service. It does not wait in an outage.
 func (c *commit) cleanUp(outcome error) {
-	if len(c.senders) == 0 {
+	if len(c.uploads) == 0 {
 		return
 	}
 	wait := c.spooler.CleanUp(func(ctx context.Context) {
-		for _, s := range c.senders {
-			s.discard(ctx)
+		for _, s := range c.uploads {
+			s.Close(ctx)
 		}
 	})
 	if !errors.Is(outcome, bucket.ErrUnavailable) && c.ctx.Err() == nil {
@@ -77,7 +76,7 @@ func (c *commit) perform() error {
 	c.publish(o, true)
 	c.neverStored.Store(false)
 	c.tail.written = true
-	if c.tail.of.Generation != o.Generation {
+	if c.tail.of.VersionID != o.VersionID {
 		c.tail.drop()
 		c.tail.mtimeUnsaved = false
 	}
@@ -106,16 +105,14 @@ func (c *commit) store() (*bucket.Object, error) {
 		return nil, err
 	}
 	o, err = c.send()
-	// The parts may not be of the object's storage class, or this role may not make them.
-	refused := errors.Is(err, bucket.ErrInvalid) || errors.Is(err, bucket.ErrPermission)
-	if !refused || !errors.Is(err, errComposing) || !c.Movable() {
+	if !errors.Is(err, bucket.ErrTryPlain) || !c.Movable() {
 		return o, err
 	}
 	spoolErr := c.spoolAll(c.ctx)
 	if spoolErr != nil {
 		return nil, err
 	}
-	c.composeRefused = true
+	c.plainOnly = true
 	return c.send()
 }
 
@@ -126,10 +123,10 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 	if earlier == nil || earlier.Name != to.Name || !c.Movable() {
 		return nil, nil
 	}
-	live, err := c.remote.Stat(c.ctx, to.Name)
+	live, err := c.bucket.Stat(c.ctx, to.Name)
 	// A role that may not look can still send, under the precondition.
 	if err != nil || !earlier.Landed(live) {
-		return nil, bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPermission)
+		return nil, bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPermission)
 	}
 	c.attrs.observe(live)
 	c.presumed.Store(true)
@@ -138,7 +135,7 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 		c.abortStream()
 		return c.correctAttrs(c.ctx, live, live.Attrs, c.target(to).Attrs), nil
 	}
-	if live.Generation != to.Generation {
+	if live.VersionID != to.VersionID {
 		c.publish(live, false)
 	}
 	c.neverStored.Store(false)
@@ -170,7 +167,7 @@ func (c *commit) content() (bucket.Content, error) {
 		return bucket.Content{}, fmt.Errorf("%w: %w", ErrSpool, err)
 	}
 	if c.appendAt > 0 {
-		whole.sum = checksum.Join(c.base().Stored().CRC32C, whole.sum, c.Size()-c.appendAt)
+		whole.sum = checksum.Join(c.base().Stored().Checksum, whole.sum, c.Size()-c.appendAt)
 	}
 	return bucket.Content{Size: c.Size(), CRC32C: whole.sum}, nil
 }
@@ -190,8 +187,8 @@ func (c *commit) send() (o *bucket.Object, err error) {
 			return nil, fmt.Errorf("%w: %w", errStreamedAway, err)
 		}
 		if s == nil {
-			s = c.newSender(to, content.Size)
-			c.senders = append(c.senders, s)
+			s = c.newUpload(to, content.Size)
+			c.uploads = append(c.uploads, s)
 		}
 		to, err = c.refresh(s, to, content.Size)
 		if err != nil {
@@ -207,7 +204,7 @@ func (c *commit) send() (o *bucket.Object, err error) {
 }
 
 // takeStream returns the sender of the stream, if there is one, or else why it is of no use.
-func (c *commit) takeStream(to Stored) (sender, error) {
+func (c *commit) takeStream(to bucket.Stored) (bucket.Upload, error) {
 	s := c.stream
 	if s == nil {
 		return nil, nil
@@ -217,31 +214,31 @@ func (c *commit) takeStream(to Stored) (sender, error) {
 		return nil, errors.New("the file was renamed")
 	}
 	c.stream = nil
-	c.senders = append(c.senders, s.sender)
+	c.uploads = append(c.uploads, s.upload)
 	err := s.halt(c.ctx)
 	if err != nil {
 		return nil, err
 	}
-	return s.sender, nil
+	return s.upload, nil
 }
 
 // refresh finds out what the precondition of s would not see, and returns the object that is to be replaced.
-func (c *commit) refresh(s sender, to Stored, size int64) (Stored, error) {
+func (c *commit) refresh(s bucket.Upload, to bucket.Stored, size int64) (bucket.Stored, error) {
 	c.noteSniffedType(c.ctx, to)
 	// A rename carries edits of the attributes to a new generation, whose metageneration does not show them.
-	renamed := c.attrs.generation != to.Generation
-	if c.NeverStored() || !renamed && s.guardsAttrs(size) {
+	renamed := c.attrs.version != to.VersionID
+	if c.NeverStored() || !renamed && s.GuardsAttrs(size) {
 		return to, nil
 	}
-	live, err := c.remote.Stat(c.ctx, to.Name)
+	live, err := c.bucket.Stat(c.ctx, to.Name)
 	if errors.Is(err, bucket.ErrUnavailable) {
 		return to, err
 	}
-	if err != nil || live.Generation != to.Generation {
+	if err != nil || live.VersionID != to.VersionID {
 		return to, nil
 	}
 	c.attrs.observe(live)
-	if !to.Unfinalized || c.appendAt > 0 { // an appender sees another client's append, and knows its own
+	if !to.Appendable || c.appendAt > 0 { // an appender sees another client's append, and knows its own
 		return to, nil
 	}
 	return c.endAppends(to, live)
@@ -249,11 +246,11 @@ func (c *commit) refresh(s sender, to Stored, size int64) (Stored, error) {
 
 // endAppends finalizes an object that is to be replaced, at the size that this file began with. The precondition
 // goes by the generation alone, so it would let the commit destroy what another client appends meanwhile.
-func (c *commit) endAppends(to Stored, live *bucket.Object) (_ Stored, err error) {
+func (c *commit) endAppends(to bucket.Stored, live *bucket.Object) (_ bucket.Stored, err error) {
 	if live.Size != to.Size {
 		return to, fmt.Errorf("%q: %w", to.Name, bucket.ErrPrecondition)
 	}
-	if live.Unfinalized {
+	if live.Appendable {
 		live.Version, err = c.appenderFor(to).Flush(c.ctx, nil, to.Size, bucket.Finalize)
 		c.tail.drop()
 	}
@@ -262,15 +259,15 @@ func (c *commit) endAppends(to Stored, live *bucket.Object) (_ Stored, err error
 	}
 	c.attrs.observe(live)
 	c.publish(live, false)
-	return Stored{Name: to.Name, Version: live.Version}, nil
+	return bucket.Stored{Name: to.Name, Version: live.Version}, nil
 }
 
 // finish publishes the object, and deals with what another client has done to its name meanwhile.
-func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.Object, err error) {
+func (c *commit) finish(s bucket.Upload, to bucket.Stored, content bucket.Content) (o *bucket.Object, err error) {
 	for range maxEdits {
 		target := c.target(to)
-		o, err = s.finish(c.ctx, target, content)
-		sent := s.sentAs(target)
+		o, err = s.Commit(c.ctx, target, content)
+		sent := s.SentAs(target)
 		switch {
 		case err == nil:
 			c.presumed.CompareAndSwap(false, o.Presumed)
@@ -281,13 +278,13 @@ func (c *commit) finish(s sender, to Stored, content bucket.Content) (o *bucket.
 		case !errors.Is(err, bucket.ErrPrecondition) && !errors.Is(err, bucket.ErrNotFound):
 			return nil, err
 		}
-		live, statErr := c.remote.Stat(c.ctx, to.Name)
+		live, statErr := c.bucket.Stat(c.ctx, to.Name)
 		switch {
 		case statErr != nil:
 			return nil, err
-		case live.Generation == to.Generation && sent.IfMetageneration != 0 && live.Metageneration != sent.IfMetageneration:
+		case live.VersionID == to.VersionID && sent.IfAttrs != 0 && live.AttrsID != sent.IfAttrs:
 			c.attrs.observe(live)
-		case live.Generation != to.Generation && live.Holds(content) && !c.exclusive:
+		case live.VersionID != to.VersionID && live.Holds(content) && !c.exclusive:
 			return c.acceptIdentical(live), nil
 		default:
 			return nil, err
@@ -316,6 +313,6 @@ func (w *Writer) MayHaveWritten(ctx context.Context, live *bucket.Object) bool {
 	if earlier == nil {
 		return false
 	}
-	appended := w.tail.of.Generation == live.Generation && live.Size <= earlier.Result.Size
+	appended := w.tail.of.VersionID == live.VersionID && live.Size <= earlier.Result.Size
 	return appended || earlier.Landed(live)
 }

@@ -39,12 +39,12 @@ func TestStreamedFileIsStoredByARoleThatMayOnlyCreate(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.always(forbidden, buckettest.Stat, buckettest.Patch, buckettest.Delete)
 		f := w.create("f", false)
-		f.append(noise(0, streamFrom))
+		f.append(noise(0, bucket.StreamFrom))
 		w.holdsOnly()
 		time.Sleep(time.Second)
-		f.append(noise(streamFrom, 5))
+		f.append(noise(bucket.StreamFrom, 5))
 		w.ok(f.commit())
-		w.holds("f", noise(0, streamFrom+5))
+		w.holds("f", noise(0, bucket.StreamFrom+5))
 		if sent := moved(w.bucket.Take(), buckettest.Finish); sent != 5 {
 			w.Errorf("%d bytes were left for the commit to send", sent)
 		}
@@ -61,7 +61,7 @@ func TestConflictKeepsBothSides(t *testing.T) {
 			w.holds("f", []byte("theirs"))
 			w.holdsOnly("f")
 			kept, data := w.onlyRescued()
-			if kept.Generation != base.Generation || kept.StartLost || kept.Offset > base.Size || !bytes.Equal(data[kept.Offset:], content[kept.Offset:]) {
+			if kept.Replaces != base.VersionID || kept.StartLost || kept.Offset > base.Size || !bytes.Equal(data[kept.Offset:], content[kept.Offset:]) {
 				w.Errorf("kept %+v", kept)
 			}
 		})
@@ -83,7 +83,7 @@ func TestIdenticalContentIsNoConflict(t *testing.T) {
 			theirs := w.bucket.StoreAttrs("f", content, bucket.Attrs{Metadata: map[string]string{"theirs": "1"}})
 			w.ok(f.commit())
 			live := w.bucket.Object("f")
-			if live.Generation != theirs.Generation || f.Stored().Generation != theirs.Generation || len(live.Metadata) != 2 {
+			if live.VersionID != theirs.VersionID || f.Stored().VersionID != theirs.VersionID || len(live.Metadata) != 2 {
 				w.Errorf("the object is %+v, and the file %+v", live, f.Stored())
 			}
 			w.holdsOnly("f")
@@ -151,7 +151,7 @@ func TestEditOfMetadataSurvivesARenameOfTheOpenFile(t *testing.T) {
 		w.bucket.Edit("f", func(a *bucket.Attrs) { a.Metadata["k"] = "v" })
 		renamed, err := w.bucket.Move(w.Context(), bucket.Move{Name: "f", Version: o.Version, To: "g"})
 		w.ok(err)
-		f.setStored(Stored{Name: "g", Version: renamed.Version})
+		f.setStored(bucket.Stored{Name: "g", Version: renamed.Version})
 		f.append([]byte(" two"))
 		w.ok(f.commit())
 		w.holds("g", []byte("one two"))
@@ -253,7 +253,7 @@ func TestCommitWhoseReplyWasLostIsRecognised(t *testing.T) {
 			}
 			w.always(forbidden, writes...)
 			w.ok(f.commit())
-			if f.Stored().Generation != landed.Generation || len(w.rescued()) > 0 {
+			if f.Stored().VersionID != landed.VersionID || len(w.rescued()) > 0 {
 				w.Errorf("the file is at %+v, and %v is kept", f.Stored(), w.rescued())
 			}
 		})
@@ -319,7 +319,8 @@ func TestAppendIsSentWholeIfComposingIsRefused(t *testing.T) {
 
 func TestParallelUploadLeavesNoParts(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.spooler.opts.Parallel, w.bucket.Hierarchical, w.remote.Hierarchical = 4, true, true
+		w.bucket.Hierarchical = true
+		w.reopen(4)
 		f := w.create("f", false)
 		f.append(noise(0, parallelFrom+5))
 		w.ok(f.commit())
@@ -332,21 +333,6 @@ func TestParallelUploadLeavesNoParts(t *testing.T) {
 	})
 }
 
-func TestMorePartsThanOneRequestTakesAreJoined(t *testing.T) {
-	inWorld(t, func(w *world) {
-		data := noise(0, 2*bucket.MaxComposeSources+3)
-		c := &composite{remote: w.remote, data: bytes.NewReader(data), streams: 1}
-		for end := range data {
-			w.ok(c.send(w.Context(), int64(end)))
-		}
-		_, err := c.finish(w.Context(), bucket.Target{Name: "f"}, w.bucket.Store("model", data).Content())
-		w.ok(err)
-		c.discard(w.Context())
-		w.holds("f", data)
-		w.holdsOnly("f", "model")
-	})
-}
-
 func TestCommitDoesNotWaitLongForItsCleanUp(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.always(buckettest.Fate{Before: time.Hour}, buckettest.Delete)
@@ -355,31 +341,9 @@ func TestCommitDoesNotWaitLongForItsCleanUp(t *testing.T) {
 		w.ok(f.commit())
 		f.close()
 		w.spooler.Close()
-		if took := time.Since(start); took > 2*cleanUpPatience {
+		if took := time.Since(start); took > 2*bucket.CleanUpTimeout {
 			w.Errorf("the commit and the unmount took %v", took)
 		}
-	})
-}
-
-func TestSweepRemovesOnlyAbandonedTemporaryObjects(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.bucket.PageSize = 1
-		o, err := w.remote.PutText(w.Context(), "f", "text", nil, time.Now())
-		w.ok(err)
-		own, err := w.remote.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil, format.NewTempName("f"))
-		w.ok(err)
-		_, ownID := format.SplitTemp(own.Name)
-		dead := &Remote{Bucket: w.bucket, TempDir: format.TempDir}
-		_, err = dead.Duplicate(w.Context(), Stored{Name: "f", Version: o.Version}, nil, format.NewTempName("dir/g"))
-		w.ok(err)
-		abandoned, recent, foreign := format.TempDir+"0123456789abcdef", format.TempDir+"fedcba9876543210", format.TempDir+"notes"
-		w.bucket.Store(abandoned, nil)
-		w.bucket.Store(foreign, nil)
-		time.Sleep(abandonedAfter)
-		w.bucket.Store(recent, nil)
-		w.ok(w.remote.Sweep(w.Context(), time.Now()))
-		w.holds(own.Name, []byte("text"))
-		w.holdsOnly(slices.Sorted(slices.Values([]string{own.Name, format.TempDir + ownID, recent, foreign, "f"}))...)
 	})
 }
 

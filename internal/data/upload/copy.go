@@ -25,7 +25,7 @@ type origin struct {
 }
 
 // Stored follows a rename, and never leads to other bytes.
-func (o *origin) Stored() Stored {
+func (o *origin) Stored() bucket.Stored {
 	now := o.Origin.Stored()
 	if !now.Holds(o.version.Content()) {
 		now.Version = o.version
@@ -44,14 +44,14 @@ func (w *Writer) base() File {
 // CopyFrom puts length bytes of another file at the same offset in this one, without moving them: if all
 // of it is copied so, the commit is a copy within the bucket. It gives errors.ErrUnsupported unless the
 // bytes start this file, or go on where the last such call ended. It calls open if it needs the other file.
-func (w *Writer) CopyFrom(ctx context.Context, from Stored, off, length int64, open func() (Origin, error)) error {
+func (w *Writer) CopyFrom(ctx context.Context, from bucket.Stored, off, length int64, open func() (Origin, error)) error {
 	err := w.enter(ctx)
 	if err != nil {
 		return err
 	}
 	defer w.leave()
 	switch {
-	case off != w.Size() || off+length > from.Size || from.Size < minAppend || !from.HasCRC32C || w.composeRefused:
+	case off != w.Size() || off+length > from.Size || from.Size < minAppend || !from.HasCRC32C() || w.plainOnly:
 		return errors.ErrUnsupported
 	case w.origin == nil && off == 0:
 		err = w.startCopy(ctx, from, open)
@@ -74,10 +74,10 @@ func (w *Writer) CopyFrom(ctx context.Context, from Stored, off, length int64, o
 	return nil
 }
 
-func (w *Writer) startCopy(ctx context.Context, from Stored, open func() (Origin, error)) error {
-	live, err := w.remote.Stat(ctx, from.Name)
+func (w *Writer) startCopy(ctx context.Context, from bucket.Stored, open func() (Origin, error)) error {
+	live, err := w.bucket.Stat(ctx, from.Name)
 	// A composed object has the storage class of its source.
-	if err != nil || live.Generation != from.Generation || live.StorageClass != cmp.Or(w.attrs.stored.StorageClass, standardClass) {
+	if err != nil || live.VersionID != from.VersionID || live.StorageClass != cmp.Or(w.attrs.stored.StorageClass, standardClass) {
 		return errors.ErrUnsupported
 	}
 	if !w.mayLeaveSpool() {

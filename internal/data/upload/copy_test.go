@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
@@ -19,7 +20,7 @@ func (o *testOrigin) Close() { o.open = false }
 
 func (w *world) origin(data []byte, attrs bucket.Attrs) *testOrigin {
 	o := w.bucket.StoreAttrs("origin", data, attrs)
-	return &testOrigin{File: &testFile{world: w, stored: Stored{Name: o.Name, Version: o.Version}}}
+	return &testOrigin{File: &testFile{world: w, stored: bucket.Stored{Name: o.Name, Version: o.Version}}}
 }
 
 func (f *testFile) copyFrom(o *testOrigin, off, length int) error {
@@ -128,7 +129,8 @@ func TestLargeFilesGoInPartsOnlyWhereThoseAreFree(t *testing.T) {
 		"may not delete": {refused: buckettest.Delete},
 	} {
 		inSubWorld(t, name, func(w *world) {
-			w.spooler.opts.Parallel, w.bucket.SoftDelete = ParallelIfFree, c.softDelete
+			w.bucket.SoftDelete = c.softDelete
+			w.reopen(gcs.StreamsIfFree)
 			w.always(forbidden, c.refused)
 			data, f := noise(1, parallelFrom+mib), w.create("f", false)
 			f.append(data)

@@ -27,10 +27,10 @@ func (w *Writer) spoolStored(ctx context.Context, n int64, write writeFunc) erro
 		return nil
 	}
 	stored := w.base().Stored()
-	whole := n == stored.Size && stored.HasCRC32C
+	whole := n == stored.Size && stored.HasCRC32C()
 	var trusted []uint32
 	if whole {
-		trusted = []uint32{stored.CRC32C}
+		trusted = []uint32{stored.Checksum}
 	}
 	read := func(p []byte, off int64) error { return w.base().ReadStored(ctx, p, off) }
 	first, err := copyRange(n, read, write)
@@ -64,7 +64,7 @@ func (w *Writer) spoolStored(ctx context.Context, n int64, write writeFunc) erro
 // downloadAgain goes past every cache.
 func (w *Writer) downloadAgain(ctx context.Context, n int64, write writeFunc) (uint32, error) {
 	stored := w.base().Stored()
-	body, err := w.remote.Read(ctx, bucket.Range{Name: stored.Name, Generation: stored.Generation, Length: n})
+	body, err := w.bucket.Read(ctx, bucket.Range{Name: stored.Name, VersionID: stored.VersionID, Length: n})
 	if errors.Is(err, bucket.ErrNotFound) {
 		return 0, fmt.Errorf("%w: %w", bucket.ErrPrecondition, err)
 	}

@@ -15,17 +15,17 @@ const settlePatience = 10 * time.Second
 // tail is a writer's hold on its unfinalized object. The writer's lock guards it.
 type tail struct {
 	appender bucket.Appender // or nil
-	of       bucket.Source
+	of       bucket.Ref
 	// Appends leave the time in the metadata alone, since each patch would double the cost of an fsync.
 	mtimeUnsaved bool
 	written      bool // by this writer
 }
 
 // appenderFor keeps one appender for as long as the file keeps its object. It requires the writer's lock.
-func (w *Writer) appenderFor(to Stored) bucket.Appender {
-	if source := (bucket.Source{Name: to.Name, Generation: to.Generation}); w.tail.of != source {
+func (w *Writer) appenderFor(to bucket.Stored) bucket.Appender {
+	if source := (bucket.Ref{Name: to.Name, VersionID: to.VersionID}); w.tail.of != source {
 		w.tail.drop()
-		w.tail.appender, w.tail.of = w.remote.Append(bucket.Target{Name: to.Name, Attrs: w.attrs.stored}, to.Version), source
+		w.tail.appender, w.tail.of = w.bucket.Append(bucket.Target{Name: to.Name, Attrs: w.attrs.stored}, to.Version), source
 	}
 	return w.tail.appender
 }
@@ -34,42 +34,42 @@ func (t *tail) drop() {
 	if t.appender != nil {
 		t.appender.Abort()
 	}
-	t.appender, t.of = nil, bucket.Source{}
+	t.appender, t.of = nil, bucket.Ref{}
 }
 
-// extension adds to an unfinalized object in place. Others see the bytes as they arrive, so it is never a stream's sender.
+// extension adds to an unfinalized object in place. Others see the bytes as they arrive, so it is never a stream's bucket.Upload.
 type extension struct {
 	*Writer
-	to Stored
+	to bucket.Stored
 }
 
-func (extension) send(context.Context, int64) error { return errors.ErrUnsupported }
+func (extension) Send(context.Context, int64) error { return errors.ErrUnsupported }
 
-// guardsAttrs is true unless finish is followed by a patch, which must start from the latest attributes.
-func (e extension) guardsAttrs(int64) bool { return !e.attrs.edited() }
+// GuardsAttrs is true unless finish is followed by a patch, which must start from the latest attributes.
+func (e extension) GuardsAttrs(int64) bool { return !e.attrs.edited() }
 
-func (e extension) finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
+func (e extension) Commit(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
 	v, err := e.appenderFor(e.to).Flush(ctx, e.spool, c.Size, bucket.KeepOpen)
 	if err != nil {
 		return nil, err
 	}
 	e.tail.mtimeUnsaved = !e.attrs.edited()
-	return &bucket.Object{Name: t.Name, Version: v, Metageneration: e.attrs.metageneration, Updated: e.spooler.opts.Now(), Attrs: e.sentAs(t).Attrs}, nil
+	return &bucket.Object{Name: t.Name, Version: v, AttrsID: e.attrs.attrsID, Updated: e.spooler.opts.Now(), Attrs: e.SentAs(t).Attrs}, nil
 }
 
-func (e extension) sentAs(t bucket.Target) bucket.Target {
-	t.IfMetageneration = 0
+func (e extension) SentAs(t bucket.Target) bucket.Target {
+	t.IfAttrs = 0
 	if e.attrs.edited() {
 		t.Attrs = e.attrs.stored
 	}
 	return t
 }
 
-func (extension) discard(context.Context) {}
+func (extension) Close(context.Context) {}
 
 // Finalizes reports whether Settle may give the file's object a new generation.
 func (w *Writer) Finalizes() bool {
-	return w.spooler.opts.Finalize && !w.Dirty() && w.file.Stored().Unfinalized
+	return w.spooler.opts.Finalize && !w.Dirty() && w.file.Stored().Appendable
 }
 
 // Settle follows the last commit of a file. If that left an unfinalized object, it saves the file's
@@ -81,36 +81,36 @@ func (w *Writer) Settle(ctx context.Context, publish Publish) {
 	}
 	defer w.leave()
 	to := w.file.Stored()
-	if !w.tail.written || w.Dirty() || to.Name == "" || !to.Unfinalized {
+	if !w.tail.written || w.Dirty() || to.Name == "" || !to.Appendable {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, settlePatience)
 	defer cancel()
 	err = w.settle(ctx, to, publish)
 	if err != nil {
-		w.spooler.opts.Log.Warn("the file is stored, but its time was not saved or it was not finalized", "bucket", w.remote.Name, "object", to.Name, "error", err)
+		w.spooler.opts.Log.Warn("the file is stored, but its time was not saved or it was not finalized", "bucket", w.bucket.Name(), "object", to.Name, "error", err)
 	}
 }
 
-func (w *Writer) settle(ctx context.Context, to Stored, publish Publish) (err error) {
+func (w *Writer) settle(ctx context.Context, to bucket.Stored, publish Publish) (err error) {
 	if w.spooler.opts.Finalize {
 		to.Version, err = w.appenderFor(to).Flush(ctx, nil, to.Size, bucket.Finalize)
-	} else if held := w.tail; held.appender != nil && held.of.Generation == to.Generation {
+	} else if held := w.tail; held.appender != nil && held.of.VersionID == to.VersionID {
 		w.tail.appender = nil
 		w.spooler.CleanUp(func(ctx context.Context) { _, _ = held.appender.Flush(ctx, nil, to.Size, bucket.Leave) })
 	}
 	if err != nil {
 		return err
 	}
-	if !to.Unfinalized { // at once, since its readers need the new generation whatever fails below
+	if !to.Appendable { // at once, since its readers need the new generation whatever fails below
 		finalized := &bucket.Object{Name: to.Name, Version: to.Version, Attrs: w.attrs.stored, Updated: time.Unix(0, w.Mtime())}
 		publish(finalized, true)
 	}
 	if !w.tail.mtimeUnsaved {
 		return nil
 	}
-	patch := bucket.Patch{Source: bucket.Source{Name: to.Name, Generation: to.Generation}, Set: map[string]string{format.KeyMtime: format.MtimeText(w.Mtime())}}
-	o, err := w.remote.Patch(ctx, patch)
+	patch := bucket.Patch{Ref: bucket.Ref{Name: to.Name, VersionID: to.VersionID}, Set: map[string]string{format.KeyMtime: format.MtimeText(w.Mtime())}}
+	o, err := w.bucket.Patch(ctx, patch)
 	if err != nil {
 		return err
 	}

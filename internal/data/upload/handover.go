@@ -26,13 +26,14 @@ type Handover struct {
 	RunEnd                int64
 	RunSum                uint32
 
-	Stored                     bucket.Attrs
-	Generation, Metageneration int64
-	Edits                      bucket.Patch
+	Stored    bucket.Attrs
+	VersionID bucket.VersionID
+	AttrsID   bucket.AttrsID
+	Edits     bucket.Patch
 
-	NeverStored, Exclusive, ComposeRefused, Rewritten bool
-	Presumed                                          bool
-	Unconfirmed                                       *bucket.Write
+	NeverStored, Exclusive, PlainOnly, Rewritten bool
+	Presumed                                     bool
+	Unconfirmed                                  *bucket.Write
 }
 
 // ExpectHandover comes before CanHandOver is asked. Until cancel is called, no writer starts to depend on
@@ -55,9 +56,9 @@ func (w *Writer) CanHandOver() bool { return !w.leavingSpool.Load() && !w.onDisk
 func (w *Writer) describe() Handover {
 	return Handover{
 		Dirty: w.Dirty(), Size: w.Size(), Mtime: w.Mtime(), SpooledFrom: w.spooledFrom, AppendAt: w.appendAt, RunEnd: w.run.end, RunSum: w.run.sum,
-		Stored: w.attrs.stored, Generation: w.attrs.generation, Metageneration: w.attrs.metageneration,
+		Stored: w.attrs.stored, VersionID: w.attrs.version, AttrsID: w.attrs.attrsID,
 		Edits:       bucket.Patch{Set: w.attrs.set, Remove: w.attrs.removed},
-		NeverStored: w.NeverStored(), Exclusive: w.exclusive, ComposeRefused: w.composeRefused, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
+		NeverStored: w.NeverStored(), Exclusive: w.exclusive, PlainOnly: w.plainOnly, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
 		Presumed: w.presumed.Load(),
 	}
 }
@@ -98,12 +99,12 @@ func (s *spool) handOver() (name, rescued string) {
 }
 
 // TakeOver goes on where HandOver ended.
-func (s *Spooler) TakeOver(remote *Remote, file File, h *Handover) (*Writer, error) {
+func (s *Spooler) TakeOver(b bucket.Bucket, file File, h *Handover) (*Writer, error) {
 	w := &Writer{
-		spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1),
-		attrs:       attributes{stored: h.Stored, generation: h.Generation, metageneration: h.Metageneration, set: h.Edits.Set, removed: h.Edits.Remove},
+		spooler: s, bucket: b, file: file, lock: semaphore.NewWeighted(1),
+		attrs:       attributes{stored: h.Stored, version: h.VersionID, attrsID: h.AttrsID, set: h.Edits.Set, removed: h.Edits.Remove},
 		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, freedTo: h.AppendAt, run: run{end: h.RunEnd, sum: h.RunSum, rewritten: h.Rewritten},
-		exclusive: h.Exclusive, composeRefused: h.ComposeRefused, unconfirmed: h.Unconfirmed,
+		exclusive: h.Exclusive, plainOnly: h.PlainOnly, unconfirmed: h.Unconfirmed,
 	}
 	if h.Spool != "" {
 		spool, err := s.reopenSpool(h.Spool)

@@ -45,7 +45,7 @@ func noise(seed, size int) []byte { return slices.Clip(noiseBytes()[seed:][:size
 type world struct {
 	*testing.T
 	bucket  *buckettest.Bucket
-	remote  *Remote
+	remote  bucket.Bucket
 	spooler *Spooler
 	dir     rescue.Dir
 }
@@ -55,7 +55,7 @@ func inWorld(t *testing.T, test func(w *world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		log, b, dir := slog.New(slog.DiscardHandler), buckettest.New(), t.TempDir()
-		w := &world{T: t, bucket: b, remote: &Remote{Bucket: b, Name: "data", TempDir: format.TempDir, Log: log}, dir: rescue.Dir(dir)}
+		w := &world{T: t, bucket: b, remote: b.Open(b, "data", "", 1), dir: rescue.Dir(dir)}
 		w.spooler = New(Options{TempDir: dir, MaxBytes: math.MaxInt64, MaxFiles: 4, Streaming: true, Log: log, Now: time.Now})
 		t.Cleanup(w.spooler.Close)
 		test(w)
@@ -66,6 +66,9 @@ func inSubWorld(t *testing.T, name string, test func(w *world)) {
 	t.Helper()
 	t.Run(name, func(t *testing.T) { inWorld(t, test) })
 }
+
+// reopen follows a change of the bucket's kind.
+func (w *world) reopen(streams int) { w.remote = w.bucket.Open(w.bucket, "data", "", streams) }
 
 func (w *world) ok(err error) {
 	w.Helper()
@@ -142,38 +145,38 @@ type testFile struct {
 	world *world
 
 	mu      sync.Mutex
-	stored  Stored
+	stored  bucket.Stored
 	damages int
 }
 
 func (w *world) create(name string, exclusive bool) *testFile {
-	f := &testFile{world: w, stored: Stored{Name: name}}
+	f := &testFile{world: w, stored: bucket.Stored{Name: name}}
 	f.Writer = w.spooler.Create(w.remote, f, nil, exclusive)
 	w.Cleanup(f.close)
 	return f
 }
 
 func (w *world) edit(o *bucket.Object) *testFile {
-	f := &testFile{world: w, stored: Stored{Name: o.Name, Version: o.Version}}
+	f := &testFile{world: w, stored: bucket.Stored{Name: o.Name, Version: o.Version}}
 	f.Writer = w.spooler.Edit(w.remote, f, o, format.Mtime(o))
 	w.Cleanup(f.close)
 	return f
 }
 
-func (f *testFile) Stored() Stored {
+func (f *testFile) Stored() bucket.Stored {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	return f.stored
 }
 
-func (f *testFile) setStored(s Stored) {
+func (f *testFile) setStored(s bucket.Stored) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.stored = s
 }
 
 func (f *testFile) ReadStored(ctx context.Context, p []byte, off int64) error {
-	return (&uncached{remote: f.world.remote, stored: f.Stored()}).ReadStored(ctx, p, off)
+	return (&uncached{bucket: f.world.remote, stored: f.Stored()}).ReadStored(ctx, p, off)
 }
 
 func (f *testFile) StoredWasDamaged() { f.damages++ }
@@ -198,7 +201,7 @@ func (f *testFile) append(data []byte) {
 }
 
 func (f *testFile) commit() error {
-	return f.Commit(f.world.Context(), func(o *bucket.Object, _ bool) { f.setStored(Stored{Name: o.Name, Version: o.Version}) })
+	return f.Commit(f.world.Context(), func(o *bucket.Object, _ bool) { f.setStored(bucket.Stored{Name: o.Name, Version: o.Version}) })
 }
 
 func (f *testFile) reads(want []byte) {
@@ -234,7 +237,7 @@ type route struct {
 	base, more int // bytes that are kept of the object, and that are added
 }
 
-var routes = []route{{"one request", 100, 100}, {"streamed", 0, streamFrom + mib}, {"appended", minAppend, 100}}
+var routes = []route{{"one request", 100, 100}, {"streamed", 0, bucket.StreamFrom + mib}, {"appended", minAppend, 100}}
 
 // change stores an object with attrs, and changes it without a commit.
 func (w *world) change(r route, attrs bucket.Attrs) (f *testFile, content []byte) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"log/slog"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
 
@@ -23,7 +24,7 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 	if to.Name == "" || state != dirty && state != streamOnly {
 		return
 	}
-	log := w.spooler.opts.Log.With("bucket", w.remote.Name, "object", to.Name, "error", reason)
+	log := w.spooler.opts.Log.With("bucket", w.bucket.Name(), "object", to.Name, "error", reason)
 	if disk.spool == nil {
 		log.Log(context.Background(), level, headline+"; it is empty")
 		return
@@ -42,10 +43,10 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 	}
 }
 
-func (w *Writer) recordFor(to Stored) rescue.Record {
-	record := rescue.Record{Bucket: w.remote.Name, Object: to.Name, Generation: to.Generation}
-	if to.Unfinalized {
-		record.UnfinalizedSize = &to.Size
+func (w *Writer) recordFor(to bucket.Stored) rescue.Record {
+	record := rescue.Record{Bucket: w.bucket.Name(), Object: to.Name, Replaces: to.VersionID}
+	if to.Appendable {
+		record.AppendableSize = &to.Size
 	}
 	return record
 }

@@ -124,11 +124,11 @@ func TestCrashLeavesChangesToBeRescued(t *testing.T) {
 			f.crash()
 			w.ok(w.spooler.Prepare())
 			kept, data := w.onlyRescued()
-			if !kept.Incomplete || kept.Bucket != "data" || kept.Object != "f" || kept.Generation != f.Stored().Generation ||
+			if !kept.Incomplete || kept.Bucket != "data" || kept.Object != "f" || kept.Replaces != f.Stored().VersionID ||
 				!bytes.Equal(data[kept.Offset:], content[kept.Offset:]) || w.spoolFiles() != 0 {
 				w.Fatalf("kept %+v", kept)
 			}
-			_, err := w.spooler.Resend(w.Context(), Resend{Name: kept.Name, Attach: func(context.Context, string) (*Remote, error) { return w.remote, nil }})
+			_, err := w.spooler.Resend(w.Context(), Resend{Name: kept.Name, Attach: func(context.Context, string) (bucket.Bucket, error) { return w.remote, nil }})
 			w.ok(err)
 			w.holds("f", content)
 		})
@@ -137,7 +137,7 @@ func TestCrashLeavesChangesToBeRescued(t *testing.T) {
 
 func TestWhatACrashLeavesFollowsTheFile(t *testing.T) {
 	rename := func(f *testFile, name string) {
-		f.setStored(Stored{Name: name})
+		f.setStored(bucket.Stored{Name: name})
 		f.NameChanged()
 	}
 	for name, c := range map[string]struct {
@@ -161,7 +161,7 @@ func TestWhatACrashLeavesFollowsTheFile(t *testing.T) {
 			if files := w.recover(0); len(files) > 0 {
 				got, _ = w.onlyRescued()
 			}
-			if got.Object != c.want || got.Incomplete != (c.want != "") || c.want != "" && got.Generation != f.Stored().Generation || w.spoolFiles() != 0 {
+			if got.Object != c.want || got.Incomplete != (c.want != "") || c.want != "" && got.Replaces != f.Stored().VersionID || w.spoolFiles() != 0 {
 				w.Errorf("kept %+v, and %d spool files", got, w.spoolFiles())
 			}
 		})

@@ -25,7 +25,7 @@ type Resend struct {
 	Bucket, Object string // where it goes; "" for where it belongs
 	// Overwrite replaces whatever object is there, and not only the one that the file was to replace.
 	Overwrite bool
-	Attach    func(ctx context.Context, bucket string) (*Remote, error)
+	Attach    func(ctx context.Context, bucket string) (bucket.Bucket, error)
 }
 
 // Resent is where a rescued file has gone.
@@ -81,25 +81,25 @@ func (s *Spooler) Resend(ctx context.Context, request Resend) (Resent, error) {
 func (r *resend) redirected() bool { return r.Bucket != r.kept.Bucket || r.Object != r.kept.Object }
 
 func (r *resend) run() (written bool, err error) {
-	toReplace := r.kept.Generation
+	toReplace := r.kept.Replaces
 	if r.redirected() {
 		toReplace = 0
 	}
-	remote, live, err := r.find(r.Bucket, r.Object)
-	mayOnlyCreate := remote != nil && errors.Is(err, bucket.ErrPermission) && toReplace == 0
+	b, live, err := r.find(r.Bucket, r.Object)
+	mayOnlyCreate := b != nil && errors.Is(err, bucket.ErrPermission) && toReplace == 0
 	if err != nil && !mayOnlyCreate {
 		return false, err
 	}
-	size := r.kept.UnfinalizedSize
-	changed := live.Generation != toReplace || !r.redirected() && size != nil && live.Size != *size
-	if changed && !r.redirected() && r.kept.Offset > 0 || live.Unfinalized && r.kept.Offset == 0 {
+	size := r.kept.AppendableSize
+	changed := live.VersionID != toReplace || !r.redirected() && size != nil && live.Size != *size
+	if changed && !r.redirected() && r.kept.Offset > 0 || live.Appendable && r.kept.Offset == 0 {
 		// The mount's commit may have landed after all.
-		landed, err := r.endsIn(remote, live)
+		landed, err := r.endsIn(b, live)
 		if landed || err != nil {
 			return false, err
 		}
 	}
-	w := r.writerOver(remote, live)
+	w := r.writerOver(b, live)
 	if r.kept.Offset > 0 {
 		err = r.restoreStart(w, live)
 		if err != nil {
@@ -120,24 +120,24 @@ func (r *resend) run() (written bool, err error) {
 }
 
 // find returns an object of generation 0 if there is none, or the request fails.
-func (r *resend) find(bucketName, object string) (*Remote, *bucket.Object, error) {
-	remote, err := r.Attach(r.ctx, bucketName)
+func (r *resend) find(bucketName, object string) (bucket.Bucket, *bucket.Object, error) {
+	b, err := r.Attach(r.ctx, bucketName)
 	if err != nil {
 		return nil, nil, err
 	}
-	live, err := remote.Stat(r.ctx, object)
+	live, err := b.Stat(r.ctx, object)
 	if err != nil {
-		return remote, &bucket.Object{Name: object}, bucket.Unless(err, bucket.ErrNotFound)
+		return b, &bucket.Object{Name: object}, bucket.Unless(err, bucket.ErrNotFound)
 	}
-	return remote, live, nil
+	return b, live, nil
 }
 
-func (r *resend) conflict(live *bucket.Object, toReplace int64) error {
+func (r *resend) conflict(live *bucket.Object, toReplace bucket.VersionID) error {
 	what := "has been replaced since the file was opened"
 	switch {
-	case live.Generation == 0:
+	case live.VersionID == 0:
 		what = "has been removed since the file was opened"
-	case live.Generation == toReplace:
+	case live.VersionID == toReplace:
 		what = "has been added to since the file was opened"
 	case toReplace == 0:
 		what = "exists, with other content"
@@ -153,7 +153,7 @@ func (e conflictError) Error() string { return string(e) }
 func (conflictError) Unwrap() error { return bucket.ErrPrecondition }
 
 // endsIn reports whether live has the file's size, and every byte of it that was kept.
-func (r *resend) endsIn(remote *Remote, live *bucket.Object) (bool, error) {
+func (r *resend) endsIn(b bucket.Bucket, live *bucket.Object) (bool, error) {
 	offset, length := r.kept.Offset, r.kept.Size-r.kept.Offset
 	if live.Size != r.kept.Size || length <= 0 {
 		return false, nil
@@ -163,7 +163,7 @@ func (r *resend) endsIn(remote *Remote, live *bucket.Object) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	body, err := remote.Read(r.ctx, bucket.Range{Name: live.Name, Generation: live.Generation, Offset: offset, Length: length})
+	body, err := b.Read(r.ctx, bucket.Range{Name: live.Name, VersionID: live.VersionID, Offset: offset, Length: length})
 	if err != nil {
 		return false, err
 	}
@@ -173,12 +173,12 @@ func (r *resend) endsIn(remote *Remote, live *bucket.Object) (bool, error) {
 }
 
 // writerOver returns a Writer that would replace o with the whole rescued file.
-func (r *resend) writerOver(remote *Remote, o *bucket.Object) *Writer {
+func (r *resend) writerOver(b bucket.Bucket, o *bucket.Object) *Writer {
 	if _, isLink := format.Symlink(o); isLink { // its metadata would make the file a link too
-		o = &bucket.Object{Name: o.Name, Version: o.Version, Metageneration: o.Metageneration}
+		o = &bucket.Object{Name: o.Name, Version: o.Version, AttrsID: o.AttrsID}
 	}
-	w := r.spooler.Edit(remote, &uncached{remote: remote, stored: Stored{Name: o.Name, Version: o.Version}}, o, r.mtime)
-	w.neverStored.Store(o.Generation == 0)
+	w := r.spooler.Edit(b, &uncached{bucket: b, stored: bucket.Stored{Name: o.Name, Version: o.Version}}, o, r.mtime)
+	w.neverStored.Store(o.VersionID == 0)
 	w.size.Store(r.kept.Size)
 	w.spool, w.spooledFrom = r.spool, 0
 	w.startRun(0)
@@ -193,35 +193,35 @@ func (r *resend) restoreStart(w *Writer, live *bucket.Object) (err error) {
 	if r.kept.StartLost {
 		return fmt.Errorf("%w: the bytes before offset %d were in an upload that did not finish", ErrOnlyEnd, offset)
 	}
-	remote, base := w.remote, live
+	b, base := w.bucket, live
 	if r.redirected() {
-		remote, base, err = r.find(r.kept.Bucket, r.kept.Object)
+		b, base, err = r.find(r.kept.Bucket, r.kept.Object)
 	}
 	if err != nil {
 		return err
 	}
-	if base.Generation != r.kept.Generation || offset > min(base.Size, r.kept.Size) {
-		return fmt.Errorf("%w: the bytes before offset %d were in generation %d of gs://%s/%s, which has been replaced or removed",
-			ErrOnlyEnd, offset, r.kept.Generation, r.kept.Bucket, r.kept.Object)
+	if base.VersionID != r.kept.Replaces || offset > min(base.Size, r.kept.Size) {
+		return fmt.Errorf("%w: the bytes before offset %d were in version %d of gs://%s/%s, which has been replaced or removed",
+			ErrOnlyEnd, offset, r.kept.Replaces, r.kept.Bucket, r.kept.Object)
 	}
 	if !r.redirected() && w.appendOffset(base.Version) == offset {
 		w.spooledFrom = offset
 		w.startRun(offset)
 		return nil
 	}
-	return r.writerOver(remote, base).spoolStored(r.ctx, offset, r.spool.write)
+	return r.writerOver(b, base).spoolStored(r.ctx, offset, r.spool.write)
 }
 
 // uncached is a File that keeps its name, and is read straight from the bucket.
 type uncached struct {
-	remote *Remote
-	stored Stored
+	bucket bucket.Bucket
+	stored bucket.Stored
 }
 
-func (u *uncached) Stored() Stored { return u.stored }
+func (u *uncached) Stored() bucket.Stored { return u.stored }
 
 func (u *uncached) ReadStored(ctx context.Context, p []byte, off int64) error {
-	body, err := u.remote.Read(ctx, bucket.Range{Name: u.stored.Name, Generation: u.stored.Generation, Offset: off, Length: int64(len(p))})
+	body, err := u.bucket.Read(ctx, bucket.Range{Name: u.stored.Name, VersionID: u.stored.VersionID, Offset: off, Length: int64(len(p))})
 	if err != nil {
 		return err
 	}

@@ -28,7 +28,7 @@ func (w *world) resend(r Resend) (Resent, error) {
 	w.Helper()
 	before, _ := w.onlyRescued()
 	r.Name = before.Name
-	r.Attach = func(context.Context, string) (*Remote, error) { return w.remote, nil }
+	r.Attach = func(context.Context, string) (bucket.Bucket, error) { return w.remote, nil }
 	sent, err := w.spooler.Resend(w.Context(), r)
 	if left := w.rescued(); err == nil && len(left) > 0 || err != nil && (len(left) != 1 || left[0] != before) {
 		w.Fatalf("%+v is left after the error %v", left, err)
@@ -71,7 +71,7 @@ func TestResendTakesIdenticalContentForSuccess(t *testing.T) {
 		inSubWorld(t, r.name, func(w *world) {
 			landed := w.bucket.Store("f", w.abandon(r, bucket.Attrs{}))
 			w.resends(Resend{}, true)
-			if w.bucket.Object("f").Generation != landed.Generation {
+			if w.bucket.Object("f").VersionID != landed.VersionID {
 				w.Error("it was written again")
 			}
 		})

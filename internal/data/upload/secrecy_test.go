@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
@@ -52,7 +52,7 @@ func TestOnlyAConfirmedUploadIsOfferedToTheCache(t *testing.T) {
 		"confirmed":        {func(*world) {}, true},
 		"another's object": {func(w *world) { w.bucket.Store("f", withSameChecksum(content)) }, false},
 		"a lost reply": {func(w *world) {
-			w.remote.Bucket = retry.Wrap(w.bucket, retry.Policy{})
+			w.remote = w.bucket.Open(buckettest.Retrying(w.bucket, request.Policy{}), "data", "", 1)
 			w.next(1, lostReply, buckettest.Put)
 		}, false},
 	} {

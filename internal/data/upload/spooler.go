@@ -6,7 +6,7 @@
 // bucket refuses is kept on disk.
 //
 // Locks, in order: Writer.lock, which is held across requests; Writer.moving, which a rename holds
-// across its own; then spool.mu or Remote.mu, which are held across none; then rescuedSpace.counting. A Writer calls its File
+// across its own; then spool.mu, which is held across none; then rescuedSpace.counting. A Writer calls its File
 // with the first two held, so whoever has called KeepMovable must not wait for that Writer.
 package upload
 
@@ -21,13 +21,9 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/privatedir"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
-)
-
-const (
-	// cleanUpPatience is how long a commit or an unmount waits for temporary objects to be removed.
-	cleanUpPatience = 2 * time.Second
 )
 
 // Errors of a Writer, besides the bucket's.
@@ -50,8 +46,7 @@ type Options struct {
 	// MinFreePercent of the disk stays free.
 	MinFreePercent int64
 	Streaming      bool
-	Parallel       int // streams of a composite upload; below 2, large files go in one, unless it is ParallelIfFree
-	// In a zonal bucket, TakeOver lets a commit add to an unfinalized object, and Finalize is for Settle.
+	// In a bucket that can append, TakeOver lets a commit add to an unfinalized object, and Finalize is for Settle.
 	TakeOver, Finalize bool
 	Log                *slog.Logger
 	Now                func() time.Time
@@ -112,14 +107,14 @@ func (s *Spooler) CleanUp(remove func(context.Context)) (wait func()) {
 	return func() {
 		select {
 		case <-done:
-		case <-time.After(cleanUpPatience):
+		case <-time.After(bucket.CleanUpTimeout):
 		}
 	}
 }
 
 // Close follows the end of every Writer. It gives clean-ups a moment, and then ends them.
 func (s *Spooler) Close() {
-	impatient := time.AfterFunc(cleanUpPatience, s.stop)
+	impatient := time.AfterFunc(bucket.CleanUpTimeout, s.stop)
 	defer impatient.Stop()
 	s.cleaning.Wait()
 	s.stop()

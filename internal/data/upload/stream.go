@@ -8,18 +8,13 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-const (
-	// streamFrom is the most that goes in a single request, and the least that a stream sends at once.
-	streamFrom = 8 << 20
-	// Each request costs a round trip in which nothing is sent, so one takes all that is ready. But
-	// the spool frees nothing until a request is acknowledged, so each connection gets at most this.
-	maxSend = 64 << 20
-)
+// parallelFrom is the size from which several streams repay the requests that join them.
+const parallelFrom = 32 << 20
 
 // stream sends a run from the spool while it grows.
 type stream struct {
-	to     Stored
-	sender sender
+	to     bucket.Stored
+	upload bucket.Upload
 	width  int64 // connections
 	cancel context.CancelFunc
 
@@ -58,11 +53,11 @@ func (s *stream) run(ctx context.Context) {
 			return
 		}
 		held := s.held.Load()
-		end := min(s.ready.Load(), held+maxSend*s.width) / bucket.ChunkAlignment * bucket.ChunkAlignment
-		if end <= held || end-held < streamFrom && !s.urgent.Load() {
+		end := min(s.ready.Load(), held+bucket.MaxSend*s.width) / bucket.SendAlignment * bucket.SendAlignment
+		if end <= held || end-held < bucket.StreamFrom && !s.urgent.Load() {
 			continue
 		}
-		err := s.sender.send(ctx, end)
+		err := s.upload.Send(ctx, end)
 		switch {
 		case err == nil:
 			s.held.Store(end)
@@ -90,12 +85,35 @@ func (s *stream) halt(ctx context.Context) error {
 
 // The methods below require the writer's lock.
 
+// streams returns over how many connections a large file is sent.
+func (w *Writer) streams() int {
+	if w.plainOnly {
+		return 1
+	}
+	return w.bucket.Streams(w.spooler.ctx, w.attrs.stored)
+}
+
+// newUpload is for a file of at least size bytes.
+func (w *Writer) newUpload(to bucket.Stored, size int64) bucket.Upload {
+	if w.appendAt > 0 && w.bucket.Capabilities().Append {
+		return extension{w, to}
+	}
+	spec := bucket.UploadSpec{Target: w.target(to), Data: w.spool, Streams: 1, Appendable: true}
+	if size >= parallelFrom {
+		spec.Streams = w.streams()
+	}
+	if w.appendAt > 0 {
+		spec.Base = w.base().Stored()
+	}
+	return w.bucket.NewUpload(spec)
+}
+
 // advanceStream follows the growth of the run.
 func (w *Writer) advanceStream(ctx context.Context) {
 	if w.renamed.Swap(false) {
 		w.abortStreamIfRenamed()
 	}
-	if written := w.run.end - w.appendAt; w.stream == nil && written >= streamFrom && written >= w.streamThreshold() {
+	if written := w.run.end - w.appendAt; w.stream == nil && written >= bucket.StreamFrom && written >= w.streamThreshold() {
 		w.startStream()
 	}
 	if w.stream == nil {
@@ -103,7 +121,7 @@ func (w *Writer) advanceStream(ctx context.Context) {
 	}
 	w.stream.ready.Store(w.run.end)
 	signal(w.stream.wake)
-	if w.spool.room != roomy && w.run.end-w.freedTo >= streamFrom {
+	if w.spool.room != roomy && w.run.end-w.freedTo >= bucket.StreamFrom {
 		w.freeSpool(ctx)
 	}
 }
@@ -112,11 +130,11 @@ func (w *Writer) streamThreshold() int64 {
 	if w.streams() > 1 {
 		return parallelFrom
 	}
-	return streamFrom
+	return bucket.StreamFrom
 }
 
 func (w *Writer) startStream() {
-	if !w.spooler.opts.Streaming || w.run.rewritten || w.remote.Zonal && w.appendAt > 0 {
+	if !w.spooler.opts.Streaming || w.run.rewritten || w.bucket.Capabilities().Append && w.appendAt > 0 {
 		return
 	}
 	to := w.file.Stored()
@@ -124,7 +142,7 @@ func (w *Writer) startStream() {
 		return
 	}
 	s := &stream{
-		to: to, sender: w.newSender(to, w.streamThreshold()), width: int64(w.streams()),
+		to: to, upload: w.newUpload(to, w.streamThreshold()), width: int64(w.streams()),
 		wake: make(chan struct{}, 1), sent: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
 	}
 	s.held.Store(w.appendAt)
@@ -143,7 +161,7 @@ func (w *Writer) abortStream() {
 	w.stream = nil
 	s.cancel()
 	_ = s.halt(context.Background())
-	w.spooler.CleanUp(s.sender.discard)
+	w.spooler.CleanUp(s.upload.Close)
 }
 
 // abortStreamIfRenamed keeps a stream from making more temporary objects under the old name.
@@ -191,7 +209,7 @@ func (w *Writer) awaitStream(ctx context.Context, s *stream) bool {
 	defer s.urgent.Store(false)
 	signal(s.wake)
 	for outages := s.outages.Load(); s.held.Load() <= w.freedTo; {
-		nothingToSend := w.run.end/bucket.ChunkAlignment*bucket.ChunkAlignment <= w.freedTo
+		nothingToSend := w.run.end/bucket.SendAlignment*bucket.SendAlignment <= w.freedTo
 		if nothingToSend || s.outages.Load() > outages {
 			return false
 		}

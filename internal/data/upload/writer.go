@@ -17,16 +17,10 @@ import (
 // minAppend is the size from which adding to an object is cheaper than sending it again. It is gcsfuse's.
 const minAppend = 2 << 20
 
-// Stored is the object that a file's next commit replaces. A new file has generation 0, and an
-// unlinked one no name.
-type Stored struct {
-	Name string
-	bucket.Version
-}
-
 // File tells a Writer where its file is now, since a rename may come at any time.
 type File interface {
-	Stored() Stored
+	// Stored is the object that the next commit replaces. A new file has no version, and an unlinked one no name.
+	Stored() bucket.Stored
 	// ReadStored may serve bytes from a cache. Nothing has checked them yet.
 	ReadStored(ctx context.Context, p []byte, off int64) error
 	// StoredWasDamaged says that what ReadStored gave was wrong.
@@ -36,7 +30,7 @@ type File interface {
 // Writer is the content of one file that is being changed. It is safe for concurrent use.
 type Writer struct {
 	spooler *Spooler
-	remote  *Remote
+	bucket  bucket.Bucket
 	file    File
 
 	// These can be read without the lock.
@@ -66,9 +60,9 @@ type Writer struct {
 	tail                  tail
 	streamedHead          []byte // the file's first bytes, for when the spool has freed them
 
-	exclusive      bool // another client's file of this name is a conflict even if it has the same bytes
-	composeRefused bool
-	unconfirmed    *bucket.Write // the last commit, if it may have landed although it failed
+	exclusive   bool // another client's file of this name is a conflict even if it has the same bytes
+	plainOnly   bool
+	unconfirmed *bucket.Write // the last commit, if it may have landed although it failed
 }
 
 // onDisk is what a rescue can keep.
@@ -80,8 +74,8 @@ type onDisk struct {
 }
 
 // Edit returns a Writer that starts from the object o, whose file has mtime.
-func (s *Spooler) Edit(remote *Remote, file File, o *bucket.Object, mtime int64) *Writer {
-	w := &Writer{spooler: s, remote: remote, file: file, lock: semaphore.NewWeighted(1), spooledFrom: o.Size, composeRefused: remote.Zonal}
+func (s *Spooler) Edit(b bucket.Bucket, file File, o *bucket.Object, mtime int64) *Writer {
+	w := &Writer{spooler: s, bucket: b, file: file, lock: semaphore.NewWeighted(1), spooledFrom: o.Size, plainOnly: !b.Capabilities().Copy}
 	w.attrs.observe(o)
 	w.size.Store(o.Size)
 	w.mtime.Store(mtime)
@@ -91,8 +85,8 @@ func (s *Spooler) Edit(remote *Remote, file File, o *bucket.Object, mtime int64)
 }
 
 // Create returns the Writer of a new file, which is dirty at once.
-func (s *Spooler) Create(remote *Remote, file File, metadata map[string]string, exclusive bool) *Writer {
-	w := s.Edit(remote, file, &bucket.Object{}, format.Nanos(s.opts.Now()))
+func (s *Spooler) Create(b bucket.Bucket, file File, metadata map[string]string, exclusive bool) *Writer {
+	w := s.Edit(b, file, &bucket.Object{}, format.Nanos(s.opts.Now()))
 	w.attrs.edit(bucket.Patch{Set: metadata})
 	w.exclusive = exclusive
 	w.neverStored.Store(true)
@@ -103,7 +97,7 @@ func (s *Spooler) Create(remote *Remote, file File, metadata map[string]string, 
 
 // appendOffset returns how much of a stored object a commit would add to instead of sending it again.
 func (w *Writer) appendOffset(v bucket.Version) int64 {
-	if v.Unfinalized && w.spooler.opts.TakeOver || v.Size >= minAppend && v.HasCRC32C && !w.composeRefused {
+	if v.Appendable && w.spooler.opts.TakeOver || v.Size >= minAppend && v.HasCRC32C() && !w.plainOnly {
 		return v.Size
 	}
 	return 0

@@ -222,9 +222,9 @@ func TestStreamOutlastsAnOutage(t *testing.T) {
 	inWorld(t, func(w *world) {
 		f := w.create("f", false)
 		w.next(1, outage, buckettest.Send)
-		f.append(noise(0, streamFrom+2*mib))
+		f.append(noise(0, bucket.StreamFrom+2*mib))
 		w.ok(f.commit())
-		w.holds("f", noise(0, streamFrom+2*mib))
+		w.holds("f", noise(0, bucket.StreamFrom+2*mib))
 		if started := buckettest.Count(w.bucket.Take(), buckettest.StartUpload); started != 1 {
 			w.Errorf("%d uploads were started", started)
 		}
@@ -232,7 +232,7 @@ func TestStreamOutlastsAnOutage(t *testing.T) {
 }
 
 func TestStreamIsAbandonedWhenItNoLongerFitsTheFile(t *testing.T) {
-	content := noise(0, streamFrom+mib)
+	content := noise(0, bucket.StreamFrom+mib)
 	inSubWorld(t, "rewritten", func(w *world) {
 		f := w.create("f", false)
 		f.append(content)
@@ -247,7 +247,7 @@ func TestStreamIsAbandonedWhenItNoLongerFitsTheFile(t *testing.T) {
 	inSubWorld(t, "renamed", func(w *world) {
 		f := w.create("f", false)
 		f.append(content)
-		f.setStored(Stored{Name: "g"})
+		f.setStored(bucket.Stored{Name: "g"})
 		w.ok(f.commit())
 		w.holds("g", content)
 		w.holdsOnly("g")
@@ -255,7 +255,7 @@ func TestStreamIsAbandonedWhenItNoLongerFitsTheFile(t *testing.T) {
 	inSubWorld(t, "unlinked", func(w *world) {
 		f := w.create("f", false)
 		f.append(content)
-		f.setStored(Stored{})
+		f.setStored(bucket.Stored{})
 		w.ok(f.commit())
 		f.Rescue(io.EOF)
 		f.reads(content)
@@ -273,7 +273,7 @@ func TestSpoolIsNotFreedUnderARename(t *testing.T) {
 		w.bucket.SetRule(func(r buckettest.Request) buckettest.Fate {
 			if r.Method == buckettest.Send && r.Name == "f" {
 				release, _ := f.KeepMovable()
-				f.setStored(Stored{Name: "g"})
+				f.setStored(bucket.Stored{Name: "g"})
 				release()
 			}
 			return buckettest.Fate{}

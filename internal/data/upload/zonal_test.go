@@ -14,18 +14,19 @@ import (
 func inZonalWorld(t *testing.T, test func(w *world)) {
 	t.Helper()
 	inWorld(t, func(w *world) {
-		w.bucket.Hierarchical, w.bucket.Zonal, w.remote.Hierarchical, w.remote.Zonal, w.spooler.opts.TakeOver = true, true, true, true, true
+		w.bucket.Hierarchical, w.bucket.Zonal, w.spooler.opts.TakeOver = true, true, true
+		w.reopen(1)
 		test(w)
 	})
 }
 
 func (f *testFile) settle() {
-	f.Settle(f.world.Context(), func(o *bucket.Object, _ bool) { f.setStored(Stored{Name: o.Name, Version: o.Version}) })
+	f.Settle(f.world.Context(), func(o *bucket.Object, _ bool) { f.setStored(bucket.Stored{Name: o.Name, Version: o.Version}) })
 }
 
 func (w *world) resendRescued(overwrite bool) error {
 	kept, _ := w.onlyRescued()
-	_, err := w.spooler.Resend(w.Context(), Resend{Name: kept.Name, Overwrite: overwrite, Attach: func(context.Context, string) (*Remote, error) { return w.remote, nil }})
+	_, err := w.spooler.Resend(w.Context(), Resend{Name: kept.Name, Overwrite: overwrite, Attach: func(context.Context, string) (bucket.Bucket, error) { return w.remote, nil }})
 	return err
 }
 
@@ -59,7 +60,7 @@ func TestZonalOverwriteShowsTheOldObjectUntilItsCommit(t *testing.T) {
 	inZonalWorld(t, func(w *world) {
 		f := w.edit(w.bucket.StoreUnfinalized("f", []byte("old")))
 		w.ok(f.Truncate(w.Context(), 0))
-		f.append(noise(0, 2*streamFrom))
+		f.append(noise(0, 2*bucket.StreamFrom))
 		if moved(w.bucket.Take(), buckettest.Flush) == 0 {
 			w.Error("nothing was streamed")
 		}
@@ -71,7 +72,7 @@ func TestZonalOverwriteShowsTheOldObjectUntilItsCommit(t *testing.T) {
 		w.next(1, lostReply, buckettest.Move)
 		w.fails(f.commit(), bucket.ErrUnavailable)
 		w.ok(f.commit())
-		w.holds("f", noise(0, 2*streamFrom))
+		w.holds("f", noise(0, 2*bucket.StreamFrom))
 		w.holdsOnly("f")
 	})
 }
@@ -126,7 +127,7 @@ func TestZonalOptions(t *testing.T) {
 		w.ok(f.commit())
 		f.settle()
 		w.holds("log", []byte("one two"))
-		if o := w.bucket.Object("log"); o.Generation == before.Generation || !o.HasCRC32C || f.Stored().Version != o.Version {
+		if o := w.bucket.Object("log"); o.VersionID == before.VersionID || !o.HasCRC32C() || f.Stored().Version != o.Version {
 			w.Errorf("the file is %+v, and its object %+v", f.Stored(), o)
 		}
 	})

@@ -13,7 +13,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/claims"
 )
 
@@ -86,10 +85,10 @@ func (r *Rename) lock(waiting, changing context.Context) (l *lease, objects []bu
 
 func (r *Rename) createLock(ctx context.Context) (*lease, error) {
 	l := &lease{Rename: r, turn: make(chan struct{}, 1), renewed: time.Now()}
-	o, err := r.Remote.PutText(ctx, r.Lock, "", map[string]string{keyFrom: r.From, keyTo: r.To}, r.Now())
+	o, err := format.PutText(ctx, r.Bucket, r.Lock, "", map[string]string{keyFrom: r.From, keyTo: r.To}, r.Now())
 	if errors.Is(err, bucket.ErrPrecondition) { // an earlier server made it
 		l.renewed, l.unbroken = time.Time{}, r.Stage == Moving
-		o, err = r.Remote.Stat(ctx, r.Lock)
+		o, err = r.Bucket.Stat(ctx, r.Lock)
 	}
 	if bucket.Unless(err, bucket.ErrPermission) != nil { // the role may be limited to other prefixes
 		return nil, err
@@ -130,8 +129,8 @@ func (r *Rename) locksAbove(ctx context.Context) (locks []bucket.Object, err err
 	slices.Sort(roots)
 	var mu sync.Mutex
 	err = inParallel(slices.Compact(roots), func(root string) error {
-		for q := (bucket.Query{Prefix: root + format.TempDir + upload.LockPrefix}); ; {
-			page, err := r.Remote.List(ctx, q)
+		for q := (bucket.Query{Prefix: root + bucket.TempDir + bucket.LockPrefix}); ; {
+			page, err := r.Bucket.List(ctx, q)
 			if err != nil {
 				return bucket.Unless(err, bucket.ErrPermission)
 			}
@@ -149,7 +148,7 @@ func (r *Rename) locksAbove(ctx context.Context) (locks []bucket.Object, err err
 
 func isLock(object string) bool {
 	dir, name := path.Split(object)
-	return strings.HasSuffix(dir, format.TempDir) && strings.HasPrefix(name, upload.LockPrefix)
+	return strings.HasSuffix(dir, bucket.TempDir) && strings.HasPrefix(name, bucket.LockPrefix)
 }
 
 // firstRival returns the lock with the earliest name among those that overlap this rename, or nil.
@@ -173,16 +172,16 @@ func (r *Rename) awaitUnlock(ctx context.Context, seen *bucket.Object) error {
 		if err != nil {
 			return err
 		}
-		o, err := r.Remote.Stat(ctx, seen.Name)
+		o, err := r.Bucket.Stat(ctx, seen.Name)
 		switch {
 		case err != nil:
 			return bucket.Unless(err, bucket.ErrNotFound)
-		case o.Generation != seen.Generation:
+		case o.VersionID != seen.VersionID:
 			return nil
-		case o.Metageneration != seen.Metageneration:
+		case o.AttrsID != seen.AttrsID:
 			seen, since = o, time.Now()
 		case time.Since(since) > lockLife:
-			err = removeLock(ctx, r.Remote, o)
+			err = removeLock(ctx, r.Bucket, o)
 			if errors.Is(err, bucket.ErrPermission) {
 				r.deadLocks = append(r.deadLocks, o.Name)
 			}
@@ -205,9 +204,9 @@ func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
 	for l.object != nil && !l.lost && time.Since(l.renewed) >= age {
 		sent := time.Now()
 		now := map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(l.Now()))}
-		_, err := l.Remote.Patch(ctx, bucket.Patch{Source: bucket.Source{Name: l.object.Name, Generation: l.object.Generation}, Set: now})
+		_, err := l.Bucket.Patch(ctx, bucket.Patch{Ref: bucket.Ref{Name: l.object.Name, VersionID: l.object.VersionID}, Set: now})
 		if errors.Is(err, bucket.ErrPermission) { // this role cannot renew, but can still see that the lock is there
-			_, err = l.Remote.Stat(ctx, l.object.Name)
+			_, err = l.Bucket.Stat(ctx, l.object.Name)
 		}
 		l.lost = errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)
 		if err != nil && !l.lost {
@@ -228,11 +227,11 @@ func (l *lease) release() {
 	}
 	l.stop()
 	if l.object != nil {
-		l.CleanUp(func(ctx context.Context) { _ = removeLock(ctx, l.Remote, l.object) })()
+		l.CleanUp(func(ctx context.Context) { _ = removeLock(ctx, l.Bucket, l.object) })()
 	}
 }
 
-func removeLock(ctx context.Context, remote *upload.Remote, o *bucket.Object) error {
-	err := remote.Delete(ctx, bucket.Source{Name: o.Name, Generation: o.Generation, Disposable: true})
-	return bucket.Unless(bucket.Unless(err, bucket.ErrNotFound), bucket.ErrPrecondition)
+func removeLock(ctx context.Context, b bucket.Bucket, o *bucket.Object) error {
+	err := b.Delete(ctx, bucket.Ref{Name: o.Name, VersionID: o.VersionID, Disposable: true})
+	return bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPrecondition)
 }

@@ -6,6 +6,7 @@ package dirops
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"strings"
 	"time"
 
@@ -13,7 +14,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 )
 
 const (
@@ -32,10 +32,18 @@ const (
 	RemoveHidden Hidden = true
 )
 
+// Dirs is the directories of one bucket.
+type Dirs struct {
+	bucket.Bucket
+	Hidden Hidden
+	Log    *slog.Logger
+}
+
 // RemoveEmpty removes a directory that shows no names, or gives bucket.ErrNotEmpty. Temporary objects
 // go with it, so it first calls prepare, whose error ends it.
-func RemoveEmpty(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden, prepare func() error) error {
-	placeholder, invisible, err := inspect(ctx, remote, dir, hidden)
+func (d Dirs) RemoveEmpty(ctx context.Context, dir string, prepare func() error) error {
+	b := d.Bucket
+	placeholder, invisible, err := inspect(ctx, b, dir, d.Hidden)
 	if err == nil {
 		err = prepare()
 	}
@@ -43,25 +51,25 @@ func RemoveEmpty(ctx context.Context, remote *upload.Remote, dir string, hidden 
 		return err
 	}
 	err = inParallel(invisible, func(o *bucket.Object) error {
-		err := remove(ctx, remote, o)
-		if err == nil && !format.IsTemp(o.Name) {
-			remote.Log.Warn("removed an object that its directory could not show", "bucket", remote.Name, "object", o.Name)
+		err := remove(ctx, b, o)
+		if err == nil && !bucket.IsTemp(o.Name) {
+			d.Log.Warn("removed an object that its directory could not show", "bucket", b.Name(), "object", o.Name)
 		}
 		return err
 	})
 	if err == nil && placeholder != nil {
-		err = remove(ctx, remote, placeholder)
+		err = remove(ctx, b, placeholder)
 	}
-	if err == nil && remote.Hierarchical {
-		err = removeFolders(ctx, remote, dir, invisible)
+	if err == nil && b.Capabilities().Folders {
+		err = removeFolders(ctx, b, dir, invisible)
 	}
 	return err
 }
 
 // inspect returns a directory's placeholder, if any, and its hidden objects, unless it holds more.
-func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidden) (placeholder *bucket.Object, invisible []*bucket.Object, err error) {
+func inspect(ctx context.Context, b bucket.Bucket, dir string, hidden Hidden) (placeholder *bucket.Object, invisible []*bucket.Object, err error) {
 	for q := (bucket.Query{Prefix: dir, Limit: 2}); ; q.Limit = 0 {
-		page, err := remote.List(ctx, q)
+		page, err := b.List(ctx, q)
 		if err != nil {
 			return nil, nil, err
 		}
@@ -71,9 +79,9 @@ func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidd
 			switch {
 			case o.Name == dir:
 				placeholder = o
-			case format.IsTemp(first) && !remote.MayBeInUse(o, time.Now()):
+			case bucket.IsTemp(first) && !b.Temps().MayBeInUse(o, time.Now()):
 				invisible = append(invisible, o)
-			case format.IsTemp(first) || format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
+			case bucket.IsTemp(first) || format.Mappable(first) || hidden == KeepHidden || len(invisible) == maxHidden:
 				return nil, nil, bucket.ErrNotEmpty
 			default:
 				invisible = append(invisible, o)
@@ -87,17 +95,17 @@ func inspect(ctx context.Context, remote *upload.Remote, dir string, hidden Hidd
 }
 
 // removeFolders removes dir, after the folders in which its hidden objects lay.
-func removeFolders(ctx context.Context, remote *upload.Remote, dir string, invisible []*bucket.Object) error {
+func removeFolders(ctx context.Context, b bucket.Bucket, dir string, invisible []*bucket.Object) error {
 	for _, o := range invisible {
 		for folder := o.Name[:strings.LastIndexByte(o.Name, '/')+1]; len(folder) > len(dir); folder, _ = format.SplitDir(folder) {
-			_ = remote.DeleteFolder(ctx, folder) // one that stays makes the last call fail
+			_ = b.DeleteFolder(ctx, folder) // one that stays makes the last call fail
 		}
 	}
-	return bucket.Unless(remote.DeleteFolder(ctx, dir), bucket.ErrNotFound)
+	return bucket.Unless(b.DeleteFolder(ctx, dir), bucket.ErrNotFound)
 }
 
-func remove(ctx context.Context, remote *upload.Remote, o *bucket.Object) error {
-	err := remote.Delete(ctx, bucket.Source{Name: o.Name, Generation: o.Generation})
+func remove(ctx context.Context, b bucket.Bucket, o *bucket.Object) error {
+	err := b.Delete(ctx, bucket.Ref{Name: o.Name, VersionID: o.VersionID})
 	if errors.Is(err, bucket.ErrPrecondition) { // another client has just written it
 		return bucket.ErrNotEmpty
 	}

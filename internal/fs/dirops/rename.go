@@ -11,7 +11,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
 
@@ -33,16 +32,15 @@ const (
 // Rename is the rename of one directory. It gives bucket.ErrNotEmpty or bucket.ErrExists if the new
 // name is taken, and bucket.ErrNotFound if the directory is gone.
 type Rename struct {
-	Remote   *upload.Remote
+	Dirs
 	From, To string
 	// Replace allows an empty directory to have the new name.
 	Replace bool
 	// BeforeReplacing is called once that directory is known to show no names.
 	BeforeReplacing func() error
 	// Local means that the directory exists for this mount, even if the bucket holds nothing of it.
-	Local  bool
-	Hidden Hidden
-	Limit  int // of the objects in a flat bucket, not counting the directory's own placeholder
+	Local bool
+	Limit int // of the objects in a flat bucket, not counting the directory's own placeholder
 	// Held are the files that the kernel holds, and Known those that the index does, by their objects' names.
 	Held, Known map[string]bucket.Version
 	Lock        string // the name of its lock object
@@ -61,7 +59,7 @@ func (r *Rename) Renamed(name string) string { return r.To + strings.TrimPrefix(
 // Run returns what became of each object, by its old name. The caller can cancel the planning through waiting.
 // Once objects have begun to move, the rename runs until changing ends.
 func (r *Rename) Run(waiting, changing context.Context) (map[string]*nodes.Move, error) {
-	if r.Remote.Hierarchical {
+	if r.Capabilities().Folders {
 		return r.renameFolder(changing)
 	}
 	lock, objects, err := r.lock(waiting, changing)
@@ -89,7 +87,7 @@ func (r *Rename) moveTheRest(ctx context.Context, lock *lease, objects []bucket.
 	var moved []string
 	for name, v := range r.Held {
 		if moves[name] == nil {
-			moves[name], moved = &nodes.Move{From: v, To: v.Generation}, append(moved, name)
+			moves[name], moved = &nodes.Move{From: v, To: v.VersionID}, append(moved, name)
 		}
 	}
 	_ = inParallel(moved, func(name string) error { return r.confirm(ctx, name, moves[name]) })
@@ -99,7 +97,7 @@ func (r *Rename) moveTheRest(ctx context.Context, lock *lease, objects []bucket.
 // plan returns the objects to move, once all their new names are known to be valid.
 func (r *Rename) plan(ctx context.Context) (objects []bucket.Object, err error) {
 	for q := (bucket.Query{Prefix: r.From}); ; {
-		page, err := r.Remote.List(ctx, q)
+		page, err := r.Bucket.List(ctx, q)
 		if err != nil {
 			return nil, err
 		}
@@ -130,9 +128,9 @@ func (r *Rename) plan(ctx context.Context) (objects []bucket.Object, err error) 
 
 func (r *Rename) clearTarget(ctx context.Context) error {
 	if r.Replace {
-		return RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
+		return r.RemoveEmpty(ctx, r.To, r.BeforeReplacing)
 	}
-	placeholder, _, err := inspect(ctx, r.Remote, r.To, KeepHidden)
+	placeholder, _, err := inspect(ctx, r.Bucket, r.To, KeepHidden)
 	if placeholder != nil {
 		return bucket.ErrExists
 	}
@@ -176,11 +174,11 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 	err := each(inner, func(o *bucket.Object) error { return bucket.Unless(r.copyPlaceholder(ctx, o), bucket.ErrPrecondition) })
 	if err == nil {
 		err = each(files, func(o *bucket.Object) error {
-			moved, err := MoveFile(ctx, r.Remote, bucket.Move{Name: o.Name, Version: o.Version, To: r.Renamed(o.Name)}, format.Mtime(o), r.Stage)
+			moved, err := r.MoveFile(ctx, bucket.Move{Name: o.Name, Version: o.Version, To: r.Renamed(o.Name)}, format.Mtime(o), r.Stage)
 			if err == nil {
-				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.Generation, Presumed: moved.Presumed}
+				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.VersionID, Presumed: moved.Presumed}
 			}
-			if format.IsTemp(o.Name) { // its writer may have finished with it
+			if bucket.IsTemp(o.Name) { // its writer may have finished with it
 				return bucket.Unless(err, bucket.ErrNotFound)
 			}
 			return err
@@ -188,11 +186,11 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 	}
 	if err == nil {
 		slices.Reverse(placeholders)
-		err = each(placeholders, func(o *bucket.Object) error { return remove(ctx, r.Remote, o) })
+		err = each(placeholders, func(o *bucket.Object) error { return remove(ctx, r.Bucket, o) })
 	}
 	if err != nil {
-		r.Remote.Log.Error("a directory was moved only in part; each object is under one of its two names",
-			"bucket", r.Remote.Name, "from", r.From, "to", r.To, "error", err)
+		r.Log.Error("a directory was moved only in part; each object is under one of its two names",
+			"bucket", r.Name(), "from", r.From, "to", r.To, "error", err)
 		// Not as a conflict, which the kernel would try again.
 		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
 	}
@@ -200,42 +198,26 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 }
 
 // MoveFile renames an object whose file has mtime. In the stage Moving, an earlier server may have done that already.
-func MoveFile(ctx context.Context, remote *upload.Remote, m bucket.Move, mtime int64, stage Stage) (*bucket.Object, error) {
-	moved, err := remote.Move(ctx, m)
-	if stage == Moving && (errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)) {
-		moved, err = findMoved(ctx, remote, m, err)
+func (d Dirs) MoveFile(ctx context.Context, m bucket.Move, mtime int64, stage Stage) (*bucket.Object, error) {
+	moved, err := d.Move(ctx, m)
+	if stage == Moving && bucket.IsAny(err, bucket.ErrNotFound, bucket.ErrPrecondition) {
+		moved, err = m.FindResult(ctx, d.Stat, err)
 	}
 	if err != nil {
 		return nil, err
 	}
-	return remote.AfterRename(ctx, moved, m.Name, mtime), nil
-}
-
-// findMoved returns the object that m has made, or else refusal.
-func findMoved(ctx context.Context, remote *upload.Remote, m bucket.Move, refusal error) (*bucket.Object, error) {
-	source, err := remote.Stat(ctx, m.Name)
-	if err == nil && source.Generation == m.Generation { // so a like object at the destination is another client's
-		return nil, refusal
+	corrected, err := format.AfterRename(ctx, d.Bucket, moved, m.Name, mtime)
+	if err != nil { // the file is safe by now
+		d.Log.Warn("the file is renamed, but its time or content type could not be set", "bucket", d.Name(), "object", moved.Name, "error", err)
+		return moved, nil
 	}
-	if bucket.Unless(err, bucket.ErrNotFound) != nil {
-		return nil, err
-	}
-	live, err := remote.Stat(ctx, m.To)
-	if bucket.Unless(err, bucket.ErrNotFound) != nil {
-		return nil, err
-	}
-	move := bucket.Write{Target: bucket.Target{Name: m.To, IfGeneration: m.IfGeneration}, Result: m.Version}
-	if !move.Landed(live) {
-		return nil, refusal
-	}
-	live.Presumed = true
-	return live, nil
+	return corrected, nil
 }
 
 // withChecksumOf completes a version that a listing gave without its checksum.
 func withChecksumOf(moved *bucket.Object, listed bucket.Version) bucket.Version {
 	complete := moved.Version
-	complete.Generation = listed.Generation
+	complete.VersionID = listed.VersionID
 	return complete
 }
 
@@ -243,35 +225,35 @@ func (r *Rename) copyPlaceholder(ctx context.Context, o *bucket.Object) error {
 	metadata := map[string]string{}
 	maps.Copy(metadata, o.Metadata)
 	metadata[format.KeyMtime] = format.MtimeText(format.Mtime(o))
-	_, err := r.Remote.PutText(ctx, r.Renamed(o.Name), "", metadata, r.Now())
+	_, err := format.PutText(ctx, r.Bucket, r.Renamed(o.Name), "", metadata, r.Now())
 	return err
 }
 
 func (r *Rename) moveFolder(ctx context.Context) error {
 	if r.Stage == Planning && r.Replace {
-		err := RemoveEmpty(ctx, r.Remote, r.To, r.Hidden, r.BeforeReplacing)
+		err := r.RemoveEmpty(ctx, r.To, r.BeforeReplacing)
 		if err != nil {
 			return err
 		}
 	}
 	r.OnMoving()
-	err := r.Remote.RenameFolder(ctx, r.From, r.To)
+	err := r.Bucket.RenameFolder(ctx, r.From, r.To)
 	if r.Stage == Planning || !errors.Is(err, bucket.ErrNotFound) && !errors.Is(err, bucket.ErrExists) {
 		return err
 	}
-	_, gone := r.Remote.StatFolder(ctx, r.From)
+	_, gone := r.Bucket.StatFolder(ctx, r.From)
 	if !errors.Is(gone, bucket.ErrNotFound) {
 		return err
 	}
-	_, err = r.Remote.StatFolder(ctx, r.To)
+	_, err = r.Bucket.StatFolder(ctx, r.To)
 	return err
 }
 
 // confirm gives m the generation of the object under its new name, if that has the file's content.
 func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error {
-	o, err := r.Remote.Stat(ctx, r.Renamed(name))
-	if err == nil && (o.Size == m.From.Size || m.From.Unfinalized && o.Generation == m.From.Generation) && (!m.From.HasCRC32C || o.Holds(m.From.Content())) {
-		m.To, m.Presumed = o.Generation, o.Generation != m.From.Generation
+	o, err := r.Bucket.Stat(ctx, r.Renamed(name))
+	if err == nil && (o.MayMatch(m.From) || m.From.Appendable && o.VersionID == m.From.VersionID) {
+		m.To, m.Presumed = o.VersionID, o.VersionID != m.From.VersionID
 	}
 	return bucket.Unless(err, bucket.ErrNotFound)
 }
@@ -285,7 +267,7 @@ func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, erro
 	moves := map[string]*nodes.Move{}
 	for _, files := range []map[string]bucket.Version{r.Known, r.Held} {
 		for name, v := range files {
-			moves[name] = &nodes.Move{From: v, To: v.Generation}
+			moves[name] = &nodes.Move{From: v, To: v.VersionID}
 		}
 	}
 	// The service does not promise that generations outlast the rename. One file shows whether they did.
@@ -295,7 +277,7 @@ func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, erro
 		return moves, nil
 	}
 	err = confirm(held[0])
-	if first := moves[held[0]]; err == nil && first.To != first.From.Generation {
+	if first := moves[held[0]]; err == nil && first.To != first.From.VersionID {
 		_ = inParallel(held[1:], confirm)
 	}
 	return moves, nil

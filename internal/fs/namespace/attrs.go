@@ -84,7 +84,7 @@ func (ns *Namespace) RemoveXattr(ctx context.Context, n *nodes.Node, key string,
 
 // patch changes metadata: with the next commit if the file has changes, and otherwise now.
 func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, by openfile.Process) error {
-	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Remote.Hierarchical) { // a folder has no metadata
+	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Folders) { // a folder has no metadata
 		return errors.ErrUnsupported
 	}
 	release, err := ns.Files.Claim(ctx, n)
@@ -99,7 +99,7 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 	}
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
-	if _, setsTime := p.Set[format.KeyMtime]; setsTime && v.Generation != 0 {
+	if _, setsTime := p.Set[format.KeyMtime]; setsTime && v.VersionID != 0 {
 		p.Remove = append(p.Remove, format.KeyUnixMtime)
 	} else if !setsTime { // without the key the time is that of the last update, which this patch would move
 		p.Set[format.KeyMtime] = format.MtimeText(ns.Nodes.Describe(n).Mtime)
@@ -113,8 +113,8 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 }
 
 func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
-	p.Source = bucket.Source{Name: v.Path, Generation: v.Generation}
-	patched, err := v.Volume.Remote.Patch(ctx, p)
+	p.Ref = bucket.Ref{Name: v.Path, VersionID: v.VersionID}
+	patched, err := v.Volume.Bucket.Patch(ctx, p)
 	if err == nil {
 		patched.Version = v.Becomes(patched.Version)
 		ns.Nodes.Stored(n, ns.opts.Index.StatOf(patched))
@@ -124,13 +124,13 @@ func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.Vi
 
 // patchPlaceholder makes one if need be.
 func (ns *Namespace) patchPlaceholder(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
-	remote := v.Volume.Remote
-	o, err := remote.Stat(ctx, v.Path)
+	b := v.Volume.Bucket
+	o, err := b.Stat(ctx, v.Path)
 	if err == nil {
-		p.Source = bucket.Source{Name: v.Path, Generation: o.Generation}
-		o, err = remote.Patch(ctx, p)
+		p.Ref = bucket.Ref{Name: v.Path, VersionID: o.VersionID}
+		o, err = b.Patch(ctx, p)
 	} else if errors.Is(err, bucket.ErrNotFound) {
-		o, err = remote.PutText(ctx, v.Path, "", p.Set, ns.caches.Now())
+		o, err = format.PutText(ctx, b, v.Path, "", p.Set, ns.caches.Now())
 	}
 	if err == nil {
 		ns.Nodes.Stored(n, ns.opts.Index.DirStat(o))

@@ -129,7 +129,7 @@ func TestIdenticalContentIsAConflictOnlyUnderExclusiveCreation(t *testing.T) {
 			w.ok(f.append("same"))
 			theirs := w.bucket.Store("f", []byte(c.theirs))
 			w.fails(f.close(), c.want)
-			w.want(w.bucket.Object("f").Generation == theirs.Generation, "the other client's object was replaced")
+			w.want(w.bucket.Object("f").VersionID == theirs.VersionID, "the other client's object was replaced")
 			m.reads("f", c.theirs)
 		})
 	}

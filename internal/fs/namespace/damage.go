@@ -28,7 +28,7 @@ func (ns *Namespace) pagesOf(o *content.Object) (changes []nodes.Change) {
 	dir, name := path.Split(o.Name)
 	for _, v := range ns.volumes.Attached() {
 		if v.Source == o.Source {
-			changes = append(changes, nodes.Change{Volume: v, Dir: dir, Name: name, Generation: o.Generation, Extent: nodes.Pages})
+			changes = append(changes, nodes.Change{Volume: v, Dir: dir, Name: name, VersionID: o.VersionID, Extent: nodes.Pages})
 		}
 	}
 	return changes

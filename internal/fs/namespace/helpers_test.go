@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
 	"github.com/cistern-fs/cistern/internal/data/upload"
@@ -84,7 +84,7 @@ type settings struct {
 	supervised bool
 	finalize   bool
 	root       string // as for --only-dir
-	wrap       func(bucket.Bucket) bucket.Bucket
+	wrap       func(gcs.API) gcs.API
 }
 
 func supervised(s *settings) { s.supervised = true }
@@ -96,7 +96,7 @@ type mount struct {
 	settings settings
 	tempDir  string
 	journal  journal.Files
-	remote   *upload.Remote // the last that was attached
+	remote   bucket.Bucket // the last that was attached
 	log      logBuffer
 }
 
@@ -105,7 +105,7 @@ func (w *world) mount(changes ...func(*settings)) *mount {
 	m := &mount{world: w, kernel: newKernel(w.Context()), tempDir: w.TempDir(), settings: settings{
 		Options: Options{Bucket: "data", FileMode: 0o644, DirMode: 0o755, NodeBytes: math.MaxInt64, Hidden: dirops.RemoveHidden, RenameDirLimit: 100},
 		caches:  index.Options{TTL: ttl, NegativeTTL: ttl, StatBytes: 32 * mib, TypeBytes: 4 * mib, ImplicitDirs: true, Now: time.Now},
-		wrap:    func(b bucket.Bucket) bucket.Bucket { return b },
+		wrap:    func(b gcs.API) gcs.API { return b },
 	}}
 	for _, change := range changes {
 		change(&m.settings)
@@ -146,9 +146,9 @@ func (m *mount) startServer() {
 		if err != nil {
 			return nil, err
 		}
-		source := store.Source("", name, m.settings.wrap(m.bucket), content.Access{})
-		m.remote = &upload.Remote{Bucket: source, Name: name, TempDir: m.settings.root + format.TempDir, Hierarchical: m.bucket.Hierarchical, Zonal: m.bucket.Zonal, Log: log}
-		v := &volume.Volume{Root: m.settings.root, Source: source, Remote: m.remote, Tree: opts.Index.Tree(source, index.TreeOptions{Hierarchical: m.bucket.Hierarchical, Hidden: m.remote.TempDir})}
+		m.remote = m.bucket.Open(m.settings.wrap(m.bucket), name, m.settings.root, 1)
+		v := &volume.Volume{Name: name, Root: m.settings.root, Bucket: m.remote, Capabilities: m.remote.Capabilities(), Source: store.Source("", name, m.remote, content.Access{})}
+		v.Tree = opts.Index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.remote.Temps().Dir})
 		v.Watcher = prefetch.NewWatcher(m.Context(), v.Scope(), prefetch.Options{Bucket: name})
 		return v, nil
 	}

@@ -144,7 +144,7 @@ func (f *file) sync() error {
 
 // passThrough offers the file's descriptor a cache file, and returns the ID of the one that it gets, or 0.
 func (f *file) passThrough() int32 {
-	offer := &openfile.Backing{Generation: f.ns.Nodes.View(f.node()).Generation, Register: f.registerBacking}
+	offer := &openfile.Backing{VersionID: f.ns.Nodes.View(f.node()).VersionID, Register: f.registerBacking}
 	return f.ns.Files.Route(f.handle, offer)
 }
 

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
@@ -165,7 +164,7 @@ func TestDirectoryRenameStopsOnceItsLockIsBroken(t *testing.T) {
 		release := w.hold(buckettest.Move)
 		renamed := begin(func() error { return m.rename("a", "b") })
 		for _, name := range w.bucket.Names() {
-			if strings.HasPrefix(name, format.TempDir) {
+			if strings.HasPrefix(name, bucket.TempDir) {
 				w.bucket.Remove(name)
 			}
 		}

@@ -9,9 +9,9 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -30,7 +30,7 @@ func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner forma
 	}
 	if err == nil {
 		dir := ns.Nodes.ViewDir(f.Parent)
-		err = dir.Volume.Remote.CheckRights(ctx, dir.Path+f.Name, upload.ToCreate)
+		err = dir.Volume.CheckRights(ctx, dir.Path+f.Name, volume.ToCreate)
 	}
 	if err != nil {
 		return nodes.Info{}, err
@@ -90,11 +90,11 @@ func (ns *Namespace) checkFree(ctx context.Context, parent *nodes.Node, name str
 
 // Mkdir makes a placeholder object or, in a hierarchical bucket, a folder.
 func (ns *Namespace) Mkdir(ctx context.Context, parent *nodes.Node, name string, owner format.Owner) (nodes.Info, error) {
-	return ns.make(ctx, parent, name+"/", owner, func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error) {
-		if remote.Hierarchical {
-			return ns.opts.Index.DirStat(nil), remote.CreateFolder(ctx, path)
+	return ns.make(ctx, parent, name+"/", owner, func(ctx context.Context, b bucket.Bucket, path string) (index.Stat, error) {
+		if b.Capabilities().Folders {
+			return ns.opts.Index.DirStat(nil), b.CreateFolder(ctx, path)
 		}
-		o, err := remote.PutText(ctx, path, "", ns.ownerMetadata(owner), ns.caches.Now())
+		o, err := format.PutText(ctx, b, path, "", ns.ownerMetadata(owner), ns.caches.Now())
 		return ns.opts.Index.DirStat(o), err
 	})
 }
@@ -116,8 +116,8 @@ func (ns *Namespace) Mknod(ctx context.Context, parent *nodes.Node, name string,
 
 func (ns *Namespace) makeObject(ctx context.Context, parent *nodes.Node, name, body string, metadata map[string]string, owner format.Owner) (nodes.Info, error) {
 	maps.Copy(metadata, ns.ownerMetadata(owner))
-	return ns.make(ctx, parent, name, owner, func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error) {
-		o, err := remote.PutText(ctx, path, body, metadata, ns.caches.Now())
+	return ns.make(ctx, parent, name, owner, func(ctx context.Context, b bucket.Bucket, path string) (index.Stat, error) {
+		o, err := format.PutText(ctx, b, path, body, metadata, ns.caches.Now())
 		if err != nil {
 			return index.Stat{}, err
 		}
@@ -125,7 +125,7 @@ func (ns *Namespace) makeObject(ctx context.Context, parent *nodes.Node, name, b
 	})
 }
 
-type storeFunc func(ctx context.Context, remote *upload.Remote, path string) (index.Stat, error)
+type storeFunc func(ctx context.Context, b bucket.Bucket, path string) (index.Stat, error)
 
 // make gives a node to what store puts under a new name. A directory's name ends in a slash.
 func (ns *Namespace) make(ctx context.Context, parent *nodes.Node, name string, owner format.Owner, store storeFunc) (nodes.Info, error) {
@@ -144,7 +144,7 @@ func (ns *Namespace) make(ctx context.Context, parent *nodes.Node, name string, 
 	defer release()
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
-	s, err := store(changing, dir.Volume.Remote, dir.Path+name)
+	s, err := store(changing, dir.Volume.Bucket, dir.Path+name)
 	name = strings.TrimSuffix(name, "/")
 	if err == nil {
 		return ns.madeBy(ns.Nodes.Made(parent, name, s), owner), nil

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
@@ -63,14 +62,14 @@ func (s *scheduler) history() string {
 }
 
 func isTemporary(name string) bool {
-	return strings.HasPrefix(name, format.TempDir) || format.IsTemp(name)
+	return strings.HasPrefix(name, bucket.TempDir) || bucket.IsTemp(name)
 }
 
 // fate is the bucket's rule.
 func (s *scheduler) fate(r buckettest.Request) (fate buckettest.Fate) {
 	name := fmt.Sprintf("  %s %s", r.Method, r.Name)
 	if isTemporary(r.Name) { // such names are random
-		name = fmt.Sprintf("  %s %s", r.Method, format.TempDir)
+		name = fmt.Sprintf("  %s %s", r.Method, bucket.TempDir)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -13,10 +13,11 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 var (
@@ -80,7 +81,9 @@ func runModel(w *world, seed uint64) {
 		s.finalize = seed%8 == 5
 		s.caches.ListAhead, s.caches.BurstEntries = 2, 100
 		if !m.harsh {
-			s.wrap = func(b bucket.Bucket) bucket.Bucket { return retry.Wrap(b, retry.Policy{MaxSleep: time.Millisecond}) }
+			s.wrap = func(b gcs.API) gcs.API {
+				return buckettest.Retrying(b, request.Policy{MaxSleep: time.Millisecond})
+			}
 		}
 	}
 	m.here, m.there = w.mount(choose), w.mount(choose)
@@ -373,12 +376,12 @@ func (m *model) checkEnd(owners []*owner) {
 	time.Sleep(2 * ttl)
 	if m.harsh && m.faultRate > 0 { // what could not be removed at once is left to a sweep
 		for _, on := range []*mount{m.here, m.there} {
-			m.ok(on.remote.Sweep(m.Context(), time.Now().Add(48*time.Hour)))
+			m.ok(on.remote.Temps().Sweep(m.Context(), time.Now().Add(48*time.Hour)))
 		}
 	}
 	for _, name := range b.Names() {
 		// Another mount's rename, or one that fails, takes a temporary object to where only a listing finds it.
-		carriedOff := format.IsTemp(name) && (m.yardShared || m.harsh && m.faultRate > 0)
+		carriedOff := bucket.IsTemp(name) && (m.yardShared || m.harsh && m.faultRate > 0)
 		m.want(carriedOff || !isTemporary(name), "the temporary object %s is left", name)
 	}
 	for _, on := range []*mount{m.here, m.there} {

@@ -234,10 +234,10 @@ func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
 	if dir.Volume == nil {
 		return ErrBucketRoot
 	}
-	if format.IsTemp(name) { // it could not be listed, and would be swept
+	if bucket.IsTemp(name) { // it could not be listed, and would be swept
 		return format.ErrBadName
 	}
-	return format.CheckName(dir.Path+name, dir.Volume.Remote.Hierarchical)
+	return format.CheckName(dir.Path+name, dir.Volume.Folders)
 }
 
 func (ns *Namespace) ownerMetadata(owner format.Owner) map[string]string {
@@ -254,7 +254,7 @@ func (ns *Namespace) failed(err error, names ...nodes.Change) error {
 	conflict := errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrExists)
 	mayHaveChanged := errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, dirops.ErrMovedInPart)
 	for _, c := range names {
-		ns.Nodes.VolumeOf(c).Remote.NoteOutcome(err)
+		ns.Nodes.VolumeOf(c).NoteOutcome(err)
 		if mayHaveChanged {
 			c.Extent = nodes.WholeTree
 		}

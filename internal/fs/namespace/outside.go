@@ -4,6 +4,7 @@ import (
 	"path"
 	"strings"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
@@ -13,14 +14,14 @@ import (
 // OutsideChange is a report, perhaps late or repeated, that an object has been written, edited or removed.
 type OutsideChange struct {
 	Bucket, Object string
-	Written        int64 // the generation that the change made, or 0
+	Written        bucket.VersionID // the generation that the change made, or 0
 	Removed        bool
 }
 
 // Expire makes the next access to what c touches ask the bucket. It sends no request, and does not wait for the kernel.
 func (ns *Namespace) Expire(c OutsideChange) {
 	v := ns.volumes.Attached()[c.Bucket]
-	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+format.TempDir) || format.IsTemp(c.Object) {
+	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+bucket.TempDir) || bucket.IsTemp(c.Object) {
 		return
 	}
 	// A change of this mount's that is under way may be the earlier one, and yet be recorded later.
@@ -34,9 +35,9 @@ func (ns *Namespace) expireObject(v *volume.Volume, c OutsideChange) {
 		return
 	}
 	ns.expireName(v, dir, name)
-	for c.Removed && !v.Remote.Hierarchical && len(dir) > len(v.Root) {
+	for c.Removed && !v.Folders && len(dir) > len(v.Root) {
 		dir, name = splitObject(dir)
-		if e, _ := v.Tree.Peek(dir, name); e.Kind == index.Dir && e.Generation != 0 {
+		if e, _ := v.Tree.Peek(dir, name); e.Kind == index.Dir && e.VersionID != 0 {
 			return // its placeholder keeps it, and all above it, in being
 		}
 		ns.expireName(v, dir, name)

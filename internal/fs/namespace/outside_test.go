@@ -25,7 +25,7 @@ func TestOutsideChangesExpireWhatTheyTouch(t *testing.T) {
 		w.fill("new/deep/f", "both/f")
 		w.bucket.Remove("a/b/f")
 		w.bucket.Remove("kept/f")
-		m.hears(OutsideChange{Object: "new/deep/f", Written: w.bucket.Object("new/deep/f").Generation})
+		m.hears(OutsideChange{Object: "new/deep/f", Written: w.bucket.Object("new/deep/f").VersionID})
 		m.hears(OutsideChange{Object: "both/f"})
 		m.hears(OutsideChange{Object: "a/b/f", Removed: true})
 		m.hears(OutsideChange{Object: "kept/f", Removed: true})
@@ -44,7 +44,7 @@ func TestOwnAndOddNotificationsDoNoHarm(t *testing.T) {
 		own, open := w.bucket.Object("own"), m.create("open", "unsent")
 		m.stat("own")
 		w.bucket.Take()
-		m.hears(OutsideChange{Object: "own", Written: own.Generation})
+		m.hears(OutsideChange{Object: "own", Written: own.VersionID})
 		for _, name := range []string{"/", "//", "a//b", "../x", "a/../own", ".", "own\n", "open"} {
 			m.hears(OutsideChange{Object: name, Removed: true})
 		}
@@ -62,7 +62,7 @@ func TestSlowReplyToOwnWriteDoesNotBuryALaterChange(t *testing.T) {
 		closed := begin(m.create("f", "ours").close)
 		synctest.Wait()
 		w.put("f", "theirs, and later")
-		m.hears(OutsideChange{Object: "f", Written: w.bucket.Object("f").Generation})
+		m.hears(OutsideChange{Object: "f", Written: w.bucket.Object("f").VersionID})
 		release()
 		w.ok(closed())
 		synctest.Wait()

@@ -5,10 +5,10 @@ import (
 	"errors"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
 )
 
 // Unlink gives nodes.ErrStale if another client has replaced the object, so that the kernel tries again.
@@ -34,9 +34,9 @@ func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.
 	defer endMove()
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
-	in := intent{Request: request, Node: n.ID(), Temp: format.NewTempName(ns.Nodes.View(n).Path)}
+	in := intent{Request: request, Node: n.ID(), Temp: bucket.NewTempName(ns.Nodes.View(n).Path)}
 	ns.intend(in)
-	return ns.unlink(changing, n, in, (*upload.Remote).SetAside)
+	return ns.unlink(changing, n, in, openfile.SetAside)
 }
 
 // resumeUnlink returns the rest of an unlink that an earlier server began.
@@ -46,7 +46,7 @@ func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error
 	return func() error {
 		defer release()
 		defer endMove()
-		keep := upload.Keep((*upload.Remote).SetAside).Resuming()
+		keep := openfile.Keep(openfile.SetAside).Resuming()
 		if ns.Nodes.View(n).Attached {
 			return ns.unlink(ns.ctx, n, in, keep)
 		}
@@ -56,7 +56,7 @@ func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error
 }
 
 // finishRemoval is for an earlier server's intent that was saved in the middle of its recording. n may be nil.
-func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep upload.Keep) {
+func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep openfile.Keep) {
 	if n != nil && !n.IsDir() && ns.Nodes.View(n).Fate == nodes.Live {
 		ns.Files.PrepareRemoval(ns.ctx, n, keep, in.Temp).Finish()
 	}
@@ -64,7 +64,7 @@ func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep upload.Keep) {
 }
 
 // unlink requires the node's claim, and follows BeginMove.
-func (ns *Namespace) unlink(ctx context.Context, n *nodes.Node, in intent, keep upload.Keep) error {
+func (ns *Namespace) unlink(ctx context.Context, n *nodes.Node, in intent, keep openfile.Keep) error {
 	defer ns.fulfilled(in.Request)
 	v := ns.Nodes.View(n)
 	if !v.Attached {
@@ -82,10 +82,14 @@ func (ns *Namespace) unlink(ctx context.Context, n *nodes.Node, in intent, keep 
 }
 
 func deleteObject(ctx context.Context, v *nodes.View) error {
-	if v.Generation == 0 {
+	if v.VersionID == 0 {
 		return nil
 	}
-	return bucket.Unless(v.Volume.Remote.Delete(ctx, bucket.Source{Name: v.Path, Generation: v.Generation}), bucket.ErrNotFound)
+	return bucket.Unless(v.Volume.Bucket.Delete(ctx, bucket.Ref{Name: v.Path, VersionID: v.VersionID}), bucket.ErrNotFound)
+}
+
+func (ns *Namespace) dirsOf(v *volume.Volume) dirops.Dirs {
+	return dirops.Dirs{Bucket: v.Bucket, Hidden: ns.opts.Hidden, Log: ns.opts.Log}
 }
 
 // Rmdir removes a directory that shows no names.
@@ -112,7 +116,7 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string)
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
 	dir := ns.Nodes.ViewDir(n)
-	err = dirops.RemoveEmpty(changing, dir.Volume.Remote, dir.Path, ns.opts.Hidden, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
+	err = ns.dirsOf(dir.Volume).RemoveEmpty(changing, dir.Path, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
 	if errors.Is(err, bucket.ErrNotEmpty) { // or rm -r could never see what is in its way
 		ns.Nodes.Changed(nodes.ChangeIn(n, "", nodes.Listing))
 	}

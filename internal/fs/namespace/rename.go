@@ -6,7 +6,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
@@ -20,7 +19,7 @@ type renaming struct {
 	to           *nodes.Node // the new directory
 	newName      string
 	intent       intent
-	keep         upload.Keep // for the target's readers
+	keep         openfile.Keep // for the target's readers
 
 	// Once the paths are claimed:
 	source  nodes.View
@@ -45,10 +44,10 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 		return err
 	}
 	defer ns.Forget(n, 1)
-	r := &renaming{Namespace: ns, node: n, to: to, newName: newName, keep: (*upload.Remote).Duplicate}
-	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: format.NewTempName(ns.Nodes.ViewDir(to).Path + newName)}
+	r := &renaming{Namespace: ns, node: n, to: to, newName: newName, keep: openfile.Duplicate}
+	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: bucket.NewTempName(ns.Nodes.ViewDir(to).Path + newName)}
 	if n.IsDir() {
-		r.intent.Temp = fromVolume.Remote.LockName()
+		r.intent.Temp = fromVolume.Bucket.Temps().NewLockName()
 	}
 	target := ns.Nodes.Find(to, newName).Node
 	_, held := ns.Nodes.Hold(to, newName, target)
@@ -71,7 +70,7 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 // resumeRename returns the rest of a rename that an earlier server began.
 func (ns *Namespace) resumeRename(n, to *nodes.Node, in intent) (finish func() error) {
 	r := &renaming{Namespace: ns, node: n, target: ns.Nodes.Get(in.Target), to: to, newName: in.NewName, intent: in}
-	r.keep = upload.Keep((*upload.Remote).Duplicate).Resuming()
+	r.keep = openfile.Keep(openfile.Duplicate).Resuming()
 	end, _ := r.begin(context.Background())
 	return func() error {
 		defer end()
@@ -166,23 +165,23 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 		r.intendMoving()
 	}
 	var replaced *openfile.Removal
-	var replacedGeneration int64
+	var replacedVersion bucket.VersionID
 	if r.target != nil {
-		replacedGeneration = r.Nodes.View(r.target).Generation
+		replacedVersion = r.Nodes.View(r.target).VersionID
 		replaced = r.Files.PrepareRemoval(ctx, r.target, r.keep, r.intent.Temp)
 	}
 	var moved *bucket.Object
 	if neverStored {
 		err = deleteObject(ctx, &r.source) // one that an earlier rename left for it to replace
 	} else {
-		move := bucket.Move{Name: r.source.Path, Version: r.source.Version, To: r.newPath, IfGeneration: replacedGeneration}
-		moved, err = dirops.MoveFile(ctx, r.source.Volume.Remote, move, r.source.Mtime, r.intent.Stage)
+		move := bucket.Move{Name: r.source.Path, Version: r.source.Version, To: r.newPath, IfVersion: replacedVersion}
+		moved, err = r.dirsOf(r.source.Volume).MoveFile(ctx, move, r.source.Mtime, r.intent.Stage)
 	}
 	if err != nil {
 		replaced.Cancel()
 		return err
 	}
-	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedGeneration)
+	r.Nodes.FileMoved(r.node, r.to, r.newName, moved, replacedVersion)
 	replaced.Finish()
 	if moved == nil {
 		return nil
@@ -204,17 +203,17 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	}
 	v := r.source.Volume
 	rename := &dirops.Rename{
-		Remote: v.Remote, From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
-		Hidden: r.opts.Hidden, Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
+		Dirs: r.dirsOf(v), From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
+		Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
 		Lock: r.intent.Temp, Stage: r.intent.Stage, OnMoving: r.intendMoving,
 		BeforeReplacing: func() error { return r.Files.SpoolCopiesUnder(waiting, r.target) },
 	}
 	r.intend(r.intent)
-	if v.Remote.Hierarchical || r.intent.Stage == dirops.Moving {
+	if v.Folders || r.intent.Stage == dirops.Moving {
 		rename.Held, rename.Known = r.Nodes.FilesUnder(r.node), knownFiles(v.Tree, r.source.Path)
 	}
-	endMove := v.Remote.BeginDirMove(rename.From)
-	defer r.opts.Spooler.CleanUp(v.Remote.RemoveUnwanted)
+	endMove := v.Bucket.Temps().BeginDirMove(rename.From)
+	defer r.opts.Spooler.CleanUp(v.Bucket.Temps().RemoveUnwanted)
 	moves, err := rename.Run(waiting, changing)
 	if err == nil {
 		endMove(rename.To)
@@ -227,7 +226,7 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 			r.Files.NotePresumed()
 			v.Source.Object(name, m.From).Discard()
 		case m.To != 0:
-			to.Generation = m.To
+			to.VersionID = m.To
 			v.Source.Object(name, m.From).MovedTo(v.Source.Object(rename.Renamed(name), to))
 		}
 	}

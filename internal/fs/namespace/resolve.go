@@ -131,7 +131,7 @@ func (w *Walk) refreshes(v *volume.Volume) bool { return w.Freshness == Present 
 
 // refresh asks about a name unless the bucket has answered for it since the walk began, and has the kernel follow.
 func (w *Walk) refresh(ctx context.Context, v *volume.Volume, dir, name string) (index.Found, error) {
-	shared, err, _ := w.refreshing.Do(v.Remote.Name+"/"+dir+name, func() (any, error) {
+	shared, err, _ := w.refreshing.Do(v.Name+"/"+dir+name, func() (any, error) {
 		e, known := v.Tree.Peek(dir, name)
 		if known && e.Fetched > w.began {
 			return index.Found{Entry: e}, nil

@@ -13,6 +13,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
@@ -54,7 +55,7 @@ func TestFailureAtEveryStepOfAChangeToOpenFiles(t *testing.T) {
 		"rename over":      {func(m *mount) error { return m.rename("d/a", "d/b") }, map[string]string{"d/b": "d/a", "d/sub/c": "d/sub/c"}},
 		"directory rename": {func(m *mount) error { return m.rename("d", "e") }, map[string]string{"e/a": "d/a", "e/b": "d/b", "e/sub/c": "d/sub/c"}},
 	} {
-		for _, layout := range []bucket.Layout{{}, {Hierarchical: true}, {Hierarchical: true, Zonal: true}} {
+		for _, layout := range []gcs.Layout{{}, {Hierarchical: true}, {Hierarchical: true, Zonal: true}} {
 			for step, killed := 0, true; killed && !t.Failed(); step++ {
 				inSubWorld(t, fmt.Sprintf("%s/%+v/%d", name, layout, step), func(w *world) {
 					w.bucket.Hierarchical, w.bucket.Zonal = layout.Hierarchical, layout.Zonal

@@ -16,7 +16,7 @@ import (
 
 const (
 	// stateFormat changes when a field of a record, or the number of a state, changes its meaning.
-	stateFormat = 1
+	stateFormat = 2
 	// maxUnsaved is how many changes SaveLater lets gather.
 	maxUnsaved = 1024
 )

@@ -63,7 +63,7 @@ func TestDirectoryOfARemovedOpenFileCanBeRemoved(t *testing.T) {
 
 func TestDirectoryWithAnotherMountsUploadIsNotEmpty(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.put(format.NewTempName("d/f"), "part")
+		w.put(bucket.NewTempName("d/f"), "part")
 		m := w.mount()
 		w.fails(m.remove("d"), bucket.ErrNotEmpty)
 		time.Sleep(time.Hour)
@@ -74,6 +74,6 @@ func TestDirectoryWithAnotherMountsUploadIsNotEmpty(t *testing.T) {
 
 func TestNameOfATemporaryObjectCannotBeMade(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.fails(w.mount().symlink(format.NewTempName("f"), "target"), format.ErrBadName)
+		w.fails(w.mount().symlink(bucket.NewTempName("f"), "target"), format.ErrBadName)
 	})
 }

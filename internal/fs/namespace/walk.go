@@ -195,7 +195,7 @@ func (p *pathWalk) forgetOlder(v *volume.Volume, dir string, entries []index.Ent
 		if e.Fetched != 0 {
 			continue
 		}
-		if older, known := v.Tree.Peek(dir, e.Name); known && (older.Kind != e.Kind || older.Generation != e.Generation) {
+		if older, known := v.Tree.Peek(dir, e.Name); known && (older.Kind != e.Kind || older.VersionID != e.VersionID) {
 			p.ns.Nodes.Changed(nodes.Change{Volume: v, Dir: dir, Name: e.Name})
 		}
 	}
@@ -204,7 +204,7 @@ func (p *pathWalk) forgetOlder(v *volume.Volume, dir string, entries []index.Ent
 func (p *pathWalk) visitEntries(r route, v *volume.Volume, dir string, entries []index.Entry) error {
 	here := place{names: split(strings.TrimPrefix(dir, v.Root)), links: r.links}
 	if p.ns.opts.Bucket == "" {
-		here.names = slices.Insert(here.names, 0, v.Remote.Name)
+		here.names = slices.Insert(here.names, 0, v.Name)
 	}
 	if root, _ := p.rootAbove(here.path()); root != r.path() {
 		return nil // it is part of another tree of this walk
@@ -255,7 +255,7 @@ func (p *pathWalk) followLinks(ctx context.Context) ([]route, error) {
 
 func (w *Walk) visit(v *volume.Volume, dir string, e *index.Entry, via string) error {
 	o := prefetch.Object(v.Source, dir, e)
-	sum := sha256.Sum256([]byte(v.Remote.Name + "/" + o.Name))
+	sum := sha256.Sum256([]byte(v.Name + "/" + o.Name))
 	digest := [16]byte(sum[:])
 	w.mu.Lock()
 	_, again := w.reached[digest]

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -34,9 +35,9 @@ type Change struct {
 	Volume *volume.Volume
 	// Name is in Dir. Without it, the change is to Dir itself.
 	Dir, Name string
-	// Generation, if known, is the live one; a name that has it already is left alone. For Pages it is the one to drop.
-	Generation int64
-	Extent     Extent
+	// VersionID, if known, is the live one; a name that has it already is left alone. For Pages it is the one to drop.
+	VersionID bucket.VersionID
+	Extent    Extent
 
 	parent *Node // the node of Dir, if the caller has it
 }
@@ -117,7 +118,7 @@ func (t *Table) changed(c Change) *notify.Ticket {
 func (t *Table) findDir(v *volume.Volume, path string, visit func(above *Node, dir, name string)) *Node {
 	n := t.root
 	if n.dir.volume == nil {
-		n = n.dir.children[v.Remote.Name]
+		n = n.dir.children[v.Name]
 	}
 	for dir := v.Root; len(dir) < len(path); {
 		name, _, _ := strings.Cut(path[len(dir):], "/")
@@ -178,7 +179,7 @@ func (x *expiry) apply(c Change) {
 
 func (x *expiry) pages(c Change, child *Node) {
 	drop := func(n *Node) {
-		if n.dir == nil && (c.Generation == 0 || n.attrs.Generation == c.Generation) {
+		if n.dir == nil && (c.VersionID == 0 || n.attrs.VersionID == c.VersionID) {
 			x.tell(notify.Content, n, "")
 		}
 	}
@@ -201,7 +202,7 @@ func (x *expiry) pages(c Change, child *Node) {
 
 func (x *expiry) isCurrent(c Change, child *Node) bool {
 	e, _ := c.Volume.Tree.Peek(c.Dir, c.Name)
-	return c.Generation != 0 && e.Generation == c.Generation && (child == nil || child.attrs.Generation == c.Generation)
+	return c.VersionID != 0 && e.VersionID == c.VersionID && (child == nil || child.attrs.VersionID == c.VersionID)
 }
 
 func (x *expiry) name(c Change) {

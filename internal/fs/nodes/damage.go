@@ -8,7 +8,7 @@ func (t *Table) Condemn(c Change) (condemned bool) {
 	t.Changed(c)
 	t.mu.Lock()
 	n := childOf(t.findDir(c.Volume, c.Dir, func(*Node, string, string) {}), c.Name)
-	if n == nil || n.attrs.Generation != c.Generation || t.drafts[n] != nil {
+	if n == nil || n.attrs.VersionID != c.VersionID || t.drafts[n] != nil {
 		t.mu.Unlock()
 		return false
 	}

@@ -16,7 +16,7 @@ import (
 func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte) (shown <-chan struct{}, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if n.attrs.Generation != from.Generation || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || t.resizing(n) {
+	if n.attrs.VersionID != from.VersionID || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || t.resizing(n) {
 		return nil, false
 	}
 	t.update(n, to.Fetched, to.Attrs)
@@ -53,10 +53,10 @@ func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
 }
 
 // Freeze keeps a file at its generation until Thaw, if that is the given one and the kernel has been told its size.
-func (t *Table) Freeze(n *Node, generation int64) (frozen bool) {
+func (t *Table) Freeze(n *Node, version bucket.VersionID) (frozen bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if n.attrs.Generation != generation || t.untold[n] != nil {
+	if n.attrs.VersionID != version || t.untold[n] != nil {
 		return false
 	}
 	t.frozen[n] = true

@@ -3,6 +3,7 @@ package nodes
 import (
 	"math/rand/v2"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -33,29 +34,29 @@ func (x *inodes) get(natural uint64) uint64 {
 
 // remember keeps the number of a node that the kernel is forgetting.
 func (x *inodes) remember(n *Node) {
-	if natural := naturalIno(n.parent.dir, n.name, n.kind, n.attrs.Generation); x.get(natural) != n.ino {
+	if natural := naturalIno(n.parent.dir, n.name, n.kind, n.attrs.VersionID); x.get(natural) != n.ino {
 		x.set(natural, n.ino)
 	}
 }
 
 func (x *inodes) of(parent *directory, e *index.Entry) uint64 {
-	if e.Kind != index.Dir && e.Generation == 0 { // a new file
+	if e.Kind != index.Dir && e.VersionID == 0 { // a new file
 		return randomIno()
 	}
-	return x.get(naturalIno(parent, e.Name, e.Kind, e.Generation))
+	return x.get(naturalIno(parent, e.Name, e.Kind, e.VersionID))
 }
 
 // vacate keeps the next directory of a renamed one's old name from having the same number.
 func (x *inodes) vacate(n *Node) { x.set(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno()) }
 
-func naturalIno(parent *directory, name string, kind index.Kind, generation int64) uint64 {
+func naturalIno(parent *directory, name string, kind index.Kind, version bucket.VersionID) uint64 {
 	if kind == index.Dir {
-		generation = 0
+		version = 0
 	}
 	if parent.volume == nil {
 		return format.Inode(name, "", "", 0)
 	}
-	return format.Inode(parent.volume.Remote.Name, parent.path, name, generation)
+	return format.Inode(parent.volume.Name, parent.path, name, version)
 }
 
 func randomIno() uint64 { return format.InodeFrom(rand.Uint64()) }

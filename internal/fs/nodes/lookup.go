@@ -89,9 +89,9 @@ func (t *Table) Answer(parent *Node, dir string, found index.Found) (Info, bool)
 func (t *Table) AnswerBucket(v *volume.Volume) Info {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	n := t.root.dir.children[v.Remote.Name]
+	n := t.root.dir.children[v.Name]
 	if n == nil {
-		n = t.add(t.root, index.Entry{Name: strings.Clone(v.Remote.Name), Fetched: t.opts.Index.Stamp(), Stat: index.Stat{Kind: index.Dir}})
+		n = t.add(t.root, index.Entry{Name: strings.Clone(v.Name), Fetched: t.opts.Index.Stamp(), Stat: index.Stat{Kind: index.Dir}})
 		n.dir.volume, n.dir.path = v, v.Root
 	}
 	return t.hold(n)
@@ -109,7 +109,7 @@ func (t *Table) JustFoundAbsent(parent *Node, name string) bool {
 
 // recheck replaces an entry that a change may have overtaken since it was asked for.
 func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, certain bool) {
-	if e.Unfinalized { // a listing's size may lag behind one that the index has had
+	if e.Appendable { // a listing's size may lag behind one that the index has had
 		known, _ := d.volume.Tree.Peek(d.path, e.Name)
 		e.Version = e.Merge(known.Version)
 	}

@@ -67,13 +67,13 @@ func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
 
 // FileMoved follows the rename of a file's object. If the file has never been stored, moved is nil
 // and replaced is the generation under its new name that its first commit is to replace.
-func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replaced int64) {
+func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replaced bucket.VersionID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.recordGone(n)
 	t.rename(n, to, name)
 	if moved == nil {
-		n.attrs.Generation = replaced
+		n.attrs.VersionID = replaced
 		return
 	}
 	e := t.record(to, name, t.opts.Index.StatOf(moved))
@@ -86,8 +86,8 @@ func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replac
 // Move is what became of one object when its directory was renamed.
 type Move struct {
 	From     bucket.Version
-	To       int64 // its new generation; 0 if it has not moved
-	Presumed bool  // as in bucket.Object
+	To       bucket.VersionID // its new generation; 0 if it has not moved
+	Presumed bool             // as in bucket.Object
 }
 
 // DirMoved follows the rename of a directory. The keys of moves are the objects' old names.
@@ -99,15 +99,15 @@ func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 		switch m := moves[n.path()]; {
 		case n.dir != nil:
 			t.inodes.vacate(n)
-		case m != nil && m.From.Generation == n.attrs.Generation:
-			n.attrs.Generation = m.To
+		case m != nil && m.From.VersionID == n.attrs.VersionID:
+			n.attrs.VersionID = m.To
 		default:
 			n.fetched = 0
 		}
 	})
 	for n, path := range t.copies {
 		if m := moves[path]; m != nil && n.volume() == v {
-			t.copies[n], n.attrs.Generation = newPath+strings.TrimPrefix(path, oldPath), m.To
+			t.copies[n], n.attrs.VersionID = newPath+strings.TrimPrefix(path, oldPath), m.To
 			n.object.Store(nil)
 			t.markUnsaved(n)
 		}
@@ -151,7 +151,7 @@ func (t *Table) FilesUnder(top *Node) map[string]bucket.Version {
 	defer t.mu.RUnlock()
 	files := map[string]bucket.Version{}
 	top.walk(func(n *Node) {
-		if n.kind != index.Dir && n.attrs.Generation != 0 {
+		if n.kind != index.Dir && n.attrs.VersionID != 0 {
 			files[n.path()] = n.attrs.Version
 		}
 	})

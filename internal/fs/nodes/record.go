@@ -95,7 +95,7 @@ func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 func (t *Table) Checksummed(n *Node, v bucket.Version) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if attrs := n.attrs; attrs.Generation == v.Generation {
+	if attrs := n.attrs; attrs.VersionID == v.VersionID {
 		attrs.Version = v
 		t.update(n, n.fetched, attrs)
 		n.volume().Tree.AddChecksum(n.parent.dir.path, n.name, v)
@@ -190,11 +190,11 @@ func (t *Table) recordGone(n *Node) {
 
 // keepIfEmptied lets dir and those above it stay although they may have lost their last object.
 func (t *Table) keepIfEmptied(dir *Node) {
-	if !t.caches.ImplicitDirs || dir.dir.volume.Remote.Hierarchical {
+	if !t.caches.ImplicitDirs || dir.dir.volume.Folders {
 		return
 	}
 	at := t.opts.Index.Stamp()
-	for n := dir; !n.isTop() && n.attrs.Generation == 0; n = n.parent {
+	for n := dir; !n.isTop() && n.attrs.VersionID == 0; n = n.parent {
 		t.emptied.add(n.parent.dir.key(), n.name, at)
 	}
 }

@@ -143,7 +143,7 @@ func (t *Table) SaveMemories() Saved {
 	maps.Copy(s.Inodes, t.inodes.newer)
 	for parent, names := range t.emptied.names {
 		for name := range names {
-			s.Emptied = append(s.Emptied, SavedEmptied{parent.volume.Remote.Name, parent.path, name})
+			s.Emptied = append(s.Emptied, SavedEmptied{parent.volume.Name, parent.path, name})
 		}
 	}
 	return s
@@ -251,7 +251,7 @@ func (r *restorer) hold(n *Node, s *SavedNode) {
 	}
 	if n.dir == nil && s.Path != "" {
 		r.copies[n] = s.Path
-		n.volume().Remote.InheritCopy(bucket.Source{Name: s.Path, Generation: s.Version.Generation})
+		n.volume().Bucket.Temps().Inherit(bucket.Ref{Name: s.Path, VersionID: s.Version.VersionID})
 	}
 	if s.Maker != 0 {
 		r.makers.Add(n.ino, s.Maker)
@@ -307,7 +307,7 @@ func (t *Table) OneFilePerDir() []View {
 	defer t.mu.RUnlock()
 	files := map[*Node]View{}
 	t.slots.each(func(n *Node) {
-		if _, found := files[n.parent]; !found && n.kind == index.File && n.attrs.Generation != 0 {
+		if _, found := files[n.parent]; !found && n.kind == index.File && n.attrs.VersionID != 0 {
 			files[n.parent] = t.view(n)
 		}
 	})

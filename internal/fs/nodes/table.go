@@ -200,11 +200,11 @@ func (v *View) Object() *content.Object {
 // If not, it may be this mount's own doing that a request did not find its object.
 func (v *View) Unmoved(earlier *View) bool {
 	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.MovedAt == earlier.MovedAt &&
-		v.Generation == earlier.Generation && v.Size == earlier.Size && v.Unfinalized == earlier.Unfinalized
+		v.VersionID == earlier.VersionID && v.Size == earlier.Size && v.Appendable == earlier.Appendable
 }
 
 // ClaimPath is the node's path for package claims, which knows no buckets.
-func (v *View) ClaimPath() string { return v.Volume.Remote.Name + "/" + v.Path }
+func (v *View) ClaimPath() string { return v.Volume.Name + "/" + v.Path }
 
 // View returns what is known of n.
 func (t *Table) View(n *Node) View {

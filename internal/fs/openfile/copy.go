@@ -5,6 +5,7 @@ import (
 	"errors"
 	"maps"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
@@ -53,9 +54,9 @@ func (o *origin) open(copied *upload.Writer) error {
 	return nil
 }
 
-func (o *origin) Stored() upload.Stored {
+func (o *origin) Stored() bucket.Stored {
 	v := o.table.Nodes.View(o.node)
-	return upload.Stored{Name: v.Object().Name, Version: v.Version}
+	return bucket.Stored{Name: v.Object().Name, Version: v.Version}
 }
 
 func (o *origin) Close() {

@@ -151,7 +151,7 @@ func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 		return
 	}
 	if live == nil { // the draft holds the name
-		f.draft = t.Spooler.Create(v.Volume.Remote, storedFile{t, f.node}, nil, false)
+		f.draft = t.Spooler.Create(v.Volume.Bucket, storedFile{t, f.node}, nil, false)
 		t.Nodes.SetDraft(f.node, f.draft)
 	} else {
 		t.apply(f, rolledBack)

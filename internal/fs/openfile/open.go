@@ -7,6 +7,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
 )
 
 // Open gives nodes.ErrStale for a node that no longer stands for its name.
@@ -83,11 +84,11 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
 		return nodes.ErrStale
 	}
-	right := upload.ToReplace
-	if live.Generation == 0 {
-		right = upload.ToCreate
+	right := volume.ToReplace
+	if live.VersionID == 0 {
+		right = volume.ToCreate
 	}
-	err = v.Volume.Remote.CheckRights(ctx, v.Path, right)
+	err = v.Volume.CheckRights(ctx, v.Path, right)
 	if err != nil {
 		return err
 	}
@@ -104,7 +105,7 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) (started bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	frozen := t.Nodes.Freeze(f.node, v.Generation)
+	frozen := t.Nodes.Freeze(f.node, v.VersionID)
 	if !frozen {
 		return false
 	}
@@ -119,7 +120,7 @@ func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) 
 // startDraft requires Table.mu.
 func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
 	if f.draft == nil {
-		f.draft = t.Spooler.Edit(v.Volume.Remote, storedFile{t, f.node}, o, v.Mtime)
+		f.draft = t.Spooler.Edit(v.Volume.Bucket, storedFile{t, f.node}, o, v.Mtime)
 		t.Nodes.SetDraft(f.node, f.draft)
 		t.markUnsaved(f)
 	}
@@ -175,12 +176,12 @@ type NewFile struct {
 
 // Create makes a file that reaches the bucket when it is first committed, and opens it.
 func (t *Table) Create(nf NewFile) nodes.Info {
-	remote := t.Nodes.ViewDir(nf.Parent).Volume.Remote
+	b := t.Nodes.ViewDir(nf.Parent).Volume.Bucket
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var draft *upload.Writer
 	info := t.Nodes.Created(nf.Parent, nf.Name, t.Index.ExtraOf(nf.Metadata), func(n *nodes.Node) nodes.Draft {
-		draft = t.Spooler.Create(remote, storedFile{t, n}, nf.Metadata, nf.Exclusive)
+		draft = t.Spooler.Create(b, storedFile{t, n}, nf.Metadata, nf.Exclusive)
 		return draft
 	})
 	f := t.register(nf.Handle, t.Nodes.Get(info.ID), Access{Write: true, Append: nf.Append}, nf.By)
@@ -286,7 +287,7 @@ func (t *Table) dropUnlinked(f *file) (wait func()) {
 	}
 	t.Nodes.DropCopy(f.node)
 	v.Object().Discard()
-	return t.Spooler.CleanUp(func(ctx context.Context) { v.Volume.Remote.RemoveTemps(ctx, v.Copy) })
+	return t.Spooler.CleanUp(func(ctx context.Context) { v.Volume.Bucket.Temps().Remove(ctx, v.Copy) })
 }
 
 // Forgotten drops the handles of a node that the kernel has forgotten. Once the kernel opens files by

@@ -97,16 +97,16 @@ func (t *Table) KeepMovable(top *nodes.View) (release func(), err error) {
 type Removal struct {
 	table   *Table
 	node    *nodes.Node
-	remote  *upload.Remote
+	temps   *bucket.Temps
 	object  *content.Object
 	standIn *bucket.Object // a copy for those who have the file open, or nil
 }
 
 // PrepareRemoval requires the node's claim, and follows BeginMove. If no copy can be made, the file's
 // readers will get nodes.ErrStale. keep makes that copy under the name temp.
-func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep upload.Keep, temp string) *Removal {
+func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep Keep, temp string) *Removal {
 	v := t.Nodes.View(n)
-	r := &Removal{table: t, node: n, remote: v.Volume.Remote, object: v.Object()}
+	r := &Removal{table: t, node: n, temps: v.Volume.Bucket.Temps(), object: v.Object()}
 	f, draft := t.find(n)
 	if f == nil || v.Size == 0 || draft != nil && draft.SelfContained() {
 		return r
@@ -114,13 +114,13 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep upload.K
 	_, o, err := t.Reader.Object(ctx, n)
 	if bucket.Unless(err, bucket.ErrNotFound) == nil { // an earlier server may have made the copy
 		r.object = o
-		r.standIn, err = keep(r.remote, ctx, upload.Stored{Name: o.Name, Version: o.Version}, o, temp)
+		r.standIn, err = keep(ctx, v.Volume.Bucket, o, temp)
 	}
 	if bucket.Unless(err, bucket.ErrNotFound) != nil {
 		t.Log.Warn("a removed file cannot be kept for those who have it open", "object", v.Path, "error", err)
 	}
 	if err != nil {
-		t.Spooler.CleanUp(func(ctx context.Context) { r.remote.RemoveTemps(ctx, temp) })
+		t.Spooler.CleanUp(func(ctx context.Context) { r.temps.Remove(ctx, temp) })
 	}
 	return r
 }
@@ -128,7 +128,7 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep upload.K
 // Cancel is for a removal that has failed.
 func (r *Removal) Cancel() {
 	if r != nil && r.standIn != nil {
-		r.table.Spooler.CleanUp(func(ctx context.Context) { r.remote.RemoveTemps(ctx, r.standIn.Name) })
+		r.table.Spooler.CleanUp(func(ctx context.Context) { r.temps.Remove(ctx, r.standIn.Name) })
 	}
 }
 
@@ -171,7 +171,7 @@ func (t *Table) SpoolCopiesUnder(ctx context.Context, dir *nodes.Node) error {
 		}
 		t.Nodes.DropCopy(n)
 		v.Object().Discard()
-		v.Volume.Remote.RemoveTemps(ctx, v.Copy)
+		v.Volume.Bucket.Temps().Remove(ctx, v.Copy)
 	}
 	return nil
 }

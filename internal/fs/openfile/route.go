@@ -9,6 +9,7 @@ import (
 
 	"github.com/googleapis/gax-go/v2"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
 
@@ -34,7 +35,7 @@ const (
 
 // Backing offers a cache file that holds one generation of a node.
 type Backing struct {
-	Generation int64
+	VersionID bucket.VersionID
 	// Register hands the file to the kernel, and returns its ID there, or 0.
 	Register func() int32
 }
@@ -119,7 +120,7 @@ func (t *Table) closeBacking(id int32) {
 // The methods below require Table.mu.
 
 func (t *Table) beginPassthrough(f *file, offer *Backing) {
-	frozen := t.Nodes.Freeze(f.node, offer.Generation)
+	frozen := t.Nodes.Freeze(f.node, offer.VersionID)
 	if !frozen {
 		return
 	}

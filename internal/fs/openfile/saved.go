@@ -231,7 +231,7 @@ func (t *Table) Restore(in *Inherited) {
 	var dropped []*file
 	for n, f := range t.files {
 		if f.backing != 0 {
-			t.Nodes.Freeze(n, t.Nodes.View(n).Generation)
+			t.Nodes.Freeze(n, t.Nodes.View(n).VersionID)
 			t.Nodes.NotePassedThrough(n)
 			t.passedThrough++
 		}
@@ -272,7 +272,7 @@ func (t *Table) reserveAgain(n *nodes.Node) {
 func (t *Table) restoreChanges(f *file, s *SavedFile) (kept bool) {
 	v := t.Nodes.View(f.node)
 	if s.Draft != nil {
-		draft, err := t.Spooler.TakeOver(v.Volume.Remote, storedFile{t, f.node}, s.Draft)
+		draft, err := t.Spooler.TakeOver(v.Volume.Bucket, storedFile{t, f.node}, s.Draft)
 		if err == nil {
 			f.state, f.draft, f.changers = s.State, draft, map[Process]bool{}
 			for _, p := range s.Changers {

@@ -12,6 +12,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/claims"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
@@ -192,12 +193,12 @@ type storedFile struct {
 	node  *nodes.Node
 }
 
-func (s storedFile) Stored() upload.Stored {
+func (s storedFile) Stored() bucket.Stored {
 	v := s.table.Nodes.View(s.node)
 	if v.Fate == nodes.Unlinked {
-		return upload.Stored{Version: v.Version}
+		return bucket.Stored{Version: v.Version}
 	}
-	return upload.Stored{Name: v.Path, Version: v.Version}
+	return bucket.Stored{Name: v.Path, Version: v.Version}
 }
 
 func (s storedFile) ReadStored(ctx context.Context, p []byte, off int64) error {
@@ -207,5 +208,5 @@ func (s storedFile) ReadStored(ctx context.Context, p []byte, off int64) error {
 func (s storedFile) StoredWasDamaged() {
 	v := s.table.Nodes.View(s.node)
 	v.Object().Discard()
-	s.table.Nodes.Changed(nodes.Change{Volume: v.Volume, Dir: v.Dir, Name: v.Name, Generation: v.Generation, Extent: nodes.Pages})
+	s.table.Nodes.Changed(nodes.Change{Volume: v.Volume, Dir: v.Dir, Name: v.Name, VersionID: v.VersionID, Extent: nodes.Pages})
 }

@@ -225,6 +225,7 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 	t.happen(f, commitBegan)
 	var err error
 	t.storing(f, draft, func(publish upload.Publish) { err = draft.Commit(t.ctx, publish) })
+	t.Nodes.View(f.node).Volume.NoteOutcome(err)
 	if err == nil {
 		t.happen(f, commitNeedless)
 		return nil
@@ -242,7 +243,7 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 	store(func(o *bucket.Object, current bool) {
 		before := t.Nodes.View(f.node)
 		before.Volume.Source.NotePages(o.Name, o.Version)
-		if appended := o.Unfinalized && o.Generation == before.Generation; !appended && !draft.NeverStored() {
+		if appended := o.Appendable && o.VersionID == before.VersionID; !appended && !draft.NeverStored() {
 			replaced = append(replaced, before.Object())
 		}
 		t.mu.Lock()

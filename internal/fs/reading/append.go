@@ -54,7 +54,7 @@ func (r *Reader) check(n *nodes.Node) {
 		return
 	}
 	followed, err := r.Follow(r.ctx, n, found.Entry)
-	if followed || err != nil || found.Generation == before.Generation {
+	if followed || err != nil || found.VersionID == before.VersionID {
 		return
 	}
 	now, err := r.nodes.ViewAtRest(r.ctx, n)
@@ -69,7 +69,7 @@ func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (
 	if !MayGrow(&old) || newer.Kind != index.File || newer.Fetched < old.Fetched || newer.Size < old.Size {
 		return false, nil
 	}
-	proven := newer.Generation == old.Generation || newer.Unfinalized && old.Size == 0
+	proven := newer.VersionID == old.VersionID || newer.Appendable && old.Size == 0
 	if !proven {
 		newer.Version, proven, err = proveAppend(ctx, &old, newer.Version)
 	}
@@ -97,14 +97,14 @@ func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (
 // proveAppend joins the old checksum with that of the tail, which must give the new one. It returns newer with its checksum.
 func proveAppend(ctx context.Context, old *nodes.View, newer bucket.Version) (_ bucket.Version, proven bool, _ error) {
 	tail := newer.Size - old.Size
-	if tail > maxTail || !old.HasCRC32C && old.Size > 0 {
+	if tail > maxTail || !old.HasCRC32C() && old.Size > 0 {
 		return newer, false, nil
 	}
 	o, err := old.Volume.Source.Object(old.Path, newer).WithChecksum(ctx)
-	if err != nil || !o.HasCRC32C {
+	if err != nil || !o.HasCRC32C() {
 		return newer, false, err
 	}
-	sum, buf := old.CRC32C, make([]byte, min(tail, tailPiece))
+	sum, buf := old.Checksum, make([]byte, min(tail, tailPiece))
 	for off := old.Size; off < o.Size; off += tailPiece {
 		piece := buf[:min(o.Size-off, tailPiece)]
 		err = o.ReadAt(ctx, piece, off)

@@ -41,14 +41,14 @@ func (r *Reader) Object(ctx context.Context, n *nodes.Node) (nodes.View, *conten
 	if v.Fate == nodes.Damaged {
 		return v, o, errDamaged
 	}
-	if o.HasCRC32C || o.Size == 0 {
+	if o.HasCRC32C() || o.Size == 0 {
 		return v, o, nil
 	}
 	complete, err := o.WithChecksum(ctx)
 	if err != nil {
 		return v, o, err
 	}
-	if complete.HasCRC32C {
+	if complete.HasCRC32C() {
 		r.nodes.Checksummed(n, complete.Version)
 	}
 	return v, complete, nil
@@ -105,13 +105,13 @@ func (r *Reader) Readlink(ctx context.Context, n *nodes.Node) ([]byte, error) {
 }
 
 // Pin returns the cache file that holds all of a generation of n, or nil. The caller closes it.
-func (r *Reader) Pin(ctx context.Context, n *nodes.Node) (file *os.File, generation int64, err error) {
+func (r *Reader) Pin(ctx context.Context, n *nodes.Node) (file *os.File, version bucket.VersionID, err error) {
 	err = r.retry(ctx, n, func(_ *nodes.View, o *content.Object) (err error) {
-		generation = o.Generation
+		version = o.VersionID
 		file, err = o.Pin(ctx)
 		return err
 	})
-	return file, generation, err
+	return file, version, err
 }
 
 // retry calls read with the node's object, and again if that is gone but the node has another.

@@ -3,13 +3,14 @@ package volume
 import (
 	"context"
 	"sync/atomic"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // Saved is what the mount's next server needs to attach a bucket that may be out of reach.
 type Saved struct {
 	Name         string
-	Hierarchical bool
-	Zonal        bool
+	Capabilities bucket.Capabilities
 	Snapshot     string
 	Identity     string
 }
@@ -17,7 +18,7 @@ type Saved struct {
 // Save returns every attached volume.
 func (s *Set) Save() (saved []Saved) {
 	for name, v := range s.Attached() {
-		saved = append(saved, Saved{Name: name, Hierarchical: v.Remote.Hierarchical, Zonal: v.Remote.Zonal, Snapshot: v.Snapshot, Identity: v.Source.Identity})
+		saved = append(saved, Saved{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Source.Identity})
 	}
 	return saved
 }

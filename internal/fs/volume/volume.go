@@ -9,20 +9,26 @@ import (
 	"sync"
 	"sync/atomic"
 
+	lru "github.com/hashicorp/golang-lru/v2"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
-	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
 // Volume is the mounted part of one bucket.
 type Volume struct {
-	Remote   *upload.Remote
+	Name string
+	bucket.Capabilities
+	Bucket   bucket.Bucket // for changes; nil for a snapshot
 	Source   *content.Source
 	Tree     *index.Tree
 	Watcher  *prefetch.Watcher
 	Root     string // "" or "a/b/"
 	Snapshot string // the ID of the one that is mounted, or ""
+
+	grants atomic.Pointer[lru.Cache[grant, struct{}]] // confirmed since the last refusal; nil before the first
 }
 
 // Scope is all that is mounted of the bucket.

@@ -34,7 +34,7 @@ func unmounted(t *testing.T, b *buckettest.Bucket, offered uint64) *fileSystem {
 	t.Cleanup(spooler.Close)
 	source := store.Source("", "data", b, content.Access{})
 	attach := func(context.Context, string, *volume.Saved) (*volume.Volume, error) {
-		return &volume.Volume{Source: source, Remote: &upload.Remote{Bucket: source, Name: "data", Log: log}, Tree: cache.Tree(source, index.TreeOptions{})}, nil
+		return &volume.Volume{Source: source, Name: "data", Bucket: b.Open(b, "data", "", 1), Tree: cache.Tree(source, index.TreeOptions{})}, nil
 	}
 	ns, err := namespace.New(t.Context(), namespace.Options{Bucket: "data", Attach: attach, Index: cache, Spooler: spooler, NodeBytes: math.MaxInt64, Log: log})
 	if err != nil {

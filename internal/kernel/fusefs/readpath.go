@@ -181,10 +181,10 @@ func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func
 		return nil, func() {}, nil
 	}
 	wanted := p.suits(filetype.Of(v.Name, nil)) && v.Volume.Watcher.WantsWhole(v.Dir, &v.Entry, func() bool { return onlyPeeks(c.thread) })
-	file, generation, err := p.fs.ns.Reader.Pin(c.caller, c.node)
+	file, version, err := p.fs.ns.Reader.Pin(c.caller, c.node)
 	if file == nil && err == nil && wanted {
 		v.Object().LoadForOpen(c.caller)
-		file, generation, err = p.fs.ns.Reader.Pin(c.caller, c.node)
+		file, version, err = p.fs.ns.Reader.Pin(c.caller, c.node)
 	}
 	if file == nil {
 		return nil, func() {}, err
@@ -194,7 +194,7 @@ func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func
 		_ = file.Close()
 		return nil, func() {}, nil
 	}
-	return &openfile.Backing{Generation: generation, Register: func() int32 { return p.register(file) }}, func() { _ = file.Close() }, nil
+	return &openfile.Backing{VersionID: version, Register: func() int32 { return p.register(file) }}, func() { _ = file.Close() }, nil
 }
 
 // countsCached reports whether it matters that a file is cached.

@@ -13,7 +13,7 @@ import (
 type Event struct {
 	Bucket, Object string
 	// Written is the generation that the change made, or 0. By it a mount knows its own writes.
-	Written int64
+	Written bucket.VersionID
 	// Removed means that the name may be gone, and with it directories that nothing else implies.
 	Removed bool
 }
@@ -27,10 +27,10 @@ func parse(attributes map[string]string) (e Event, ok bool) {
 	}
 	switch attributes["eventType"] {
 	case "OBJECT_FINALIZE":
-		e.Written = generation(attributes["objectGeneration"])
+		e.Written = versionIn(attributes["objectGeneration"])
 	case "OBJECT_METADATA_UPDATE", "OBJECT_INITIALIZE":
 	case "OBJECT_DELETE", "OBJECT_ARCHIVE":
-		e.Written = generation(attributes["overwrittenByGeneration"])
+		e.Written = versionIn(attributes["overwrittenByGeneration"])
 		e.Removed = e.Written == 0
 	default:
 		e.Removed = true
@@ -38,10 +38,10 @@ func parse(attributes map[string]string) (e Event, ok bool) {
 	return e, true
 }
 
-func generation(text string) int64 {
+func versionIn(text string) bucket.VersionID {
 	n, err := strconv.ParseInt(text, 10, 64)
 	if err != nil {
 		return 0
 	}
-	return max(n, 0)
+	return bucket.VersionID(max(n, 0))
 }

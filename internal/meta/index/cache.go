@@ -91,7 +91,7 @@ type TreeOptions struct {
 type Tree struct {
 	*Cache
 	TreeOptions
-	bucket bucket.Bucket
+	bucket bucket.Reader
 
 	// Guarded by Cache.mu.
 	dirs        map[string]*dir
@@ -105,7 +105,7 @@ type Tree struct {
 }
 
 // Tree starts the index of a bucket.
-func (c *Cache) Tree(b bucket.Bucket, opts TreeOptions) *Tree {
+func (c *Cache) Tree(b bucket.Reader, opts TreeOptions) *Tree {
 	return &Tree{
 		Cache: c, TreeOptions: opts, bucket: b,
 		dirs: map[string]*dir{}, watches: map[string][]*watch{}, lookups: map[string]*lookup{}, latest: map[string]*Listing{},

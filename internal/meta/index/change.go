@@ -48,8 +48,8 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	defer t.trim()
 	e := Entry{Name: name, Fetched: t.Stamp(), Stat: s}
 	t.noteChange(dir)
-	if s.Generation != 0 && !s.Unfinalized { // others may add to one that is unfinalized
-		t.own.add(write{dir, name, s.Generation})
+	if s.VersionID != 0 && !s.Appendable { // others may add to one that is unfinalized
+		t.own.add(write{dir, name, s.VersionID})
 	}
 	for _, w := range t.watches[dir] {
 		if w.changed == nil {
@@ -70,7 +70,7 @@ func (t *Tree) AddChecksum(dir, name string, v bucket.Version) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	e, complete := t.peek(dir, name)
-	if complete && e.Generation == v.Generation {
+	if complete && e.VersionID == v.VersionID {
 		e.Version = v
 		t.dir(dir).put(e)
 	}

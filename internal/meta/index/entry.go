@@ -73,7 +73,7 @@ func (c *Cache) StatOf(o *bucket.Object) Stat {
 // listedStat is StatOf for an object in a listing.
 func (c *Cache) listedStat(o *bucket.Object) Stat {
 	s := c.StatOf(o)
-	s.Unmeasured = o.Unfinalized
+	s.Unmeasured = o.Appendable
 	return s
 }
 

@@ -9,7 +9,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
@@ -41,7 +41,7 @@ func inWorld(t *testing.T, test func(w *world), options ...func(*Options)) {
 		}
 		c, b := New(opts), buckettest.New()
 		t.Cleanup(c.Close)
-		test(&world{T: t, bucket: b, tree: c.Tree(b, TreeOptions{Hidden: format.TempDir})})
+		test(&world{T: t, bucket: b, tree: c.Tree(b, TreeOptions{Hidden: bucket.TempDir})})
 	})
 }
 

@@ -178,8 +178,8 @@ func TestDirectoryShadowsItsFileWhereverPagesEnd(t *testing.T) {
 
 func TestListingLeavesOutTemporaryAndUnmappableNames(t *testing.T) {
 	inWorld(t, func(w *world) {
-		w.store(format.TempDir+"part", "d/", "d//f", "d/../f", "d/.", "d/f")
-		w.finds("", format.TempDir[:len(format.TempDir)-1], Dir)
+		w.store(bucket.TempDir+"part", "d/", "d//f", "d/../f", "d/.", "d/f")
+		w.finds("", bucket.TempDir[:len(bucket.TempDir)-1], Dir)
 		w.same(w.list(""), "d/")
 		w.same(w.list("d/"), "f")
 	}, withListCache)

@@ -84,7 +84,7 @@ func TestEntryIsBelievedForTheTTLAndThenCostsOneRequest(t *testing.T) {
 		renewed := w.finds("", "f", File)
 		w.sent(1)
 		if cached.Version != first.Version || renewed.Version != w.bucket.Object("f").Version {
-			w.Errorf("generations %d, %d, %d", first.Generation, cached.Generation, renewed.Generation)
+			w.Errorf("generations %d, %d, %d", first.VersionID, cached.VersionID, renewed.VersionID)
 		}
 		if s := w.tree.Stats(); s.Hits != 1 || s.Misses != 2 {
 			w.Errorf("got %+v", s)
@@ -345,7 +345,7 @@ func TestChecksumOutlastsListingsThatLackIt(t *testing.T) {
 		wantChecksum := func(when string, want bool) {
 			w.Helper()
 			v := w.finds("", "f", File).Version
-			if v.HasCRC32C != want || want && v != old {
+			if v.HasCRC32C() != want || want && v != old {
 				w.Errorf("%s: got %+v", when, v)
 			}
 		}

@@ -1,6 +1,10 @@
 package index
 
-import "hash/maphash"
+import (
+	"hash/maphash"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
+)
 
 // keptWrites is how many of its own latest writes a Tree can tell from others'.
 const keptWrites = 1 << 12
@@ -8,8 +12,8 @@ const keptWrites = 1 << 12
 var writeSeed = maphash.MakeSeed()
 
 type write struct {
-	dir, name  string
-	generation int64
+	dir, name string
+	id        bucket.VersionID
 }
 
 // ownWrites remembers between keptWrites and twice as many. It requires Cache.mu.
@@ -23,8 +27,8 @@ func (o *ownWrites) add(w write) {
 }
 
 // Wrote reports whether this mount has lately made that generation, and so has no cache that predates it.
-func (t *Tree) Wrote(dir, name string, generation int64) bool {
-	key := maphash.Comparable(writeSeed, write{dir, name, generation})
+func (t *Tree) Wrote(dir, name string, id bucket.VersionID) bool {
+	key := maphash.Comparable(writeSeed, write{dir, name, id})
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.own.newer[key] || t.own.older[key]

@@ -66,7 +66,7 @@ func (l *Listing) convert(fetched pager.Page) page {
 			p.placeholder = new(*o)
 		case strings.HasSuffix(name, "/"):
 			placeholders[o.Name] = o
-		case format.IsTemp(name):
+		case bucket.IsTemp(name):
 			if t.OnTemp != nil {
 				t.OnTemp(o)
 			}

@@ -32,7 +32,7 @@ type Page struct {
 
 // Pager is one pass over a listing.
 type Pager struct {
-	bucket  bucket.Bucket
+	bucket  bucket.Reader
 	clock   func() int64
 	ranges  []*nameRange // those that are left, in order
 	reached string
@@ -53,7 +53,7 @@ type result struct {
 }
 
 // New returns a Pager for q, which sends no request before Next. The clock stamps each request.
-func New(b bucket.Bucket, q bucket.Query, clock func() int64) *Pager {
+func New(b bucket.Reader, q bucket.Query, clock func() int64) *Pager {
 	return &Pager{bucket: b, clock: clock, ranges: []*nameRange{{query: q}}, width: 1}
 }
 

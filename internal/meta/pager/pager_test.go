@@ -33,7 +33,7 @@ func filled(count int, name func(int) string) *buckettest.Bucket {
 	return b
 }
 
-func newPager(b bucket.Bucket) *Pager {
+func newPager(b bucket.Reader) *Pager {
 	return New(b, bucket.Query{Prefix: "d/", Shallow: true}, func() int64 { return time.Now().UnixNano() })
 }
 

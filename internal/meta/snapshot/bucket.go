@@ -19,14 +19,14 @@ var ErrOffline = errors.New("it is not cached, and the mount is offline")
 
 // view is a bucket as a snapshot found it. Only the objects' bytes come from the service.
 type view struct {
-	bucket.Bucket // nil if offline. A mount of a snapshot is read-only, so the calls that write are never made.
+	bucket.Reader // nil if offline
 	snapshot      *Snapshot
 	log           *slog.Logger
 }
 
 // View returns the bucket as it was. live is nil for a mount that is offline.
-func (s *Snapshot) View(live bucket.Bucket, log *slog.Logger) bucket.Bucket {
-	return &view{Bucket: live, snapshot: s, log: log}
+func (s *Snapshot) View(live bucket.Reader, log *slog.Logger) bucket.Reader {
+	return &view{Reader: live, snapshot: s, log: log}
 }
 
 func (v *view) from(name string) *Cursor {
@@ -86,13 +86,13 @@ func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 }
 
 func (v *view) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	if v.Bucket == nil {
+	if v.Reader == nil {
 		return nil, fmt.Errorf("reading %q: %w", r.Name, ErrOffline)
 	}
-	body, err := v.Bucket.Read(ctx, r)
+	body, err := v.Reader.Read(ctx, r)
 	if errors.Is(err, bucket.ErrNotFound) {
 		v.log.Warn("an object has been replaced or deleted since the snapshot, and the bucket has not kept its old version",
-			"bucket", v.snapshot.Bucket, "object", r.Name, "generation", r.Generation)
+			"bucket", v.snapshot.Bucket, "object", r.Name, "version", r.VersionID)
 	}
 	return body, err
 }

@@ -16,7 +16,7 @@ type Difference struct {
 
 // SameContent reports whether only the generation or the metadata differ.
 func (d *Difference) SameContent() bool {
-	return d.Old != nil && d.New != nil && (d.Old.Generation == d.New.Generation && d.Old.Size == d.New.Size || d.Old.HasCRC32C && d.New.Holds(d.Old.Content()))
+	return d.Old != nil && d.New != nil && (d.Old.VersionID == d.New.VersionID && d.Old.Size == d.New.Size || d.Old.HasCRC32C() && d.New.Holds(d.Old.Content()))
 }
 
 // Diff visits the differences in order.
@@ -41,7 +41,7 @@ func Diff(ctx context.Context, older, newer *Snapshot, visit func(Difference) er
 		if fresh != nil {
 			d.include(strings.TrimPrefix(fresh.Name, newer.Prefix), fresh)
 		}
-		if d.Old == nil || d.New == nil || old.Generation != fresh.Generation || old.Size != fresh.Size || !maps.Equal(old.Metadata, fresh.Metadata) {
+		if d.Old == nil || d.New == nil || old.VersionID != fresh.VersionID || old.Size != fresh.Size || !maps.Equal(old.Metadata, fresh.Metadata) {
 			err = visit(d)
 		}
 		if err != nil {

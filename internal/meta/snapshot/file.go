@@ -41,7 +41,7 @@ func Local(file *os.File) (File, error) {
 }
 
 // Remote describes one generation of an object.
-func Remote(url string, b bucket.Bucket, o *bucket.Object) File {
+func Remote(url string, b bucket.Reader, o *bucket.Object) File {
 	pieces, _ := lru.New[int64, []byte](keptPieces) // it fails only for a size below 1
 	return File{Name: url, Size: o.Size, ReadAt: func(ctx context.Context, p []byte, off int64) error {
 		for len(p) > 0 {
@@ -49,7 +49,7 @@ func Remote(url string, b bucket.Bucket, o *bucket.Object) File {
 			piece, kept := pieces.Get(start)
 			if !kept {
 				piece = make([]byte, min(pieceBytes, o.Size-start))
-				err := download(ctx, b, bucket.Range{Name: o.Name, Generation: o.Generation, Offset: start, Length: int64(len(piece))}, piece)
+				err := download(ctx, b, bucket.Range{Name: o.Name, VersionID: o.VersionID, Offset: start, Length: int64(len(piece))}, piece)
 				if err != nil {
 					return err
 				}
@@ -62,7 +62,7 @@ func Remote(url string, b bucket.Bucket, o *bucket.Object) File {
 	}}
 }
 
-func download(ctx context.Context, b bucket.Bucket, r bucket.Range, into []byte) error {
+func download(ctx context.Context, b bucket.Reader, r bucket.Range, into []byte) error {
 	body, err := b.Read(ctx, r)
 	if err != nil {
 		return err

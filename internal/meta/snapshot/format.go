@@ -80,13 +80,13 @@ func appendRecord(to []byte, o, before *bucket.Object) []byte {
 	}
 	to = appendText(binary.AppendUvarint(to, uint64(shared)), o.Name[shared:])
 	to = binary.AppendUvarint(to, uint64(o.Size))
-	to = binary.AppendVarint(to, o.Generation-before.Generation)
-	to = binary.AppendVarint(to, o.Updated.UnixMicro()-o.Generation) // the service's generations are such times
+	to = binary.AppendVarint(to, int64(o.VersionID-before.VersionID))
+	to = binary.AppendVarint(to, o.Updated.UnixMicro()-int64(o.VersionID)) // the service's generations are such times
 	flags := uint64(len(o.Metadata)) << 1
-	if !o.HasCRC32C {
+	if !o.HasCRC32C() {
 		to = binary.AppendUvarint(to, flags)
 	} else {
-		to = binary.LittleEndian.AppendUint32(binary.AppendUvarint(to, flags|1), o.CRC32C)
+		to = binary.LittleEndian.AppendUint32(binary.AppendUvarint(to, flags|1), o.Checksum)
 	}
 	if len(o.Metadata) == 0 {
 		return to
@@ -148,11 +148,11 @@ func (p *parser) record(before *bucket.Object) (o bucket.Object) {
 	shared := p.number(uint64(len(before.Name)))
 	o.Name = before.Name[:shared] + string(p.text(bucket.MaxNameBytes-shared))
 	o.Size = int64(p.number(bucket.MaxObjectBytes))
-	o.Generation = before.Generation + p.signed()
-	o.Updated = time.UnixMicro(o.Generation + p.signed()).UTC()
+	o.VersionID = before.VersionID + bucket.VersionID(p.signed())
+	o.Updated = time.UnixMicro(int64(o.VersionID) + p.signed()).UTC()
 	flags := p.number(2*maxMetadataBytes + 1)
 	if flags&1 != 0 {
-		o.CRC32C, o.HasCRC32C = p.checksum(), true
+		o.Checksum, o.ChecksumKind = p.checksum(), bucket.CRC32C
 	}
 	for keys := flags >> 1; keys > 0 && !p.bad; keys-- {
 		if o.Metadata == nil {
@@ -169,7 +169,7 @@ func parseBlock(raw []byte) ([]bucket.Object, error) {
 	p, objects := parser{rest: raw}, make([]bucket.Object, 0, blockObjects)
 	for before := new(bucket.Object); len(objects) == 0 || len(p.rest) > 0; before = &objects[len(objects)-1] {
 		o := p.record(before)
-		if p.bad || o.Name <= before.Name || o.Generation == 0 || len(objects) == blockObjects {
+		if p.bad || o.Name <= before.Name || o.VersionID == 0 || len(objects) == blockObjects {
 			return nil, fmt.Errorf("%w: a block cannot be read", ErrDamaged)
 		}
 		objects = append(objects, o)

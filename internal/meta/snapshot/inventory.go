@@ -180,8 +180,9 @@ func (r *shard) object() (o *bucket.Object, badColumn string) {
 	if err != nil || o.Size < 0 || o.Size > bucket.MaxObjectBytes {
 		return nil, "size"
 	}
-	o.Generation, err = strconv.ParseInt(r.field("generation"), 10, 64)
-	if err != nil || o.Generation == 0 {
+	id, err := strconv.ParseInt(r.field("generation"), 10, 64)
+	o.VersionID = bucket.VersionID(id)
+	if err != nil || o.VersionID == 0 {
 		return nil, "generation"
 	}
 	o.Updated, err = parseTime(r.field("updated"))
@@ -199,7 +200,7 @@ func (r *shard) object() (o *bucket.Object, badColumn string) {
 		return nil, "crc32c"
 	}
 	if len(sum) > 0 {
-		o.CRC32C, o.HasCRC32C = binary.BigEndian.Uint32(sum), true
+		o.Checksum, o.ChecksumKind = binary.BigEndian.Uint32(sum), bucket.CRC32C
 	}
 	return o, ""
 }

@@ -48,7 +48,7 @@ func TestInventoryIsSortedInBoundedMemory(t *testing.T) {
 	}
 	all := must[[]bucket.Object](t)(fromReports(t, reports...))
 	for i, o := range all {
-		if o.Name != fmt.Sprintf("set/%04d", i) || o.Version != (bucket.Version{Generation: int64(1000 + i), Size: int64(i), CRC32C: 1, HasCRC32C: true}) {
+		if o.Name != fmt.Sprintf("set/%04d", i) || o.Version != (bucket.Version{VersionID: bucket.VersionID(int64(1000 + i)), Size: int64(i), Checksum: 1, ChecksumKind: bucket.CRC32C}) {
 			t.Fatalf("object %d is %+v", i, o)
 		}
 	}

@@ -7,14 +7,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/meta/pager"
 )
 
 const statsAtOnce = 64
 
 // AddListed adds what a bucket holds under the writer's prefix, and calls progress after each page.
-func (w *Writer) AddListed(ctx context.Context, b bucket.Bucket, progress func(Info)) error {
+func (w *Writer) AddListed(ctx context.Context, b bucket.Reader, progress func(Info)) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	pages := pager.New(b, bucket.Query{Prefix: w.info.Prefix}, func() int64 { return 0 })
@@ -34,19 +33,19 @@ func (w *Writer) AddListed(ctx context.Context, b bucket.Bucket, progress func(I
 }
 
 func (w *Writer) addUnlessTemporary(o *bucket.Object) error {
-	if strings.HasPrefix(o.Name, w.info.Prefix+format.TempDir) || format.IsTemp(o.Name) {
+	if strings.HasPrefix(o.Name, w.info.Prefix+bucket.TempDir) || bucket.IsTemp(o.Name) {
 		return nil
 	}
 	return w.Add(o)
 }
 
 // addChecksums asks for those that a listing leaves out under a customer-managed key. A mount could not do that later.
-func addChecksums(ctx context.Context, b bucket.Bucket, objects []bucket.Object) error {
+func addChecksums(ctx context.Context, b bucket.Reader, objects []bucket.Object) error {
 	stats, ctx := errgroup.WithContext(ctx)
 	stats.SetLimit(statsAtOnce)
 	for i := range objects {
 		o := &objects[i]
-		if o.HasCRC32C || o.Size == 0 && !o.Unfinalized {
+		if o.HasCRC32C() || o.Size == 0 && !o.Appendable {
 			continue
 		}
 		stats.Go(func() error {

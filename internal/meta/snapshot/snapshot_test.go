@@ -52,7 +52,7 @@ func write(t testing.TB, prefix string, fill func(*Writer) error) []byte {
 	return file.Bytes()
 }
 
-func take(t testing.TB, b bucket.Bucket, prefix string) []byte {
+func take(t testing.TB, b bucket.Reader, prefix string) []byte {
 	t.Helper()
 	return write(t, prefix, func(w *Writer) error { return w.AddListed(t.Context(), b, func(Info) {}) })
 }
@@ -87,7 +87,7 @@ func oddTree(count int) *buckettest.Bucket {
 	return b
 }
 
-func listAll(t *testing.T, b bucket.Bucket, q bucket.Query) (lines []string) {
+func listAll(t *testing.T, b bucket.Reader, q bucket.Query) (lines []string) {
 	for {
 		page := must[*bucket.Page](t)(b.List(t.Context(), q))
 		for _, o := range page.Objects {
@@ -213,12 +213,12 @@ func TestReleasedFormatStillOpens(t *testing.T) {
 }
 
 var sampleObjects = []bucket.Object{
-	{Name: "set/", Version: bucket.Version{Generation: 1790000000000001, HasCRC32C: true}, Updated: time.UnixMicro(1790000000001000).UTC()},
+	{Name: "set/", Version: bucket.Version{VersionID: 1790000000000001, ChecksumKind: bucket.CRC32C}, Updated: time.UnixMicro(1790000000001000).UTC()},
 	{
-		Name: "set/link", Version: bucket.Version{Generation: 7, Size: 6, CRC32C: 0xdeadbeef, HasCRC32C: true}, Updated: time.UnixMicro(1).UTC(),
+		Name: "set/link", Version: bucket.Version{VersionID: 7, Size: 6, Checksum: 0xdeadbeef, ChecksumKind: bucket.CRC32C}, Updated: time.UnixMicro(1).UTC(),
 		Attrs: bucket.Attrs{Metadata: map[string]string{"gcsfuse_symlink_target": "target"}},
 	},
-	{Name: "set/ünchecked", Version: bucket.Version{Generation: 1790000000000000, Size: 5 << 30}, Updated: time.UnixMicro(1790000000000000).UTC()},
+	{Name: "set/ünchecked", Version: bucket.Version{VersionID: 1790000000000000, Size: 5 << 30}, Updated: time.UnixMicro(1790000000000000).UTC()},
 }
 
 // FuzzOpen gives its inputs the checksums that they need, so that it gets past those.

@@ -28,7 +28,7 @@ func (b *Bucket) Extend(name string, data []byte) *bucket.Object {
 func (b *Bucket) extend(name string, data []byte, writer *appender) *stored {
 	next := *b.objects[name]
 	next.data, next.writer = slices.Concat(next.data, data), writer
-	next.Version = bucket.Version{Generation: next.Generation, Size: int64(len(next.data)), Unfinalized: true}
+	next.Version = bucket.Version{VersionID: next.VersionID, Size: int64(len(next.data)), Appendable: true}
 	b.objects[name] = &next
 	return &next
 }
@@ -41,7 +41,7 @@ type appender struct {
 	connected bool
 }
 
-// Append implements bucket.Bucket.
+// Append implements gcs.API.
 func (b *Bucket) Append(t bucket.Target, from bucket.Version) bucket.Appender {
 	return &appender{bucket: b, target: t, held: from}
 }
@@ -61,7 +61,7 @@ func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then 
 		}
 		b.mu.Lock()
 		defer b.mu.Unlock()
-		if a.held.HasCRC32C { // the reply to its finalization was lost
+		if a.held.HasCRC32C() { // the reply to its finalization was lost
 			return a.held, nil
 		}
 		err = a.checkOwner()
@@ -70,7 +70,7 @@ func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then 
 		}
 		live := b.extend(name, more, a)
 		if then == bucket.Finalize {
-			live.Version = bucket.Version{Generation: live.Generation, Size: live.Size, CRC32C: contentOf(live.data).CRC32C, HasCRC32C: true}
+			live.Version = bucket.Version{VersionID: live.VersionID, Size: live.Size, Checksum: contentOf(live.data).CRC32C, ChecksumKind: bucket.CRC32C}
 		}
 		a.held, a.connected = live.Version, then == bucket.KeepOpen
 		return a.held, nil
@@ -83,12 +83,12 @@ func (a *appender) checkOwner() error {
 	if !b.Zonal {
 		return bucket.ErrInvalid
 	}
-	if a.held.Generation == 0 {
+	if a.held.VersionID == 0 {
 		_, err := b.write(a.target, nil)
 		return err
 	}
 	live := b.objects[a.target.Name]
-	if live == nil || live.Generation != a.held.Generation {
+	if live == nil || live.VersionID != a.held.VersionID {
 		return bucket.ErrNotFound
 	}
 	if live.Version != a.held || a.connected && live.writer != a {

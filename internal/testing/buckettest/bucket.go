@@ -1,4 +1,4 @@
-// Package buckettest is a bucket.Bucket in memory, whose every request a test can delay, hold or fail.
+// Package buckettest is a gcs.API in memory, whose every request a test can delay, hold or fail.
 //
 // It suits testing/synctest: it uses no sockets, and waits only on channels and timers. Its one
 // mutex is never held during a wait, a rule or a read of the caller's data.
@@ -8,12 +8,16 @@ import (
 	"bytes"
 	"cmp"
 	"hash/crc32"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
+	"github.com/cistern-fs/cistern/internal/observe/metrics"
 )
 
 const (
@@ -25,8 +29,10 @@ const (
 type Bucket struct {
 	Hierarchical bool
 	Zonal        bool // objects are written by Append alone
-	SizesLag     bool // a listing gives half the size of an unfinalized object
-	SoftDelete   bool // it shows in Terms, and changes nothing else
+	// Plain makes Open return a store with no capabilities, and leaves every object without a checksum.
+	Plain      bool
+	SizesLag   bool // a listing gives half the size of an unfinalized object
+	SoftDelete bool // it shows in Terms, and changes nothing else
 	// PageSize caps a page of a listing; 0 is bucket.MaxPage.
 	PageSize int
 	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.
@@ -42,7 +48,7 @@ type Bucket struct {
 	requests []Request
 }
 
-var _ bucket.Bucket = (*Bucket)(nil)
+var _ gcs.API = (*Bucket)(nil)
 
 // stored is never changed once it is in the bucket, so it may be read without the mutex.
 type stored struct {
@@ -138,9 +144,12 @@ func (b *Bucket) commit(name string, data []byte, attrs bucket.Attrs) *bucket.Ob
 	}
 	b.commits++
 	c := contentOf(data)
-	version := bucket.Version{Generation: scramble(b.commits), Size: c.Size, CRC32C: c.CRC32C, HasCRC32C: true}
+	version := bucket.Version{VersionID: scramble(b.commits), Size: c.Size, Checksum: c.CRC32C, ChecksumKind: bucket.CRC32C}
+	if b.Plain { // its IDs use all 64 bits
+		version = bucket.Version{VersionID: version.VersionID * 0x61c8864680b583eb, Size: c.Size}
+	}
 	b.objects[name] = &stored{
-		Object: bucket.Object{Name: name, Version: version, Metageneration: 1, Updated: time.Now(), Attrs: attrs},
+		Object: bucket.Object{Name: name, Version: version, AttrsID: 1, Updated: time.Now(), Attrs: attrs},
 		data:   data,
 	}
 	b.makeFolders(folderOf(name))
@@ -154,7 +163,7 @@ func (b *Bucket) revise(live *stored, edit func(*bucket.Attrs)) *bucket.Object {
 	maps.Copy(next.Metadata, live.Metadata)
 	edit(&next.Attrs)
 	next.Metadata = cloneMetadata(next.Metadata)
-	next.Metageneration++
+	next.AttrsID++
 	next.Updated = time.Now()
 	b.objects[next.Name] = &next
 	return next.describe()
@@ -169,11 +178,25 @@ func cloneMetadata(metadata map[string]string) map[string]string {
 }
 
 // scramble maps 1, 2, 3... to distinct positive numbers that rise and fall, the same in every run.
-func scramble(n int64) int64 {
+func scramble(n int64) bucket.VersionID {
 	const multiplier, prime = 1_327_217_885, 1<<31 - 1
-	return n * multiplier % prime
+	return bucket.VersionID(n * multiplier % prime)
 }
 
 func contentOf(data []byte) bucket.Content {
 	return bucket.Content{Size: int64(len(data)), CRC32C: crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli))}
+}
+
+// Open returns a store on top of api, which is b or wraps it, as a mount of the directory root would have.
+func (b *Bucket) Open(api gcs.API, name, root string, streams int) bucket.Bucket {
+	if b.Plain {
+		return newPlain(api, name, root)
+	}
+	can := gcs.Layout{Hierarchical: b.Hierarchical, Zonal: b.Zonal}.Capabilities()
+	return gcs.New(api, gcs.Options{Name: name, Root: root, Capabilities: can, Streams: streams, Log: slog.New(slog.DiscardHandler)})
+}
+
+// Retrying returns api with each request repeated as the policy allows.
+func Retrying(api gcs.API, policy request.Policy) gcs.API {
+	return gcs.Reliable(api, &request.Runner{Policy: policy, Metrics: metrics.New(), Log: slog.New(slog.DiscardHandler)})
 }

@@ -37,7 +37,7 @@ func (b *Bucket) runOnFolder(ctx context.Context, m Method, name string, effect 
 
 func validFolder(name string) bool { return validName(name) && strings.HasSuffix(name, "/") }
 
-// StatFolder implements bucket.Bucket.
+// StatFolder implements gcs.API.
 func (b *Bucket) StatFolder(ctx context.Context, name string) (created time.Time, err error) {
 	err = b.runOnFolder(ctx, StatFolder, name, func() error {
 		if !b.hasFolder(name) {
@@ -49,7 +49,7 @@ func (b *Bucket) StatFolder(ctx context.Context, name string) (created time.Time
 	return created, err
 }
 
-// CreateFolder implements bucket.Bucket. It also creates missing parents.
+// CreateFolder implements gcs.API. It also creates missing parents.
 func (b *Bucket) CreateFolder(ctx context.Context, name string) error {
 	return b.runOnFolder(ctx, CreateFolder, name, func() error {
 		if !validFolder(name) {
@@ -63,7 +63,7 @@ func (b *Bucket) CreateFolder(ctx context.Context, name string) error {
 	})
 }
 
-// DeleteFolder implements bucket.Bucket.
+// DeleteFolder implements gcs.API.
 func (b *Bucket) DeleteFolder(ctx context.Context, name string) error {
 	return b.runOnFolder(ctx, DeleteFolder, name, func() error {
 		if !b.hasFolder(name) {
@@ -77,7 +77,7 @@ func (b *Bucket) DeleteFolder(ctx context.Context, name string) error {
 	})
 }
 
-// RenameFolder implements bucket.Bucket. The objects keep their generations.
+// RenameFolder implements gcs.API. The objects keep their generations.
 func (b *Bucket) RenameFolder(ctx context.Context, from, to string) error {
 	return b.runOnFolder(ctx, RenameFolder, from, func() error {
 		switch {

@@ -8,23 +8,24 @@ import (
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
-// Layout implements bucket.Bucket.
-func (b *Bucket) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
-	return fetch(ctx, b, Request{Method: Layout, Name: prefix}, func() (bucket.Layout, error) {
-		return bucket.Layout{Hierarchical: b.Hierarchical, Zonal: b.Zonal}, nil
+// Layout implements gcs.API.
+func (b *Bucket) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
+	return fetch(ctx, b, Request{Method: Layout, Name: prefix}, func() (gcs.Layout, error) {
+		return gcs.Layout{Hierarchical: b.Hierarchical, Zonal: b.Zonal}, nil
 	})
 }
 
-// Terms implements bucket.Bucket.
-func (b *Bucket) Terms(ctx context.Context) (bucket.Terms, error) {
-	return fetch(ctx, b, Request{Method: Terms}, func() (bucket.Terms, error) {
-		return bucket.Terms{StorageClass: defaultClass, SoftDelete: b.SoftDelete}, nil
+// Terms implements gcs.API.
+func (b *Bucket) Terms(ctx context.Context) (gcs.Terms, error) {
+	return fetch(ctx, b, Request{Method: Terms}, func() (gcs.Terms, error) {
+		return gcs.Terms{StorageClass: defaultClass, SoftDelete: b.SoftDelete}, nil
 	})
 }
 
-// List implements bucket.Bucket. A page's token is the first name of the next page.
+// List implements gcs.API. A page's token is the first name of the next page.
 func (b *Bucket) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 	return fetch(ctx, b, Request{Method: List, Name: q.Prefix}, func() (*bucket.Page, error) { return b.page(q), nil })
 }
@@ -88,7 +89,7 @@ func foldedPrefix(q bucket.Query, name string) string {
 
 // lagging returns o as any call but Stat describes it.
 func (b *Bucket) lagging(o bucket.Object) bucket.Object {
-	if b.SizesLag && o.Unfinalized {
+	if b.SizesLag && o.Appendable {
 		o.Size /= 2
 	}
 	return o
@@ -98,7 +99,7 @@ func (b *Bucket) lagging(o bucket.Object) bucket.Object {
 func listed(live *stored) bucket.Object {
 	o := *live.describe()
 	if o.KMSKey != "" {
-		o.CRC32C, o.HasCRC32C = 0, false
+		o.Checksum, o.ChecksumKind = 0, bucket.Withheld
 	}
 	o.Attrs = bucket.Attrs{Metadata: o.Metadata}
 	return o

@@ -8,7 +8,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// Stat implements bucket.Bucket.
+// Stat implements gcs.API.
 func (b *Bucket) Stat(ctx context.Context, name string) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Stat, Name: name}, func() (*bucket.Object, error) {
 		live := b.objects[name]
@@ -19,14 +19,14 @@ func (b *Bucket) Stat(ctx context.Context, name string) (*bucket.Object, error) 
 	})
 }
 
-// Read implements bucket.Bucket. A download that has begun outlasts its generation.
+// Read implements gcs.API. A download that has begun outlasts its generation.
 func (b *Bucket) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
 	request := Request{Method: Read, Name: r.Name, Offset: r.Offset, Length: r.Length}
 	return serve(ctx, b, request, func(fate Fate) (io.ReadCloser, error) {
 		b.mu.Lock()
 		live := b.objects[r.Name]
 		b.mu.Unlock()
-		if live == nil || live.Generation != r.Generation {
+		if live == nil || live.VersionID != r.VersionID {
 			return nil, bucket.ErrNotFound
 		}
 		if r.Offset < 0 || r.Length <= 0 || r.Offset+r.Length > live.Size {

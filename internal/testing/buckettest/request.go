@@ -8,7 +8,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// Method is the name of a method of bucket.Bucket, bucket.Upload or bucket.Appender.
+// Method is the name of a method of gcs.API, gcs.Resumable or bucket.Appender.
 type Method string
 
 // The methods.

@@ -25,7 +25,7 @@ func deleteUnder(ctx context.Context, fate buckettest.Fate) (*buckettest.Bucket,
 	b, reply := buckettest.New(), make(chan error, 1)
 	o := b.Store("f", nil)
 	b.SetRule(always(fate))
-	go func() { reply <- b.Delete(ctx, bucket.Source{Name: "f", Generation: o.Generation}) }()
+	go func() { reply <- b.Delete(ctx, bucket.Ref{Name: "f", VersionID: o.VersionID}) }()
 	synctest.Wait()
 	return b, reply
 }
@@ -79,7 +79,7 @@ func TestFlipByteDamagesOnlyWhatIsInTransit(t *testing.T) {
 	b, data := buckettest.New(), []byte("abc")
 	o := b.Store("f", data)
 	b.SetRule(always(buckettest.Fate{FlipByte: true}))
-	body, err := b.Read(t.Context(), bucket.Range{Name: "f", Generation: o.Generation, Length: 3})
+	body, err := b.Read(t.Context(), bucket.Range{Name: "f", VersionID: o.VersionID, Length: 3})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -100,7 +100,7 @@ func TestEditKeepsTheGeneration(t *testing.T) {
 	b := buckettest.New()
 	old := b.Store("f", nil)
 	b.Edit("f", func(a *bucket.Attrs) { a.Metadata["k"] = "v" })
-	if o := b.Object("f"); o.Version != old.Version || o.Metageneration != 2 || o.Metadata["k"] != "v" {
+	if o := b.Object("f"); o.Version != old.Version || o.AttrsID != 2 || o.Metadata["k"] != "v" {
 		t.Errorf("edited %+v into %+v", old, o)
 	}
 }
@@ -109,7 +109,7 @@ func TestGenerationsAreUniqueButUnordered(t *testing.T) {
 	b := buckettest.New()
 	var generations []int64
 	for range 1000 {
-		generations = append(generations, b.Store("f", nil).Generation)
+		generations = append(generations, int64(b.Store("f", nil).VersionID))
 	}
 	sorted := slices.Sorted(slices.Values(generations))
 	if slices.IsSorted(generations) || sorted[0] <= 0 || len(slices.Compact(sorted)) != 1000 {

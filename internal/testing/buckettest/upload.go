@@ -6,6 +6,7 @@ import (
 	"maps"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
 type uploadState int
@@ -25,9 +26,9 @@ type upload struct {
 	result   *stored // once committed, for a Finish that is repeated
 }
 
-// StartUpload implements bucket.Bucket. The preconditions are checked by Finish.
-func (b *Bucket) StartUpload(ctx context.Context, t bucket.Target) (bucket.Upload, error) {
-	return fetch(ctx, b, Request{Method: StartUpload, Name: t.Name}, func() (bucket.Upload, error) {
+// StartUpload implements gcs.API. The preconditions are checked by Finish.
+func (b *Bucket) StartUpload(ctx context.Context, t bucket.Target) (gcs.Resumable, error) {
+	return fetch(ctx, b, Request{Method: StartUpload, Name: t.Name}, func() (gcs.Resumable, error) {
 		if b.Zonal || !validName(t.Name) {
 			return nil, bucket.ErrInvalid
 		}
@@ -52,7 +53,7 @@ func (u *upload) Send(ctx context.Context, data io.ReaderAt, end int64) error {
 		if u.state == spent {
 			return none, bucket.ErrNotFound
 		}
-		if u.state == committed || end%bucket.ChunkAlignment != 0 {
+		if u.state == committed || end%bucket.SendAlignment != 0 {
 			return none, bucket.ErrInvalid
 		}
 		return none, u.receive(data, end, fate)

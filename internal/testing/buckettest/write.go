@@ -11,9 +11,10 @@ import (
 	"unicode/utf8"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
-// Put implements bucket.Bucket.
+// Put implements gcs.API.
 func (b *Bucket) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
 	return serve(ctx, b, Request{Method: Put, Name: t.Name, Length: c.Size}, func(fate Fate) (*bucket.Object, error) {
 		received, err := receive(data, 0, c.Size, fate)
@@ -53,11 +54,12 @@ func (b *Bucket) write(t bucket.Target, data []byte) (*bucket.Object, error) {
 	if !validName(t.Name) || !validMetadata(t.Metadata) {
 		return nil, bucket.ErrInvalid
 	}
-	var generation, metageneration int64
+	var generation bucket.VersionID
+	var metageneration bucket.AttrsID
 	if live := b.objects[t.Name]; live != nil {
-		generation, metageneration = live.Generation, live.Metageneration
+		generation, metageneration = live.VersionID, live.AttrsID
 	}
-	if t.IfGeneration != generation || t.IfMetageneration != 0 && t.IfMetageneration != metageneration {
+	if t.IfVersion != generation || t.IfAttrs != 0 && t.IfAttrs != metageneration {
 		return nil, bucket.ErrPrecondition
 	}
 	return b.commit(t.Name, data, t.Attrs), nil
@@ -76,17 +78,17 @@ func validMetadata(metadata map[string]string) bool {
 	return size <= bucket.MaxMetadataBytes
 }
 
-// Compose implements bucket.Bucket. As in the service, the sources must share a storage class,
+// Compose implements gcs.API. As in the service, the sources must share a storage class,
 // which the result gets, and a result with the wrong content is stored all the same.
-func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
+func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.Ref, c bucket.Content) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Compose, Name: t.Name}, func() (*bucket.Object, error) {
-		if b.Zonal || len(sources) == 0 || len(sources) > bucket.MaxComposeSources {
+		if b.Zonal || len(sources) == 0 || len(sources) > gcs.MaxComposeSources {
 			return nil, bucket.ErrInvalid
 		}
 		var data []byte
 		for _, s := range sources {
 			live := b.objects[s.Name]
-			if live == nil || live.Generation != s.Generation {
+			if live == nil || live.VersionID != s.VersionID {
 				return nil, bucket.ErrNotFound
 			}
 			if live.StorageClass != b.objects[sources[0].Name].StorageClass {
@@ -104,21 +106,21 @@ func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.
 }
 
 // source returns the live object, if it is that generation. It requires b.mu.
-func (b *Bucket) source(name string, generation int64) (*stored, error) {
+func (b *Bucket) source(name string, generation bucket.VersionID) (*stored, error) {
 	live := b.objects[name]
 	if live == nil {
 		return nil, bucket.ErrNotFound
 	}
-	if live.Generation != generation {
+	if live.VersionID != generation {
 		return nil, bucket.ErrPrecondition
 	}
 	return live, nil
 }
 
-// Patch implements bucket.Bucket.
+// Patch implements gcs.API.
 func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Patch, Name: p.Name}, func() (*bucket.Object, error) {
-		live, err := b.source(p.Name, p.Generation)
+		live, err := b.source(p.Name, p.VersionID)
 		if err != nil {
 			return nil, err
 		}
@@ -156,32 +158,32 @@ func patched(old bucket.Attrs, p bucket.Patch) bucket.Attrs {
 	return attrs
 }
 
-// Move implements bucket.Bucket.
+// Move implements gcs.API.
 func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Move, Name: m.Name}, func() (*bucket.Object, error) {
 		if m.To == m.Name {
 			return nil, bucket.ErrInvalid
 		}
-		live, err := b.source(m.Name, m.Generation)
+		live, err := b.source(m.Name, m.VersionID)
 		if err != nil {
 			return nil, err
 		}
-		o, err := b.write(bucket.Target{Name: m.To, IfGeneration: m.IfGeneration, Attrs: live.Attrs}, live.data)
+		o, err := b.write(bucket.Target{Name: m.To, IfVersion: m.IfVersion, Attrs: live.Attrs}, live.data)
 		if err != nil {
 			return nil, err
 		}
 		delete(b.objects, m.Name)
-		if live.Unfinalized {
+		if live.Appendable {
 			o.Version = m.Becomes(b.extend(m.To, nil, nil).Version)
 		}
 		return o, nil
 	})
 }
 
-// Delete implements bucket.Bucket.
-func (b *Bucket) Delete(ctx context.Context, s bucket.Source) error {
+// Delete implements gcs.API.
+func (b *Bucket) Delete(ctx context.Context, s bucket.Ref) error {
 	return b.run(ctx, Request{Method: Delete, Name: s.Name}, func() error {
-		_, err := b.source(s.Name, s.Generation)
+		_, err := b.source(s.Name, s.VersionID)
 		if err != nil {
 			return err
 		}

@@ -1,4 +1,4 @@
-// Package gcsclient implements bucket.Bucket on Cloud Storage's HTTP APIs and, in the rpc files, on its gRPC API.
+// Package gcsclient implements gcs.API on Cloud Storage's HTTP APIs and, in the rpc files, on its gRPC API.
 //
 // Every call makes one attempt, and its failure wraps one of package bucket's errors; trying
 // again is package retry's job. No error's text holds a token, a key or an upload session.
@@ -27,6 +27,8 @@ import (
 	raw "google.golang.org/api/storage/v1"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
@@ -181,11 +183,24 @@ func parseEndpoint(text string) (*url.URL, error) {
 	return &url.URL{Scheme: u.Scheme, Host: u.Host, Path: path}, nil
 }
 
-// Bucket returns a handle on the named bucket, without checking that it exists.
-func (c *Client) Bucket(name string) bucket.Bucket { return c.KnownBucket(name, bucket.Layout{}) }
+// Probe asks what a bucket can do, by way of the directory dir.
+func (c *Client) Probe(ctx context.Context, name, dir string, runner *request.Runner) (bucket.Capabilities, error) {
+	layout, err := gcs.Reliable(c.Bucket(name), runner).Layout(ctx, dir)
+	return layout.Capabilities(), err
+}
 
-// KnownBucket is Bucket for a caller that will not call Layout, since it knows the answer.
-func (c *Client) KnownBucket(name string, layout bucket.Layout) bucket.Bucket {
+// Open returns a bucket with the capabilities that Probe has found, or with none but those of a flat one. It sends no request.
+func (c *Client) Open(opts gcs.Options, runner *request.Runner) bucket.Bucket {
+	layout := gcs.Layout{Hierarchical: opts.Capabilities.Folders, Zonal: opts.Capabilities.Append}
+	opts.Capabilities = layout.Capabilities()
+	return gcs.New(gcs.Reliable(c.knownBucket(opts.Name, layout), runner), opts)
+}
+
+// Bucket returns the requests to the named bucket, without checking that it exists.
+func (c *Client) Bucket(name string) gcs.API { return c.knownBucket(name, gcs.Layout{}) }
+
+// knownBucket is Bucket for a caller that will not call Layout, since it knows the answer.
+func (c *Client) knownBucket(name string, layout gcs.Layout) gcs.API {
 	p := &place{name: name, managedFolders: c.managedFolders}
 	p.learn(layout)
 	if c.useGRPC {

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
@@ -41,7 +42,7 @@ func TestEndpointForms(t *testing.T) {
 func TestAnonymousReadIsOneRequest(t *testing.T) {
 	s, probes := startServer(t), metadataRequests.Load()
 	o := s.Bucket("data").PutSynthetic("f", 10)
-	_, err := tryRead(t, anonymous(t, s.Endpoint), bucket.Range{Name: "f", Generation: o.Generation, Length: 10})
+	_, err := tryRead(t, anonymous(t, s.Endpoint), bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: 10})
 	check(t, err)
 	if stats := s.Settle(); stats.Requests() != 1 || metadataRequests.Load() != probes {
 		t.Errorf("got %+v and %d requests for metadata", stats, metadataRequests.Load()-probes)
@@ -74,11 +75,11 @@ func TestLayout(t *testing.T) {
 	}
 
 	s.HierarchicalBucket("data").Zonal = true
-	if layout, err := b.Layout(t.Context(), "d/"); err != nil || layout != (bucket.Layout{Hierarchical: true, Zonal: true}) {
+	if layout, err := b.Layout(t.Context(), "d/"); err != nil || layout != (gcs.Layout{Hierarchical: true, Zonal: true}) {
 		t.Errorf("got %+v, %v", layout, err)
 	}
 	s.SetFaults(once(gcssim.Forbidden))
-	if layout, err := b.Layout(t.Context(), "d/"); err != nil || layout != (bucket.Layout{}) {
+	if layout, err := b.Layout(t.Context(), "d/"); err != nil || layout != (gcs.Layout{}) {
 		t.Errorf("with only the right to list, got %+v, %v", layout, err)
 	}
 	s.SetFaults(once(gcssim.Unavailable))
@@ -90,17 +91,17 @@ func TestLayout(t *testing.T) {
 }
 
 // calls has one of each way that the client makes a request.
-func calls(ctx context.Context, b bucket.Bucket) map[string]func() error {
+func calls(ctx context.Context, b gcs.API) map[string]func() error {
 	return map[string]func() error{
 		"stat": func() error { _, err := b.Stat(ctx, "f"); return err },
 		"list": func() error { _, err := b.List(ctx, bucket.Query{}); return err },
-		"read": func() error { _, err := b.Read(ctx, bucket.Range{Name: "f", Generation: 1, Length: 1}); return err },
+		"read": func() error { _, err := b.Read(ctx, bucket.Range{Name: "f", VersionID: 1, Length: 1}); return err },
 		"put": func() error {
 			_, err := b.Put(ctx, bucket.Target{Name: "f"}, bytes.NewReader(nil), bucket.Content{})
 			return err
 		},
 		"start":  func() error { _, err := b.StartUpload(ctx, bucket.Target{Name: "f"}); return err },
-		"delete": func() error { return b.Delete(ctx, bucket.Source{Name: "f", Generation: 1}) },
+		"delete": func() error { return b.Delete(ctx, bucket.Ref{Name: "f", VersionID: 1}) },
 	}
 }
 
@@ -149,7 +150,7 @@ func TestCutDownloadIsNotReopened(t *testing.T) {
 	s := startServer(t)
 	o := s.Bucket("data").PutSynthetic("f", chunk)
 	s.SetFaults(always(gcssim.CutBody))
-	got, err := tryRead(t, anonymous(t, s.Endpoint), bucket.Range{Name: "f", Generation: o.Generation, Length: chunk})
+	got, err := tryRead(t, anonymous(t, s.Endpoint), bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: chunk})
 	wantErr(t, err, bucket.ErrUnavailable)
 	wantBytes(t, got, o.Range(0, chunk/2))
 	if reads := s.Take().Reads; reads != 1 {
@@ -165,7 +166,7 @@ func TestUnsendableNames(t *testing.T) {
 		wantErr(t, err, bucket.ErrNotFound)
 		_, err = tryPut(t, b, bucket.Target{Name: name}, nil)
 		wantErr(t, err, bucket.ErrInvalid)
-		wantErr(t, b.Delete(t.Context(), bucket.Source{Name: name}), bucket.ErrInvalid)
+		wantErr(t, b.Delete(t.Context(), bucket.Ref{Name: name}), bucket.ErrInvalid)
 	}
 	if stats := s.Take(); stats.Requests() != 0 {
 		t.Errorf("got %+v", stats)
@@ -260,7 +261,7 @@ func BenchmarkSmallRead(b *testing.B) {
 	s := startServer(b)
 	o, client := s.Bucket("data").PutSynthetic("f", 1000), anonymous(b, s.Endpoint)
 	for b.Loop() {
-		_, err := tryRead(b, client, bucket.Range{Name: "f", Generation: o.Generation, Length: o.Size})
+		_, err := tryRead(b, client, bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: o.Size})
 		check(b, err)
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
@@ -13,22 +14,22 @@ import (
 const kmsKey = "projects/p/locations/us/keyRings/r/cryptoKeys/k"
 
 // writers has each way to write "x" to a target.
-var writers = map[string]func(*testing.T, bucket.Bucket, bucket.Target) (*bucket.Object, error){
-	"put": func(t *testing.T, b bucket.Bucket, target bucket.Target) (*bucket.Object, error) {
+var writers = map[string]func(*testing.T, gcs.API, bucket.Target) (*bucket.Object, error){
+	"put": func(t *testing.T, b gcs.API, target bucket.Target) (*bucket.Object, error) {
 		return tryPut(t, b, target, []byte("x"))
 	},
-	"upload": func(t *testing.T, b bucket.Bucket, target bucket.Target) (*bucket.Object, error) {
+	"upload": func(t *testing.T, b gcs.API, target bucket.Target) (*bucket.Object, error) {
 		return startUpload(t, b, target).Finish(t.Context(), bytes.NewReader([]byte("x")), content([]byte("x")))
 	},
-	"compose": func(t *testing.T, b bucket.Bucket, target bucket.Target) (*bucket.Object, error) {
+	"compose": func(t *testing.T, b gcs.API, target bucket.Target) (*bucket.Object, error) {
 		part, err := tryPut(t, b, bucket.Target{Name: "part", Attrs: bucket.Attrs{StorageClass: target.StorageClass}}, []byte("x"))
 		check(t, err)
 		defer func() { check(t, b.Delete(t.Context(), source(part))) }()
-		return b.Compose(t.Context(), target, []bucket.Source{source(part)}, part.Content())
+		return b.Compose(t.Context(), target, []bucket.Ref{source(part)}, part.Content())
 	},
 }
 
-func testClassTimeAndKey(t *testing.T, b bucket.Bucket) {
+func testClassTimeAndKey(t *testing.T, b gcs.API) {
 	attrs := bucket.Attrs{CustomTime: "2020-02-03T04:05:06Z", StorageClass: "NEARLINE", KMSKey: kmsKey}
 	for name, write := range writers {
 		written, err := write(t, b, bucket.Target{Name: name, Attrs: attrs})
@@ -41,10 +42,10 @@ func testClassTimeAndKey(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func testComposeClasses(t *testing.T, b bucket.Bucket) {
+func testComposeClasses(t *testing.T, b gcs.API) {
 	cold, err := tryPut(t, b, bucket.Target{Name: "cold", Attrs: bucket.Attrs{StorageClass: "COLDLINE"}}, nil)
 	check(t, err)
-	sources := []bucket.Source{source(cold), source(put(t, b, "standard", nil))}
+	sources := []bucket.Ref{source(cold), source(put(t, b, "standard", nil))}
 	_, err = b.Compose(t.Context(), bucket.Target{Name: "f"}, sources, bucket.Content{})
 	wantErr(t, err, bucket.ErrInvalid)
 	o, err := b.Compose(t.Context(), bucket.Target{Name: "f"}, sources[:1], bucket.Content{})
@@ -53,19 +54,19 @@ func testComposeClasses(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func testMetagenerationPrecondition(t *testing.T, b bucket.Bucket) {
+func testMetagenerationPrecondition(t *testing.T, b gcs.API) {
 	for name, write := range writers {
 		old := put(t, b, name, nil)
-		edited, err := b.Patch(t.Context(), bucket.Patch{Source: source(old), Set: map[string]string{"k": "v"}})
+		edited, err := b.Patch(t.Context(), bucket.Patch{Ref: source(old), Set: map[string]string{"k": "v"}})
 		check(t, err)
-		_, err = write(t, b, bucket.Target{Name: name, IfGeneration: old.Generation, IfMetageneration: old.Metageneration})
+		_, err = write(t, b, bucket.Target{Name: name, IfVersion: old.VersionID, IfAttrs: old.AttrsID})
 		wantErr(t, err, bucket.ErrPrecondition)
-		_, err = write(t, b, bucket.Target{Name: name, IfGeneration: old.Generation, IfMetageneration: edited.Metageneration})
+		_, err = write(t, b, bucket.Target{Name: name, IfVersion: old.VersionID, IfAttrs: edited.AttrsID})
 		check(t, err)
 	}
 }
 
-func testPatchHeaders(t *testing.T, b bucket.Bucket) {
+func testPatchHeaders(t *testing.T, b gcs.API) {
 	o := put(t, b, "f", nil)
 	full := bucket.Attrs{
 		ContentType: "text/plain", ContentEncoding: "identity", ContentLanguage: "en", ContentDisposition: "inline",
@@ -76,9 +77,9 @@ func testPatchHeaders(t *testing.T, b bucket.Bucket) {
 		patch bucket.Patch
 		want  bucket.Attrs
 	}{
-		{bucket.Patch{Source: source(o), Headers: &full, Set: full.Metadata}, full},
-		{bucket.Patch{Source: source(o), Set: full.Metadata}, full},
-		{bucket.Patch{Source: source(o), Headers: &bucket.Attrs{}}, cleared},
+		{bucket.Patch{Ref: source(o), Headers: &full, Set: full.Metadata}, full},
+		{bucket.Patch{Ref: source(o), Set: full.Metadata}, full},
+		{bucket.Patch{Ref: source(o), Headers: &bucket.Attrs{}}, cleared},
 	} {
 		patched, err := b.Patch(t.Context(), step.patch)
 		check(t, err)
@@ -86,20 +87,20 @@ func testPatchHeaders(t *testing.T, b bucket.Bucket) {
 			t.Errorf("got %+v, want %+v", patched.Attrs, step.want)
 		}
 	}
-	_, err := b.Patch(t.Context(), bucket.Patch{Source: source(o), Headers: &bucket.Attrs{CustomTime: "2019-02-03T04:05:06Z"}})
+	_, err := b.Patch(t.Context(), bucket.Patch{Ref: source(o), Headers: &bucket.Attrs{CustomTime: "2019-02-03T04:05:06Z"}})
 	wantErr(t, err, bucket.ErrInvalid)
 }
 
 func TestManagedKeyHidesChecksumsFromListings(t *testing.T) {
 	s, memory := startServer(t), buckettest.New()
 	s.Bucket("data").ManagedKey, memory.ManagedKey = true, true
-	for _, b := range []bucket.Bucket{anonymous(t, s.Endpoint), memory} {
+	for _, b := range []gcs.API{anonymous(t, s.Endpoint), memory} {
 		put(t, b, "f", []byte("x"))
 		o, err := b.Stat(t.Context(), "f")
 		check(t, err)
 		page, err := b.List(t.Context(), bucket.Query{})
 		check(t, err)
-		if !o.Holds(content([]byte("x"))) || o.KMSKey == "" || page.Objects[0].HasCRC32C {
+		if !o.Holds(content([]byte("x"))) || o.KMSKey == "" || page.Objects[0].HasCRC32C() {
 			t.Errorf("found %+v and listed %+v", o, page.Objects)
 		}
 	}
@@ -110,7 +111,7 @@ func TestAnotherClientsEditIsSeen(t *testing.T) {
 	old := s.Bucket("data").Put("f", nil)
 	s.Bucket("data").Edit("f", func(o *gcssim.Object) { o.Metadata["k"] = "v" })
 	o, err := anonymous(t, s.Endpoint).Stat(t.Context(), "f")
-	if err != nil || o.Generation != old.Generation || o.Metageneration != 2 || o.Metadata["k"] != "v" || old.Metadata != nil {
+	if err != nil || o.VersionID != bucket.VersionID(old.Generation) || o.AttrsID != 2 || o.Metadata["k"] != "v" || old.Metadata != nil {
 		t.Errorf("edited %+v and found %+v, %v", old, o, err)
 	}
 }

@@ -14,13 +14,14 @@ import (
 	"github.com/fsouza/fake-gcs-server/fakestorage"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // conformance is what any Cloud Storage must do for the client. Running it against an emulator
 // by other authors keeps the client and gcssim from sharing a mistake.
-var conformance = map[string]func(*testing.T, bucket.Bucket){
+var conformance = map[string]func(*testing.T, gcs.API){
 	"attributes":           testAttributes,
 	"empty object":         testEmptyObject,
 	"ranges":               testRanges,
@@ -63,7 +64,7 @@ var fakeLacks = map[string]string{
 }
 
 // gcssimBucket also makes every call name a billing project, since the bucket refuses any that does not.
-func gcssimBucket(t *testing.T, hierarchical, grpc bool) bucket.Bucket {
+func gcssimBucket(t *testing.T, hierarchical, grpc bool) gcs.API {
 	s := startServer(t)
 	create := s.Bucket
 	if hierarchical {
@@ -74,19 +75,19 @@ func gcssimBucket(t *testing.T, hierarchical, grpc bool) bucket.Bucket {
 	b := newClient(t, gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true, BillingProject: "payer", GRPC: grpc}).Bucket("data")
 	layout, err := b.Layout(t.Context(), "")
 	check(t, err)
-	if layout != (bucket.Layout{Hierarchical: hierarchical}) {
+	if layout != (gcs.Layout{Hierarchical: hierarchical}) {
 		t.Fatalf("got layout %+v", layout)
 	}
 	return b
 }
 
-func memoryBucket(hierarchical bool) bucket.Bucket {
+func memoryBucket(hierarchical bool) gcs.API {
 	b := buckettest.New()
 	b.Hierarchical = hierarchical
 	return b
 }
 
-func fakeBucket(t *testing.T) bucket.Bucket {
+func fakeBucket(t *testing.T) gcs.API {
 	var handler http.Handler
 	url := serve(t, func(w http.ResponseWriter, r *http.Request) { handler.ServeHTTP(w, r) })
 	s, err := fakestorage.NewServerWithOptions(fakestorage.Options{NoListener: true, ExternalURL: url, PublicHost: url[len("http://"):]})
@@ -125,7 +126,7 @@ func TestMoveFailsPlainlyWhereUnknown(t *testing.T) {
 	wantContent(t, b, o, []byte("x"))
 }
 
-func testAttributes(t *testing.T, b bucket.Bucket) {
+func testAttributes(t *testing.T, b gcs.API) {
 	data, attrs := random(1000), bucket.Attrs{
 		ContentType: "text/plain", ContentEncoding: "identity", ContentLanguage: "en", ContentDisposition: "inline",
 		CacheControl: "no-store", StorageClass: "STANDARD", Metadata: map[string]string{"colour": "blue"},
@@ -139,7 +140,7 @@ func testAttributes(t *testing.T, b bucket.Bucket) {
 	if !reflect.DeepEqual(o, written) || !reflect.DeepEqual(o.Attrs, attrs) {
 		t.Errorf("wrote %+v with %+v, found %+v", written, attrs, o)
 	}
-	if o.Size != 1000 || !o.HasCRC32C || o.CRC32C != content(data).CRC32C || o.Metageneration != 1 || time.Since(o.Updated) > time.Hour {
+	if o.Size != 1000 || !o.HasCRC32C() || o.Checksum != content(data).CRC32C || o.AttrsID != 1 || time.Since(o.Updated) > time.Hour {
 		t.Errorf("found %+v", o)
 	}
 	page, err := b.List(t.Context(), bucket.Query{})
@@ -150,27 +151,27 @@ func testAttributes(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func testEmptyObject(t *testing.T, b bucket.Bucket) {
-	if o := put(t, b, "f", nil); o.Size != 0 || !o.HasCRC32C || o.Generation == 0 {
+func testEmptyObject(t *testing.T, b gcs.API) {
+	if o := put(t, b, "f", nil); o.Size != 0 || !o.HasCRC32C() || o.VersionID == 0 {
 		t.Errorf("got %+v", o)
 	}
 }
 
-func testRanges(t *testing.T, b bucket.Bucket) {
+func testRanges(t *testing.T, b gcs.API) {
 	data := random(100_000)
 	o := put(t, b, "f", data)
 	for _, r := range [][2]int64{{0, 100_000}, {0, 1}, {99_999, 1}, {4096, 50_000}} {
-		got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Offset: r[0], Length: r[1]})
+		got, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: o.VersionID, Offset: r[0], Length: r[1]})
 		check(t, err)
 		wantBytes(t, got, data[r[0]:r[0]+r[1]])
 	}
 	for _, offset := range []int64{99_999, 100_001} {
-		_, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Offset: offset, Length: 2})
+		_, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: o.VersionID, Offset: offset, Length: 2})
 		wantErr(t, err, bucket.ErrInvalid)
 	}
 }
 
-func testGzip(t *testing.T, b bucket.Bucket) {
+func testGzip(t *testing.T, b gcs.API) {
 	var packed bytes.Buffer
 	z := gzip.NewWriter(&packed)
 	_, err := z.Write(bytes.Repeat([]byte("text "), 1000))
@@ -179,30 +180,30 @@ func testGzip(t *testing.T, b bucket.Bucket) {
 	o, err := tryPut(t, b, bucket.Target{Name: "f", Attrs: bucket.Attrs{ContentEncoding: "gzip"}}, packed.Bytes())
 	check(t, err)
 	wantContent(t, b, o, packed.Bytes())
-	got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Offset: 5, Length: 10})
+	got, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: o.VersionID, Offset: 5, Length: 10})
 	check(t, err)
 	wantBytes(t, got, packed.Bytes()[5:15])
 }
 
-func testReplacedGeneration(t *testing.T, b bucket.Bucket) {
+func testReplacedGeneration(t *testing.T, b gcs.API) {
 	old := put(t, b, "f", []byte("old"))
-	o, err := tryPut(t, b, bucket.Target{Name: "f", IfGeneration: old.Generation}, []byte("new"))
+	o, err := tryPut(t, b, bucket.Target{Name: "f", IfVersion: old.VersionID}, []byte("new"))
 	check(t, err)
 	wantContent(t, b, o, []byte("new"))
-	_, err = tryRead(t, b, bucket.Range{Name: "f", Generation: old.Generation, Length: 3})
+	_, err = tryRead(t, b, bucket.Range{Name: "f", VersionID: old.VersionID, Length: 3})
 	wantErr(t, err, bucket.ErrNotFound)
 }
 
-func testPutPreconditions(t *testing.T, b bucket.Bucket) {
+func testPutPreconditions(t *testing.T, b gcs.API) {
 	o := put(t, b, "f", []byte("old"))
-	for _, generation := range []int64{0, o.Generation + 1} {
-		_, err := tryPut(t, b, bucket.Target{Name: "f", IfGeneration: generation}, []byte("new"))
+	for _, generation := range []int64{0, int64(o.VersionID + 1)} {
+		_, err := tryPut(t, b, bucket.Target{Name: "f", IfVersion: bucket.VersionID(generation)}, []byte("new"))
 		wantErr(t, err, bucket.ErrPrecondition)
 	}
 	wantContent(t, b, o, []byte("old"))
 }
 
-func testPutChecksum(t *testing.T, b bucket.Bucket) {
+func testPutChecksum(t *testing.T, b gcs.API) {
 	_, err := b.Put(t.Context(), bucket.Target{Name: "f"}, bytes.NewReader([]byte("bad")), content([]byte("fit")))
 	wantErr(t, err, bucket.ErrChecksum)
 	_, err = b.Stat(t.Context(), "f")
@@ -211,7 +212,7 @@ func testPutChecksum(t *testing.T, b bucket.Bucket) {
 
 var oddNames = []string{"100%", "%2F", "a#b", "a?b=c&d", "a b+c", "...", "a/../b", "a/./b", "a//b", "é/日本語", "a;b,c", "{x}", `q"\`}
 
-func testOddNames(t *testing.T, b bucket.Bucket) {
+func testOddNames(t *testing.T, b gcs.API) {
 	for _, name := range oddNames {
 		put(t, b, name, []byte(name))
 	}
@@ -229,7 +230,7 @@ func testOddNames(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func listAll(t *testing.T, b bucket.Bucket, q bucket.Query) (names, prefixes []string) {
+func listAll(t *testing.T, b gcs.API, q bucket.Query) (names, prefixes []string) {
 	t.Helper()
 	for {
 		page, err := b.List(t.Context(), q)
@@ -247,7 +248,7 @@ func listAll(t *testing.T, b bucket.Bucket, q bucket.Query) (names, prefixes []s
 	}
 }
 
-func testShallowListing(t *testing.T, b bucket.Bucket) {
+func testShallowListing(t *testing.T, b gcs.API) {
 	for _, name := range []string{"d/z", "d/a", "d/implicit/x", "d/marked/", "d/marked/x", "d.txt", "e"} {
 		put(t, b, name, nil)
 	}
@@ -257,7 +258,7 @@ func testShallowListing(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func testPaging(t *testing.T, b bucket.Bucket) {
+func testPaging(t *testing.T, b gcs.API) {
 	var want []string
 	for i := range 7 {
 		want = append(want, put(t, b, fmt.Sprintf("d/%d/f", i), nil).Name)
@@ -267,7 +268,7 @@ func testPaging(t *testing.T, b bucket.Bucket) {
 	}
 }
 
-func testBoundedListing(t *testing.T, b bucket.Bucket) {
+func testBoundedListing(t *testing.T, b gcs.API) {
 	for _, name := range []string{"d/a", "d/b", "d/c/x", "d/d", "d/e", "d/f/x"} {
 		put(t, b, name, nil)
 	}
@@ -286,7 +287,7 @@ func TestListingAsksForFullPages(t *testing.T) {
 		s.Bucket("data").Put(fmt.Sprint(i), nil)
 		memory.Store(fmt.Sprint(i), nil)
 	}
-	for _, b := range []bucket.Bucket{anonymous(t, s.Endpoint), memory} {
+	for _, b := range []gcs.API{anonymous(t, s.Endpoint), memory} {
 		page, err := b.List(t.Context(), bucket.Query{})
 		check(t, err)
 		if len(page.Objects) != bucket.MaxPage || page.NextToken == "" {

@@ -24,11 +24,12 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/meter"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // secret is part of every token and every malformed key in these tests.
@@ -113,7 +114,7 @@ var sources = map[string]func(*testing.T, http.Handler) gcsclient.Options{
 }
 
 // guarded returns a server whose object "f" needs one of the issuer's tokens, and a client of it.
-func guarded(t *testing.T, tokens *issuer, o gcsclient.Options) (*gcssim.Server, bucket.Bucket) {
+func guarded(t *testing.T, tokens *issuer, o gcsclient.Options) (*gcssim.Server, gcs.API) {
 	t.Helper()
 	s := startServer(t)
 	s.Bucket("data").PutSynthetic("f", 4*chunk)
@@ -138,12 +139,12 @@ func TestTokenExpiresInMidRead(t *testing.T) {
 				log    bytes.Buffer
 			)
 			s, b := guarded(t, &tokens, options(t, &tokens))
-			b = meter.Wrap(b, metrics.New(), slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.Level(-8)})))
-			b = retry.Wrap(b, retry.Policy{MaxAttempts: 5, MaxSleep: time.Millisecond})
+			traceLog := slog.New(slog.NewTextHandler(&log, &slog.HandlerOptions{Level: slog.Level(-8)}))
+			b = gcs.Reliable(b, &request.Runner{Policy: request.Policy{MaxAttempts: 5, MaxSleep: time.Millisecond}, Metrics: metrics.New(), Log: traceLog})
 			o, err := b.Stat(t.Context(), "f")
 			check(t, err)
 			s.SetFaults(once(gcssim.CutBody))
-			body, err := b.Read(t.Context(), bucket.Range{Name: "f", Generation: o.Generation, Length: o.Size})
+			body, err := b.Read(t.Context(), bucket.Range{Name: "f", VersionID: o.VersionID, Length: o.Size})
 			check(t, err)
 			tokens.revoked.Store(1)
 			got, err := io.ReadAll(body)
@@ -185,7 +186,7 @@ func TestTokenServerOutageIsRetried(t *testing.T) {
 func TestTokensThatNeverWorkArePermanent(t *testing.T) {
 	var tokens issuer
 	_, b := guarded(t, &tokens, sources["token URL"](t, &tokens))
-	b = retry.Wrap(b, retry.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
+	b = buckettest.Retrying(b, request.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
 	tokens.revoked.Store(100)
 	_, err := b.Stat(t.Context(), "f")
 	wantAdvice(t, err, "--token-url")

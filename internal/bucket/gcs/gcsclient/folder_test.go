@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
@@ -17,7 +18,7 @@ func TestFolders(t *testing.T) {
 	t.Run("memory", func(t *testing.T) { testFolders(t, memoryBucket(true)) })
 }
 
-func testFolders(t *testing.T, b bucket.Bucket) {
+func testFolders(t *testing.T, b gcs.API) {
 	ctx := t.Context()
 	_, err := b.StatFolder(ctx, "a/")
 	wantErr(t, err, bucket.ErrNotFound)

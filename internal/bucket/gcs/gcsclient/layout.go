@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
 const (
@@ -23,7 +24,7 @@ type place struct {
 	hierarchical, zonal atomic.Bool // learnt by Layout
 }
 
-func (p *place) learn(layout bucket.Layout) {
+func (p *place) learn(layout gcs.Layout) {
 	p.hierarchical.Store(layout.Hierarchical)
 	p.zonal.Store(layout.Zonal)
 }
@@ -33,13 +34,13 @@ func (p *place) listsFolders() bool { return p.managedFolders || p.hierarchical.
 
 // protocol is the requests with which a place finds things out.
 type protocol interface {
-	bucket.Bucket
-	fetchLayout(ctx context.Context, prefix string) (bucket.Layout, error)
+	gcs.API
+	fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error)
 	// heldPermissions returns those of the wanted ones that the caller has on the whole bucket.
 	heldPermissions(ctx context.Context, wanted []string) ([]string, error)
 }
 
-func (p *place) findLayout(ctx context.Context, via protocol, prefix string) (bucket.Layout, error) {
+func (p *place) findLayout(ctx context.Context, via protocol, prefix string) (gcs.Layout, error) {
 	layout, err := via.fetchLayout(ctx, prefix)
 	if err == nil {
 		p.learn(layout)
@@ -47,11 +48,11 @@ func (p *place) findLayout(ctx context.Context, via protocol, prefix string) (bu
 	}
 	err = p.failed(ctx, "open", prefix, err)
 	if unanswered(ctx, err) {
-		return bucket.Layout{}, err
+		return gcs.Layout{}, err
 	}
 	// The call needs the right to list, and an emulator may not know it and say so with any status.
 	// A bucket that can be read all the same is taken to be flat.
-	return bucket.Layout{}, p.checkReadable(ctx, via, prefix)
+	return gcs.Layout{}, p.checkReadable(ctx, via, prefix)
 }
 
 // unanswered reports whether err says nothing about the bucket or the caller's rights.
@@ -93,21 +94,21 @@ func (p *place) mayGet(ctx context.Context, via protocol, prefix string) (bool, 
 	return slices.Contains(held, getPermission), nil
 }
 
-func (h *handle) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
+func (h *handle) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
 	return h.findLayout(ctx, h, prefix)
 }
 
-func (h *handle) fetchLayout(ctx context.Context, prefix string) (bucket.Layout, error) {
+func (h *handle) fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error) {
 	call := h.api.Buckets.GetStorageLayout(h.name).Context(ctx)
 	if prefix != "" {
 		call.Prefix(prefix)
 	}
 	r, err := call.Do(h.callOptions...)
 	if err != nil || r == nil {
-		return bucket.Layout{}, cmp.Or(err, errEmptyReply)
+		return gcs.Layout{}, cmp.Or(err, errEmptyReply)
 	}
 	hierarchical := r.HierarchicalNamespace != nil && r.HierarchicalNamespace.Enabled
-	return bucket.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == zonalLocation}, nil
+	return gcs.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == zonalLocation}, nil
 }
 
 func (h *handle) heldPermissions(ctx context.Context, wanted []string) ([]string, error) {

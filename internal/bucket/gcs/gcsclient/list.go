@@ -17,7 +17,7 @@ type listedObject struct {
 	Name           string            `json:"name"`
 	Size           int64             `json:"size,string"`
 	Generation     int64             `json:"generation,string"`
-	Metageneration int64             `json:"metageneration,string"`
+	Metageneration bucket.VersionID  `json:"metageneration,string"`
 	CRC32C         checksum          `json:"crc32c"`
 	Updated        time.Time         `json:"updated"`
 	Finalized      time.Time         `json:"timeFinalized"`
@@ -41,13 +41,12 @@ func (h *handle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error)
 		NextToken: reply.NextPageToken,
 	}
 	for i, item := range reply.Items {
-		stated := bucket.Version{Generation: item.Generation, Size: item.Size, CRC32C: item.CRC32C.sum, HasCRC32C: item.CRC32C.known}
 		page.Objects[i] = bucket.Object{
-			Name:           item.Name,
-			Version:        h.version(stated, !item.Finalized.IsZero()),
-			Metageneration: item.Metageneration,
-			Updated:        item.Updated,
-			Attrs:          bucket.Attrs{Metadata: item.Metadata},
+			Name:    item.Name,
+			Version: h.version(item.Generation, item.Size, item.CRC32C, !item.Finalized.IsZero()),
+			AttrsID: bucket.AttrsID(item.Metageneration),
+			Updated: item.Updated,
+			Attrs:   bucket.Attrs{Metadata: item.Metadata},
 		}
 	}
 	return h.withFolderTimes(ctx, q.Prefix, inOrder(page), h.listFolders)

@@ -14,11 +14,12 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-const chunk = bucket.ChunkAlignment
+const chunk = bucket.SendAlignment
 
 // metadataRequests counts requests to the metadata server that tests get unless they start their own.
 var metadataRequests atomic.Int32
@@ -60,7 +61,7 @@ func newClient(tb testing.TB, o gcsclient.Options) *gcsclient.Client {
 	return c
 }
 
-func anonymous(tb testing.TB, endpoint string) bucket.Bucket {
+func anonymous(tb testing.TB, endpoint string) gcs.API {
 	tb.Helper()
 	return newClient(tb, gcsclient.Options{Endpoint: endpoint, Anonymous: true}).Bucket("data")
 }
@@ -114,22 +115,22 @@ func content(data []byte) bucket.Content {
 	return bucket.Content{Size: int64(len(data)), CRC32C: crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli))}
 }
 
-func source(o *bucket.Object) bucket.Source {
-	return bucket.Source{Name: o.Name, Generation: o.Generation}
+func source(o *bucket.Object) bucket.Ref {
+	return bucket.Ref{Name: o.Name, VersionID: o.VersionID}
 }
 
-func tryPut(tb testing.TB, b bucket.Bucket, target bucket.Target, data []byte) (*bucket.Object, error) {
+func tryPut(tb testing.TB, b gcs.API, target bucket.Target, data []byte) (*bucket.Object, error) {
 	return b.Put(tb.Context(), target, bytes.NewReader(data), content(data))
 }
 
-func put(t *testing.T, b bucket.Bucket, name string, data []byte) *bucket.Object {
+func put(t *testing.T, b gcs.API, name string, data []byte) *bucket.Object {
 	t.Helper()
 	o, err := tryPut(t, b, bucket.Target{Name: name}, data)
 	check(t, err)
 	return o
 }
 
-func tryRead(tb testing.TB, b bucket.Bucket, r bucket.Range) ([]byte, error) {
+func tryRead(tb testing.TB, b gcs.API, r bucket.Range) ([]byte, error) {
 	body, err := b.Read(tb.Context(), r)
 	if err != nil {
 		return nil, err
@@ -138,9 +139,9 @@ func tryRead(tb testing.TB, b bucket.Bucket, r bucket.Range) ([]byte, error) {
 	return data, errors.Join(err, body.Close())
 }
 
-func wantContent(t *testing.T, b bucket.Bucket, o *bucket.Object, want []byte) {
+func wantContent(t *testing.T, b gcs.API, o *bucket.Object, want []byte) {
 	t.Helper()
-	got, err := tryRead(t, b, bucket.Range{Name: o.Name, Generation: o.Generation, Length: o.Size})
+	got, err := tryRead(t, b, bucket.Range{Name: o.Name, VersionID: o.VersionID, Length: o.Size})
 	check(t, err)
 	wantBytes(t, got, want)
 }

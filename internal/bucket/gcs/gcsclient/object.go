@@ -30,17 +30,17 @@ func (h *handle) stat(ctx context.Context, name string) (*bucket.Object, error) 
 	return h.fromResource(r)
 }
 
-func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
+func (h *handle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Ref, c bucket.Content) (*bucket.Object, error) {
 	if err := checkName(t.Name); err != nil {
 		return nil, h.describe("compose", t.Name, err)
 	}
 	req := &raw.ComposeRequest{Destination: toResource(t)}
 	for _, s := range sources {
-		req.SourceObjects = append(req.SourceObjects, &raw.ComposeRequestSourceObjects{Name: s.Name, Generation: s.Generation})
+		req.SourceObjects = append(req.SourceObjects, &raw.ComposeRequestSourceObjects{Name: s.Name, Generation: int64(s.VersionID)})
 	}
-	call := h.api.Objects.Compose(h.name, t.Name, req).IfGenerationMatch(t.IfGeneration)
-	if t.IfMetageneration != 0 {
-		call.IfMetagenerationMatch(t.IfMetageneration)
+	call := h.api.Objects.Compose(h.name, t.Name, req).IfGenerationMatch(int64(t.IfVersion))
+	if t.IfAttrs != 0 {
+		call.IfMetagenerationMatch(int64(t.IfAttrs))
 	}
 	if t.KMSKey != "" {
 		call.KmsKeyName(t.KMSKey)
@@ -57,7 +57,7 @@ func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 	if err := checkName(p.Name); err != nil {
 		return nil, h.describe("update", p.Name, err)
 	}
-	r, err := h.api.Objects.Patch(h.name, p.Name, toChange(p)).IfGenerationMatch(p.Generation).
+	r, err := h.api.Objects.Patch(h.name, p.Name, toChange(p)).IfGenerationMatch(int64(p.VersionID)).
 		Fields(objectFields).Context(ctx).Do(h.callOptions...)
 	if err != nil {
 		return nil, h.failed(ctx, "update", p.Name, err)
@@ -72,7 +72,7 @@ func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 			return nil, h.describe("move", m.Name, err)
 		}
 	}
-	r, err := h.api.Objects.Move(h.name, m.Name, m.To).IfSourceGenerationMatch(m.Generation).IfGenerationMatch(m.IfGeneration).
+	r, err := h.api.Objects.Move(h.name, m.Name, m.To).IfSourceGenerationMatch(int64(m.VersionID)).IfGenerationMatch(int64(m.IfVersion)).
 		Fields(objectFields).Context(ctx).Do(h.callOptions...)
 	if err != nil {
 		return nil, h.failed(ctx, "move", m.Name, err)
@@ -86,13 +86,13 @@ func (h *handle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 }
 
 // Delete gives the generation as a precondition. Naming it as well bypasses a bucket's versioning.
-func (h *handle) Delete(ctx context.Context, s bucket.Source) error {
+func (h *handle) Delete(ctx context.Context, s bucket.Ref) error {
 	if err := checkName(s.Name); err != nil {
 		return h.describe("delete", s.Name, err)
 	}
-	call := h.api.Objects.Delete(h.name, s.Name).IfGenerationMatch(s.Generation)
+	call := h.api.Objects.Delete(h.name, s.Name).IfGenerationMatch(int64(s.VersionID))
 	if s.Disposable {
-		call.Generation(s.Generation)
+		call.Generation(int64(s.VersionID))
 	}
 	return h.failed(ctx, "delete", s.Name, call.Context(ctx).Do(h.callOptions...))
 }

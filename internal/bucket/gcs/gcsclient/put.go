@@ -23,9 +23,9 @@ func (h *handle) uploadTo(t bucket.Target, uploadType string) string {
 	params := h.query(objectFields)
 	params.Set("uploadType", uploadType)
 	params.Set("name", t.Name)
-	params.Set("ifGenerationMatch", strconv.FormatInt(t.IfGeneration, 10))
-	if t.IfMetageneration != 0 {
-		params.Set("ifMetagenerationMatch", strconv.FormatInt(t.IfMetageneration, 10))
+	params.Set("ifGenerationMatch", strconv.FormatInt(int64(t.IfVersion), 10))
+	if t.IfAttrs != 0 {
+		params.Set("ifMetagenerationMatch", strconv.FormatInt(int64(t.IfAttrs), 10))
 	}
 	if t.KMSKey != "" {
 		params.Set("kmsKeyName", t.KMSKey)

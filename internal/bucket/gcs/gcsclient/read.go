@@ -50,7 +50,7 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 		return nil, h.describe("read", r.Name, err)
 	}
 	// A range has no checksum, so the caller checks what it assembles.
-	body, err := h.downloads.Object(r.Name).Generation(r.Generation).ReadCompressed(true).NewRangeReader(
+	body, err := h.downloads.Object(r.Name).Generation(int64(r.VersionID)).ReadCompressed(true).NewRangeReader(
 		context.WithValue(ctx, downloadKey{}, new(atomic.Bool)), r.Offset, r.Length, storage.WithDisableReaderChecksum())
 	if err != nil {
 		return nil, h.failed(ctx, "read", r.Name, err)
@@ -68,8 +68,8 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 	return d, nil
 }
 
-func (h *handle) measure(ctx context.Context, name string, generation int64) (int64, error) {
-	body, err := h.downloads.Object(name).Generation(generation).ReadCompressed(true).NewRangeReader(
+func (h *handle) measure(ctx context.Context, name string, generation bucket.VersionID) (int64, error) {
+	body, err := h.downloads.Object(name).Generation(int64(generation)).ReadCompressed(true).NewRangeReader(
 		context.WithValue(ctx, downloadKey{}, new(atomic.Bool)), -1, -1, storage.WithDisableReaderChecksum())
 	if hasStatus(err, http.StatusRequestedRangeNotSatisfiable) {
 		return 0, nil

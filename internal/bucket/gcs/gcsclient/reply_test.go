@@ -9,8 +9,9 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
@@ -19,7 +20,7 @@ func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
 			w.Header().Set("Location", "/session")
 			_, _ = io.WriteString(w, body)
 		}))
-		ctx, from, to := t.Context(), bucket.Source{Name: "f", Generation: 1}, bucket.Target{Name: "g"}
+		ctx, from, to := t.Context(), bucket.Ref{Name: "f", VersionID: 1}, bucket.Target{Name: "g"}
 		upload, err := b.StartUpload(ctx, to)
 		check(t, err)
 		failure := func(_ *bucket.Object, err error) error { return err }
@@ -27,9 +28,9 @@ func TestSuccessWithoutAResourceIsNotBelieved(t *testing.T) {
 			"stat":          failure(b.Stat(ctx, "f")),
 			"put":           failure(tryPut(t, b, to, nil)),
 			"finish":        failure(upload.Finish(ctx, bytes.NewReader(nil), bucket.Content{})),
-			"compose":       failure(b.Compose(ctx, to, []bucket.Source{from}, bucket.Content{})),
-			"patch":         failure(b.Patch(ctx, bucket.Patch{Source: from})),
-			"move":          failure(b.Move(ctx, bucket.Move{Name: "f", Version: bucket.Version{Generation: 1}, To: "g"})),
+			"compose":       failure(b.Compose(ctx, to, []bucket.Ref{from}, bucket.Content{})),
+			"patch":         failure(b.Patch(ctx, bucket.Patch{Ref: from})),
+			"move":          failure(b.Move(ctx, bucket.Move{Name: "f", Version: bucket.Version{VersionID: 1}, To: "g"})),
 			"rename folder": b.RenameFolder(ctx, "d/", "e/"),
 		} {
 			if !errors.Is(err, bucket.ErrUnavailable) {
@@ -49,7 +50,7 @@ func TestRangeAnsweredWithTheWholeObject(t *testing.T) {
 	s.SetFaults(always(gcssim.IgnoreRange))
 	for _, offset := range []int64{0, 1, 3*chunk + 5, 4*chunk - 10} {
 		reports := 0
-		body, err := b.Read(bucket.WithProgress(t.Context(), func() { reports++ }), bucket.Range{Name: "f", Generation: o.Generation, Offset: offset, Length: 10})
+		body, err := b.Read(bucket.WithProgress(t.Context(), func() { reports++ }), bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Offset: offset, Length: 10})
 		check(t, err)
 		got, err := io.ReadAll(body)
 		check(t, errors.Join(err, body.Close()))
@@ -58,7 +59,7 @@ func TestRangeAnsweredWithTheWholeObject(t *testing.T) {
 			t.Errorf("skipped %d bytes with %d reports of progress", offset, reports)
 		}
 	}
-	_, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Offset: 4*chunk - 1, Length: 2})
+	_, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Offset: 4*chunk - 1, Length: 2})
 	wantErr(t, err, bucket.ErrInvalid)
 }
 
@@ -67,10 +68,10 @@ func TestWholeObjectOfUnknownLength(t *testing.T) {
 		_ = http.NewResponseController(w).Flush()
 		_, _ = io.WriteString(w, "whole")
 	}))
-	got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Offset: 1, Length: 2})
+	got, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: 1, Offset: 1, Length: 2})
 	check(t, err)
 	wantBytes(t, got, []byte("ho"))
-	_, err = tryRead(t, b, bucket.Range{Name: "f", Generation: 1, Offset: 10, Length: 2})
+	_, err = tryRead(t, b, bucket.Range{Name: "f", VersionID: 1, Offset: 10, Length: 2})
 	wantErr(t, err, bucket.ErrUnavailable)
 }
 
@@ -87,8 +88,8 @@ func TestEveryTransientStatusIsRiddenOut(t *testing.T) {
 		}
 		_, _ = io.WriteString(w, `{"name":"f","generation":"7"}`)
 	}))
-	o, err := retry.Wrap(b, retry.Policy{MaxAttempts: 7, MaxSleep: time.Millisecond}).Stat(t.Context(), "f")
-	if err != nil || o.Generation != 7 {
+	o, err := buckettest.Retrying(b, request.Policy{MaxAttempts: 7, MaxSleep: time.Millisecond}).Stat(t.Context(), "f")
+	if err != nil || o.VersionID != 7 {
 		t.Errorf("got %+v, %v", o, err)
 	}
 }

@@ -106,12 +106,11 @@ func (p *place) fromResource(r *raw.Object) (*bucket.Object, error) {
 	var crc checksum
 	_ = crc.UnmarshalText([]byte(r.Crc32c))
 	updated, _ := time.Parse(time.RFC3339, r.Updated)
-	stated := bucket.Version{Generation: r.Generation, Size: int64(r.Size), CRC32C: crc.sum, HasCRC32C: crc.known}
 	return &bucket.Object{
-		Name:           r.Name,
-		Version:        p.version(stated, r.TimeFinalized != ""),
-		Metageneration: r.Metageneration,
-		Updated:        updated,
+		Name:    r.Name,
+		Version: p.version(r.Generation, int64(r.Size), crc, r.TimeFinalized != ""),
+		AttrsID: bucket.AttrsID(r.Metageneration),
+		Updated: updated,
 		Attrs: bucket.Attrs{
 			ContentType:        r.ContentType,
 			ContentEncoding:    r.ContentEncoding,
@@ -143,9 +142,9 @@ func (p *place) written(r *raw.Object, want bucket.Content) (*bucket.Object, err
 
 // verified returns the object that a write made, if it has the content that was meant.
 func verified(o *bucket.Object, want bucket.Content) (*bucket.Object, error) {
-	if o.Size != want.Size || o.HasCRC32C && o.CRC32C != want.CRC32C {
+	if o.Size != want.Size || o.HasCRC32C() && o.Checksum != want.CRC32C {
 		return nil, failf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
-			bucket.ErrChecksum, o.Generation, o.Size, o.CRC32C, want.Size, want.CRC32C)
+			bucket.ErrChecksum, o.VersionID, o.Size, o.Checksum, want.Size, want.CRC32C)
 	}
 	return o, nil
 }

@@ -15,9 +15,10 @@ import (
 	raw "google.golang.org/api/storage/v1"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
-func (h *handle) StartUpload(ctx context.Context, t bucket.Target) (bucket.Upload, error) {
+func (h *handle) StartUpload(ctx context.Context, t bucket.Target) (gcs.Resumable, error) {
 	session, err := h.openSession(ctx, t)
 	if err != nil {
 		return nil, h.failed(ctx, "start upload of", t.Name, err)

@@ -5,6 +5,7 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
@@ -13,29 +14,29 @@ func TestEachCallNeedsItsRights(t *testing.T) {
 	failure := func(_ any, err error) error { return err }
 	for name, c := range map[string]struct {
 		needs gcssim.Rights
-		call  func(bucket.Bucket, *bucket.Object) error
+		call  func(gcs.API, *bucket.Object) error
 		want  error
 	}{
-		"stat":         {gcssim.MayGet, func(b bucket.Bucket, o *bucket.Object) error { return failure(b.Stat(ctx, o.Name)) }, nil},
-		"stat missing": {gcssim.MayGet | gcssim.MayList, func(b bucket.Bucket, _ *bucket.Object) error { return failure(b.Stat(ctx, "g")) }, bucket.ErrNotFound},
-		"list":         {gcssim.MayList, func(b bucket.Bucket, _ *bucket.Object) error { return failure(b.List(ctx, bucket.Query{})) }, nil},
-		"delete":       {gcssim.MayDelete, func(b bucket.Bucket, o *bucket.Object) error { return b.Delete(ctx, source(o)) }, nil},
-		"read": {gcssim.MayGet, func(b bucket.Bucket, o *bucket.Object) error {
-			return failure(tryRead(t, b, bucket.Range{Name: o.Name, Generation: o.Generation, Length: 1}))
+		"stat":         {gcssim.MayGet, func(b gcs.API, o *bucket.Object) error { return failure(b.Stat(ctx, o.Name)) }, nil},
+		"stat missing": {gcssim.MayGet | gcssim.MayList, func(b gcs.API, _ *bucket.Object) error { return failure(b.Stat(ctx, "g")) }, bucket.ErrNotFound},
+		"list":         {gcssim.MayList, func(b gcs.API, _ *bucket.Object) error { return failure(b.List(ctx, bucket.Query{})) }, nil},
+		"delete":       {gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error { return b.Delete(ctx, source(o)) }, nil},
+		"read": {gcssim.MayGet, func(b gcs.API, o *bucket.Object) error {
+			return failure(tryRead(t, b, bucket.Range{Name: o.Name, VersionID: o.VersionID, Length: 1}))
 		}, nil},
-		"create": {gcssim.MayCreate, func(b bucket.Bucket, _ *bucket.Object) error {
+		"create": {gcssim.MayCreate, func(b gcs.API, _ *bucket.Object) error {
 			return failure(tryPut(t, b, bucket.Target{Name: "g"}, nil))
 		}, nil},
-		"replace": {gcssim.MayCreate | gcssim.MayDelete, func(b bucket.Bucket, o *bucket.Object) error {
-			return failure(tryPut(t, b, bucket.Target{Name: o.Name, IfGeneration: o.Generation}, nil))
+		"replace": {gcssim.MayCreate | gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error {
+			return failure(tryPut(t, b, bucket.Target{Name: o.Name, IfVersion: o.VersionID}, nil))
 		}, nil},
-		"compose": {gcssim.MayGet | gcssim.MayCreate, func(b bucket.Bucket, o *bucket.Object) error {
-			return failure(b.Compose(ctx, bucket.Target{Name: "g"}, []bucket.Source{source(o)}, o.Content()))
+		"compose": {gcssim.MayGet | gcssim.MayCreate, func(b gcs.API, o *bucket.Object) error {
+			return failure(b.Compose(ctx, bucket.Target{Name: "g"}, []bucket.Ref{source(o)}, o.Content()))
 		}, nil},
-		"patch": {gcssim.MayUpdate, func(b bucket.Bucket, o *bucket.Object) error {
-			return failure(b.Patch(ctx, bucket.Patch{Source: source(o)}))
+		"patch": {gcssim.MayUpdate, func(b gcs.API, o *bucket.Object) error {
+			return failure(b.Patch(ctx, bucket.Patch{Ref: source(o)}))
 		}, nil},
-		"move": {gcssim.MayGet | gcssim.MayCreate | gcssim.MayDelete, func(b bucket.Bucket, o *bucket.Object) error {
+		"move": {gcssim.MayGet | gcssim.MayCreate | gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error {
 			return failure(b.Move(ctx, bucket.Move{Name: o.Name, Version: o.Version, To: "g"}))
 		}, nil},
 	} {

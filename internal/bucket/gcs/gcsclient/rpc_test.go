@@ -9,12 +9,14 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
-func overGRPC(t *testing.T, s *gcssim.Server) bucket.Bucket {
+func overGRPC(t *testing.T, s *gcssim.Server) gcs.API {
 	t.Helper()
 	return newClient(t, gcsclient.Options{Endpoint: s.Host, Anonymous: true, GRPC: true}).Bucket("data")
 }
@@ -63,7 +65,7 @@ func TestGRPCRenewsARefusedTokenAndNamesTheCure(t *testing.T) {
 	o := sources["token URL"](t, &tokens)
 	o.GRPC = true
 	s, b := guarded(t, &tokens, o)
-	b = retry.Wrap(b, retry.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
+	b = buckettest.Retrying(b, request.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
 	stored, err := b.Stat(t.Context(), "f")
 	check(t, err)
 	tokens.revoked.Store(1)
@@ -103,7 +105,7 @@ func TestRandomReadsShareOneStream(t *testing.T) {
 	o := s.Bucket("data").PutSynthetic("f", 64*chunk)
 	b := overGRPC(t, s)
 	span := func(off int64) bucket.Range {
-		return bucket.Range{Name: "f", Generation: o.Generation, Offset: off, Length: 1000}
+		return bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Offset: off, Length: 1000}
 	}
 	read := func(off int64) {
 		got, err := tryRead(t, b, span(off))

@@ -111,22 +111,22 @@ func (a *appender) flush(ctx context.Context, data io.ReaderAt, end int64, then 
 
 // holds reports whether there is nothing left to do.
 func (a *appender) holds(end int64, then bucket.Ending) bool {
-	return a.held.Generation != 0 && a.held.Size == end && (then != bucket.Finalize || !a.held.Unfinalized)
+	return a.held.VersionID != 0 && a.held.Size == end && (then != bucket.Finalize || !a.held.Appendable)
 }
 
 func (a *appender) acknowledge(stored *storage.ObjectAttrs, end int64, then bucket.Ending) error {
-	if stored == nil && (a.held.Generation == 0 || then == bucket.Finalize) {
+	if stored == nil && (a.held.VersionID == 0 || then == bucket.Finalize) {
 		return errEmptyReply
 	}
 	if stored != nil && stored.Size != end {
 		return failf(bucket.ErrUnavailable, "the service holds %d bytes, not %d", stored.Size, end)
 	}
-	a.held.Size, a.held.Unfinalized, a.doubt = end, then != bucket.Finalize, none
+	a.held.Size, a.held.Appendable, a.doubt = end, then != bucket.Finalize, none
 	if stored != nil {
-		a.held.Generation = stored.Generation
+		a.held.VersionID = bucket.VersionID(stored.Generation)
 	}
 	if then == bucket.Finalize {
-		a.held.CRC32C, a.held.HasCRC32C = stored.CRC32C, true
+		a.held.Checksum, a.held.ChecksumKind = stored.CRC32C, bucket.CRC32C
 	}
 	return nil
 }
@@ -134,14 +134,14 @@ func (a *appender) acknowledge(stored *storage.ObjectAttrs, end int64, then buck
 // catchUp moves held to the object's end, if the bytes up to there are this appender's.
 func (a *appender) catchUp(ctx context.Context, data io.ReaderAt, end int64) error {
 	live, err := a.look(ctx)
-	if err != nil || live.Generation == 0 {
+	if err != nil || live.VersionID == 0 {
 		return err
 	}
 	if live.Size < a.held.Size || live.Size > min(a.sent, end) {
 		return errOtherWriter
 	}
 	if live.Size > a.held.Size {
-		err = a.compare(ctx, data, bucket.Range{Name: a.target.Name, Generation: live.Generation, Offset: a.held.Size, Length: live.Size - a.held.Size})
+		err = a.compare(ctx, data, bucket.Range{Name: a.target.Name, VersionID: live.VersionID, Offset: a.held.Size, Length: live.Size - a.held.Size})
 	}
 	if err == nil {
 		a.held = live
@@ -152,24 +152,24 @@ func (a *appender) catchUp(ctx context.Context, data io.ReaderAt, end int64) err
 // look returns the object as it is now, or no generation if it has yet to be created.
 func (a *appender) look(ctx context.Context) (live bucket.Version, err error) {
 	live = a.held
-	if a.doubt == none && live.Generation != 0 {
-		live.Size, err = a.handle.measure(ctx, a.target.Name, live.Generation)
+	if a.doubt == none && live.VersionID != 0 {
+		live.Size, err = a.handle.measure(ctx, a.target.Name, live.VersionID)
 	}
 	if a.doubt == none {
 		return live, err
 	}
 	o, err := a.handle.Stat(ctx, a.target.Name)
 	switch {
-	case live.Generation == 0 && (errors.Is(err, bucket.ErrNotFound) || err == nil && o.Generation == a.target.IfGeneration):
+	case live.VersionID == 0 && (errors.Is(err, bucket.ErrNotFound) || err == nil && o.VersionID == a.target.IfVersion):
 		return live, nil
 	case err != nil:
 		return live, err
-	case o.Generation == live.Generation:
+	case o.VersionID == live.VersionID:
 		return o.Version, nil
 	}
 	// A new generation is known by the time in its metadata.
 	own := bucket.Write{Target: a.target, Result: bucket.Version{Size: o.Size}}
-	if len(own.Metadata) == 0 || !own.Landed(o) || live.Generation != 0 && a.doubt != mayHaveFinalized {
+	if len(own.Metadata) == 0 || !own.Landed(o) || live.VersionID != 0 && a.doubt != mayHaveFinalized {
 		return live, errOtherWriter
 	}
 	return o.Version, nil
@@ -202,19 +202,19 @@ func (a *appender) open(ctx context.Context, end int64, finalize bool) error {
 		breakStream()
 	}}
 	object := a.handle.plain.Bucket(a.handle.name).Object(a.target.Name)
-	buffer := int(min(max(end-a.held.Size, bucket.ChunkAlignment), maxWriterBuffer))
-	if a.held.Generation == 0 {
+	buffer := int(min(max(end-a.held.Size, bucket.SendAlignment), maxWriterBuffer))
+	if a.held.VersionID == 0 {
 		a.doubt = mayHaveCreated
 	}
 	if finalize {
 		a.doubt = mayHaveFinalized
 	}
-	if a.held.Generation == 0 {
+	if a.held.VersionID == 0 {
 		a.stream.Writer = create(streaming, object, a.target)
 		a.stream.ChunkSize, a.stream.FinalizeOnClose = buffer, finalize
 		return nil
 	}
-	w, size, err := object.Generation(a.held.Generation).NewWriterFromAppendableObject(streaming, &storage.AppendableWriterOpts{ChunkSize: buffer, FinalizeOnClose: finalize})
+	w, size, err := object.Generation(int64(a.held.VersionID)).NewWriterFromAppendableObject(streaming, &storage.AppendableWriterOpts{ChunkSize: buffer, FinalizeOnClose: finalize})
 	a.stream.Writer = w
 	switch {
 	case err != nil, size == a.held.Size:
@@ -226,7 +226,7 @@ func (a *appender) open(ctx context.Context, end int64, finalize bool) error {
 }
 
 func create(ctx context.Context, object *storage.ObjectHandle, t bucket.Target) *storage.Writer {
-	conditions := storage.Conditions{DoesNotExist: t.IfGeneration == 0, GenerationMatch: t.IfGeneration, MetagenerationMatch: t.IfMetageneration}
+	conditions := storage.Conditions{DoesNotExist: t.IfVersion == 0, GenerationMatch: int64(t.IfVersion), MetagenerationMatch: int64(t.IfAttrs)}
 	w := object.If(conditions).NewWriter(ctx)
 	w.Append, w.ForceEmptyContentType = true, true
 	w.ObjectAttrs = storage.ObjectAttrs{

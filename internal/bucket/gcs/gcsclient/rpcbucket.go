@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
@@ -18,13 +19,13 @@ func (h *rpcHandle) controlAPI() controlpb.StorageControlClient {
 	return controlpb.NewStorageControlClient(h.control)
 }
 
-func (h *rpcHandle) Layout(ctx context.Context, prefix string) (bucket.Layout, error) {
+func (h *rpcHandle) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
 	return h.findLayout(ctx, h, prefix)
 }
 
-func (h *rpcHandle) fetchLayout(ctx context.Context, prefix string) (bucket.Layout, error) {
+func (h *rpcHandle) fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error) {
 	r, err := h.controlAPI().GetStorageLayout(h.routed(ctx), &controlpb.GetStorageLayoutRequest{Name: h.path + "/storageLayout", Prefix: prefix})
-	return bucket.Layout{Hierarchical: r.GetHierarchicalNamespace().GetEnabled(), Zonal: r.GetLocationType() == zonalLocation}, err
+	return gcs.Layout{Hierarchical: r.GetHierarchicalNamespace().GetEnabled(), Zonal: r.GetLocationType() == zonalLocation}, err
 }
 
 func (h *rpcHandle) heldPermissions(ctx context.Context, wanted []string) ([]string, error) {
@@ -33,13 +34,13 @@ func (h *rpcHandle) heldPermissions(ctx context.Context, wanted []string) ([]str
 	return reply.GetPermissions(), err
 }
 
-func (h *rpcHandle) Terms(ctx context.Context) (bucket.Terms, error) {
+func (h *rpcHandle) Terms(ctx context.Context) (gcs.Terms, error) {
 	r, err := h.call(ctx, "GetBucket", pb.New("GetBucketRequest").SetText("name", h.path), "Bucket")
 	if err != nil {
-		return bucket.Terms{}, h.failed(ctx, "describe", "", err)
+		return gcs.Terms{}, h.failed(ctx, "describe", "", err)
 	}
 	retains := func(policy string) bool { return r.Child(policy).Child("retention_duration").Int("seconds") > 0 }
-	return bucket.Terms{
+	return gcs.Terms{
 		StorageClass: r.Text("storage_class"),
 		Autoclass:    r.Child("autoclass").Bool("enabled"),
 		SoftDelete:   retains("soft_delete_policy"),

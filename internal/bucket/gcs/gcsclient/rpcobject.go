@@ -52,10 +52,10 @@ func (h *rpcHandle) change(ctx context.Context, method string, request pb.Messag
 }
 
 func (p *place) listedObject(m pb.Message) bucket.Object {
-	stated := bucket.Version{Generation: m.Int("generation"), Size: m.Int("size")}
-	stated.CRC32C, stated.HasCRC32C = m.Child("checksums").CRC32C()
+	var crc checksum
+	crc.sum, crc.known = m.Child("checksums").CRC32C()
 	return bucket.Object{
-		Name: m.Text("name"), Version: p.version(stated, m.Has("finalize_time")), Metageneration: m.Int("metageneration"),
+		Name: m.Text("name"), Version: p.version(m.Int("generation"), m.Int("size"), crc, m.Has("finalize_time")), AttrsID: bucket.AttrsID(m.Int("metageneration")),
 		Updated: m.Time("update_time"), Attrs: bucket.Attrs{Metadata: m.Map("metadata")},
 	}
 }
@@ -104,9 +104,9 @@ func (h *rpcHandle) describeIn(m pb.Message, name string, a bucket.Attrs) {
 }
 
 func setPreconditions(m pb.Message, t bucket.Target) {
-	m.SetInt("if_generation_match", t.IfGeneration)
-	if t.IfMetageneration != 0 {
-		m.SetInt("if_metageneration_match", t.IfMetageneration)
+	m.SetInt("if_generation_match", int64(t.IfVersion))
+	if t.IfAttrs != 0 {
+		m.SetInt("if_metageneration_match", int64(t.IfAttrs))
 	}
 }
 
@@ -138,12 +138,12 @@ func (h *rpcHandle) List(ctx context.Context, q bucket.Query) (*bucket.Page, err
 	return h.withFolderTimes(ctx, q.Prefix, inOrder(page), h.listFolders)
 }
 
-func (h *rpcHandle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Source, c bucket.Content) (*bucket.Object, error) {
+func (h *rpcHandle) Compose(ctx context.Context, t bucket.Target, sources []bucket.Ref, c bucket.Content) (*bucket.Object, error) {
 	request := pb.New("ComposeObjectRequest").SetText("kms_key", t.KMSKey)
 	h.describeIn(request.Edit("destination"), t.Name, t.Attrs)
 	setPreconditions(request, t)
 	for _, s := range sources {
-		request.Add("source_objects").SetText("name", s.Name).SetInt("generation", s.Generation)
+		request.Add("source_objects").SetText("name", s.Name).SetInt("generation", int64(s.VersionID))
 	}
 	o, err := h.change(ctx, "ComposeObject", request, t.Name)
 	if err == nil {
@@ -154,7 +154,7 @@ func (h *rpcHandle) Compose(ctx context.Context, t bucket.Target, sources []buck
 
 // Patch names each key in the mask. One that the object in the request lacks is removed.
 func (h *rpcHandle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
-	request := pb.New("UpdateObjectRequest").SetInt("if_generation_match", p.Generation)
+	request := pb.New("UpdateObjectRequest").SetInt("if_generation_match", int64(p.VersionID))
 	mask := request.Edit("update_mask")
 	var attrs bucket.Attrs
 	if p.Headers != nil {
@@ -185,7 +185,7 @@ func (h *rpcHandle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, 
 
 func (h *rpcHandle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error) {
 	request := pb.New("MoveObjectRequest").SetText("bucket", h.path).SetText("source_object", m.Name).SetText("destination_object", m.To)
-	request.SetInt("if_source_generation_match", m.Generation).SetInt("if_generation_match", m.IfGeneration)
+	request.SetInt("if_source_generation_match", int64(m.VersionID)).SetInt("if_generation_match", int64(m.IfVersion))
 	o, err := h.change(ctx, "MoveObject", request, m.Name, m.To)
 	if err != nil {
 		return nil, h.failed(ctx, "move", m.Name, err)
@@ -194,10 +194,10 @@ func (h *rpcHandle) Move(ctx context.Context, m bucket.Move) (*bucket.Object, er
 	return o, nil
 }
 
-func (h *rpcHandle) Delete(ctx context.Context, s bucket.Source) error {
-	request := pb.New("DeleteObjectRequest").SetText("bucket", h.path).SetText("object", s.Name).SetInt("if_generation_match", s.Generation)
+func (h *rpcHandle) Delete(ctx context.Context, s bucket.Ref) error {
+	request := pb.New("DeleteObjectRequest").SetText("bucket", h.path).SetText("object", s.Name).SetInt("if_generation_match", int64(s.VersionID))
 	if s.Disposable {
-		request.SetInt("generation", s.Generation)
+		request.SetInt("generation", int64(s.VersionID))
 	}
 	err := checkName(s.Name)
 	if err == nil {

@@ -40,7 +40,7 @@ func (h *rpcHandle) open(ctx context.Context, r bucket.Range) (io.ReadCloser, er
 		return h.openChecked(ctx, r)
 	}
 	// As over HTTP, the caller checks what it assembles. The library would pass damaged bytes on before its error.
-	body, err := h.plain.Bucket(h.name).Object(r.Name).Generation(r.Generation).NewRangeReader(ctx, r.Offset, r.Length, storage.WithDisableReaderChecksum())
+	body, err := h.plain.Bucket(h.name).Object(r.Name).Generation(int64(r.VersionID)).NewRangeReader(ctx, r.Offset, r.Length, storage.WithDisableReaderChecksum())
 	if err != nil {
 		return nil, err
 	}
@@ -61,7 +61,7 @@ type checkedBody struct {
 }
 
 func (h *rpcHandle) openChecked(ctx context.Context, r bucket.Range) (*checkedBody, error) {
-	request := pb.New("ReadObjectRequest").SetText("bucket", h.path).SetText("object", r.Name).SetInt("generation", r.Generation)
+	request := pb.New("ReadObjectRequest").SetText("bucket", h.path).SetText("object", r.Name).SetInt("generation", int64(r.VersionID))
 	request.SetInt("read_offset", r.Offset).SetInt("read_limit", r.Length)
 	ctx, cancel := context.WithCancel(h.routed(ctx))
 	stream, err := h.data.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, pb.Service+"ReadObject")
@@ -114,8 +114,8 @@ func (b *checkedBody) Close() error {
 	return nil
 }
 
-func (h *rpcHandle) measure(ctx context.Context, name string, generation int64) (int64, error) {
-	body, err := h.openChecked(ctx, bucket.Range{Name: name, Generation: generation, Offset: -1})
+func (h *rpcHandle) measure(ctx context.Context, name string, generation bucket.VersionID) (int64, error) {
+	body, err := h.openChecked(ctx, bucket.Range{Name: name, VersionID: generation, Offset: -1})
 	if hasCode(err, codes.OutOfRange) || errors.Is(err, io.EOF) {
 		return 0, nil
 	}

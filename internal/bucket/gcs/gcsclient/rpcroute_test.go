@@ -18,8 +18,9 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 func withDirectPath(t *testing.T, o gcsclient.Options, ordinary, direct *gcssim.Server) *gcsclient.Client {
@@ -54,7 +55,7 @@ func TestDirectPathIsUsedForAsLongAsItWorks(t *testing.T) {
 	direct.Bucket("data").PutSynthetic("f", 2)
 	failures := make(chan error, 1)
 	client := withDirectPath(t, gcsclient.Options{OnDirectPath: func(err error) { failures <- err }}, ordinary, direct)
-	b := retry.Wrap(client.Bucket("data"), retry.Policy{Deadline: time.Minute, MaxSleep: 20 * time.Millisecond})
+	b := buckettest.Retrying(client.Bucket("data"), request.Policy{Deadline: time.Minute, MaxSleep: 20 * time.Millisecond})
 	size := func() int64 {
 		o, err := b.Stat(t.Context(), "f")
 		check(t, err)
@@ -105,7 +106,7 @@ func TestGRPCCarriesMoreCallsThanItsFirstConnectionsCan(t *testing.T) {
 				_, err := b.Stat(ctx, "f")
 				return err
 			}
-			body, err := b.Read(ctx, bucket.Range{Name: "f", Generation: o.Generation, Length: 10})
+			body, err := b.Read(ctx, bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: 10})
 			if err != nil {
 				return err
 			}

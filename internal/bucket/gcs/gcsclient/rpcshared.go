@@ -37,7 +37,7 @@ type sharedReaders struct {
 
 type readerKey struct {
 	bucket, name string
-	generation   int64
+	generation   bucket.VersionID
 }
 
 type sharedReader struct {
@@ -60,7 +60,7 @@ func (s *sharedReaders) find(h *rpcHandle, r bucket.Range) *sharedReader {
 	if r.Offset == 0 || r.Length > maxSharedRange || s.refused.Load() {
 		return nil
 	}
-	key := readerKey{h.name, r.Name, r.Generation}
+	key := readerKey{h.name, r.Name, r.VersionID}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	reader, seen := s.readers.Get(key)
@@ -75,7 +75,7 @@ func (s *sharedReaders) find(h *rpcHandle, r bucket.Range) *sharedReader {
 		reader.idle.Reset(sharedIdleTime)
 	} else if random {
 		reader.idle = time.AfterFunc(sharedIdleTime, reader.cancel)
-		go s.keepOpen(reader, h.bidi.Bucket(h.name).Object(r.Name).Generation(r.Generation))
+		go s.keepOpen(reader, h.bidi.Bucket(h.name).Object(r.Name).Generation(int64(r.VersionID)))
 	}
 	// A range past the size that the stream knows would end it.
 	if stream := reader.stream.Load(); stream == nil || reader.lastEnd > stream.Attrs.Size {

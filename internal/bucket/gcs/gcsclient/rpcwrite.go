@@ -11,11 +11,12 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
 // pieceSize leaves room for the rest of a message in a buffer of 1 MiB, which gRPC keeps a pool of.
-const pieceSize = 3 * bucket.ChunkAlignment
+const pieceSize = 3 * bucket.SendAlignment
 
 var (
 	castagnoli = crc32.MakeTable(crc32.Castagnoli)
@@ -113,7 +114,7 @@ func (h *rpcHandle) put(ctx context.Context, t bucket.Target, data io.ReaderAt, 
 	return verified(r.result, c)
 }
 
-func (h *rpcHandle) StartUpload(ctx context.Context, t bucket.Target) (bucket.Upload, error) {
+func (h *rpcHandle) StartUpload(ctx context.Context, t bucket.Target) (gcs.Resumable, error) {
 	err := checkName(t.Name)
 	if err != nil {
 		return nil, h.describe("start upload of", t.Name, err)

@@ -3,18 +3,18 @@ package gcsclient
 import (
 	"context"
 
-	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
-func (h *handle) Terms(ctx context.Context) (bucket.Terms, error) {
+func (h *handle) Terms(ctx context.Context) (gcs.Terms, error) {
 	r, err := h.api.Buckets.Get(h.name).Context(ctx).Do(h.callOptions...)
 	if err == nil && r == nil {
 		err = errEmptyReply
 	}
 	if err != nil {
-		return bucket.Terms{}, h.failed(ctx, "describe", "", err)
+		return gcs.Terms{}, h.failed(ctx, "describe", "", err)
 	}
-	return bucket.Terms{
+	return gcs.Terms{
 		StorageClass: r.StorageClass,
 		Autoclass:    r.Autoclass != nil && r.Autoclass.Enabled,
 		SoftDelete:   r.SoftDeletePolicy != nil && r.SoftDeletePolicy.RetentionDurationSeconds > 0,

@@ -8,14 +8,15 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // zonalBucket is as awkward as the service may be.
-func zonalBucket(t *testing.T, grpc bool) (*gcssim.Server, bucket.Bucket) {
+func zonalBucket(t *testing.T, grpc bool) (*gcssim.Server, gcs.API) {
 	t.Helper()
 	s := startServer(t)
 	stored := s.ZonalBucket("data")
@@ -35,12 +36,12 @@ func flush(t *testing.T, a bucket.Appender, data []byte, then bucket.Ending) buc
 	return v
 }
 
-var zonalConformance = map[string]func(*testing.T, bucket.Bucket){
-	"growth": func(t *testing.T, b bucket.Bucket) {
+var zonalConformance = map[string]func(*testing.T, gcs.API){
+	"growth": func(t *testing.T, b gcs.API) {
 		data, a := random(5<<20), b.Append(logTarget, bucket.Version{})
-		generation := flush(t, a, nil, bucket.KeepOpen).Generation
+		generation := flush(t, a, nil, bucket.KeepOpen).VersionID
 		for _, size := range []int{0, 1, 1000, 1000, len(data)} {
-			want := bucket.Version{Generation: generation, Size: int64(size), Unfinalized: true}
+			want := bucket.Version{VersionID: generation, Size: int64(size), Appendable: true}
 			got := flush(t, a, data[:size], bucket.KeepOpen)
 			o, err := b.Stat(t.Context(), logTarget.Name)
 			check(t, err)
@@ -53,17 +54,17 @@ var zonalConformance = map[string]func(*testing.T, bucket.Bucket){
 		}
 		page, err := b.List(t.Context(), bucket.Query{})
 		check(t, err)
-		if listed := page.Objects[0]; !listed.Unfinalized || listed.HasCRC32C {
+		if listed := page.Objects[0]; !listed.Appendable || listed.HasCRC32C() {
 			t.Errorf("listed %+v", listed)
 		}
 		final := flush(t, a, data, bucket.Finalize)
 		o, err := b.Stat(t.Context(), logTarget.Name)
 		check(t, err)
-		if o.Version != final || final.Unfinalized || !final.Holds(content(data)) {
+		if o.Version != final || final.Appendable || !final.Holds(content(data)) {
 			t.Errorf("finalized %+v and found %+v", final, o)
 		}
 	},
-	"takeover": func(t *testing.T, b bucket.Bucket) {
+	"takeover": func(t *testing.T, b gcs.API) {
 		first := b.Append(logTarget, bucket.Version{})
 		v := flush(t, first, []byte("one "), bucket.KeepOpen)
 		second := b.Append(logTarget, v)
@@ -75,7 +76,7 @@ var zonalConformance = map[string]func(*testing.T, bucket.Bucket){
 		v = flush(t, second, []byte("one two three"), bucket.Leave) // nobody who had to fail has ended its stream
 		wantContent(t, b, &bucket.Object{Name: logTarget.Name, Version: v}, []byte("one two three"))
 	},
-	"move": func(t *testing.T, b bucket.Bucket) {
+	"move": func(t *testing.T, b gcs.API) {
 		v := flush(t, b.Append(logTarget, bucket.Version{}), []byte("one "), bucket.Leave)
 		o, err := b.Move(t.Context(), bucket.Move{Name: logTarget.Name, Version: v, To: "moved"})
 		check(t, err)
@@ -84,15 +85,15 @@ var zonalConformance = map[string]func(*testing.T, bucket.Bucket){
 		_, err = b.Append(logTarget, v).Flush(t.Context(), bytes.NewReader([]byte("one 2")), 5, bucket.Leave)
 		wantErr(t, err, bucket.ErrNotFound)
 	},
-	"refusals": func(t *testing.T, b bucket.Bucket) {
+	"refusals": func(t *testing.T, b gcs.API) {
 		v := flush(t, b.Append(logTarget, bucket.Version{}), []byte("one"), bucket.Finalize)
 		_, err := b.Append(logTarget, bucket.Version{}).Flush(t.Context(), nil, 0, bucket.Leave)
 		wantErr(t, err, bucket.ErrPrecondition)
 		_, err = tryPut(t, b, bucket.Target{Name: "f"}, nil)
 		wantErr(t, err, bucket.ErrInvalid)
-		_, err = b.Compose(t.Context(), bucket.Target{Name: "f"}, []bucket.Source{{Name: logTarget.Name, Generation: v.Generation}}, v.Content())
+		_, err = b.Compose(t.Context(), bucket.Target{Name: "f"}, []bucket.Ref{{Name: logTarget.Name, VersionID: v.VersionID}}, v.Content())
 		wantErr(t, err, bucket.ErrInvalid)
-		_, err = tryRead(t, b, bucket.Range{Name: logTarget.Name, Generation: v.Generation, Offset: 2, Length: 2})
+		_, err = tryRead(t, b, bucket.Range{Name: logTarget.Name, VersionID: v.VersionID, Offset: 2, Length: 2})
 		wantErr(t, err, bucket.ErrInvalid)
 	},
 }
@@ -136,7 +137,7 @@ func TestAppendsSurviveAFaultInAnyRequest(t *testing.T) {
 					}
 					return fault
 				})
-				b = retry.Wrap(b, retry.Policy{MaxSleep: time.Millisecond, WriteStallTimeout: 200 * time.Millisecond})
+				b = buckettest.Retrying(b, request.Policy{MaxSleep: time.Millisecond, WriteStallTimeout: 200 * time.Millisecond})
 				a := b.Append(logTarget, bucket.Version{})
 				flush(t, a, data[:1000], bucket.KeepOpen)
 				flush(t, a, data[:2000], bucket.Leave)
@@ -144,7 +145,7 @@ func TestAppendsSurviveAFaultInAnyRequest(t *testing.T) {
 				v := flush(t, a, data, bucket.Finalize)
 				o := s.Bucket("data").Get(logTarget.Name)
 				wantBytes(t, o.Bytes(), data)
-				if o.Generation != v.Generation || o.Unfinalized || !v.Holds(content(data)) {
+				if o.Generation != int64(v.VersionID) || o.Unfinalized || !v.Holds(content(data)) {
 					t.Errorf("got %+v for %+v", v, o)
 				}
 			})
@@ -168,7 +169,7 @@ func TestZonalDownloadOverGRPCYieldsNoDamagedByte(t *testing.T) {
 	s, b := zonalBucket(t, true)
 	o := s.Bucket("data").PutUnfinalized("f", random(3<<20))
 	s.SetFaults(once(gcssim.FlipByte))
-	got, err := tryRead(t, b, bucket.Range{Name: "f", Generation: o.Generation, Length: o.Size})
+	got, err := tryRead(t, b, bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: o.Size})
 	if !errors.Is(err, bucket.ErrUnavailable) || !bytes.HasPrefix(o.Bytes(), got) {
 		t.Errorf("got %d bytes and %v", len(got), err)
 	}

@@ -1,4 +1,4 @@
-package retry_test
+package request_test
 
 import (
 	"context"
@@ -9,17 +9,19 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
+	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // watched returns b with one attempt a call, and its health.
-func watched(b bucket.Bucket) (bucket.Bucket, *retry.Health) {
+func watched(b gcs.API) (gcs.API, *request.Health) {
 	p := policy
-	p.MaxAttempts, p.Health = 1, new(retry.Health)
-	return retry.Wrap(b, p), p.Health
+	p.MaxAttempts, p.Health = 1, new(request.Health)
+	return buckettest.Retrying(b, p), p.Health
 }
 
-func wantHealth(t *testing.T, h *retry.Health, wantSince time.Time, wantFailing bool) {
+func wantHealth(t *testing.T, h *request.Health, wantSince time.Time, wantFailing bool) {
 	t.Helper()
 	if since, failing := h.Failing(); !since.Equal(wantSince) || failing != wantFailing {
 		t.Errorf("got failing %v since %v, want %v since %v", failing, since, wantFailing, wantSince)

@@ -1,8 +1,7 @@
-package retry
+package request
 
 import (
 	"errors"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -46,7 +45,7 @@ func (h *Health) observe(err error) {
 	case errors.Is(err, bucket.ErrUnavailable):
 		h.start()
 		h.failing.Store(true)
-	case err == nil, slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(err, refusal) }):
+	case err == nil, bucket.IsAny(err, refusals...):
 		h.alive()
 	}
 }

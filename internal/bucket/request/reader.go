@@ -1,27 +1,38 @@
-package retry
+package request
 
 import (
 	"context"
 	"errors"
 	"io"
 	"io/fs"
+	"log/slog"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/observe/metrics"
 )
 
-func (r *retrier) Read(ctx context.Context, span bucket.Range) (io.ReadCloser, error) {
-	d := &reader{retrier: r, ctx: ctx, left: span}
-	a := r.policy.reading("Read")
-	if err := d.open(&a); err != nil {
+// Download returns the bytes of span, which it asks open for again wherever a body breaks off.
+func (r *Runner) Download(ctx context.Context, span bucket.Range, open func(context.Context, bucket.Range) (io.ReadCloser, error)) (io.ReadCloser, error) {
+	d := &reader{runner: r, request: open, ctx: ctx, left: span}
+	c := d.newCall()
+	err := c.admit(ctx)
+	if err == nil {
+		err = d.open(c)
+	}
+	if err != nil {
 		return nil, err
 	}
 	return d, nil
 }
 
+func (d *reader) newCall() *Call { return d.runner.Reading(metrics.NewReader, d.left.Name) }
+
 // reader resumes a download where it broke off. Its clocks run only during a call, since a
 // caller may pause between calls for as long as it likes.
 type reader struct {
-	retrier *retrier
+	runner  *Runner
+	request func(context.Context, bucket.Range) (io.ReadCloser, error)
 	ctx     context.Context
 	left    bucket.Range
 
@@ -31,17 +42,20 @@ type reader struct {
 	err    error         // final
 }
 
-func (d *reader) open(a *attempts) error {
+func (d *reader) open(c *Call) error {
 	for {
-		w := a.watch(d.ctx)
-		body, err := d.retrier.next.Read(bucket.WithProgress(w.ctx, w.moved), d.left)
+		w, start := c.watch(d.ctx), time.Now()
+		body, err := d.request(bucket.WithProgress(w.ctx, w.moved), d.left)
+		c.detail = []slog.Attr{slog.Int64("offset", d.left.Offset), slog.Int64("length", d.left.Length)}
+		c.record(d.ctx, start, err)
 		if err == nil {
 			w.timer.Stop()
 			w.health.alive()
+			d.runner.Metrics.ReaderOpened()
 			d.body, d.watch = body, w
 			return nil
 		}
-		if err := a.again(d.ctx, w.end(err)); err != nil {
+		if err := c.again(d.ctx, w.end(err)); err != nil {
 			return err
 		}
 	}
@@ -49,7 +63,10 @@ func (d *reader) open(a *attempts) error {
 
 // Read starts a new count of attempts each time, since the call before it made progress.
 func (d *reader) Read(p []byte) (int, error) {
-	a := d.retrier.policy.reading("Read")
+	c, budget := d.newCall(), d.runner.Limits.bytes
+	if budget != nil {
+		p = p[:min(len(p), budget.tokens.Burst())]
+	}
 	for d.err == nil {
 		switch {
 		case d.left.Length == 0:
@@ -57,22 +74,23 @@ func (d *reader) Read(p []byte) (int, error) {
 		case len(p) == 0:
 			return 0, nil
 		case d.body == nil:
-			if d.err = a.again(d.ctx, d.broken); d.err == nil {
-				d.err = d.open(&a)
+			if d.err = c.again(d.ctx, d.broken); d.err == nil {
+				d.err = d.open(c)
 			}
 		default:
-			if n := d.readBody(p, &a); n > 0 {
-				return n, nil
+			if n := d.readBody(p, c); n > 0 {
+				return n, budget.take(d.ctx, n)
 			}
 		}
 	}
 	return 0, d.err
 }
 
-func (d *reader) readBody(p []byte, a *attempts) int {
-	d.watch.timer.Reset(a.patience())
+func (d *reader) readBody(p []byte, c *Call) int {
+	d.watch.timer.Reset(c.timeout())
 	n, err := d.body.Read(p)
 	d.watch.timer.Stop()
+	d.runner.Metrics.BytesRead(n)
 	if n > 0 {
 		d.watch.health.alive()
 	}
@@ -89,12 +107,14 @@ func (d *reader) readBody(p []byte, a *attempts) int {
 
 func (d *reader) drop(cause error) {
 	_ = d.body.Close()
+	d.runner.Metrics.ReaderClosed()
 	d.body, d.broken = nil, d.watch.end(cause)
 }
 
 func (d *reader) Close() error {
 	if d.body != nil {
 		_ = d.body.Close()
+		d.runner.Metrics.ReaderClosed()
 		d.body = nil
 		d.watch.stop()
 	}

@@ -1,4 +1,4 @@
-package retry
+package request
 
 import (
 	"context"
@@ -15,10 +15,10 @@ type watchdog struct {
 	health *Health
 }
 
-func (a *attempts) watch(ctx context.Context) *watchdog {
-	w := &watchdog{grace: min(a.stall, a.deadline), health: a.policy.Health}
+func (c *Call) watch(ctx context.Context) *watchdog {
+	w := &watchdog{grace: min(c.stall, c.deadline), health: c.runner.Health}
 	w.ctx, w.cancel = context.WithCancelCause(ctx)
-	w.timer = time.AfterFunc(a.patience(), func() { w.cancel(errStalled) })
+	w.timer = time.AfterFunc(c.timeout(), func() { w.cancel(errStalled) })
 	return w
 }
 

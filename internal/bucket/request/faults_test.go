@@ -1,4 +1,4 @@
-package retry_test
+package request_test
 
 import (
 	"bytes"
@@ -10,21 +10,22 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-const chunk = bucket.ChunkAlignment
+const chunk = bucket.SendAlignment
 
 // rig is the real client under the wrapper, and a hierarchical bucket with one object, "d/f".
 type rig struct {
 	*testing.T
-	bucket.Bucket
+	gcs.API
 	server *gcssim.Server
 	stored *gcssim.Bucket
 	old    *gcssim.Object
-	source bucket.Source
+	source bucket.Ref
 	data   []byte // differs from the object's
 
 	retries int
@@ -43,11 +44,10 @@ func newRigOver(t *testing.T, grpc bool, stall time.Duration) *rig {
 	t.Cleanup(c.Close)
 	r := &rig{T: t, server: s, stored: s.HierarchicalBucket("data")}
 	r.old = r.stored.PutSynthetic("d/f", 4*chunk+1)
-	r.source, r.data = bucket.Source{Name: "d/f", Generation: r.old.Generation}, r.old.Range(1, 4*chunk)
-	r.Bucket = retry.Wrap(c.Bucket("data"), retry.Policy{
+	r.source, r.data = bucket.Ref{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation)}, r.old.Range(1, 4*chunk)
+	r.API = retrying(c.Bucket("data"), func() { r.retries++ }, request.Policy{
 		Deadline: time.Minute, WriteDeadline: time.Minute, MaxSleep: time.Millisecond,
 		StallTimeout: stall, WriteStallTimeout: stall,
-		OnRetry: func(string, error, bool) { r.retries++ },
 	})
 	return r
 }
@@ -72,7 +72,7 @@ func (r *rig) holds(name string, want []byte) {
 func (r *rig) isLive(o *bucket.Object, err error) {
 	r.Helper()
 	check(r.T, err)
-	if live := r.stored.Get(o.Name); live == nil || live.Generation != o.Generation {
+	if live := r.stored.Get(o.Name); live == nil || live.Generation != int64(o.VersionID) {
 		r.Errorf("got %+v, which is not the live generation", o)
 	}
 }
@@ -89,7 +89,7 @@ func (r *rig) put(t bucket.Target) (*bucket.Object, error) {
 }
 
 func (r *rig) move(to string) (*bucket.Object, error) {
-	version := bucket.Version{Generation: r.old.Generation, Size: r.old.Size, CRC32C: r.old.CRC32C, HasCRC32C: true}
+	version := bucket.Version{VersionID: bucket.VersionID(r.old.Generation), Size: r.old.Size, Checksum: r.old.CRC32C, ChecksumKind: bucket.CRC32C}
 	return r.Move(r.Context(), bucket.Move{Name: r.old.Name, Version: version, To: to})
 }
 
@@ -131,7 +131,7 @@ var calls = map[string]func(r *rig, arm func()){
 	},
 	"Read": func(r *rig, arm func()) {
 		arm()
-		body, err := r.Read(r.Context(), bucket.Range{Name: "d/f", Generation: r.old.Generation, Offset: 1, Length: 4 * chunk})
+		body, err := r.Read(r.Context(), bucket.Range{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation), Offset: 1, Length: 4 * chunk})
 		check(r.T, err)
 		if got, err := io.ReadAll(body); errors.Join(err, body.Close()) != nil || !bytes.Equal(got, r.data) {
 			r.Errorf("got %d bytes, %v", len(got), err)
@@ -139,7 +139,7 @@ var calls = map[string]func(r *rig, arm func()){
 	},
 	"Put": func(r *rig, arm func()) {
 		arm()
-		r.isLive(r.put(bucket.Target{Name: "d/f", IfGeneration: r.old.Generation}))
+		r.isLive(r.put(bucket.Target{Name: "d/f", IfVersion: bucket.VersionID(r.old.Generation)}))
 		r.holds("d/f", r.data)
 	},
 	"StartUpload": func(r *rig, arm func()) { r.upload(arm, func() {}, func() {}) },
@@ -148,12 +148,12 @@ var calls = map[string]func(r *rig, arm func()){
 	"Compose": func(r *rig, arm func()) {
 		twice := bytes.Repeat(r.old.Bytes(), 2)
 		arm()
-		r.isLive(r.Compose(r.Context(), bucket.Target{Name: "d/f", IfGeneration: r.old.Generation}, []bucket.Source{r.source, r.source}, content(twice)))
+		r.isLive(r.Compose(r.Context(), bucket.Target{Name: "d/f", IfVersion: bucket.VersionID(r.old.Generation)}, []bucket.Ref{r.source, r.source}, content(twice)))
 		r.holds("d/f", twice)
 	},
 	"Patch": func(r *rig, arm func()) {
 		arm()
-		if o, err := r.Patch(r.Context(), bucket.Patch{Source: r.source, Set: map[string]string{"k": "v"}}); err != nil || o.Metadata["k"] != "v" {
+		if o, err := r.Patch(r.Context(), bucket.Patch{Ref: r.source, Set: map[string]string{"k": "v"}}); err != nil || o.Metadata["k"] != "v" {
 			r.Errorf("got %+v, %v", o, err)
 		}
 	},
@@ -250,7 +250,7 @@ func TestPermanentFailuresAreNotRetried(t *testing.T) {
 	_, err = u.Finish(t.Context(), bytes.NewReader(r.data), content(r.data))
 	wantErr(t, err, bucket.ErrChecksum)
 	r.fail()
-	wantErr(t, r.Delete(t.Context(), bucket.Source{Name: "g", Generation: 1}), bucket.ErrNotFound)
+	wantErr(t, r.Delete(t.Context(), bucket.Ref{Name: "g", VersionID: 1}), bucket.ErrNotFound)
 	wantErr(t, r.CreateFolder(t.Context(), "d/"), bucket.ErrExists)
 }
 
@@ -262,7 +262,7 @@ func TestAnotherClientsWorkIsNotTakenForOurs(t *testing.T) {
 	for _, target := range []bucket.Target{
 		{Name: "same size"},
 		{Name: "same", Attrs: bucket.Attrs{Metadata: map[string]string{"mtime": "now"}}},
-		{Name: "deleted", IfGeneration: same.Generation},
+		{Name: "deleted", IfVersion: bucket.VersionID(same.Generation)},
 	} {
 		r.fail(gcssim.Unavailable)
 		_, err := r.put(target)
@@ -273,7 +273,7 @@ func TestAnotherClientsWorkIsNotTakenForOurs(t *testing.T) {
 	wantErr(t, err, bucket.ErrPrecondition)
 
 	r.fail(gcssim.Unavailable)
-	_, err = r.Compose(t.Context(), bucket.Target{Name: "same", IfGeneration: same.Generation}, []bucket.Source{{Name: "absent"}}, content(r.data))
+	_, err = r.Compose(t.Context(), bucket.Target{Name: "same", IfVersion: bucket.VersionID(same.Generation)}, []bucket.Ref{{Name: "absent"}}, content(r.data))
 	wantErr(t, err, bucket.ErrNotFound)
 
 	r.stored.PutFolder("e/")
@@ -290,9 +290,9 @@ func TestThrottledAttemptIsNoSuccess(t *testing.T) {
 	_, err := r.put(bucket.Target{Name: "same"})
 	wantErr(t, err, bucket.ErrPrecondition)
 	r.fail(gcssim.Throttled)
-	wantErr(t, r.Delete(ctx, bucket.Source{Name: "absent", Generation: 1}), bucket.ErrNotFound)
+	wantErr(t, r.Delete(ctx, bucket.Ref{Name: "absent", VersionID: 1}), bucket.ErrNotFound)
 	r.fail(gcssim.Throttled)
-	wantErr(t, r.Delete(ctx, bucket.Source{Name: "same", Generation: 1}), bucket.ErrPrecondition)
+	wantErr(t, r.Delete(ctx, bucket.Ref{Name: "same", VersionID: 1}), bucket.ErrPrecondition)
 	r.fail(gcssim.Throttled)
 	wantErr(t, r.CreateFolder(ctx, "d/"), bucket.ErrExists)
 	r.fail(gcssim.Throttled)
@@ -307,7 +307,7 @@ func TestThrottledAttemptIsNoSuccess(t *testing.T) {
 func TestResumedReadNeverMixesGenerations(t *testing.T) {
 	r := newRig(t)
 	r.fail(gcssim.CutBody)
-	body, err := r.Read(t.Context(), bucket.Range{Name: "d/f", Generation: r.old.Generation, Length: r.old.Size})
+	body, err := r.Read(t.Context(), bucket.Range{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation), Length: r.old.Size})
 	check(t, err)
 	r.stored.PutSynthetic("d/f", r.old.Size)
 	got, err := io.ReadAll(body)

@@ -1,12 +1,10 @@
-package format
+package bucket
 
 import (
 	"crypto/rand"
 	"encoding/hex"
 	"regexp"
 	"strings"
-
-	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // TempDir holds locks, and the markers by which temporary objects are found after a crash. No file's content lies there.
@@ -18,7 +16,7 @@ const (
 	idDigits   = 16
 	tempSuffix = len(tempMark) + idDigits
 	// maxBaseBytes is the limit on the last segment of a name in a hierarchical bucket.
-	maxBaseBytes = bucket.MaxNameBytes - bucket.MaxFolderBytes
+	maxBaseBytes = MaxNameBytes - MaxFolderBytes
 )
 
 var tempPattern = regexp.MustCompile(regexp.QuoteMeta(tempMark) + `[0-9a-f]{16}$`)
@@ -34,7 +32,7 @@ func NewID() string {
 // name, so that a right by prefix covers both alike. Only a name near the limit of length is cut short.
 func NewTempName(file string) string {
 	base := strings.LastIndexByte(file, '/') + 1
-	keep := min(len(file), bucket.MaxNameBytes-tempSuffix, base+maxBaseBytes-tempSuffix)
+	keep := min(len(file), MaxNameBytes-tempSuffix, base+maxBaseBytes-tempSuffix)
 	return strings.ToValidUTF8(file[:keep], "") + tempMark + NewID()
 }
 

@@ -1,4 +1,4 @@
-package meter_test
+package request_test
 
 import (
 	"bytes"
@@ -11,22 +11,16 @@ import (
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs/gcsclient"
-	"github.com/cistern-fs/cistern/internal/bucket/meter"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-func check(t *testing.T, err error) {
-	t.Helper()
-	if err != nil {
-		t.Fatal(err)
-	}
-}
-
 func errOf[T any](_ T, err error) error { return err }
 
-func start(t *testing.T, log io.Writer, level slog.Level) (*gcssim.Server, bucket.Bucket, *metrics.Set) {
+func start(t *testing.T, log io.Writer, level slog.Level) (*gcssim.Server, gcs.API, *metrics.Set) {
 	t.Helper()
 	s, err := gcssim.Start()
 	check(t, err)
@@ -35,25 +29,25 @@ func start(t *testing.T, log io.Writer, level slog.Level) (*gcssim.Server, bucke
 	check(t, err)
 	t.Cleanup(c.Close)
 	set := metrics.New()
-	return s, meter.Wrap(c.Bucket("data"), set, slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: level}))), set
+	return s, gcs.Reliable(c.Bucket("data"), &request.Runner{Policy: request.Policy{MaxAttempts: 1}, Metrics: set, Log: slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: level}))}), set
 }
 
 func TestEveryCallIsCountedUnderItsOwnMethod(t *testing.T) {
 	var log bytes.Buffer
 	s, b, set := start(t, &log, slog.LevelDebug)
 	ctx, o := t.Context(), s.HierarchicalBucket("data").PutSynthetic("f", 100)
-	body, err := b.Read(ctx, bucket.Range{Name: "f", Generation: o.Generation, Length: 100})
+	body, err := b.Read(ctx, bucket.Range{Name: "f", VersionID: bucket.VersionID(o.Generation), Length: 100})
 	check(t, err)
 	check(t, errors.Join(errOf(io.ReadAll(body)), body.Close(), body.Close()))
 	u, err := b.StartUpload(ctx, bucket.Target{Name: "g"})
 	check(t, err)
 
 	s.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Unavailable })
-	source, target, data := bucket.Source{Name: "f"}, bucket.Target{Name: "g"}, bytes.NewReader(nil)
+	source, target, data := bucket.Ref{Name: "f"}, bucket.Target{Name: "g"}, bytes.NewReader(nil)
 	for i, err := range []error{
 		errOf(b.Layout(ctx, "")), errOf(b.Stat(ctx, "f")), errOf(b.List(ctx, bucket.Query{})),
 		errOf(b.Put(ctx, target, data, bucket.Content{})), errOf(b.Compose(ctx, target, nil, bucket.Content{})),
-		errOf(b.Patch(ctx, bucket.Patch{Source: source})), errOf(b.Move(ctx, bucket.Move{Name: source.Name, Version: bucket.Version{Generation: source.Generation}, To: "g"})),
+		errOf(b.Patch(ctx, bucket.Patch{Ref: source})), errOf(b.Move(ctx, bucket.Move{Name: source.Name, Version: bucket.Version{VersionID: source.VersionID}, To: "g"})),
 		b.Delete(ctx, source), errOf(b.StatFolder(ctx, "d/")), b.CreateFolder(ctx, "d/"), b.DeleteFolder(ctx, "d/"),
 		b.RenameFolder(ctx, "d/", "e/"), errOf(u.Finish(ctx, data, bucket.Content{})), u.Send(ctx, data, 0),
 		errOf(b.Append(target, bucket.Version{}).Flush(ctx, data, 0, bucket.Leave)),

@@ -1,29 +1,31 @@
-package limit_test
+package request_test
 
 import (
 	"bytes"
 	"context"
 	"errors"
 	"io"
+	"log/slog"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/limit"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
+	"github.com/cistern-fs/cistern/internal/observe/metrics"
 )
 
 // instant is a bucket with no network under it, for tests on a simulated clock.
-type instant struct{ bucket.Bucket }
+type instant struct{ gcs.API }
 
-func (instant) Delete(context.Context, bucket.Source) error { return nil }
+func (instant) Delete(context.Context, bucket.Ref) error { return nil }
 
 func (instant) Read(_ context.Context, r bucket.Range) (io.ReadCloser, error) {
 	return io.NopCloser(bytes.NewReader(make([]byte, r.Length))), nil
 }
 
-func wantElapsed(t *testing.T, start time.Time, want time.Duration) {
+func wantExactly(t *testing.T, start time.Time, want time.Duration) {
 	t.Helper()
 	if got := time.Since(start).Round(time.Millisecond); got != want {
 		t.Errorf("took %v, want %v", got, want)
@@ -33,24 +35,24 @@ func wantElapsed(t *testing.T, start time.Time, want time.Duration) {
 func TestBucketsShareTheCallRate(t *testing.T) {
 	for perSec, want := range map[float64]time.Duration{10: 2 * time.Second, 0.5: 58 * time.Second, 0: 0, -1: 0} {
 		synctest.Test(t, func(t *testing.T) {
-			l, start := limit.New(perSec, 0), time.Now()
-			buckets := []bucket.Bucket{l.Wrap(instant{}), l.Wrap(instant{})}
+			l, start := request.NewLimits(perSec, 0), time.Now()
+			buckets := []gcs.API{limited(l, instant{}), limited(l, instant{})}
 			for i := range 30 {
-				if err := buckets[i%2].Delete(t.Context(), bucket.Source{}); err != nil {
+				if err := buckets[i%2].Delete(t.Context(), bucket.Ref{}); err != nil {
 					t.Fatal(err)
 				}
 			}
-			wantElapsed(t, start, want)
+			wantExactly(t, start, want)
 		})
 	}
 }
 
 func TestWaitingForBytesIsNotAStall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := limit.New(0, 1000).Wrap(retry.Wrap(instant{}, retry.Policy{
-			Deadline: 100 * time.Millisecond, StallTimeout: 10 * time.Millisecond,
-			OnRetry: func(_ string, err error, _ bool) { t.Errorf("retried after %v", err) },
-		}))
+		b := within(request.NewLimits(0, 1000), instant{}, request.Policy{
+			MaxAttempts: 1,
+			Deadline:    100 * time.Millisecond, StallTimeout: 10 * time.Millisecond,
+		})
 		start := time.Now()
 		body, err := b.Read(t.Context(), bucket.Range{Length: 10_000})
 		if err != nil {
@@ -60,24 +62,24 @@ func TestWaitingForBytesIsNotAStall(t *testing.T) {
 		if err := errors.Join(err, body.Close()); err != nil {
 			t.Fatal(err)
 		}
-		wantElapsed(t, start, 9*time.Second)
+		wantExactly(t, start, 9*time.Second)
 	})
 }
 
 func TestWaitEndsWithTheContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, start := limit.New(0.01, 0).Wrap(instant{}), time.Now()
+		b, start := limited(request.NewLimits(0.01, 0), instant{}), time.Now()
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		if first, second := b.Delete(ctx, bucket.Source{}), b.Delete(ctx, bucket.Source{}); first != nil || !errors.Is(second, context.DeadlineExceeded) {
+		if first, second := b.Delete(ctx, bucket.Ref{}), b.Delete(ctx, bucket.Ref{}); first != nil || !errors.Is(second, context.DeadlineExceeded) {
 			t.Errorf("got %v, then %v", first, second)
 		}
-		wantElapsed(t, start, time.Second)
+		wantExactly(t, start, time.Second)
 	})
 }
 
 // download reads length bytes in pieces of 1,000, and returns how many arrived.
-func download(ctx context.Context, b bucket.Bucket, length int64) int {
+func download(ctx context.Context, b gcs.API, length int64) int {
 	body, err := b.Read(ctx, bucket.Range{Length: length})
 	total, piece := 0, make([]byte, 1000)
 	for err == nil {
@@ -92,7 +94,7 @@ func neverAwaited() bool { return false }
 
 func TestReaderGetsTheWholeRate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := limit.New(0, 10_000).Wrap(instant{})
+		b := limited(request.NewLimits(0, 10_000), instant{})
 		for range 20 {
 			go download(bucket.InBackground(t.Context(), neverAwaited), b, 100_000)
 		}
@@ -110,7 +112,7 @@ func TestReaderGetsTheWholeRate(t *testing.T) {
 
 func TestBackgroundDownloadsShareWhatIsLeft(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, totals := limit.New(0, 10_000).Wrap(instant{}), make(chan int)
+		b, totals := limited(request.NewLimits(0, 10_000), instant{}), make(chan int)
 		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
 		defer cancel()
 		for range 10 {
@@ -126,18 +128,18 @@ func TestBackgroundDownloadsShareWhatIsLeft(t *testing.T) {
 
 func TestBackgroundCallIsPromotedOnceAwaited(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := limit.New(100, 0).Wrap(instant{})
+		b := limited(request.NewLimits(100, 0), instant{})
 		go func() { // takes the whole rate
 			for t.Context().Err() == nil {
-				_ = b.Delete(t.Context(), bucket.Source{})
+				_ = b.Delete(t.Context(), bucket.Ref{})
 			}
 		}()
 		synctest.Wait()
-		go func() { _ = b.Delete(bucket.InBackground(t.Context(), neverAwaited), bucket.Source{}) }() // first in the queue
+		go func() { _ = b.Delete(bucket.InBackground(t.Context(), neverAwaited), bucket.Ref{}) }() // first in the queue
 		synctest.Wait()
 
 		awaitedFrom := time.Now().Add(time.Minute + time.Millisecond)
-		err := b.Delete(bucket.InBackground(t.Context(), func() bool { return time.Now().After(awaitedFrom) }), bucket.Source{})
+		err := b.Delete(bucket.InBackground(t.Context(), func() bool { return time.Now().After(awaitedFrom) }), bucket.Ref{})
 		if late := time.Since(awaitedFrom); err != nil || late < 0 || late > 70*time.Millisecond { // with two turns of 10 ms
 			t.Errorf("got %v, %v after it was awaited", err, late)
 		}
@@ -146,16 +148,24 @@ func TestBackgroundCallIsPromotedOnceAwaited(t *testing.T) {
 
 func TestWaitEndsWithTheCause(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, cause := limit.New(0.01, 0).Wrap(instant{}), errors.New("interrupted")
+		b, cause := limited(request.NewLimits(0.01, 0), instant{}), errors.New("interrupted")
 		ctx, cancel := context.WithTimeoutCause(t.Context(), time.Second, cause)
 		defer cancel()
-		if err := b.Delete(ctx, bucket.Source{}); err != nil {
+		if err := b.Delete(ctx, bucket.Ref{}); err != nil {
 			t.Fatal(err)
 		}
 		for _, ctx := range []context.Context{bucket.InBackground(ctx, neverAwaited), ctx} {
-			if err := b.Delete(ctx, bucket.Source{}); !errors.Is(err, cause) {
+			if err := b.Delete(ctx, bucket.Ref{}); !errors.Is(err, cause) {
 				t.Errorf("got %v", err)
 			}
 		}
 	})
+}
+
+func within(limits request.Limits, api gcs.API, policy request.Policy) gcs.API {
+	return gcs.Reliable(api, &request.Runner{Policy: policy, Limits: limits, Metrics: metrics.New(), Log: slog.New(slog.DiscardHandler)})
+}
+
+func limited(limits request.Limits, api gcs.API) gcs.API {
+	return within(limits, api, request.Policy{})
 }

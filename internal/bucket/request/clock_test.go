@@ -1,10 +1,11 @@
-package retry_test
+package request_test
 
 import (
 	"context"
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"slices"
 	"strings"
 	"testing"
@@ -12,13 +13,15 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/retry"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
+	"github.com/cistern-fs/cistern/internal/observe/metrics"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
 // slow is a bucket with no network under it, for tests on a simulated clock.
 type slow struct {
-	bucket.Bucket
+	gcs.API
 	delay time.Duration // of a call, and of each byte
 	err   error         // after a call, or after each download's first byte
 	calls int
@@ -74,7 +77,7 @@ func (t trickle) Read([]byte) (int, error) {
 	return 1, t.err
 }
 
-var policy = retry.Policy{Deadline: time.Minute, WriteDeadline: 5 * time.Minute, StallTimeout: 2 * time.Second, WriteStallTimeout: 2 * time.Second}
+var policy = request.Policy{Deadline: time.Minute, WriteDeadline: 5 * time.Minute, StallTimeout: 2 * time.Second, WriteStallTimeout: 2 * time.Second}
 
 func wantElapsed(t *testing.T, start time.Time, least, most time.Duration) {
 	t.Helper()
@@ -85,10 +88,10 @@ func wantElapsed(t *testing.T, start time.Time, least, most time.Duration) {
 
 func TestOutageEndsAtTheDeadline(t *testing.T) {
 	for _, b := range []*slow{{err: bucket.ErrUnavailable}, {delay: time.Hour}} {
-		for _, p := range []retry.Policy{policy, {Deadline: time.Minute}} {
+		for _, p := range []request.Policy{policy, {Deadline: time.Minute}} {
 			synctest.Test(t, func(t *testing.T) {
 				start := time.Now()
-				_, err := retry.Wrap(b, p).Stat(t.Context(), "f")
+				_, err := buckettest.Retrying(b, p).Stat(t.Context(), "f")
 				wantErr(t, err, bucket.ErrUnavailable)
 				wantElapsed(t, start, 52*time.Second, time.Minute)
 			})
@@ -99,7 +102,7 @@ func TestOutageEndsAtTheDeadline(t *testing.T) {
 func TestMaxAttemptsAndMaxSleep(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b, start := &slow{err: bucket.ErrUnavailable}, time.Now()
-		_, err := retry.Wrap(b, retry.Policy{MaxAttempts: 21, MaxSleep: time.Second, Multiplier: 10}).Stat(t.Context(), "f")
+		_, err := buckettest.Retrying(b, request.Policy{MaxAttempts: 21, MaxSleep: time.Second, Multiplier: 10}).Stat(t.Context(), "f")
 		wantErr(t, err, bucket.ErrUnavailable)
 		wantElapsed(t, start, time.Second, 20*time.Second)
 		if b.calls != 21 {
@@ -111,13 +114,9 @@ func TestMaxAttemptsAndMaxSleep(t *testing.T) {
 func TestStallTimeoutDoubles(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var stalls []time.Duration
-		p, start := policy, time.Now()
-		p.OnRetry = func(method string, _ error, stalled bool) {
-			if method == "Stat" && stalled {
-				stalls = append(stalls, time.Since(start).Truncate(time.Second))
-			}
-		}
-		_, err := retry.Wrap(&slow{delay: 9 * time.Second}, p).Stat(t.Context(), "f")
+		start := time.Now()
+		note := func() { stalls = append(stalls, time.Since(start).Truncate(time.Second)) }
+		_, err := retrying(&slow{delay: 9 * time.Second}, note, policy).Stat(t.Context(), "f")
 		check(t, err)
 		if want := []time.Duration{2 * time.Second, 6 * time.Second, 14 * time.Second}; !slices.Equal(stalls, want) {
 			t.Errorf("stalled at %v, want %v", stalls, want)
@@ -131,7 +130,7 @@ func TestCancellationEndsACallAtOnce(t *testing.T) {
 			ctx, cancel := context.WithCancel(t.Context())
 			time.AfterFunc(5*time.Second, cancel)
 			start := time.Now()
-			_, err := retry.Wrap(b, policy).Stat(ctx, "f")
+			_, err := buckettest.Retrying(b, policy).Stat(ctx, "f")
 			wantErr(t, err, context.Canceled)
 			wantElapsed(t, start, 5*time.Second, 5*time.Second)
 		})
@@ -147,13 +146,13 @@ func TestCancellationReturnsItsCause(t *testing.T) {
 			cause := fmt.Errorf("the file was replaced: %w", bucket.ErrNotFound)
 			ctx, cancel := context.WithTimeoutCause(t.Context(), 5*time.Second, cause)
 			defer cancel()
-			wantErr(t, retry.Wrap(b, policy).Delete(ctx, bucket.Source{}), cause)
+			wantErr(t, buckettest.Retrying(b, policy).Delete(ctx, bucket.Ref{}), cause)
 		})
 	}
 }
 
 func TestGivingUpLeavesACallInDoubt(t *testing.T) {
-	_, err := retry.Wrap(&slow{err: bucket.ErrNotApplied}, retry.Policy{MaxAttempts: 1}).Stat(t.Context(), "f")
+	_, err := buckettest.Retrying(&slow{err: bucket.ErrNotApplied}, request.Policy{MaxAttempts: 1}).Stat(t.Context(), "f")
 	if !errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrNotApplied) {
 		t.Errorf("got %v", err)
 	}
@@ -175,7 +174,7 @@ func (s skipping) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, erro
 func TestSkippingBytesIsNotAStall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		start := time.Now()
-		body, err := retry.Wrap(skipping{&slow{delay: time.Second}}, policy).Read(t.Context(), bucket.Range{Offset: 600, Length: 1})
+		body, err := buckettest.Retrying(skipping{&slow{delay: time.Second}}, policy).Read(t.Context(), bucket.Range{Offset: 600, Length: 1})
 		check(t, err)
 		check(t, body.Close())
 		wantElapsed(t, start, 10*time.Minute, 10*time.Minute)
@@ -185,8 +184,8 @@ func TestSkippingBytesIsNotAStall(t *testing.T) {
 func open(t *testing.T, b *slow, length int64) io.Reader {
 	t.Helper()
 	p := policy
-	p.Health = new(retry.Health)
-	body, err := retry.Wrap(b, p).Read(t.Context(), bucket.Range{Length: length})
+	p.Health = new(request.Health)
+	body, err := buckettest.Retrying(b, p).Read(t.Context(), bucket.Range{Length: length})
 	check(t, err)
 	t.Cleanup(func() { check(t, body.Close()) })
 	return body
@@ -235,7 +234,7 @@ func TestReadDoesNotAllocate(t *testing.T) {
 func TestSlowUploadHasNotStalled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b := &slow{delay: time.Second}
-		_, err := retry.Wrap(b, policy).Put(t.Context(), bucket.Target{}, strings.NewReader(strings.Repeat("x", 600)), bucket.Content{Size: 600})
+		_, err := buckettest.Retrying(b, policy).Put(t.Context(), bucket.Target{}, strings.NewReader(strings.Repeat("x", 600)), bucket.Content{Size: 600})
 		if err != nil || b.calls != 1 {
 			t.Errorf("got %v after %d attempts", err, b.calls)
 		}
@@ -245,8 +244,21 @@ func TestSlowUploadHasNotStalled(t *testing.T) {
 func TestSendingTheSameBytesIsNotProgress(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		b, start := &slow{delay: time.Second, err: bucket.ErrUnavailable}, time.Now()
-		_, err := retry.Wrap(b, policy).Put(t.Context(), bucket.Target{}, strings.NewReader("xx"), bucket.Content{Size: 2})
+		_, err := buckettest.Retrying(b, policy).Put(t.Context(), bucket.Target{}, strings.NewReader("xx"), bucket.Content{Size: 2})
 		wantErr(t, err, bucket.ErrUnavailable)
 		wantElapsed(t, start, 4*time.Minute, 5*time.Minute+4*time.Second)
 	})
+}
+
+// debugLog is a log whose only lines are those that announce a new attempt.
+type debugLog func()
+
+func (l debugLog) Write(line []byte) (int, error) {
+	l()
+	return len(line), nil
+}
+
+func retrying(api gcs.API, onRetry func(), p request.Policy) gcs.API {
+	log := slog.New(slog.NewTextHandler(debugLog(onRetry), &slog.HandlerOptions{Level: slog.LevelDebug}))
+	return gcs.Reliable(api, &request.Runner{Policy: p, Metrics: metrics.New(), Log: log})
 }
