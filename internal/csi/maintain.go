@@ -12,8 +12,8 @@ import (
 
 const (
 	maintenanceInterval = 30 * time.Second
-	// upgradePatience leaves a volume that is busy with uploads for a later round.
-	upgradePatience = 20 * time.Second
+	// upgradeTimeout leaves a volume that is busy with uploads for a later round.
+	upgradeTimeout = 20 * time.Second
 	// upgradeRetry is long, since each try pauses the volume's callers.
 	upgradeRetry = 15 * time.Minute
 )
@@ -30,7 +30,7 @@ func (d *driver) maintain(ctx context.Context) {
 }
 
 func (d *driver) maintainVolume(ctx context.Context, v volume) {
-	ctx, cancel := context.WithTimeout(ctx, upgradePatience)
+	ctx, cancel := context.WithTimeout(ctx, upgradeTimeout)
 	defer cancel()
 	release, err := d.claim(ctx, v)
 	if err != nil {

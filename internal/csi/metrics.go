@@ -18,7 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-const scrapePatience = 3 * time.Second
+const scrapeTimeout = 3 * time.Second
 
 // driverMetrics is the plugin's own metrics, and those of every volume under GKE's labels.
 type driverMetrics struct {
@@ -49,7 +49,7 @@ func (m *driverMetrics) observe(ctx context.Context, req any, info *grpc.UnarySe
 
 // Gather implements prometheus.Gatherer. It asks all mounts at once.
 func (m *driverMetrics) Gather() ([]*dto.MetricFamily, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), scrapePatience)
+	ctx, cancel := context.WithTimeout(context.Background(), scrapeTimeout)
 	defer cancel()
 	all := prometheus.Gatherers{m.own}
 	var scraping sync.WaitGroup

@@ -17,8 +17,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/app/version"
 )
 
-// stopPatience is how long calls under way may take once the plugin is told to stop. kubelet repeats the others.
-const stopPatience = 5 * time.Second
+// stopTimeout is how long calls under way may take once the plugin is told to stop. kubelet repeats the others.
+const stopTimeout = 5 * time.Second
 
 // serve answers kubelet until ctx ends, and leaves every mount as it is.
 func (d *driver) serve(ctx context.Context) error {
@@ -43,7 +43,7 @@ func (d *driver) serve(ctx context.Context) error {
 	go d.maintain(ctx)
 	go d.relayLogs(ctx)
 	context.AfterFunc(ctx, func() {
-		time.AfterFunc(stopPatience, server.Stop)
+		time.AfterFunc(stopTimeout, server.Stop)
 		server.GracefulStop()
 	})
 	d.log.Info("serving", "socket", d.opts.socket, "http", web.Addr().String(), "version", version.String(),

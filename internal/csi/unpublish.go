@@ -17,8 +17,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 )
 
-// endPatience is how long a mount may take to end by itself. It never would if another mount namespace has a copy.
-const endPatience = 2 * time.Second
+// endTimeout is how long a mount may take to end by itself. It never would if another mount namespace has a copy.
+const endTimeout = 2 * time.Second
 
 // NodeUnpublishVolume returns once no mount and no process of the volume is left.
 func (d *driver) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublishVolumeRequest) (*csi.NodeUnpublishVolumeResponse, error) {
@@ -98,7 +98,7 @@ func unmount(target string) error {
 // awaitEnd signals only once, since a second signal would cut uploads short.
 func awaitEnd(ctx context.Context, v volume, r *record) error {
 	for since := time.Now(); v.isRunning(); {
-		if r.State != stopping && time.Since(since) > endPatience {
+		if r.State != stopping && time.Since(since) > endTimeout {
 			v.signal(unix.SIGTERM)
 			r.State = stopping
 			_ = v.save(r)

@@ -11,11 +11,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/app/control"
 )
 
-// listPatience is how long a pod's start waits to hear that its paths exist, and that its pins fit.
-const listPatience = 20 * time.Second
+// listTimeout is how long a pod's start waits to hear that its paths exist, and that its pins fit.
+const listTimeout = 20 * time.Second
 
-// releasePatience is how long a mount that does not answer can hold up the start of others.
-const releasePatience = 5 * time.Second
+// releaseTimeout is how long a mount that does not answer can hold up the start of others.
+const releaseTimeout = 5 * time.Second
 
 // startWarming returns once the downloads have begun, or have been refused.
 func (d *driver) startWarming(ctx context.Context, v volume, r *record) error {
@@ -25,7 +25,7 @@ func (d *driver) startWarming(ctx context.Context, v volume, r *record) error {
 	if len(r.Warm)+len(r.Pin) == 0 || client == nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, listPatience)
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	for attribute, request := range map[string]control.WarmRequest{"pin": {Paths: r.Pin, Pin: true, PinOwner: v.id()}, "warm": {Paths: r.Warm}} {
 		if len(request.Paths) == 0 {
@@ -103,7 +103,7 @@ func (d *driver) releasePins(ctx context.Context, r *record) {
 	}
 	d.releasing.Lock()
 	defer d.releasing.Unlock()
-	ctx, cancel := context.WithTimeout(ctx, releasePatience)
+	ctx, cancel := context.WithTimeout(ctx, releaseTimeout)
 	defer cancel()
 	owners, err := d.pinOwners()
 	if err == nil {

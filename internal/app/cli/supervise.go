@@ -21,7 +21,7 @@ func supervise(ctx context.Context, argv []string, settings config.Settings, opt
 		Argv: argv, Settings: settings, Stdout: os.Stdout,
 		OnMounted:  func() { announceMounted(opts.Config) },
 		OnStopping: func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyStopping) },
-		Impatient:  func() (context.Context, context.CancelFunc) { return untilNextSignal(ctx) },
+		NextStop:   func() (context.Context, context.CancelFunc) { return untilNextSignal(ctx) },
 	}
 	if inBackground() { // the parent reads standard output to its end
 		keeping.Stdout, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)

@@ -43,7 +43,7 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 	if !lazy && table.Count(place.Mount.Device) == 1 {
 		asking, giveUp := context.WithCancel(ctx)
 		defer giveUp()
-		unanswered := time.AfterFunc(answerPatience, giveUp)
+		unanswered := time.AfterFunc(answerTimeout, giveUp)
 		if done, err = control.NewClient(place.Mount).Done(asking); err == nil {
 			defer done.Close()
 		}
@@ -61,13 +61,13 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 }
 
 const (
-	// A process that does not answer within answerPatience is stopped.
-	answerPatience = 3 * time.Second
-	// endPatience outlasts a mount's closing. One that takes longer lives on in another mount namespace.
-	endPatience = 15 * time.Second
+	// A process that does not answer within answerTimeout is stopped.
+	answerTimeout = 3 * time.Second
+	// endTimeout outlasts a mount's closing. One that takes longer lives on in another mount namespace.
+	endTimeout = 15 * time.Second
 )
 
 func awaitEnd(done io.ReadCloser) {
-	defer time.AfterFunc(endPatience, func() { _ = done.Close() }).Stop()
+	defer time.AfterFunc(endTimeout, func() { _ = done.Close() }).Stop()
 	_, _ = io.Copy(io.Discard, done)
 }

@@ -161,7 +161,7 @@ type Fleet struct {
 
 // Notifications says where other clients' changes are announced.
 type Notifications struct {
-	Source      string // the full name of a Pub/Sub topic or subscription; "" is off
+	Name        string // the full name of a Pub/Sub topic or subscription; "" is off
 	FallbackTTL time.Duration
 }
 

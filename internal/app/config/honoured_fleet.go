@@ -29,7 +29,7 @@ func fleetOptions(d *draft) []option {
 		},
 		{
 			flag: "notifications", key: "notifications.topic", own: true,
-			value: into(&d.Notifications.Source, pubSubName),
+			value: into(&d.Notifications.Name, pubSubName),
 			help:  "Learn of other clients' changes from `projects/PROJECT/topics/TOPIC`, or from `projects/PROJECT/subscriptions/NAME` if only this mount uses it.",
 		},
 		{
@@ -77,7 +77,7 @@ func (l *loader) resolveFleet() {
 		l.Fleet.URLs = nil
 	}
 	if l.Snapshot != "" { // nothing in it changes
-		l.Notifications.Source = ""
+		l.Notifications.Name = ""
 	}
 	for i, address := range l.Fleet.URLs {
 		if l.Auth.Anonymous {

@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// dialPatience covers a mount that has only just been made.
-	dialPatience = 2 * time.Second
-	dialPause    = 20 * time.Millisecond
+	// dialTimeout covers a mount that has only just been made.
+	dialTimeout = 2 * time.Second
+	dialPause   = 20 * time.Millisecond
 )
 
 var errNotOwner = errors.New("only root and the user who mounted may control this mount")
@@ -38,7 +38,7 @@ func (c *Client) dial(ctx context.Context, _, _ string) (net.Conn, error) {
 		if err == nil {
 			return conn, nil
 		}
-		if errors.Is(err, errNotOwner) || ctx.Err() != nil || time.Since(since) >= dialPatience {
+		if errors.Is(err, errNotOwner) || ctx.Err() != nil || time.Since(since) >= dialTimeout {
 			return nil, dialError{err}
 		}
 	}

@@ -11,9 +11,9 @@ import (
 )
 
 const (
-	// successorPatience outlasts the start of a server that inherits millions of files.
-	successorPatience = 2 * time.Minute
-	successorPoll     = 20 * time.Millisecond
+	// successorTimeout outlasts the start of a server that inherits millions of files.
+	successorTimeout = 2 * time.Minute
+	successorPoll    = 20 * time.Millisecond
 )
 
 // HandOver is Upgrade, and returns once the new server answers.
@@ -27,7 +27,7 @@ func (c *Client) HandOver(ctx context.Context, program string) (before, after St
 		return before, after, err
 	}
 	for since := time.Now(); after.PID == 0 || after.PID == before.PID; {
-		if time.Since(since) > successorPatience {
+		if time.Since(since) > successorTimeout {
 			return before, after, errors.New("no new server answers; see the mount's log")
 		}
 		err = gax.Sleep(ctx, successorPoll)

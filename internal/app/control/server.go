@@ -19,8 +19,8 @@ import (
 
 const (
 	// A device number is reused as soon as its mount is gone, and that mount's process may still hold the name.
-	bindPause    = 20 * time.Millisecond
-	bindPatience = 5 * time.Second
+	bindPause   = 20 * time.Millisecond
+	bindTimeout = 5 * time.Second
 )
 
 // Server serves one mount's socket.
@@ -78,8 +78,8 @@ func Serve(device string, service Service, opts Options) *Server {
 // listenOnceFree keeps trying for the usual address, which commands find without a search.
 func listenOnceFree(ctx context.Context, listen func() error) {
 	for pause, since := bindPause, time.Now(); gax.Sleep(ctx, pause) == nil && listen() != nil; {
-		if time.Since(since) > bindPatience {
-			pause = bindPatience
+		if time.Since(since) > bindTimeout {
+			pause = bindTimeout
 		}
 	}
 }

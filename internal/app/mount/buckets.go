@@ -26,8 +26,8 @@ import (
 )
 
 const (
-	// attachPatience keeps a wrong endpoint from being waited out as an outage.
-	attachPatience = 10 * time.Second
+	// attachTimeout keeps a wrong endpoint from being waited out as an outage.
+	attachTimeout  = 10 * time.Second
 	firstSweep     = time.Minute
 	sweepInterval  = time.Hour
 	removalsAtOnce = 64
@@ -115,7 +115,7 @@ func (m *Mount) openBucket(ctx context.Context, name, dir string) (bucket.Bucket
 		return nil, err
 	}
 	client := m.connection.client
-	can, err := client.Probe(ctx, name, dir, m.checkRunner(attachPatience))
+	can, err := client.Probe(ctx, name, dir, m.checkRunner(attachTimeout))
 	if err != nil {
 		return nil, m.withAdvice(err, checkNetwork)
 	}
@@ -168,7 +168,7 @@ func (m *Mount) withAdvice(err error, inOutage string) error {
 }
 
 // attach builds the layers between the namespace and one bucket.
-func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) (_ *volume.Volume, err error) {
+func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record) (_ *volume.Volume, err error) {
 	var b bucket.Bucket
 	switch {
 	case m.snapshot != nil:
@@ -193,11 +193,11 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 	} else {
 		v.Bucket, v.Capabilities = b, b.Capabilities()
 	}
-	v.Source = m.store.Source(m.cfg.Connection.Endpoint, name, reader, access)
+	v.Content = m.store.Bucket(m.cfg.Connection.Endpoint, name, reader, access)
 	if m.fleet != nil {
-		v.Source.Fleet = m.fleet.Bucket(name, reader)
+		v.Content.Fleet = m.fleet.Bucket(name, reader)
 	}
-	v.Tree = m.index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.root + bucket.TempDir, OnTemp: m.tempRemover(b)})
+	v.Tree = m.index.Tree(v.Content, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.root + bucket.TempDir, OnTemp: m.tempRemover(b)})
 	v.Watcher = prefetch.NewWatcher(m.ctx, v.Scope(), m.prefetchOptions(v))
 	if !m.cfg.Mount.ReadOnly {
 		go m.sweep(b)
@@ -206,7 +206,7 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Saved) 
 }
 
 // accessTo keeps the identity of an earlier server, since the metadata server may be out of reach by now.
-func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Saved) content.Access {
+func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Record) content.Access {
 	if m.cfg.Offline {
 		return content.Access{}
 	}

@@ -43,7 +43,7 @@ func (m *Mount) fleetStatus() *control.FleetStatus {
 		Hits: stats.Hits, Misses: stats.Misses, Bytes: stats.Bytes, BypassedBytes: stats.BypassedBytes,
 	}
 	for _, n := range stats.Nodes {
-		s.Nodes = append(s.Nodes, control.FleetNode{URL: n.URL, Up: n.Trouble == nil, Error: errorText(n.Trouble), Hits: n.Hits, Misses: n.Misses})
+		s.Nodes = append(s.Nodes, control.FleetNode{URL: n.URL, Up: n.Err == nil, Error: errorText(n.Err), Hits: n.Hits, Misses: n.Misses})
 	}
 	return s
 }

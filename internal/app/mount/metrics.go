@@ -126,7 +126,7 @@ func (m *Mount) registerMetrics() {
 		counter("server_restarts", "Servers of this mount that have died.", func() int64 { return int64(s.History.Restarts) })
 	}
 	gauge("file_cache_disk_out", "1 while the cache disk hangs or fails, and is left out.", func() int64 {
-		if m.disk != nil && m.disk.Trouble() != nil {
+		if m.disk != nil && m.disk.Err() != nil {
 			return 1
 		}
 		return 0
@@ -141,7 +141,7 @@ func (m *Mount) registerMetrics() {
 	if m.listener != nil {
 		counter("notifications", "Messages received from Pub/Sub.", func() int64 { return m.listener.Stats().Messages })
 		gauge("notifications_lost", "1 while notifications are not arriving.", func() int64 {
-			if m.listener.Stats().Trouble != nil {
+			if m.listener.Stats().Err != nil {
 				return 1
 			}
 			return 0

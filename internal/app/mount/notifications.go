@@ -15,7 +15,7 @@ import (
 
 // subscribe comes before anything is cached, since a subscription holds only what follows it.
 func (m *Mount) subscribe(ctx context.Context) error {
-	source := m.cfg.Notifications.Source
+	source := m.cfg.Notifications.Name
 	if source == "" {
 		return nil
 	}
@@ -25,7 +25,7 @@ func (m *Mount) subscribe(ctx context.Context) error {
 	}
 	m.index.LimitTTL(m.cfg.Notifications.FallbackTTL)
 	m.listener = events.Listen(ctx, events.Options{
-		Source: source, Bucket: m.bucket, Prefix: m.root, Dial: dial, OnUnauthenticated: onRefusal, Log: m.opts.Log, OnState: m.followNotifications,
+		Name: source, Bucket: m.bucket, Prefix: m.root, Dial: dial, OnUnauthenticated: onRefusal, Log: m.opts.Log, OnState: m.followNotifications,
 		OnEvent: func(e events.Event) { m.ns.Expire(namespace.OutsideChange(e)) },
 	})
 	m.onClose(m.listener.Close)
@@ -76,7 +76,7 @@ func (m *Mount) notificationStatus() *control.NotificationStatus {
 	}
 	stats := m.listener.Stats()
 	return &control.NotificationStatus{
-		Subscription: stats.Subscription, Live: stats.Trouble == nil, Error: errorText(stats.Trouble), Messages: stats.Messages, Malformed: stats.Malformed,
+		Subscription: stats.Subscription, Live: stats.Err == nil, Error: errorText(stats.Err), Messages: stats.Messages, Malformed: stats.Malformed,
 		FallbackTTLSeconds: m.cfg.Notifications.FallbackTTL.Seconds(),
 	}
 }

@@ -22,7 +22,7 @@ func (m *Mount) usableCache() error {
 	if m.disk == nil {
 		return errNoCache
 	}
-	return m.disk.Trouble()
+	return m.disk.Err()
 }
 
 // pin comes before the load, so that nothing which it loads can be evicted. A listing shows no right to read, so it asks for that first.
@@ -39,7 +39,7 @@ func (w *warming) pin(ctx context.Context) error {
 		if err != nil {
 			return bucket.Unless(err, bucket.ErrNotFound)
 		}
-		for _, via := range w.routes[objectName{o.Source, o.Name}] {
+		for _, via := range w.routes[objectName{o.Bucket, o.Name}] {
 			o.AddTo(pins, w.asked.PinOwner, w.inBucket(via))
 		}
 		return nil
@@ -97,7 +97,7 @@ func (m *Mount) pinsUnder(ctx context.Context, paths []string) (func(pin string)
 			return nil, err
 		}
 		for _, v := range volumes {
-			tests = append(tests, v.Source.PinsUnder(v.Root+inside))
+			tests = append(tests, v.Content.PinsUnder(v.Root+inside))
 		}
 	}
 	return func(pin string) bool {

@@ -45,7 +45,7 @@ func (m *Mount) openSnapshot(ctx context.Context) error {
 }
 
 // snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it returns nil.
-func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Saved) (bucket.Bucket, error) {
+func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Record) (bucket.Bucket, error) {
 	s := m.snapshot
 	if earlier != nil && earlier.Snapshot != s.ID {
 		return nil, fmt.Errorf("the snapshot %s has been replaced since it was mounted", m.cfg.Snapshot)
@@ -68,7 +68,7 @@ func (m *Mount) tryFirstObject(ctx context.Context) error {
 	if first == nil {
 		return err
 	}
-	_, err = m.newBucket(m.snapshot.Bucket, bucket.Capabilities{}, m.checkRunner(attachPatience)).Stat(ctx, first.Name)
+	_, err = m.newBucket(m.snapshot.Bucket, bucket.Capabilities{}, m.checkRunner(attachTimeout)).Stat(ctx, first.Name)
 	return m.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
 }
 

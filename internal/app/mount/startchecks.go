@@ -47,7 +47,7 @@ func (m *Mount) checkOnlyDir(ctx context.Context) error {
 	}
 	ctx, cancel := context.WithTimeout(ctx, startCheckTimeout)
 	defer cancel()
-	if isEmpty(ctx, v.Source, m.root) {
+	if isEmpty(ctx, v.Content, m.root) {
 		m.warn(fmt.Sprintf("--only-dir names gs://%s/%s, which holds nothing", m.bucket, m.root))
 	}
 	return nil

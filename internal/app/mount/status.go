@@ -18,8 +18,8 @@ import (
 )
 
 const (
-	// listPatience is how long a listing may go without an answer before status reports what it knows.
-	listPatience  = 2 * time.Second
+	// listTimeout is how long a listing may go without an answer before status reports what it knows.
+	listTimeout   = 2 * time.Second
 	watchInterval = time.Second
 	relistAfter   = time.Minute
 )
@@ -90,11 +90,11 @@ func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, er
 func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*census, error) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
-	stalled := time.AfterFunc(listPatience, giveUp)
+	stalled := time.AfterFunc(listTimeout, giveUp)
 	defer stalled.Stop()
 	c := &census{complete: true, keep: r.Watch, taken: time.Now()}
 	walk := m.newWalk(namespace.WalkOptions{Visit: eachOnce(func(o *content.Object) error {
-		stalled.Reset(listPatience)
+		stalled.Reset(listTimeout)
 		return c.add(o)
 	})})
 	return c, walk.Path(ctx, r.Path)

@@ -120,7 +120,7 @@ func (m *Mount) openFile(ctx context.Context, name string) (snapshot.File, error
 	if err != nil {
 		return snapshot.File{}, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, attachPatience)
+	ctx, cancel := context.WithTimeout(ctx, attachTimeout)
 	defer cancel()
 	o, err := b.Stat(ctx, url.Name)
 	switch {

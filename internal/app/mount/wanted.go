@@ -63,7 +63,7 @@ func filesOfSnapshot(s *snapshot.Snapshot) wantedFiles {
 		if v.Name != s.Bucket {
 			return nil
 		}
-		return s.Each(ctx, v.Root, func(o *bucket.Object) error { return visit(v.Source.Object(o.Name, o.Version)) })
+		return s.Each(ctx, v.Root, func(o *bucket.Object) error { return visit(v.Content.Object(o.Name, o.Version)) })
 	}
 }
 

@@ -32,7 +32,7 @@ const (
 )
 
 type objectName struct {
-	source *content.Source
+	source *content.Bucket
 	name   string
 }
 
@@ -179,7 +179,7 @@ func (w *warming) skipLink(link string, cause error) {
 func (w *warming) add(f namespace.WalkedFile) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	o, name := f.Object, objectName{f.Source, f.Name}
+	o, name := f.Object, objectName{f.Bucket, f.Name}
 	if w.asked.Pin {
 		w.routes[name] = append(w.routes[name], f.Via)
 	}
@@ -266,7 +266,7 @@ func (w *warming) load(ctx context.Context) error {
 // loadOne fills the fleet cache too, which a download does by the way.
 func (w *warming) loadOne(ctx context.Context, o *content.Object) error {
 	progress := func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) }
-	if w.fleetOnly[objectName{o.Source, o.Name}] != nil {
+	if w.fleetOnly[objectName{o.Bucket, o.Name}] != nil {
 		return o.FillFleet(ctx, progress)
 	}
 	needsFill := w.fleet != nil && o.Cached() > 0

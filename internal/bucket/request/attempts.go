@@ -62,10 +62,10 @@ type Call struct {
 	backoff         gax.Backoff
 }
 
-func (r *Runner) begin(method metrics.Method, name string, detail []slog.Attr, deadline, stall time.Duration) *Call {
+func (r *Runner) newCall(method metrics.Method, name string, detail []slog.Attr, deadline, stall time.Duration) Call {
 	deadline, stall = orForever(deadline), orForever(stall)
 	longest := max(min(cmp.Or(r.MaxSleep, defaultMaxSleep), deadline/sleepsPerDeadline), 1)
-	return &Call{
+	return Call{
 		runner: r, method: method, name: name, detail: detail, deadline: deadline, stall: stall, since: time.Now(),
 		backoff: gax.Backoff{Initial: min(firstSleep, longest), Max: longest, Multiplier: r.Multiplier},
 	}

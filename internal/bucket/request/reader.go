@@ -26,7 +26,11 @@ func (r *Runner) Download(ctx context.Context, span bucket.Range, open func(cont
 	return d, nil
 }
 
-func (d *reader) newCall() *Call { return d.runner.Reading(metrics.NewReader, d.left.Name) }
+// newCall reuses the reader's own Call, so that Read does not allocate.
+func (d *reader) newCall() *Call {
+	d.call = d.runner.newCall(metrics.NewReader, d.left.Name, nil, d.runner.Deadline, d.runner.StallTimeout)
+	return &d.call
+}
 
 // reader resumes a download where it broke off. Its clocks run only during a call, since a
 // caller may pause between calls for as long as it likes.
@@ -35,6 +39,7 @@ type reader struct {
 	request func(context.Context, bucket.Range) (io.ReadCloser, error)
 	ctx     context.Context
 	left    bucket.Range
+	call    Call
 
 	body   io.ReadCloser // nil between downloads
 	watch  *watchdog     // of body

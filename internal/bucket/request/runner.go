@@ -35,17 +35,17 @@ func NewLimits(callsPerSec, bytesPerSec float64) Limits {
 
 // Reading begins a call that changes nothing. name is the object, folder or prefix, and detail is for the trace log.
 func (r *Runner) Reading(method metrics.Method, name string, detail ...slog.Attr) *Call {
-	return r.begin(method, name, detail, r.Deadline, r.StallTimeout)
+	return new(r.newCall(method, name, detail, r.Deadline, r.StallTimeout))
 }
 
 // Writing begins a call that changes the bucket.
 func (r *Runner) Writing(method metrics.Method, name string, detail ...slog.Attr) *Call {
-	return r.begin(method, name, detail, r.WriteDeadline, r.WriteStallTimeout)
+	return new(r.newCall(method, name, detail, r.WriteDeadline, r.WriteStallTimeout))
 }
 
 // Settling begins a lookup of what became of a change, which has that change's deadline.
 func (r *Runner) Settling(method metrics.Method, name string) *Call {
-	return r.begin(method, name, nil, r.WriteDeadline, r.StallTimeout)
+	return new(r.newCall(method, name, nil, r.WriteDeadline, r.StallTimeout))
 }
 
 // Do repeats attempt until it succeeds or the policy gives up. An attempt that takes long calls bucket.ReportProgress.

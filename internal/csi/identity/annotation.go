@@ -15,7 +15,7 @@ import (
 
 const (
 	bindingAnnotation = "iam.gke.io/gcp-service-account"
-	apiPatience       = 10 * time.Second
+	apiTimeout        = 10 * time.Second
 )
 
 // APIServer is the cluster's, as a pod reaches it.
@@ -52,7 +52,7 @@ func (a APIServer) annotations(ctx context.Context, path string) (map[string]str
 		return nil, err
 	}
 	req.Header.Set("Authorization", "Bearer "+string(token))
-	client := http.Client{Timeout: apiPatience, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}}
+	client := http.Client{Timeout: apiTimeout, Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: roots}, DisableKeepAlives: true}}
 	res, err := client.Do(req)
 	if err != nil {
 		return nil, err

@@ -24,7 +24,7 @@ type Access struct {
 
 // keyFor returns the key of the entry that an identity reads. An entry of the identity "" has no owner.
 func (o *Object) keyFor(identity string) diskcache.Key {
-	text := o.Source.endpoint + "\x00" + strconv.FormatInt(int64(o.VersionID), 10) + "\x00" + o.Source.name + "/" + o.Name
+	text := o.Bucket.endpoint + "\x00" + strconv.FormatInt(int64(o.VersionID), 10) + "\x00" + o.Bucket.name + "/" + o.Name
 	if identity != "" && o.HasCRC32C() && o.Size <= diskcache.SmallSize {
 		text += "\x00" + identity
 	}
@@ -36,24 +36,24 @@ func (o *Object) otherKeys() (keys []diskcache.Key) {
 	if !o.Small() {
 		return nil
 	}
-	for _, identity := range o.Source.otherIdentities {
+	for _, identity := range o.Bucket.otherIdentities {
 		keys = append(keys, o.keyFor(identity))
 	}
 	return keys
 }
 
 func (o *Object) receiptKey() diskcache.Key {
-	return o.key.Receipt(o.Source.Identity)
+	return o.key.Receipt(o.Bucket.Identity)
 }
 
-func (o *Object) needsReceipt() bool { return o.cacheable && !o.Small() && o.Source.Proofs != nil }
+func (o *Object) needsReceipt() bool { return o.cacheable && !o.Small() && o.Bucket.Proofs != nil }
 
 func (o *Object) forRights() rights.Object {
 	return rights.Object{Name: o.Name, VersionID: o.VersionID}
 }
 
 // NotePages says that the kernel may hold pages of an object that no read has brought it: the file was written or renamed, or read under an earlier server.
-func (src *Source) NotePages(name string, v bucket.Version) {
+func (src *Bucket) NotePages(name string, v bucket.Version) {
 	if src.Proofs != nil && v.Size > 0 {
 		src.Proofs.NoteServed(rights.Object{Name: name, VersionID: v.VersionID})
 	}
@@ -61,15 +61,15 @@ func (src *Source) NotePages(name string, v bucket.Version) {
 
 // CheckDirectory returns nil if the mount has a proof for the object's directory.
 func (o *Object) CheckDirectory(ctx context.Context) error {
-	if o.Source.Proofs == nil {
+	if o.Bucket.Proofs == nil {
 		return nil
 	}
-	return o.Source.Proofs.Check(ctx, o.forRights())
+	return o.Bucket.Proofs.Check(ctx, o.forRights())
 }
 
 // checkAccess comes after a read and before its reply, so that a read which had to download sends no check.
 func (f *file) checkAccess(ctx context.Context) error {
-	proofs := f.Source.Proofs
+	proofs := f.Bucket.Proofs
 	if proofs == nil {
 		return nil
 	}
@@ -101,7 +101,7 @@ func (f *file) findReceipt() (found bool) {
 
 // noteAllowed follows any download of a large object. If the receipt cannot be stored, a later read costs one check.
 func (f *file) noteAllowed() {
-	if f.allowed.Swap(true) || !f.needsReceipt() || f.disk().Trouble() != nil {
+	if f.allowed.Swap(true) || !f.needsReceipt() || f.disk().Err() != nil {
 		return
 	}
 	f.store.spawn(func() {
@@ -119,10 +119,10 @@ func (r *request) borrowSmall() (*scratch, error) {
 		if found == nil {
 			continue
 		}
-		if r.Source.Proofs == nil {
+		if r.Bucket.Proofs == nil {
 			return found, nil
 		}
-		err := r.Source.Proofs.CheckObject(r.ctx, r.forRights())
+		err := r.Bucket.Proofs.CheckObject(r.ctx, r.forRights())
 		if err != nil {
 			found.release()
 			return nil, err

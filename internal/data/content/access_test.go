@@ -38,7 +38,7 @@ func TestAnotherIdentityIsServedOnlyWhatItMayRead(t *testing.T) {
 		w.downloaded(map[int]int64{smallSize: smallSize, largeSize: 1}[size])
 		w.fails(private.tryRead(w.Context(), 0, 10), bucket.ErrPermission)
 		w.fails(private.Load(w.Context(), noProgress), bucket.ErrPermission)
-		file, _ := private.Pin(w.Context())
+		file, _ := private.Hold(w.Context())
 		if file != nil {
 			w.Fatal("the cache file was handed out")
 		}
@@ -115,7 +115,7 @@ func TestOfflineMountFindsTheEntriesOfEveryIdentity(t *testing.T) {
 		f := w.put("f", size)
 		f.load()
 		synctest.Wait()
-		offline := testFile{w.store.Source("endpoint", "data", w.bucket, Access{}).Object("f", f.Version), w, f.data}
+		offline := testFile{w.store.Bucket("endpoint", "data", w.bucket, Access{}).Object("f", f.Version), w, f.data}
 		w.bucket.Take()
 		offline.readAll()
 		offline.hasCached(f.Size)

@@ -215,7 +215,7 @@ func (a *readAhead) needs(index int64) bool {
 // Prefetch starts to fetch up to the first limit bytes into memory. It does not wait, and reports
 // false if memory or download slots are short.
 func (o *Object) Prefetch(limit int64) bool {
-	s := o.Source.store
+	s := o.Bucket.store
 	if o.Size == 0 {
 		return true
 	}
@@ -237,7 +237,7 @@ func (o *Object) Prefetch(limit int64) bool {
 }
 
 func (o *Object) prefetchWithChecksum(limit int64) (started bool) {
-	s := o.Source.store
+	s := o.Bucket.store
 	hasSlot := s.slots.TryAcquire(1)
 	if !hasSlot {
 		return false

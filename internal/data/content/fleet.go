@@ -18,10 +18,10 @@ type Fleet interface {
 }
 
 func (o *Object) openRange(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	if o.Source.Fleet == nil {
-		return o.Source.Read(ctx, r)
+	if o.Bucket.Fleet == nil {
+		return o.Bucket.Read(ctx, r)
 	}
-	return o.Source.Fleet.Read(ctx, r, o.Version), nil
+	return o.Bucket.Fleet.Read(ctx, r, o.Version), nil
 }
 
 // FillFleet returns once the Source's Fleet has the object. It passes progress byte counts, as Load does.
@@ -30,11 +30,11 @@ func (o *Object) FillFleet(ctx context.Context, progress func(bytes int64)) erro
 	if err != nil {
 		return err
 	}
-	return o.Source.Fleet.Fill(ctx, o.Name, o.Version, progress)
+	return o.Bucket.Fleet.Fill(ctx, o.Name, o.Version, progress)
 }
 
 func (o *Object) distrustFleet() {
-	if o.Source.Fleet != nil {
-		o.Source.Fleet.Reject(o.Name, o.Version)
+	if o.Bucket.Fleet != nil {
+		o.Bucket.Fleet.Reject(o.Name, o.Version)
 	}
 }

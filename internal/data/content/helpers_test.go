@@ -44,7 +44,7 @@ type world struct {
 	*testing.T
 	bucket *buckettest.Bucket
 	store  *Store
-	source *Source
+	source *Bucket
 	disk   *diskcache.Cache
 
 	identity     string
@@ -103,7 +103,7 @@ func (w *world) mount() {
 	store, err := NewStore(opts)
 	w.ok(err)
 	proofs := rights.New(w.Context(), rights.Options{Bucket: w.bucket, TTL: time.Hour})
-	w.disk, w.store, w.source = opts.Disk, store, store.Source("endpoint", "data", proofs.Observe(w.bucket), Access{Identity: w.identity, Proofs: proofs})
+	w.disk, w.store, w.source = opts.Disk, store, store.Bucket("endpoint", "data", proofs.Observe(w.bucket), Access{Identity: w.identity, Proofs: proofs})
 	w.unmount = sync.OnceFunc(func() {
 		store.Close()
 		if opts.Disk != nil {

@@ -224,7 +224,7 @@ func TestDiskThatHangsOnReadsIsLeftOutUntilItAnswers(t *testing.T) {
 		w.diskIs(diskcache.Hanging)
 		w.within(0, fresh.readAll)
 		w.within(0, cached.readAll)
-		pinned, err := cached.Pin(w.Context())
+		pinned, err := cached.Hold(w.Context())
 		if pinned != nil || err != nil {
 			w.Errorf("a file on the hung disk was offered for passthrough: %v, %v", pinned, err)
 		}

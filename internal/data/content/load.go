@@ -65,7 +65,7 @@ func noProgress(int64) {}
 // and passes progress, from any goroutine, byte counts that add up to the object's size.
 func (o *Object) Load(ctx context.Context, progress func(bytes int64)) error {
 	err := o.loadOnce(ctx, progress)
-	if errors.Is(err, bucket.ErrChecksum) && o.Source.Fleet != nil { // this time the fleet is bypassed
+	if errors.Is(err, bucket.ErrChecksum) && o.Bucket.Fleet != nil { // this time the fleet is bypassed
 		return o.loadOnce(ctx, noProgress)
 	}
 	return err
@@ -87,10 +87,10 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 		progress(o.Size)
 		return o.CheckDirectory(ctx)
 	}
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	defer f.close()
 	if !f.fits() {
-		return fmt.Errorf("%w: %w", ErrNotCached, cmp.Or(o.disk().Trouble(), diskcache.ErrNoRoom))
+		return fmt.Errorf("%w: %w", ErrNotCached, cmp.Or(o.disk().Err(), diskcache.ErrNoRoom))
 	}
 	f.mu.Lock()
 	f.load.begin()
@@ -112,7 +112,7 @@ func (o *Object) Ingest(local *os.File) {
 		_ = local.Close()
 		return
 	}
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	if !f.fits() {
 		f.close()
 		_ = local.Close()
@@ -191,7 +191,7 @@ func (o *Object) StopLoad() {
 	if !o.cacheable || o.Small() {
 		return
 	}
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	defer f.close()
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -217,10 +217,10 @@ func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (pinn
 	if err != nil || !o.cacheable || o.Small() {
 		return false
 	}
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	defer f.close()
 	entry := f.entry.Load()
-	if entry == nil || !o.HasCRC32C() || o.disk().Trouble() != nil {
+	if entry == nil || !o.HasCRC32C() || o.disk().Err() != nil {
 		return false
 	}
 	f.save.awaited.Store(true)
@@ -230,14 +230,14 @@ func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (pinn
 	defer stalled.Stop()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if !entry.Pinnable() {
+	if !entry.CanHold() {
 		f.load.start(false)
 	}
 	_ = f.await(ctx, func() bool {
 		stalled.Reset(loadStall) // a request or a write has just ended
-		return entry.Pinnable() || f.load.running == 0 || enough(&f.load)
+		return entry.CanHold() || f.load.running == 0 || enough(&f.load)
 	})
-	return entry.Pinnable()
+	return entry.CanHold()
 }
 
 // begin requires the file's lock.
@@ -350,10 +350,10 @@ func (l *loader) requestFrom(ctx context.Context, from int64, requests *sync.Wai
 // acquireSlots returns with the slots of a background request, once the file and the disk have room for one.
 func (l *loader) acquireSlots(ctx context.Context) error {
 	f, s := l.file, l.file.store
-	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil && f.disk().Trouble() == nil {
+	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil && f.disk().Err() == nil {
 		time.Sleep(reclaimInterval)
 	}
-	l.noteDiskError(f.disk().Trouble())
+	l.noteDiskError(f.disk().Err())
 	f.mu.Lock()
 	err := f.await(ctx, func() bool { return f.requests < s.opts.DownloadsPerFile })
 	err = cmp.Or(err, l.err, ctx.Err())

@@ -107,12 +107,12 @@ func TestPinGivesOnlyAWholeFile(t *testing.T) {
 	inWorld(t, func(w *world) {
 		f := w.put("f", largeSize)
 		f.read(mib, 100)
-		pinned, err := f.Pin(w.Context())
+		pinned, err := f.Hold(w.Context())
 		if pinned != nil || err != nil {
 			w.Fatalf("got %v and %v for a part", pinned, err)
 		}
 		f.load()
-		pinned, err = f.Pin(w.Context())
+		pinned, err = f.Hold(w.Context())
 		w.ok(err)
 		defer pinned.Close()
 		got, err := io.ReadAll(pinned)

@@ -10,7 +10,7 @@ import (
 
 // Object is one generation of an object or, if that is unfinalized, its first Size bytes. It is immutable and holds no resources.
 type Object struct {
-	Source *Source
+	Bucket *Bucket
 	Name   string
 	bucket.Version
 	key       diskcache.Key
@@ -20,11 +20,11 @@ type Object struct {
 }
 
 // Object names a generation in the bucket.
-func (src *Source) Object(name string, v bucket.Version) *Object {
+func (src *Bucket) Object(name string, v bucket.Version) *Object {
 	opts := &src.store.opts
 	path := src.name + "/" + name
 	o := &Object{
-		Source: src, Name: name, Version: v,
+		Bucket: src, Name: name, Version: v,
 		cacheable: opts.Disk != nil && v.Size > 0 &&
 			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
 	}
@@ -49,7 +49,7 @@ func (o *Object) blockCount() int64 { return (o.Size + blockSize - 1) / blockSiz
 
 func (o *Object) blockLength(index int64) int64 { return min(blockSize, o.Size-index*blockSize) }
 
-func (o *Object) disk() *diskcache.Cache { return o.Source.store.opts.Disk }
+func (o *Object) disk() *diskcache.Cache { return o.Bucket.store.opts.Disk }
 
 // Cached returns how many of the object's bytes are in the disk cache.
 func (o *Object) Cached() int64 { return o.cachedUnder(append(o.otherKeys(), o.key)...) }
@@ -74,19 +74,19 @@ func (o *Object) Touch() {
 	}
 }
 
-// Pin returns the cache file of a large object that has all of it, or nil. The caller closes it.
-func (o *Object) Pin(ctx context.Context) (*os.File, error) {
+// Hold returns the cache file of a large object that has all of it, or nil. The caller closes it.
+func (o *Object) Hold(ctx context.Context) (*os.File, error) {
 	if !o.cacheable || o.Small() {
 		return nil, nil
 	}
 	closeFile := func(file *os.File) { _ = file.Close() } // a nil file gives only an error
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	defer f.close()
 	entry := f.entry.Load()
 	if entry == nil {
 		return nil, nil
 	}
-	file, _ := diskcache.Read(o.disk(), entry.Pin, closeFile)
+	file, _ := diskcache.Read(o.disk(), entry.Hold, closeFile)
 	if file == nil {
 		return nil, nil
 	}
@@ -149,7 +149,7 @@ func (o *Object) Discard() {
 
 // retire ends o's requests and lets its blocks reach the disk. It returns the local copy and the sums, either of which may be nil.
 func (o *Object) retire() (local *os.File, sums *blockSums) {
-	s := o.Source.store
+	s := o.Bucket.store
 	f := s.files.take(o)
 	if f == nil {
 		return nil, s.idleSums.take(o)

@@ -49,7 +49,7 @@ func (n PinName) text() string {
 // AddTo adds the pin that keeps this generation of the object in the disk cache. Owner and via are as in PinName.
 func (o *Object) AddTo(pins diskcache.Pins, owner, via string) {
 	if o.cacheable {
-		pins[PinName{Owner: owner, Endpoint: o.Source.endpoint, Object: o.Source.name + "/" + o.Name, Via: via}.text()] = o.key
+		pins[PinName{Owner: owner, Endpoint: o.Bucket.endpoint, Object: o.Bucket.name + "/" + o.Name, Via: via}.text()] = o.key
 	}
 }
 
@@ -59,7 +59,7 @@ func (o *Object) IsPinned() bool {
 }
 
 // PinsUnder returns a test for the pins whose object or symlink is path, or lies in the directory path.
-func (src *Source) PinsUnder(path string) func(PinName) bool {
+func (src *Bucket) PinsUnder(path string) func(PinName) bool {
 	file := strings.TrimSuffix(src.name+"/"+path, "/")
 	covers := func(name string) bool { return name == file || strings.HasPrefix(name, file+"/") }
 	return func(n PinName) bool { return n.Endpoint == src.endpoint && (covers(n.Object) || covers(n.Via)) }

@@ -74,7 +74,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 	if err != nil {
 		return err
 	}
-	s, start := o.Source.store, time.Now()
+	s, start := o.Bucket.store, time.Now()
 	rd := read{file: s.open(o), buf: buf[:min(int64(len(buf)), o.Size-off, maxRead)], off: off, result: r}
 	defer rd.close()
 	err = rd.runChecked(ctx)

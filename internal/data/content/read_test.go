@@ -42,7 +42,7 @@ func serve(t *testing.T, size int64, failDisk func(call string) error) (*gcssim.
 	t.Cleanup(store.Close)
 
 	stored := server.Bucket("data").PutSynthetic("f", size)
-	source := store.Source(server.Endpoint, "data", client.Bucket("data"), Access{Identity: "reader", Proofs: rights.New(t.Context(), rights.Options{Bucket: client.Bucket("data"), TTL: time.Hour})})
+	source := store.Bucket(server.Endpoint, "data", client.Bucket("data"), Access{Identity: "reader", Proofs: rights.New(t.Context(), rights.Options{Bucket: client.Bucket("data"), TTL: time.Hour})})
 	o, err := source.Stat(t.Context(), "f")
 	check(t, err)
 	return server, stored, source.Object("f", o.Version)
@@ -87,7 +87,7 @@ func TestSealedFileKeepsNoBlocksInMemory(t *testing.T) {
 	_, _, o := serve(t, 4<<20, nil)
 	check(t, o.ReadAt(t.Context(), make([]byte, 1<<20), 0))
 	check(t, o.Load(t.Context(), func(int64) {}))
-	if held := o.Source.store.Stats().BufferBytes; held > 0 {
+	if held := o.Bucket.store.Stats().BufferBytes; held > 0 {
 		t.Errorf("%d bytes are held", held)
 	}
 }
@@ -101,7 +101,7 @@ func awaitWrites(t *testing.T, f *file) {
 
 func TestBlocksAroundASkippedOneAreStoredInTheirOwnPlaces(t *testing.T) {
 	_, stored, o := serve(t, 2<<20, nil)
-	store, resume := o.Source.store, make(chan struct{})
+	store, resume := o.Bucket.store, make(chan struct{})
 	for range maxWriters {
 		store.behind.jobs <- func() { <-resume }
 	}
@@ -128,7 +128,7 @@ func TestCachedBlocksAreServedRightAfterOthersFail(t *testing.T) {
 	server, stored, o := serve(t, 8<<20, nil)
 	got := make([]byte, blockSize)
 	check(t, o.ReadAt(t.Context(), got, 1<<20))
-	awaitWrites(t, o.Source.store.open(o))
+	awaitWrites(t, o.Bucket.store.open(o))
 	server.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Unavailable })
 	err := o.ReadAt(t.Context(), got, 4<<20)
 	if !errors.Is(err, bucket.ErrUnavailable) {

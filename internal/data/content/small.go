@@ -104,7 +104,7 @@ func (r *request) findSmall() smallEntry {
 	if !r.cacheable {
 		return smallEntry{}
 	}
-	if r.Source.Proofs == nil { // an offline mount has no identity to store a copy under
+	if r.Bucket.Proofs == nil { // an offline mount has no identity to store a copy under
 		return smallEntry{content: r.readGuarded(r.Size, func(p []byte) bool { return r.disk().ReadSmall(r.key, p) })}
 	}
 	for {

@@ -12,8 +12,8 @@ import (
 // A Source remembers between keptChecksums and twice as many of the checksums that listings lacked.
 const keptChecksums = 1 << 17
 
-// Source is a bucket that content is read from.
-type Source struct {
+// Bucket is a bucket that content is read from.
+type Bucket struct {
 	bucket.Reader
 	Access
 	Fleet           Fleet // or nil; set it before the first read
@@ -23,9 +23,9 @@ type Source struct {
 	checksums       checksums
 }
 
-// Source wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
-func (s *Store) Source(endpoint, name string, b bucket.Reader, access Access) *Source {
-	src := &Source{Reader: b, Access: access, store: s, endpoint: endpoint, name: name}
+// Bucket wraps the bucket called name. Its endpoint keeps it apart from namesakes in the disk cache.
+func (s *Store) Bucket(endpoint, name string, b bucket.Reader, access Access) *Bucket {
+	src := &Bucket{Reader: b, Access: access, store: s, endpoint: endpoint, name: name}
 	switch {
 	case s.opts.Disk == nil:
 	case access.Proofs == nil:
@@ -43,7 +43,7 @@ func (o *Object) WithChecksum(ctx context.Context) (*Object, error) {
 	if !o.checksumUnknown {
 		return o, nil
 	}
-	src := o.Source
+	src := o.Bucket
 	again := src.Object(o.Name, o.Version)
 	if !again.checksumUnknown {
 		return again, nil

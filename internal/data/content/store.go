@@ -115,7 +115,7 @@ func (s *Store) Close() {
 	s.stop()
 	s.startMu.Unlock()
 	maxWait := maxCloseWait
-	if s.opts.Disk != nil && s.opts.Disk.Trouble() != nil {
+	if s.opts.Disk != nil && s.opts.Disk.Err() != nil {
 		maxWait = 0
 	}
 	done := make(chan struct{})

@@ -93,7 +93,7 @@ func (o *Object) inherit(old *blockSums) {
 	if old == nil || old.footprint() == 0 {
 		return
 	}
-	f := o.Source.store.open(o)
+	f := o.Bucket.store.open(o)
 	defer f.close()
 	if f.check.sums == nil || f.check.sums == old {
 		return
@@ -169,7 +169,7 @@ func (c *checker) condemn() {
 
 func (c *checker) drop() {
 	f, s := c.file, c.file.store
-	s.opts.Log.Error("a download did not match its checksum and was dropped; read the file again", "bucket", f.Source.name, "object", f.Name)
+	s.opts.Log.Error("a download did not match its checksum and was dropped; read the file again", "bucket", f.Bucket.name, "object", f.Name)
 	var mustRepeat bool
 	switch {
 	case c.sums.suspect():

@@ -161,7 +161,7 @@ func TestCacheServesNothingToAMountThatMayOnlyList(t *testing.T) {
 		f = f.in(w)
 		w.bucket.SetRule(func(buckettest.Request) buckettest.Fate { return buckettest.Fate{Err: bucket.ErrPermission} })
 		w.fails(f.tryRead(w.Context(), 0, 100), bucket.ErrPermission)
-		_, err := f.Pin(w.Context())
+		_, err := f.Hold(w.Context())
 		w.fails(err, bucket.ErrPermission)
 	})
 }

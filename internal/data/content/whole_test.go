@@ -17,7 +17,7 @@ func TestOpenThatWaitsForTheLoadDoesNotWaitForTheSync(t *testing.T) {
 		if !f.LoadForOpen(w.Context()) {
 			t.Fatal("it cannot be pinned")
 		}
-		file, err := f.Pin(w.Context())
+		file, err := f.Hold(w.Context())
 		w.ok(err)
 		defer file.Close()
 		if got, _ := io.ReadAll(file); !bytes.Equal(got, f.data) {

@@ -48,7 +48,7 @@ func TestSmallEntryInParts(t *testing.T) {
 	if !c.ReadSmall(it.Key, head, tail) || !bytes.Equal(append(head, tail...), it.data) {
 		t.Error("the parts do not hold the content")
 	}
-	if c.Pin(it.Key) != nil {
+	if c.Hold(it.Key) != nil {
 		t.Error("an entry that was never synced is handed out unread")
 	}
 }
@@ -76,7 +76,7 @@ func TestPartialEntryResumesAfterARestart(t *testing.T) {
 	wantEqual(t, "sealed", o.Sealed(), true)
 	wantBalanced(t, c)
 
-	file := c.Pin(it.Key)
+	file := c.Hold(it.Key)
 	got, err := io.ReadAll(file)
 	check(t, err)
 	check(t, file.Close())

@@ -89,7 +89,7 @@ func TestEntriesInUseAreNotEvicted(t *testing.T) {
 	c, items := start(t, Options{Dir: t.TempDir(), Limit: limitFor(2, largeSize)}), series("a", 3, largeSize)
 	other := beside(t, c)
 	mustStore(t, other, items[0])
-	pinned := other.Pin(items[0].Key)
+	pinned := other.Hold(items[0].Key)
 	o := other.Object(items[1].Key)
 	check(t, storeBlocks(o, items[1], 0, largeBlocks-1))
 	claim, err := o.Claim(largeBlocks-1, 1)
@@ -111,7 +111,7 @@ func TestSmallCacheStoresAgainAsSoonAsAnEntryIsFree(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, items := start(t, Options{Dir: t.TempDir(), Limit: limitFor(1, largeSize)}), series("a", 2, largeSize)
 		mustStore(t, c, items[0])
-		held := c.Pin(items[0].Key)
+		held := c.Hold(items[0].Key)
 		wantErr(t, store(c, items[1]), ErrNoRoom)
 		check(t, held.Close())
 		mustStore(t, c, items[1])

@@ -108,7 +108,7 @@ func (s scene) act(c *Cache) {
 func (s scene) wantRightBytes(t *testing.T, c *Cache) {
 	for _, it := range append([]item{s.target}, s.before...) {
 		hits(t, c, it)
-		if file := c.Pin(it.Key); file != nil {
+		if file := c.Hold(it.Key); file != nil {
 			got, err := io.ReadAll(file)
 			check(t, errors.Join(err, file.Close()))
 			wantEqual(t, "the pinned file is the content", bytes.Equal(got, it.data), true)

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	// callDeadline is how long a call may take before the disk is left out. It outlasts ledgerPatience.
+	// callDeadline is how long a call may take before the disk is left out. It outlasts ledgerTimeout.
 	callDeadline = 3 * time.Second
 	// probeGap is the least time between probes of a disk that works.
 	probeGap   = 100 * time.Millisecond
@@ -54,8 +54,8 @@ func (c *Cache) Condition() Condition {
 	return Working
 }
 
-// Trouble returns ErrOut while nothing can be stored, and otherwise nil.
-func (c *Cache) Trouble() error {
+// Err returns ErrOut while nothing can be stored, and otherwise nil.
+func (c *Cache) Err() error {
 	if c.Condition() != Working {
 		return ErrOut
 	}

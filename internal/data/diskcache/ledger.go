@@ -20,8 +20,8 @@ const (
 	entryBytes    = 1 << 32
 	shardSpan     = 1 << 24
 	maxSpareFiles = 4
-	// ledgerPatience outlasts any holder that is running. One that is stopped costs this once.
-	ledgerPatience = 2 * time.Second
+	// ledgerTimeout outlasts any holder that is running. One that is stopped costs this once.
+	ledgerTimeout = 2 * time.Second
 )
 
 var errLedgerHeld = errors.New("a stopped process holds the cache's ledger")
@@ -205,7 +205,7 @@ func (w *lockWait) retry(lock func() error) error {
 			w.timedOut.Store(false)
 			return err
 		}
-		if w.timedOut.Load() || time.Since(start) > ledgerPatience {
+		if w.timedOut.Load() || time.Since(start) > ledgerTimeout {
 			w.timedOut.Store(true)
 			return errLedgerHeld
 		}

@@ -144,35 +144,35 @@ func (o *Object) Seal(onPinnable func()) error {
 	return o.cache.report(o.one.seal(onPinnable))
 }
 
-// Pinnable reports whether Pin is known to work. It does not go to the disk.
-func (o *Object) Pinnable() bool {
+// CanHold reports whether Pin is known to work. It does not go to the disk.
+func (o *Object) CanHold() bool {
 	h := o.openHandle()
 	return h != nil && (h.sealed.Load() || h.cut.Load())
 }
 
-// Pin is Cache.Pin, which also works while this process is syncing the entry.
-func (o *Object) Pin() *os.File {
+// Hold is Cache.Pin, which also works while this process is syncing the entry.
+func (o *Object) Hold() *os.File {
 	h := o.openHandle()
 	if h == nil || !h.cut.Load() {
-		return o.cache.Pin(o.key)
+		return o.cache.Hold(o.key)
 	}
 	file, err := o.cache.open(h.name, unix.O_RDWR)
 	if err != nil {
-		return o.cache.Pin(o.key)
+		return o.cache.Hold(o.key)
 	}
 	_, stillVerified := o.cache.names(h.name, h.file)
 	_, same := o.cache.names(h.name, file)
 	if !stillVerified || !same {
 		_ = file.Close()
-		return o.cache.Pin(o.key)
+		return o.cache.Hold(o.key)
 	}
 	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
 	return file
 }
 
-// Pin returns a file of exactly k's content, or nil. The entry is not evicted while that is open.
+// Hold returns a file of exactly k's content, or nil. The entry is not evicted while that is open.
 // A small entry is never synced, so it cannot be handed out unread.
-func (c *Cache) Pin(k Key) *os.File {
+func (c *Cache) Hold(k Key) *os.File {
 	if k.Small() {
 		return nil
 	}

@@ -23,9 +23,9 @@ const (
 	pinsName  = "pins"
 	pinsMagic = "CISTPIN1"
 	// pinsByte is the byte of the ledger whose lock guards a change of the pins.
-	pinsByte     = 2
-	pinsPatience = 30 * time.Second
-	pinsPoll     = 10 * time.Millisecond
+	pinsByte    = 2
+	pinsTimeout = 30 * time.Second
+	pinsPoll    = 10 * time.Millisecond
 )
 
 // Pins maps the names that users know content by to the keys that are never evicted.
@@ -270,7 +270,7 @@ func lockPins(ledger *os.File) error {
 		if !errors.Is(err, ErrBusy) {
 			return err
 		}
-		if time.Since(since) > pinsPatience {
+		if time.Since(since) > pinsTimeout {
 			return errors.New("another process, which may be stopped, is changing the cache's pins")
 		}
 	}

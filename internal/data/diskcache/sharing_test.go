@@ -102,7 +102,7 @@ func TestSealDoesNotPublishAnEntryThatReplacedItsOwn(t *testing.T) {
 			return nil
 		}
 		wantErr(t, store(c, it), errGone)
-		if beside(t, c).Pin(it.Key) != nil {
+		if beside(t, c).Hold(it.Key) != nil {
 			t.Errorf("an entry with gaps was sealed after a swap before the %s", step)
 		}
 	}

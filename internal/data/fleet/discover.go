@@ -17,7 +17,7 @@ import (
 
 const (
 	discoverInterval = 10 * time.Second
-	lookupPatience   = 2 * time.Second
+	lookupTimeout    = 2 * time.Second
 )
 
 // source is one of Options.URLs. Fleet.mu guards it.
@@ -85,7 +85,7 @@ func (f *Fleet) keepDiscovering() {
 }
 
 func (f *Fleet) discover(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, lookupPatience)
+	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	var lookups sync.WaitGroup
 	for _, s := range f.sources {

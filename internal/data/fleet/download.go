@@ -16,8 +16,8 @@ const (
 	probeInterval = time.Second
 	// patience is how long a node may take in all over one request.
 	patience = 10 * time.Second
-	// Over a slice that it has, it gets only hitPatience, unless it is busy sending this mount others.
-	hitPatience = 3 * time.Second
+	// Over a slice that it has, it gets only hitTimeout, unless it is busy sending this mount others.
+	hitTimeout = 3 * time.Second
 )
 
 var errNoTLS = errors.New("a token is not sent without TLS")
@@ -115,7 +115,7 @@ func (d *download) startClock() {
 func (d *download) timeLeft() time.Duration {
 	waited := d.waited + time.Since(d.waitingSince)
 	if d.hit && d.node.sent.Load()-d.sentAtStart < SliceSize {
-		return hitPatience - waited
+		return hitTimeout - waited
 	}
 	return patience - waited
 }

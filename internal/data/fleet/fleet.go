@@ -133,14 +133,14 @@ type Stats struct {
 type NodeStats struct {
 	URL          string
 	Hits, Misses int64
-	Trouble      error // why it is being left out, or nil
+	Err          error // why it is being left out, or nil
 }
 
 // Stats returns the counts since New.
 func (f *Fleet) Stats() Stats {
 	s := Stats{Hits: f.hits.Load(), Misses: f.misses.Load(), Bytes: f.bytes.Load(), BypassedBytes: f.bypassed.Load()}
 	for _, n := range f.nodes() {
-		s.Nodes = append(s.Nodes, NodeStats{URL: n.url, Hits: n.hits.Load(), Misses: n.misses.Load(), Trouble: n.trouble()})
+		s.Nodes = append(s.Nodes, NodeStats{URL: n.url, Hits: n.hits.Load(), Misses: n.misses.Load(), Err: n.trouble()})
 	}
 	return s
 }

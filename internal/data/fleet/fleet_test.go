@@ -56,7 +56,7 @@ func TestBrokenNodeCostsAMomentAndIsTriedAgain(t *testing.T) {
 		costs time.Duration
 	}{
 		"dead":             {},
-		"frozen":           {func(_ http.ResponseWriter, r *http.Request, _ http.HandlerFunc) { <-r.Context().Done() }, probeInterval + probePatience},
+		"frozen":           {func(_ http.ResponseWriter, r *http.Request, _ http.HandlerFunc) { <-r.Context().Done() }, probeInterval + probeTimeout},
 		"failing":          {behaviour: func(w http.ResponseWriter, _ *http.Request, _ http.HandlerFunc) { w.WriteHeader(http.StatusBadGateway) }},
 		"a web page":       {behaviour: func(w http.ResponseWriter, _ *http.Request, _ http.HandlerFunc) { _, _ = w.Write(make([]byte, 1000)) }},
 		"other generation": {behaviour: withHeader("X-Goog-Generation", "1")},
@@ -74,7 +74,7 @@ func TestBrokenNodeCostsAMomentAndIsTriedAgain(t *testing.T) {
 				}
 				return len(p), nil
 			}}, r)
-		}, hitPatience},
+		}, hitTimeout},
 		"answers only probes": {func(_ http.ResponseWriter, r *http.Request, _ http.HandlerFunc) {
 			if !isProbe(r) {
 				<-r.Context().Done()

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	probePatience = 2 * time.Second
-	idleTimeout   = 60 * time.Second // less than the node's, so that it is the mount that hangs up
+	probeTimeout = 2 * time.Second
+	idleTimeout  = 60 * time.Second // less than the node's, so that it is the mount that hangs up
 	// maxStrikes is how many requests in a row may fail in a way that could be the bucket's fault.
 	maxStrikes = 3
 	// A node is left out for firstPause, and then for twice as long each time that it fails soon after its return.
@@ -149,7 +149,7 @@ type reply struct {
 // get sends no credentials.
 func (n *node) get(ctx context.Context, method, path string) (reply, error) {
 	const maxBody = 4 << 10
-	ctx, cancel := context.WithTimeoutCause(ctx, probePatience, fmt.Errorf("it does not answer within %v", probePatience))
+	ctx, cancel := context.WithTimeoutCause(ctx, probeTimeout, fmt.Errorf("it does not answer within %v", probeTimeout))
 	defer cancel()
 	req, err := http.NewRequestWithContext(ctx, method, n.url+path, http.NoBody)
 	if err != nil {

@@ -13,7 +13,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
-func (w *world) footprint(f file) int64 { return Object(w.root.Source, f.dir, &f.Entry).Footprint() }
+func (w *world) footprint(f file) int64 { return Object(w.root.Content, f.dir, &f.Entry).Footprint() }
 
 func TestDirectoryIsLoadedAfterEnoughReadsAndItsNeighbourIsNot(t *testing.T) {
 	inWorld(t, datasets, func(w *world) {

@@ -68,9 +68,9 @@ func inWorld(t *testing.T, s setup, test func(w *world)) {
 		cache := index.New(index.Options{TTL: time.Hour, StatBytes: math.MaxInt64, TypeBytes: math.MaxInt64, ImplicitDirs: true, BurstEntries: 5000, Now: time.Now})
 		t.Cleanup(cache.Close)
 		proofs := rights.New(t.Context(), rights.Options{Bucket: w.bucket, TTL: time.Hour})
-		source := store.Source("endpoint", "data", proofs.Observe(w.bucket), content.Access{Identity: "reader", Proofs: proofs})
+		source := store.Bucket("endpoint", "data", proofs.Observe(w.bucket), content.Access{Identity: "reader", Proofs: proofs})
 		s.Bucket, s.Loads = "data", loads
-		w.Watcher = NewWatcher(t.Context(), Scope{Tree: cache.Tree(source, index.TreeOptions{}), Source: source}, s.Options)
+		w.Watcher = NewWatcher(t.Context(), Scope{Tree: cache.Tree(source, index.TreeOptions{}), Content: source}, s.Options)
 		test(w)
 	})
 }
@@ -110,7 +110,7 @@ func (w *world) fill(dir string, count, size int) (files []file) {
 func (w *world) begin(f file) (o *content.Object, fromDisk bool) {
 	w.Helper()
 	w.Began(f.dir, &f.Entry)
-	o = Object(w.root.Source, f.dir, &f.Entry)
+	o = Object(w.root.Content, f.dir, &f.Entry)
 	var r content.Result
 	defer r.Release()
 	w.ok(o.Read(w.Context(), make([]byte, fileSize), 0, &r))

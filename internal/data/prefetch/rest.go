@@ -59,7 +59,7 @@ func (w *Watcher) loadRestIfRead(dir string, read downloaded) {
 func (w *Watcher) loadRest(dir string, entries []index.Entry) {
 	loads, running := errgroup.WithContext(w.ctx)
 	for i := range entries {
-		o := Object(w.root.Source, dir, &entries[i])
+		o := Object(w.root.Content, dir, &entries[i])
 		if !o.Cacheable() || o.Cached() == o.Size {
 			continue
 		}

@@ -9,9 +9,9 @@ import (
 
 // Scope is the tree under Dir in one bucket.
 type Scope struct {
-	Tree   *index.Tree
-	Source *content.Source
-	Dir    string
+	Tree    *index.Tree
+	Content *content.Bucket
+	Dir     string
 }
 
 // Each lists the scope and visits its files, from several goroutines.
@@ -25,7 +25,7 @@ func (s Scope) files(visit func(*content.Object) error) index.Visit {
 			if entries[i].Kind != index.File {
 				continue
 			}
-			err := visit(Object(s.Source, dir, &entries[i]))
+			err := visit(Object(s.Content, dir, &entries[i]))
 			if err != nil {
 				return err
 			}

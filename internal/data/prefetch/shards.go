@@ -159,7 +159,7 @@ func (w *Watcher) nextShard(set *shardSet, dir string, tried map[string]bool) (n
 	for i, e := range append([]index.Entry{current}, w.shardsAfter(set, dir)...) {
 		if !tried[e.Name] && e.VersionID != 0 && w.ctx.Err() == nil {
 			tried[e.Name] = true
-			return Object(w.root.Source, dir, &e), i
+			return Object(w.root.Content, dir, &e), i
 		}
 	}
 	set.loading = false

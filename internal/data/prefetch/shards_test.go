@@ -34,7 +34,7 @@ func (w *world) opens(f file, wantWhole bool) {
 	synctest.Wait()
 }
 
-func (w *world) mostlyReads(f file) { w.MostlyRead(Object(w.root.Source, f.dir, &f.Entry)) }
+func (w *world) mostlyReads(f file) { w.MostlyRead(Object(w.root.Content, f.dir, &f.Entry)) }
 
 func (w *world) fetched(want ...string) {
 	w.Helper()
@@ -93,7 +93,7 @@ func TestServingLoadsAtOpenButNotForAPeek(t *testing.T) {
 func TestAListBoundsWhatIsLoadedOfADataSet(t *testing.T) {
 	var wanted []file
 	s := datasets
-	var source *content.Source
+	var source *content.Bucket
 	s.Wanted = func(_ context.Context, visit func(*content.Object) error) (err error) {
 		for i := 0; i < len(wanted) && err == nil; i++ {
 			err = visit(Object(source, wanted[i].dir, &wanted[i].Entry))
@@ -101,7 +101,7 @@ func TestAListBoundsWhatIsLoadedOfADataSet(t *testing.T) {
 		return err
 	}
 	inWorld(t, s, func(w *world) {
-		source, wanted = w.root.Source, w.fill("d/", 100, fileSize)[:2*datasetReads]
+		source, wanted = w.root.Content, w.fill("d/", 100, fileSize)[:2*datasetReads]
 		w.read(wanted[0])
 		w.downloaded(wanted...)
 		w.read(wanted...)

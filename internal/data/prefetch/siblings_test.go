@@ -173,7 +173,7 @@ func TestFilesOnDiskAreNotFetchedAhead(t *testing.T) {
 	inWorld(t, rests, func(w *world) {
 		files := w.fill("d/", 30, fileSize)
 		for _, f := range files[:10] {
-			w.ok(Object(w.root.Source, f.dir, &f.Entry).Load(w.Context(), func(int64) {}))
+			w.ok(Object(w.root.Content, f.dir, &f.Entry).Load(w.Context(), func(int64) {}))
 		}
 		w.downloads()
 		w.read(files[:10]...)

@@ -88,7 +88,7 @@ func (w *Watcher) Began(dir string, file *index.Entry) {
 	w.mu.Unlock()
 	last := file.Name
 	for i := range next {
-		started := Object(w.root.Source, dir, &next[i]).Prefetch(siblingHead)
+		started := Object(w.root.Content, dir, &next[i]).Prefetch(siblingHead)
 		if !started {
 			w.rewind(dir, last)
 			return
@@ -116,6 +116,6 @@ func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 }
 
 // Object returns the content behind a file's entry.
-func Object(source *content.Source, dir string, e *index.Entry) *content.Object {
+func Object(source *content.Bucket, dir string, e *index.Entry) *content.Object {
 	return source.Object(format.ObjectName(dir, e.Name), e.Version)
 }

@@ -9,8 +9,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
-// settlePatience bounds Settle, on which no byte depends.
-const settlePatience = 10 * time.Second
+// settleTimeout bounds Settle, on which no byte depends.
+const settleTimeout = 10 * time.Second
 
 // tail is a writer's hold on its unfinalized object. The writer's lock guards it.
 type tail struct {
@@ -84,7 +84,7 @@ func (w *Writer) Settle(ctx context.Context, publish Publish) {
 	if !w.tail.written || w.Dirty() || to.Name == "" || !to.Appendable {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, settlePatience)
+	ctx, cancel := context.WithTimeout(ctx, settleTimeout)
 	defer cancel()
 	err = w.settle(ctx, to, publish)
 	if err != nil {

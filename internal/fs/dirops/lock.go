@@ -13,7 +13,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/fs/claims"
+	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 )
 
 // A flat bucket has no rename of a directory, so two mounts that moved objects at once could merge or split trees.
@@ -154,7 +154,7 @@ func isLock(object string) bool {
 // firstRival returns the lock with the earliest name among those that overlap this rename, or nil.
 func (r *Rename) firstRival(objects []bucket.Object) (first *bucket.Object) {
 	overlaps := func(dir string) bool {
-		return dir != "" && (claims.Covers(dir, r.From) || claims.Covers(dir, r.To) || claims.Covers(r.From, dir) || claims.Covers(r.To, dir))
+		return dir != "" && (pathlock.Covers(dir, r.From) || pathlock.Covers(dir, r.To) || pathlock.Covers(r.From, dir) || pathlock.Covers(r.To, dir))
 	}
 	for i := range objects {
 		o := &objects[i]

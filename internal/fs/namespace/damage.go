@@ -27,7 +27,7 @@ func (ns *Namespace) DropPages(o *content.Object) {
 func (ns *Namespace) pagesOf(o *content.Object) (changes []nodes.Change) {
 	dir, name := path.Split(o.Name)
 	for _, v := range ns.volumes.Attached() {
-		if v.Source == o.Source {
+		if v.Content == o.Bucket {
 			changes = append(changes, nodes.Change{Volume: v, Dir: dir, Name: name, VersionID: o.VersionID, Extent: nodes.Pages})
 		}
 	}

@@ -136,7 +136,7 @@ func (m *mount) startServer() {
 	m.Cleanup(opts.Index.Close)
 	opts.Spooler = upload.New(upload.Options{TempDir: m.tempDir, MaxBytes: math.MaxInt64, MaxFiles: 64, Streaming: true, TakeOver: true, Finalize: m.settings.finalize, Log: log, Now: time.Now})
 	m.Cleanup(opts.Spooler.Close)
-	opts.Attach = func(ctx context.Context, name string, earlier *volume.Saved) (_ *volume.Volume, err error) {
+	opts.Attach = func(ctx context.Context, name string, earlier *volume.Record) (_ *volume.Volume, err error) {
 		if !strings.HasPrefix(name, "data") {
 			return nil, bucket.ErrNotFound
 		}
@@ -147,8 +147,8 @@ func (m *mount) startServer() {
 			return nil, err
 		}
 		m.remote = m.bucket.Open(m.settings.wrap(m.bucket), name, m.settings.root, 1)
-		v := &volume.Volume{Name: name, Root: m.settings.root, Bucket: m.remote, Capabilities: m.remote.Capabilities(), Source: store.Source("", name, m.remote, content.Access{})}
-		v.Tree = opts.Index.Tree(v.Source, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.remote.Temps().Dir})
+		v := &volume.Volume{Name: name, Root: m.settings.root, Bucket: m.remote, Capabilities: m.remote.Capabilities(), Content: store.Bucket("", name, m.remote, content.Access{})}
+		v.Tree = opts.Index.Tree(v.Content, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.remote.Temps().Dir})
 		v.Watcher = prefetch.NewWatcher(m.Context(), v.Scope(), prefetch.Options{Bucket: name})
 		return v, nil
 	}

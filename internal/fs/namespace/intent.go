@@ -48,7 +48,7 @@ func (ns *Namespace) intend(in intent) {
 	ns.intents.open[in.Request] = in
 	ns.intents.mu.Unlock()
 	j.changes.Add(1)
-	ns.Save()
+	ns.Record()
 }
 
 // fulfilled follows the recording of an intent's outcome in the tables.
@@ -87,7 +87,7 @@ func (ns *Namespace) resume(in intent) {
 		finish, names = ns.resumeRename(n, to, in), append(names, oneName(to, in.NewName))
 	}
 	wait := sync.OnceValue(func() error {
-		defer ns.Save()
+		defer ns.Record()
 		err := finish()
 		for _, name := range names { // a kernel that cannot resend has failed the call, and keeps the names as they were
 			ns.Nodes.Changed(name)

@@ -94,7 +94,7 @@ func (c *call) openExisting(f *file, flags int) error {
 func (f *file) size() int64 { return f.ns.Nodes.Describe(f.node()).Size }
 
 func (f *file) writeAt(data string, off int64) error {
-	defer f.ns.Save()
+	defer f.ns.Record()
 	if err := f.ns.Files.CheckWriter(f.handle); err != nil {
 		return err
 	}
@@ -135,7 +135,7 @@ func (f *file) readInPieces(size int, pause func()) (string, error) {
 func (f *file) readAll() (string, error) { return f.readInPieces(128<<10, func() {}) }
 
 func (f *file) sync() error {
-	defer f.ns.Save()
+	defer f.ns.Record()
 	if err := f.ns.Files.CheckWriter(f.handle); err != nil {
 		return err
 	}
@@ -155,7 +155,7 @@ func (f *file) close() (err error) {
 		err = f.ns.Files.Flush(f.node(), f.process(), func() bool { return false })
 	}
 	_ = f.ns.Files.Release(f.handle)
-	f.ns.Save()
+	f.ns.Record()
 	f.use(f.id, -1)
 	return err
 }

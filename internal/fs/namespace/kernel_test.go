@@ -197,7 +197,7 @@ func (k *kernel) do(attempt func(c *call) error) (err error) {
 	for _, again := range []bool{false, true} {
 		c := &call{kernel: k, again: again}
 		err = attempt(c)
-		k.ns.Save()
+		k.ns.Record()
 		for _, id := range c.used {
 			k.use(id, -1)
 		}

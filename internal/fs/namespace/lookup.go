@@ -15,8 +15,8 @@ import (
 const (
 	// MinAttrLife keeps a TTL of 0 from costing a request each time the kernel checks a file's mode.
 	MinAttrLife = time.Second
-	// checkPatience is how long fstat waits to hear whether a file has grown. What it knows is still true of that descriptor.
-	checkPatience = time.Second
+	// checkTimeout is how long fstat waits to hear whether a file has grown. What it knows is still true of that descriptor.
+	checkTimeout = time.Second
 )
 
 // Lookup finds a name in a directory, for the kernel.
@@ -129,7 +129,7 @@ func (ns *Namespace) GetAttr(ctx context.Context, n *nodes.Node) (nodes.Info, er
 	case reading.MayGrow(&v) && ns.opts.Index.Left(v.Fetched, max(ns.caches.TTL, MinAttrLife)) == 0:
 		select {
 		case <-ns.Reader.Check(n):
-		case <-time.After(checkPatience):
+		case <-time.After(checkTimeout):
 		case <-ctx.Done():
 		}
 	}

@@ -61,7 +61,7 @@ func (ns *Namespace) storeIfDue(n *nodes.Node, f openfile.NewFile) error {
 	if due := ns.opts.CreateEmpty || f.Exclusive && isLockFile(f.Name); !due {
 		return nil
 	}
-	ns.Save() // or the next server would take the object for another client's
+	ns.Record() // or the next server would take the object for another client's
 	err := ns.Files.Sync(n)
 	if err == nil {
 		return nil

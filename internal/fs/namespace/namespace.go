@@ -16,12 +16,12 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/upload"
-	"github.com/cistern-fs/cistern/internal/fs/claims"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/fs/opendir"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 	"github.com/cistern-fs/cistern/internal/fs/reading"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -82,7 +82,7 @@ type Namespace struct {
 	opts      Options
 	caches    *index.Options
 	volumes   *volume.Set
-	claims    claims.Table
+	claims    pathlock.Table
 	intents   intents
 	kernel    Kernel
 	started   chan struct{} // closed by Start
@@ -123,12 +123,12 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	return ns, nil
 }
 
-func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Saved) (*volume.Volume, error) {
+func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Record) (*volume.Volume, error) {
 	v, err := ns.opts.Attach(ctx, name, earlier)
 	if err != nil {
 		return nil, err
 	}
-	if proofs := v.Source.Proofs; proofs != nil {
+	if proofs := v.Content.Proofs; proofs != nil {
 		proofs.Start(volumePages{ns, v})
 	}
 	v.Tree.OnListed = func(dir string, found index.Summary) { ns.Nodes.Listed(v, dir, found) }
@@ -138,13 +138,13 @@ func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Sa
 // deliver waits for Start, since a notification of the bucket's may come first.
 func (ns *Namespace) deliver(n notify.Notice) {
 	<-ns.started
-	ns.Save()
+	ns.Record()
 	ns.kernel.Notify(n)
 }
 
 // closeBacking saves first, or the next server could give the kernel an ID that it no longer knows.
 func (ns *Namespace) closeBacking(id int32) {
-	ns.Save()
+	ns.Record()
 	ns.kernel.CloseBacking(id)
 }
 
@@ -185,7 +185,7 @@ func (ns *Namespace) commitPeriodically() {
 			return
 		case <-time.After(ns.opts.CommitInterval):
 			ns.Files.SyncAppenders()
-			ns.Save()
+			ns.Record()
 		}
 	}
 }
@@ -199,7 +199,7 @@ func (ns *Namespace) Forget(n *nodes.Node, lookups uint32) {
 	case gone:
 		ns.Files.Forgotten(n)
 	}
-	ns.SaveLater()
+	ns.RecordLater()
 }
 
 // ChangesUnderWay returns the number of changes that are on their way to the bucket.

@@ -31,13 +31,13 @@ func (p volumePages) drop(c nodes.Change) {
 	c.Volume = p.volume
 	told := p.ns.Nodes.Changed(c)
 	if c.Extent == nodes.AllPages {
-		told.Await(nodes.KernelPatience)
+		told.Await(nodes.KernelTimeout)
 	}
 }
 
 // inheritPages has the rights renewed for the pages that an earlier server gave the kernel.
 func (ns *Namespace) inheritPages() {
 	for _, v := range ns.Nodes.OneFilePerDir() {
-		v.Volume.Source.NotePages(v.Path, v.Version)
+		v.Volume.Content.NotePages(v.Path, v.Version)
 	}
 }

@@ -44,7 +44,7 @@ func (ns *Namespace) Resolve(ctx context.Context, where string) (volumes []*volu
 func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 	volumes, names := ns.volumesAt(split(where))
 	for _, v := range volumes {
-		if proofs := v.Source.Proofs; proofs != nil {
+		if proofs := v.Content.Proofs; proofs != nil {
 			proofs.Invalidate(ctx, strings.TrimSuffix(v.Root+strings.Join(names, "/"), "/"))
 		}
 		c := nodes.Change{Volume: v, Extent: nodes.WholeTree}
@@ -59,7 +59,7 @@ func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 // MostlyRead is told of a large object of which more than half has been read.
 func (ns *Namespace) MostlyRead(o *content.Object) {
 	for _, v := range ns.volumes.Attached() {
-		if v.Source == o.Source {
+		if v.Content == o.Bucket {
 			v.Watcher.MostlyRead(o)
 		}
 	}

@@ -186,13 +186,13 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 	if moved == nil {
 		return nil
 	}
-	r.source.Volume.Source.NotePages(moved.Name, moved.Version)
+	r.source.Volume.Content.NotePages(moved.Name, moved.Version)
 	switch {
 	case moved.Presumed:
 		r.Files.NotePresumed()
 		r.source.Object().Discard()
 	default:
-		r.source.Object().MovedTo(r.source.Volume.Source.Object(moved.Name, moved.Version))
+		r.source.Object().MovedTo(r.source.Volume.Content.Object(moved.Name, moved.Version))
 	}
 	return nil
 }
@@ -224,16 +224,16 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 		switch to := m.From; {
 		case m.Presumed:
 			r.Files.NotePresumed()
-			v.Source.Object(name, m.From).Discard()
+			v.Content.Object(name, m.From).Discard()
 		case m.To != 0:
 			to.VersionID = m.To
-			v.Source.Object(name, m.From).MovedTo(v.Source.Object(rename.Renamed(name), to))
+			v.Content.Object(name, m.From).MovedTo(v.Content.Object(rename.Renamed(name), to))
 		}
 	}
 	if err == nil {
 		r.Nodes.DirMoved(r.node, r.to, r.newName, moves)
 		for name, version := range r.Nodes.FilesUnder(r.node) {
-			v.Source.NotePages(name, version)
+			v.Content.NotePages(name, version)
 		}
 	}
 	return err

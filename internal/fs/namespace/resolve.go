@@ -164,6 +164,6 @@ func (w *Walk) readLink(ctx context.Context, parent []string, link *index.Entry)
 	}
 	v, dir := w.dirAt(parent)
 	target := make([]byte, link.Size)
-	err := prefetch.Object(v.Source, dir, link).ReadAt(ctx, target, 0)
+	err := prefetch.Object(v.Content, dir, link).ReadAt(ctx, target, 0)
 	return string(target), err
 }

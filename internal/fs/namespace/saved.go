@@ -24,8 +24,8 @@ const (
 // record is what the mount's next server needs of all that the kernel holds, or of a change to that.
 type record struct {
 	Stamp   index.Stamp
-	Time    int64          // of Stamp, in nanoseconds since 1970
-	Volumes []volume.Saved // all of them, or none if they have not changed
+	Time    int64           // of Stamp, in nanoseconds since 1970
+	Volumes []volume.Record // all of them, or none if they have not changed
 	NoOpen  bool
 	Nodes   nodes.Saved
 	Files   openfile.Saved
@@ -64,7 +64,7 @@ func (j *Journal) onUnsaved() func() {
 // inheritance is the sum of an earlier server's records.
 type inheritance struct {
 	last    record
-	volumes []volume.Saved
+	volumes []volume.Record
 	nodes   nodes.Inherited
 	files   openfile.Inherited
 	dirs    []opendir.Cursor
@@ -114,9 +114,9 @@ func (ns *Namespace) restore() {
 	j.mu.Unlock()
 }
 
-// Save comes between an operation and its reply, so that the kernel never holds what the next server
+// Records comes between an operation and its reply, so that the kernel never holds what the next server
 // would not know. The next server may know of more, which costs only memory.
-func (ns *Namespace) Save() {
+func (ns *Namespace) Record() {
 	j := ns.opts.Journal
 	if j == nil {
 		return
@@ -136,10 +136,10 @@ func (ns *Namespace) Save() {
 	j.saved.Store(covered)
 }
 
-// SaveLater follows an operation that only frees something, which the next server may well keep.
-func (ns *Namespace) SaveLater() {
+// RecordLater follows an operation that only frees something, which the next server may well keep.
+func (ns *Namespace) RecordLater() {
 	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.saved.Load()+maxUnsaved {
-		ns.Save()
+		ns.Record()
 	}
 }
 
@@ -148,7 +148,7 @@ func (ns *Namespace) NoteNoOpen() {
 	if j := ns.opts.Journal; j != nil {
 		j.noOpen.Store(true)
 		j.changes.Add(1)
-		ns.Save()
+		ns.Record()
 	}
 }
 
@@ -163,7 +163,7 @@ func (ns *Namespace) HandOver() {
 	files := ns.Files.HandOver()
 	ns.stop()
 	ns.tasks.Wait()
-	ns.Save()
+	ns.Record()
 	j := ns.opts.Journal
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -188,7 +188,7 @@ func (ns *Namespace) takeUnsaved(r *record) {
 	ns.Nodes.TakeUnsaved(&r.Nodes)
 	r.Volumes = nil
 	if j := ns.opts.Journal; !j.volumes.Matches(ns.volumes) {
-		r.Volumes = ns.volumes.Save()
+		r.Volumes = ns.volumes.Records()
 	}
 	ns.stamp(r)
 }
@@ -221,7 +221,7 @@ func (ns *Namespace) add(r *record) error {
 
 func (ns *Namespace) rewrite() error {
 	j := ns.opts.Journal
-	var volumes []volume.Saved
+	var volumes []volume.Record
 	intents := ns.intents.all()
 	err := j.store.Rewrite(func(yield func(*record) bool) {
 		wanted := yield(&record{Files: ns.Files.SaveAll(), Dirs: ns.Dirs.SaveAll()})
@@ -229,7 +229,7 @@ func (ns *Namespace) rewrite() error {
 			wanted = wanted && yield(&record{Nodes: *s})
 			return wanted
 		})
-		volumes = ns.volumes.Save()
+		volumes = ns.volumes.Records()
 		_ = wanted && yield(ns.stamp(&record{Volumes: volumes, Intents: intents}))
 	})
 	j.volumes.Set(volumes)

@@ -53,7 +53,7 @@ func (m *mount) rewriteJournal() {
 	before, _ := m.currentJournal()
 	m.ns.opts.Journal.broken = true
 	m.ns.Nodes.SetDirTime(m.node(""), 1)
-	m.ns.Save()
+	m.ns.Record()
 	after, _ := m.currentJournal()
 	m.want(after != before, "the journal was not rewritten")
 }
@@ -63,7 +63,7 @@ func (m *mount) cutLastRecord() {
 	synctest.Wait()
 	file, before := m.currentJournal()
 	m.ns.Nodes.SetDirTime(m.ns.Nodes.Get(nodes.RootID), 1)
-	m.ns.Save()
+	m.ns.Record()
 	m.kill()
 	_, after := m.currentJournal()
 	m.want(after > before+1, "no record was added")
@@ -134,7 +134,7 @@ func TestNextServerReusesNoNodeID(t *testing.T) {
 			m.want(!seen[id], "the ID %#x came twice", id)
 			seen[id] = true
 			m.dropCaches()
-			m.ns.Save()
+			m.ns.Record()
 			if i%3 == 2 {
 				restart()
 			}

@@ -254,7 +254,7 @@ func (p *pathWalk) followLinks(ctx context.Context) ([]route, error) {
 }
 
 func (w *Walk) visit(v *volume.Volume, dir string, e *index.Entry, via string) error {
-	o := prefetch.Object(v.Source, dir, e)
+	o := prefetch.Object(v.Content, dir, e)
 	sum := sha256.Sum256([]byte(v.Name + "/" + o.Name))
 	digest := [16]byte(sum[:])
 	w.mu.Lock()

@@ -10,8 +10,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// KernelPatience bounds an operation's wait for a notice, since the kernel may be waiting for that operation.
-const KernelPatience = 100 * time.Millisecond
+// KernelTimeout bounds an operation's wait for a notice, since the kernel may be waiting for that operation.
+const KernelTimeout = 100 * time.Millisecond
 
 // Extent says how much a Change touches.
 type Extent uint8

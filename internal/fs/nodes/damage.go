@@ -14,6 +14,6 @@ func (t *Table) Condemn(c Change) (condemned bool) {
 	}
 	notices := t.disown(n, Damaged)
 	t.mu.Unlock()
-	notices.Await(KernelPatience)
+	notices.Await(KernelTimeout)
 	return true
 }

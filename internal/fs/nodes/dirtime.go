@@ -52,7 +52,7 @@ func (t *Table) DirOpened(n *Node) {
 	n.dir.time.notice = nil
 	t.mu.Unlock()
 	if notice != nil {
-		notice.Await(KernelPatience)
+		notice.Await(KernelTimeout)
 	}
 }
 
@@ -80,7 +80,7 @@ func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
 	notice := n.dir.time.notice
 	t.mu.Unlock()
 	if notice != nil {
-		notice.Await(KernelPatience)
+		notice.Await(KernelTimeout)
 	}
 }
 

@@ -37,7 +37,7 @@ func (t *Table) AwaitGrowth(n *Node) {
 	}
 	select {
 	case <-shown:
-	case <-time.After(KernelPatience):
+	case <-time.After(KernelTimeout):
 	}
 }
 

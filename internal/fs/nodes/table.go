@@ -193,7 +193,7 @@ type View struct {
 
 // Object returns where the stored bytes of a file or symlink are.
 func (v *View) Object() *content.Object {
-	return v.Volume.Source.Object(cmp.Or(v.Copy, v.Path), v.Version)
+	return v.Volume.Content.Object(cmp.Or(v.Copy, v.Path), v.Version)
 }
 
 // Unmoved reports whether a file has had the same generation and size under the same path since an earlier view.

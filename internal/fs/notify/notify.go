@@ -17,8 +17,8 @@ const (
 	// maxNames bounds the notices of names that wait. The other kinds are at most one for each node.
 	maxNames   = 1 << 16
 	maxWorkers = 64
-	// drainPatience is how long Drain waits for a notice that the kernel is holding up.
-	drainPatience = time.Second
+	// drainTimeout is how long Drain waits for a notice that the kernel is holding up.
+	drainTimeout = time.Second
 )
 
 // Kind is what a notice drops.
@@ -212,6 +212,6 @@ func (q *Queue) Drain(ctx context.Context) {
 	select {
 	case <-idle:
 	case <-ctx.Done():
-	case <-time.After(drainPatience):
+	case <-time.After(drainTimeout):
 	}
 }

@@ -116,7 +116,7 @@ func TestWaitsForAKernelThatIsStuckEnd(t *testing.T) {
 		k.Drain(t.Context())
 		close(k.gate)
 		k.Drain(t.Context())
-		if waited := time.Since(start); waited != time.Minute+drainPatience {
+		if waited := time.Since(start); waited != time.Minute+drainTimeout {
 			t.Errorf("waited for %v", waited)
 		}
 	})

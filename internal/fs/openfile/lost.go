@@ -129,7 +129,7 @@ func (t *Table) statAtRest(n *nodes.Node) (*bucket.Object, error) {
 	if err != nil {
 		return nil, err
 	}
-	live, statErr := before.Volume.Source.Stat(t.ctx, before.Path)
+	live, statErr := before.Volume.Content.Stat(t.ctx, before.Path)
 	after, err := view()
 	if err == nil && !after.Unmoved(&before) {
 		err = errMoved

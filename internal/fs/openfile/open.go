@@ -81,7 +81,7 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 	_, draft := t.find(f.node)
 	// A file that has never been stored has generation 0, as has an object that is absent.
 	if !v.Covers(live.Version) && (draft == nil || !draft.MayHaveWritten(ctx, live)) {
-		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelTimeout)
 		return nodes.ErrStale
 	}
 	right := volume.ToReplace
@@ -130,7 +130,7 @@ func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
 // stat returns the object that has a node's name, or one of generation 0.
 func (t *Table) stat(ctx context.Context, n *nodes.Node, v *nodes.View) (*bucket.Object, error) {
 	asked := t.Index.Stamp()
-	live, err := v.Volume.Source.Stat(ctx, v.Path)
+	live, err := v.Volume.Content.Stat(ctx, v.Path)
 	if err != nil {
 		return &bucket.Object{}, bucket.Unless(err, bucket.ErrNotFound)
 	}
@@ -157,7 +157,7 @@ func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 		case v.Fate == nodes.Unlinked:
 			return t.admitUnlinked(f, &v, Access{})
 		case v.Unmoved(&before):
-			t.Nodes.Outdated(f.node).Await(nodes.KernelPatience)
+			t.Nodes.Outdated(f.node).Await(nodes.KernelTimeout)
 			return nodes.ErrStale
 		}
 	}
@@ -215,7 +215,7 @@ func (t *Table) releaseWriter(f *file) (err error) {
 		err = t.commit(f, draft)
 	}
 	if draft.Dirty() {
-		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelPatience)
+		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelTimeout)
 	}
 	t.settle(f, draft)
 	content := draft.Close()
@@ -268,7 +268,7 @@ func (t *Table) unregister(h Handle) {
 		close(f.closed)
 	}
 	if f.state == lost { // its name must not wait for a rollback, which may be waiting for the bucket
-		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelPatience)
+		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelTimeout)
 	}
 	if f.state == unlinked || f.state == lost {
 		t.dropUnlinked(f)()

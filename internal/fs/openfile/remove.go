@@ -10,8 +10,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/upload"
-	"github.com/cistern-fs/cistern/internal/fs/claims"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 )
 
 const (
@@ -80,7 +80,7 @@ func (t *Table) KeepMovable(top *nodes.View) (release func(), err error) {
 		}
 	}
 	for n, draft := range t.drafts(func(*file) bool { return true }) {
-		if v := t.Nodes.View(n); !claims.Covers(top.ClaimPath(), v.ClaimPath()) {
+		if v := t.Nodes.View(n); !pathlock.Covers(top.ClaimPath(), v.ClaimPath()) {
 			continue
 		}
 		releaseOne, movable := draft.KeepMovable()
@@ -151,7 +151,7 @@ func (r *Removal) Finish() {
 		draft.NameChanged()
 	}
 	if used != nil {
-		r.object.MovedTo(r.object.Source.Object(used.Name, used.Version))
+		r.object.MovedTo(r.object.Bucket.Object(used.Name, used.Version))
 		return
 	}
 	r.object.Discard()

@@ -14,8 +14,8 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/upload"
-	"github.com/cistern-fs/cistern/internal/fs/claims"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 	"github.com/cistern-fs/cistern/internal/fs/reading"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -23,7 +23,7 @@ import (
 // Options configures a Table.
 type Options struct {
 	Nodes   *nodes.Table
-	Claims  *claims.Table
+	Claims  *pathlock.Table
 	Reader  *reading.Reader
 	Index   *index.Cache
 	Spooler *upload.Spooler

@@ -58,7 +58,7 @@ func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, ch
 	}
 	err = change(draft)
 	if errors.Is(err, upload.ErrNoSpace) || errors.Is(err, upload.ErrSpool) {
-		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelPatience)
+		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelTimeout)
 	}
 	// Afterwards, so that a commit which ran meanwhile cannot take this change for its own.
 	t.noteChange(f, e, by)
@@ -232,7 +232,7 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 	}
 	t.happen(f, commitFailed)
 	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
-		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelPatience)
+		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelTimeout)
 	}
 	return err
 }
@@ -242,7 +242,7 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 	var replaced []*content.Object
 	store(func(o *bucket.Object, current bool) {
 		before := t.Nodes.View(f.node)
-		before.Volume.Source.NotePages(o.Name, o.Version)
+		before.Volume.Content.NotePages(o.Name, o.Version)
 		if appended := o.Appendable && o.VersionID == before.VersionID; !appended && !draft.NeverStored() {
 			replaced = append(replaced, before.Object())
 		}

@@ -78,7 +78,7 @@ func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (
 	}
 	var last [1]byte
 	if newer.Size > old.Size {
-		err = old.Volume.Source.Object(old.Path, newer.Version).ReadAt(ctx, last[:], newer.Size-1)
+		err = old.Volume.Content.Object(old.Path, newer.Version).ReadAt(ctx, last[:], newer.Size-1)
 	}
 	if err != nil {
 		return false, err
@@ -89,7 +89,7 @@ func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (
 	}
 	select {
 	case <-shown:
-	case <-time.After(nodes.KernelPatience):
+	case <-time.After(nodes.KernelTimeout):
 	}
 	return true, nil
 }
@@ -100,7 +100,7 @@ func proveAppend(ctx context.Context, old *nodes.View, newer bucket.Version) (_ 
 	if tail > maxTail || !old.HasCRC32C() && old.Size > 0 {
 		return newer, false, nil
 	}
-	o, err := old.Volume.Source.Object(old.Path, newer).WithChecksum(ctx)
+	o, err := old.Volume.Content.Object(old.Path, newer).WithChecksum(ctx)
 	if err != nil || !o.HasCRC32C() {
 		return newer, false, err
 	}

@@ -104,11 +104,11 @@ func (r *Reader) Readlink(ctx context.Context, n *nodes.Node) ([]byte, error) {
 	return target, r.ReadAt(ctx, n, target, 0)
 }
 
-// Pin returns the cache file that holds all of a generation of n, or nil. The caller closes it.
-func (r *Reader) Pin(ctx context.Context, n *nodes.Node) (file *os.File, version bucket.VersionID, err error) {
+// Hold returns the cache file that holds all of a generation of n, or nil. The caller closes it.
+func (r *Reader) Hold(ctx context.Context, n *nodes.Node) (file *os.File, version bucket.VersionID, err error) {
 	err = r.retry(ctx, n, func(_ *nodes.View, o *content.Object) (err error) {
 		version = o.VersionID
-		file, err = o.Pin(ctx)
+		file, err = o.Hold(ctx)
 		return err
 	})
 	return file, version, err
@@ -149,6 +149,6 @@ func (r *Reader) awaitSuccessor(ctx context.Context, n *nodes.Node, gone *nodes.
 		return nil
 	}
 	// A program that tries again at once should not meet the old node.
-	r.nodes.Outdated(n).Await(nodes.KernelPatience)
+	r.nodes.Outdated(n).Await(nodes.KernelTimeout)
 	return nodes.ErrStale
 }

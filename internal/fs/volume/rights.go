@@ -35,7 +35,7 @@ func (v *Volume) NoteOutcome(err error) {
 	}
 	none, _ := lru.New[grant, struct{}](keptGrants) // it fails only for a size below 1
 	v.grants.Store(none)
-	if proofs := v.Source.Proofs; proofs != nil {
+	if proofs := v.Content.Proofs; proofs != nil {
 		proofs.Refused(v.Root)
 	}
 }

@@ -7,24 +7,24 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// Saved is what the mount's next server needs to attach a bucket that may be out of reach.
-type Saved struct {
+// Record is what the mount's next server needs to attach a bucket that may be out of reach.
+type Record struct {
 	Name         string
 	Capabilities bucket.Capabilities
 	Snapshot     string
 	Identity     string
 }
 
-// Save returns every attached volume.
-func (s *Set) Save() (saved []Saved) {
+// Records returns every attached volume.
+func (s *Set) Records() (saved []Record) {
 	for name, v := range s.Attached() {
-		saved = append(saved, Saved{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Source.Identity})
+		saved = append(saved, Record{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Content.Identity})
 	}
 	return saved
 }
 
 // Restore attaches an earlier server's volumes to an empty Set.
-func (s *Set) Restore(ctx context.Context, saved []Saved) error {
+func (s *Set) Restore(ctx context.Context, saved []Record) error {
 	for _, earlier := range saved {
 		v, err := s.attach(ctx, earlier.Name, &earlier)
 		if err != nil {
@@ -39,10 +39,10 @@ func (s *Set) Restore(ctx context.Context, saved []Saved) error {
 }
 
 // State is what was saved last. It takes no lock, since every reply waits for Matches.
-type State struct{ saved atomic.Pointer[[]Saved] }
+type State struct{ saved atomic.Pointer[[]Record] }
 
 // Set takes a result of Set.Save.
-func (st *State) Set(saved []Saved) { st.saved.Store(&saved) }
+func (st *State) Set(saved []Record) { st.saved.Store(&saved) }
 
 // Matches reports whether s has nothing new to save.
 func (st *State) Matches(s *Set) bool {

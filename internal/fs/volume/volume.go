@@ -22,7 +22,7 @@ type Volume struct {
 	Name string
 	bucket.Capabilities
 	Bucket   bucket.Bucket // for changes; nil for a snapshot
-	Source   *content.Source
+	Content  *content.Bucket
 	Tree     *index.Tree
 	Watcher  *prefetch.Watcher
 	Root     string // "" or "a/b/"
@@ -33,11 +33,11 @@ type Volume struct {
 
 // Scope is all that is mounted of the bucket.
 func (v *Volume) Scope() prefetch.Scope {
-	return prefetch.Scope{Tree: v.Tree, Source: v.Source, Dir: v.Root}
+	return prefetch.Scope{Tree: v.Tree, Content: v.Content, Dir: v.Root}
 }
 
 // Attach connects to a bucket, or returns bucket.ErrNotFound. Given what an earlier server knew, it sends no request.
-type Attach func(ctx context.Context, name string, earlier *Saved) (*Volume, error)
+type Attach func(ctx context.Context, name string, earlier *Record) (*Volume, error)
 
 // Set is safe for concurrent use.
 type Set struct {

@@ -14,7 +14,7 @@ import (
 // slowSet takes a second for each attempt, of which the first few fail.
 func slowSet(t *testing.T, failures int32) (*Set, *atomic.Int32) {
 	attempts := new(atomic.Int32)
-	return NewSet(t.Context(), func(ctx context.Context, _ string, _ *Saved) (*Volume, error) {
+	return NewSet(t.Context(), func(ctx context.Context, _ string, _ *Record) (*Volume, error) {
 		attempt := attempts.Add(1)
 		time.Sleep(time.Second)
 		if attempt <= failures {

@@ -221,7 +221,7 @@ func (fs *fileSystem) Release(interrupt <-chan struct{}, in *fuse.ReleaseIn) {
 			defer c.stopLoadIfClosed()
 		}
 		if access, _ := fs.ns.Files.Describe(h); access.Write { // a writer that seemed to stay would put off later commits
-			defer fs.ns.Save()
+			defer fs.ns.Record()
 		}
 		return fs.ns.Files.Release(h)
 	})

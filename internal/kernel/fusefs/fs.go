@@ -125,9 +125,9 @@ func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, h
 	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable(), cause: o.cause()})
 	err := c.run(handle)
 	if o == opRelease || o == opReleaseDir {
-		fs.ns.SaveLater()
+		fs.ns.RecordLater()
 	} else {
-		fs.ns.Save()
+		fs.ns.Record()
 	}
 	errno := errnoOf(err)
 	took := fs.ops[o].Done(c.start, errno)

@@ -32,9 +32,9 @@ func unmounted(t *testing.T, b *buckettest.Bucket, offered uint64) *fileSystem {
 	cache := index.New(index.Options{TTL: time.Minute, NegativeTTL: time.Minute, StatBytes: 1 << 20, TypeBytes: 1 << 20, Now: time.Now})
 	spooler := upload.New(upload.Options{TempDir: t.TempDir(), MaxBytes: math.MaxInt64, MaxFiles: 4, Log: log, Now: time.Now})
 	t.Cleanup(spooler.Close)
-	source := store.Source("", "data", b, content.Access{})
-	attach := func(context.Context, string, *volume.Saved) (*volume.Volume, error) {
-		return &volume.Volume{Source: source, Name: "data", Bucket: b.Open(b, "data", "", 1), Tree: cache.Tree(source, index.TreeOptions{})}, nil
+	source := store.Bucket("", "data", b, content.Access{})
+	attach := func(context.Context, string, *volume.Record) (*volume.Volume, error) {
+		return &volume.Volume{Content: source, Name: "data", Bucket: b.Open(b, "data", "", 1), Tree: cache.Tree(source, index.TreeOptions{})}, nil
 	}
 	ns, err := namespace.New(t.Context(), namespace.Options{Bucket: "data", Attach: attach, Index: cache, Spooler: spooler, NodeBytes: math.MaxInt64, Log: log})
 	if err != nil {

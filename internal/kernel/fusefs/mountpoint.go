@@ -18,8 +18,8 @@ import (
 const (
 	device           = "/dev/fuse"
 	descriptorPrefix = "/dev/fd/"
-	// answerPatience is how long a mount may take to show whether it lives.
-	answerPatience = 2 * time.Second
+	// answerTimeout is how long a mount may take to show whether it lives.
+	answerTimeout = 2 * time.Second
 )
 
 // MountPoint is a directory that is ready to be mounted on, or a descriptor that another process has mounted.
@@ -121,7 +121,7 @@ func isDead(dir string) bool {
 	select {
 	case err := <-answer:
 		return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED)
-	case <-time.After(answerPatience):
+	case <-time.After(answerTimeout):
 		return false
 	}
 }

@@ -181,10 +181,10 @@ func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func
 		return nil, func() {}, nil
 	}
 	wanted := p.suits(filetype.Of(v.Name, nil)) && v.Volume.Watcher.WantsWhole(v.Dir, &v.Entry, func() bool { return onlyPeeks(c.thread) })
-	file, version, err := p.fs.ns.Reader.Pin(c.caller, c.node)
+	file, version, err := p.fs.ns.Reader.Hold(c.caller, c.node)
 	if file == nil && err == nil && wanted {
 		v.Object().LoadForOpen(c.caller)
-		file, version, err = p.fs.ns.Reader.Pin(c.caller, c.node)
+		file, version, err = p.fs.ns.Reader.Hold(c.caller, c.node)
 	}
 	if file == nil {
 		return nil, func() {}, err

@@ -19,8 +19,8 @@ const (
 	linkFD         = 3
 	programFD      = 4
 
-	readyPatience = 20 * time.Second
-	deathPoll     = 100 * time.Millisecond
+	readyTimeout = 20 * time.Second
+	deathPoll    = 100 * time.Millisecond
 )
 
 // process is a server, as its supervisor sees it.
@@ -81,8 +81,8 @@ func (p *process) prepare(order message) error {
 			return errors.New(m.Text)
 		}
 		return nil
-	case <-time.After(readyPatience):
-		return fmt.Errorf("it was not ready within %v", readyPatience)
+	case <-time.After(readyTimeout):
+		return fmt.Errorf("it was not ready within %v", readyTimeout)
 	}
 }
 

@@ -29,8 +29,8 @@ type Options struct {
 	Stdout   *os.File
 	// OnMounted is called once the mount works, and OnStopping when it begins to end.
 	OnMounted, OnStopping func()
-	// Impatient follows the end of Run's context, and returns one that ends at the next request to stop.
-	Impatient func() (context.Context, context.CancelFunc)
+	// NextStop follows the end of Run's context, and returns one that ends at the next request to stop.
+	NextStop func() (context.Context, context.CancelFunc)
 }
 
 type supervisor struct {
@@ -59,7 +59,7 @@ func Run(ctx context.Context, opts Options) (err error) {
 	hurried := make(chan struct{})
 	s.stopAsked, s.hurryAsked = ctx.Done(), hurried
 	stopWatching := context.AfterFunc(ctx, func() {
-		impatient, cancel := opts.Impatient()
+		impatient, cancel := opts.NextStop()
 		defer cancel()
 		<-impatient.Done()
 		close(hurried)

@@ -24,16 +24,16 @@ import (
 
 const (
 	// A stream with no messages looks like a dead one, so the subscription is also polled.
-	pollInterval   = 10 * time.Second
-	pollPatience   = 5 * time.Second
-	createPatience = 30 * time.Second
+	pollInterval  = 10 * time.Second
+	pollTimeout   = 5 * time.Second
+	createTimeout = 30 * time.Second
 	// steadyAfter is how long a stream must last to count as working. Pub/Sub ends those too, now and then.
 	steadyAfter = time.Second
 	maxPause    = 5 * time.Second
 	// maxGap is the longest time between polls in which no message can have expired.
 	maxGap = retention / 2
-	// startPatience is how long a mount waits to be subscribed before it goes on without.
-	startPatience  = 10 * time.Second
+	// startTimeout is how long a mount waits to be subscribed before it goes on without.
+	startTimeout   = 10 * time.Second
 	maxOutstanding = 10_000
 )
 
@@ -44,7 +44,7 @@ var (
 
 // Options configures a Listener.
 type Options struct {
-	Source         string // the full name of a topic or a subscription
+	Name           string // the full name of a topic or a subscription
 	Bucket, Prefix string // all that is of interest; "" is everything
 	Dial           Dialer
 	// OnUnauthenticated, if set, is told when Pub/Sub does not accept the token.
@@ -84,7 +84,7 @@ func (l *Listener) AwaitStart(ctx context.Context) error {
 	select {
 	case <-ctx.Done():
 		return ctx.Err()
-	case <-time.After(startPatience):
+	case <-time.After(startTimeout):
 		return nil
 	case err := <-l.firstOutcome:
 		return refusal(err)
@@ -111,7 +111,7 @@ func (l *Listener) Close() {
 // Stats is the state of a Listener.
 type Stats struct {
 	Subscription        string
-	Trouble             error // nil while messages arrive
+	Err                 error // nil while messages arrive
 	Messages, Malformed int64
 }
 
@@ -119,7 +119,7 @@ type Stats struct {
 func (l *Listener) Stats() Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return Stats{Subscription: l.subscription.name, Trouble: l.trouble, Messages: l.messages.Load(), Malformed: l.malformed.Load()}
+	return Stats{Subscription: l.subscription.name, Err: l.trouble, Messages: l.messages.Load(), Malformed: l.malformed.Load()}
 }
 
 func (l *Listener) run(ctx context.Context) {
@@ -160,7 +160,7 @@ func (l *Listener) unsubscribe(ctx context.Context) {
 
 // setTrouble is called by one goroutine at a time.
 func (l *Listener) setTrouble(trouble error) {
-	before := l.Stats().Trouble
+	before := l.Stats().Err
 	if (before == nil) != (trouble == nil) {
 		l.opts.OnState(trouble == nil)
 	}
@@ -191,7 +191,7 @@ func (l *Listener) attempt(ctx context.Context) (steady bool, err error) {
 	if err != nil {
 		return false, err
 	}
-	if errors.Is(l.Stats().Trouble, errNotYet) { // a new mount does not wait to see whether the stream lasts
+	if errors.Is(l.Stats().Err, errNotYet) { // a new mount does not wait to see whether the stream lasts
 		l.setTrouble(nil)
 	}
 	start := time.Now()
@@ -229,7 +229,7 @@ func (l *Listener) keepPolling(ctx context.Context, client pubsubpb.SubscriberCl
 
 // poll shows that the subscription can be read. Unlike other calls that would, it needs no more rights than the stream.
 func (l *Listener) poll(ctx context.Context, client pubsubpb.SubscriberClient) error {
-	ctx, cancel := context.WithTimeout(ctx, pollPatience)
+	ctx, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
 	// A poll that waited for a message could not be told from a dead connection.
 	reply, err := client.Pull(ctx, &pubsubpb.PullRequest{Subscription: l.subscription.name, MaxMessages: 1, ReturnImmediately: true})

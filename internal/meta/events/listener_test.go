@@ -53,7 +53,7 @@ func listen(t *testing.T, failure error, test func(p *pubSub)) {
 	synctest.Test(t, func(t *testing.T) {
 		p := &pubSub{T: t, failure: failure, messages: make(chan map[string]string), endings: make(chan error)}
 		p.listener = Listen(t.Context(), Options{
-			Source: "projects/p/topics/t", Log: slog.New(slog.DiscardHandler),
+			Name: "projects/p/topics/t", Log: slog.New(slog.DiscardHandler),
 			Dial:              func() (pubsubpb.SubscriberClient, func(), error) { return p, func() {}, nil },
 			OnUnauthenticated: func() { p.locked(func() { p.refusedTokens++ }) },
 			OnState:           func(live bool) { p.locked(func() { p.states = append(p.states, live) }) },
@@ -141,7 +141,7 @@ func (p *pubSub) statesAfter(wait time.Duration, want ...bool) {
 	var got []bool
 	p.locked(func() { got, p.states = p.states, nil })
 	if !slices.Equal(got, want) {
-		p.Fatalf("the states were %v, want %v; the trouble is %v", got, want, p.listener.Stats().Trouble)
+		p.Fatalf("the states were %v, want %v; the trouble is %v", got, want, p.listener.Stats().Err)
 	}
 }
 
@@ -176,7 +176,7 @@ func TestLossAndReturn(t *testing.T) {
 	}{
 		"unreachable": {func(p *pubSub, broken bool) { p.failure = map[bool]error{true: unavailable}[broken] }, true, 0},
 		"no streams":  {func(p *pubSub, broken bool) { p.streamError = map[bool]error{true: unavailable}[broken] }, true, 0},
-		"frozen":      {func(p *pubSub, broken bool) { p.frozen = broken }, false, pollInterval + pollPatience},
+		"frozen":      {func(p *pubSub, broken bool) { p.frozen = broken }, false, pollInterval + pollTimeout},
 		"rights taken": {func(p *pubSub, broken bool) {
 			p.failure = map[bool]error{true: status.Error(codes.PermissionDenied, "")}[broken]
 		}, false, pollInterval},
@@ -194,7 +194,7 @@ func TestLossAndReturn(t *testing.T) {
 				p.statesAfter(c.within, false)
 				p.statesAfter(time.Hour)
 				p.locked(func() { c.set(p, false) })
-				p.statesAfter(pollPatience+maxPause+steadyAfter, true)
+				p.statesAfter(pollTimeout+maxPause+steadyAfter, true)
 			})
 		})
 	}

@@ -22,8 +22,8 @@ const (
 
 	ackSeconds     = 10
 	maxFilterBytes = 256
-	// deletePatience covers a new connection and a call that takes seconds, and is within what cistern unmount waits.
-	deletePatience = 10 * time.Second
+	// deleteTimeout covers a new connection and a call that takes seconds, and is within what cistern unmount waits.
+	deleteTimeout = 10 * time.Second
 	// visibleWithin is how long after its creation a subscription may still be unknown to some of Pub/Sub's servers.
 	visibleWithin = 30 * time.Second
 )
@@ -46,11 +46,11 @@ type subscription struct {
 }
 
 func newSubscription(opts *Options) *subscription {
-	project, _, isTopic := strings.Cut(opts.Source, "/topics/")
+	project, _, isTopic := strings.Cut(opts.Name, "/topics/")
 	if !isTopic {
-		return &subscription{name: opts.Source, state: made}
+		return &subscription{name: opts.Name, state: made}
 	}
-	return &subscription{name: project + "/subscriptions/cistern-" + strings.ToLower(rand.Text()), topic: opts.Source, filter: filter(opts.Bucket, opts.Prefix)}
+	return &subscription{name: project + "/subscriptions/cistern-" + strings.ToLower(rand.Text()), topic: opts.Name, filter: filter(opts.Bucket, opts.Prefix)}
 }
 
 // needsNoEscape matches names that can stand in a filter as they are.
@@ -70,7 +70,7 @@ func filter(bucket, prefix string) string {
 }
 
 func (s *subscription) create(ctx context.Context, client pubsubpb.SubscriberClient) error {
-	ctx, cancel := context.WithTimeout(ctx, createPatience)
+	ctx, cancel := context.WithTimeout(ctx, createTimeout)
 	defer cancel()
 	_, err := client.CreateSubscription(ctx, &pubsubpb.Subscription{
 		Name: s.name, Topic: s.topic, Filter: s.filter, AckDeadlineSeconds: ackSeconds, Labels: map[string]string{"created-by": "cistern"},
@@ -109,7 +109,7 @@ func (s *subscription) noteFailure(err error) {
 
 // remove leaves it to expire if Pub/Sub cannot be reached.
 func (s *subscription) remove(ctx context.Context, client pubsubpb.SubscriberClient) {
-	ctx, cancel := context.WithTimeout(ctx, deletePatience)
+	ctx, cancel := context.WithTimeout(ctx, deleteTimeout)
 	defer cancel()
 	_ = s.onceVisible(ctx, func() error {
 		_, err := client.DeleteSubscription(ctx, &pubsubpb.DeleteSubscriptionRequest{Subscription: s.name})

@@ -15,7 +15,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/fleet"
 )
 
-const startPatience = 30 * time.Second
+const startTimeout = 30 * time.Second
 
 // Program returns the path of nginx, which Debian keeps off the PATH of users.
 func Program() (string, error) {
@@ -79,7 +79,7 @@ func (n *Node) Restart() error {
 		_ = cmd.Wait()
 		close(exited)
 	}()
-	for deadline := time.After(startPatience); ; {
+	for deadline := time.After(startTimeout); ; {
 		_, err = os.Stat(pidFile) // nginx writes it once it has its port
 		if err == nil {
 			return nil

@@ -33,8 +33,8 @@ import (
 
 const (
 	jsonPath = "/storage/v1/"
-	// fallbackPatience is how long a client waits to hear that its endpoint does not speak gRPC.
-	fallbackPatience = time.Second
+	// fallbackTimeout is how long a client waits to hear that its endpoint does not speak gRPC.
+	fallbackTimeout = time.Second
 )
 
 // Options configure a Client. The zero value reaches Google with application default credentials.
@@ -127,7 +127,7 @@ func (c *Client) prefersGRPC(ctx context.Context, insist bool) (bool, error) {
 	if err != nil || insist {
 		return true, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, fallbackPatience)
+	ctx, cancel := context.WithTimeout(ctx, fallbackTimeout)
 	defer cancel()
 	if !ch.refused(ctx) {
 		return true, nil

@@ -4,7 +4,7 @@
 // overlap are granted in the order in which they were asked for. One is held across requests.
 //
 // Locks: Table.mu, which is held across no call.
-package claims
+package pathlock
 
 import (
 	"context"
