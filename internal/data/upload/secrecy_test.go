@@ -51,12 +51,10 @@ func TestOnlyAConfirmedUploadIsOfferedToTheCache(t *testing.T) {
 	}{
 		"confirmed":        {func(*world) {}, true},
 		"another's object": {func(w *world) { w.bucket.Store("f", withSameChecksum(content)) }, false},
-		"a lost reply": {func(w *world) {
-			w.remote = w.bucket.Open(buckettest.Retrying(w.bucket, request.Policy{}), "data", "", 1)
-			w.next(1, lostReply, buckettest.Put)
-		}, false},
+		"a lost reply":     {func(w *world) { w.next(1, lostReply, buckettest.Put) }, false},
 	} {
 		inSubWorld(t, name, func(w *world) {
+			w.remote = w.bucket.Open(buckettest.Retrying(w.bucket, request.Policy{}), "data", "", 1)
 			f := w.create("f", false)
 			f.append(content)
 			c.prepare(w)
