@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"os"
 
@@ -16,9 +17,13 @@ import (
 )
 
 // supervise runs the servers of a mount until it is unmounted or ctx ends.
-func supervise(ctx context.Context, argv []string, settings config.Settings, opts mount.Options) (err error) {
+func supervise(ctx context.Context, argv []string, settings config.Settings, opts mount.Options) error {
+	encoded, err := json.Marshal(settings)
+	if err != nil {
+		return err
+	}
 	keeping := supervisor.Options{
-		Argv: argv, Settings: settings, Stdout: os.Stdout,
+		Argv: argv, Settings: encoded, Stdout: os.Stdout,
 		OnMounted:  func() { announceMounted(opts.Config) },
 		OnStopping: func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyStopping) },
 		NextStop:   func() (context.Context, context.CancelFunc) { return untilNextSignal(ctx) },
@@ -64,7 +69,12 @@ func serveSupervised(ctx context.Context, opts mount.Options) error {
 }
 
 func serveJoined(ctx context.Context, opts mount.Options, link *supervisor.Server) error {
-	cfg, warnings, err := link.Settings.Load()
+	var settings config.Settings
+	err := json.Unmarshal(link.Settings, &settings)
+	if err != nil {
+		return err
+	}
+	cfg, warnings, err := settings.Load()
 	if err != nil {
 		return err
 	}

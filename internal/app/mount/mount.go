@@ -26,6 +26,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/kernel/supervisor"
 	"github.com/cistern-fs/cistern/internal/meta/events"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -299,10 +300,17 @@ func (m *Mount) listOnMount(ctx context.Context) error {
 }
 
 func (m *Mount) mount(context.Context) (err error) {
+	given := &m.cfg.Mount
 	opts := fusefs.Options{
-		Mount: m.cfg.Mount, Source: cmp.Or(m.bucket, "cistern"), Xattrs: m.cfg.FileSystem.Xattrs, CheckAtOpen: m.cfg.FileSystem.StrongConsistency,
-		Type: cmp.Or(m.opts.Type, "cistern"), Deadline: m.cfg.Retry.Deadline, Outage: m.health.Failing,
-		StopLoadAtClose: m.cfg.FileCache.StopLoadAtClose, NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Waits: &m.waits, Log: m.opts.Log,
+		Settings: readpath.Settings{
+			Want: readpath.Path(given.ReadPath), ReadOnly: given.ReadOnly, DirectReads: given.DirectReads, WritablePassthroughFrom: given.WritablePassthroughFrom,
+			CheckAtOpen: m.cfg.FileSystem.StrongConsistency, StopLoadAtClose: m.cfg.FileCache.StopLoadAtClose,
+		},
+		Source: cmp.Or(m.bucket, "cistern"), Type: cmp.Or(m.opts.Type, "cistern"), Words: given.Options, AllowOther: given.AllowOther,
+		SerialDirOps: given.SerialDirOps, Xattrs: m.cfg.FileSystem.Xattrs, KernelParamsFile: given.KernelParamsFile,
+		MaxBackground: given.MaxBackground, CongestionThreshold: given.CongestionThreshold, MaxReadAhead: given.MaxReadAhead,
+		Deadline: m.cfg.Retry.Deadline, Outage: m.health.Failing,
+		NoKernelEntries: m.opts.Hooks.NoKernelEntries, Metrics: m.metrics, Waits: &m.waits, Log: m.opts.Log,
 	}
 	opts.DiskWorks = func() bool { return m.disk != nil && m.disk.Readable() }
 	switch {

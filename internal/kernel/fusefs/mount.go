@@ -15,9 +15,9 @@ import (
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 	"github.com/cistern-fs/cistern/internal/observe/waits"
 )
@@ -31,13 +31,19 @@ const congestionThreshold = 4096
 
 // Options configures a mount.
 type Options struct {
-	config.Mount
-	Source          string // shown in the mount table
-	Xattrs          bool
-	CheckAtOpen     bool
-	StopLoadAtClose bool
-	NoPassthrough   string // why the file cache rules it out; "" if it does not
-	StackedCache    bool   // the file cache is on an overlay
+	readpath.Settings
+	Source string // shown in the mount table
+	// Words are the -o options that no field here stands for, in order.
+	Words        []string
+	AllowOther   bool
+	SerialDirOps bool
+	Xattrs       bool
+	// For each of these three, 0 chooses the default.
+	MaxBackground       int
+	CongestionThreshold int
+	MaxReadAhead        int64
+	KernelParamsFile    string
+	StackedCache        bool // the file cache is on an overlay
 	// DiskWorks reports whether the file cache's disk is in use.
 	DiskWorks func() bool
 	Type      string // what follows "fuse." in the mount table
@@ -112,7 +118,7 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	if opts.SerialDirOps {
 		o.DisabledCapabilities = fuse.CAP_PARALLEL_DIROPS
 	}
-	words := append([]string{"default_permissions"}, opts.Options...)
+	words := append([]string{"default_permissions"}, opts.Words...)
 	if opts.ReadOnly {
 		words = append(words, "ro")
 	} else {
@@ -191,4 +197,4 @@ func (s *Server) Detach() error {
 }
 
 // ReadPath returns how the kernel reads cached files, and why.
-func (s *Server) ReadPath() (config.ReadPath, string) { return s.fs.paths.current() }
+func (s *Server) ReadPath() (readpath.Path, string) { return s.fs.paths.current() }

@@ -9,11 +9,11 @@ import (
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/data/filetype"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 )
 
 const (
@@ -33,7 +33,7 @@ type readPaths struct {
 	lookAgain     sync.Once
 
 	mu          sync.Mutex
-	path        config.ReadPath
+	path        readpath.Path
 	reason      string
 	mayEndOpens bool
 	smallOpens  int64 // of files that were cached
@@ -63,27 +63,27 @@ func (p *readPaths) init(fs *fileSystem) {
 		noNoOpen = "this kernel cannot open files by itself"
 	}
 	if !opts.ReadOnly {
-		p.mayBeReadOnly = fs.point.byParent && noNoOpen == "" && opts.ReadPath != config.ReadPathPageCache && opts.ReadPath != config.ReadPathPassthrough
+		p.mayBeReadOnly = fs.point.byParent && noNoOpen == "" && opts.Want != readpath.PageCache && opts.Want != readpath.Passthrough
 		p.minSize, noNoOpen = max(p.minSize, opts.WritablePassthroughFrom), "no-open needs -o ro"
 	}
 	if noNoOpen == "" || p.mayBeReadOnly {
 		hazard := avoidReclaimDeadlock(kernelRelease(), becomeIOFlusher)
-		if opts.ReadPath != config.ReadPathNoOpen && hazard != "" {
+		if opts.Want != readpath.NoOpen && hazard != "" {
 			p.mayBeReadOnly, noNoOpen = false, hazard
 		}
 	}
-	switch want := opts.ReadPath; {
+	switch want := opts.Want; {
 	case fs.ns.NoOpen():
-		p.choose(config.ReadPathNoOpen, "an earlier server of this mount chose it")
-	case want == config.ReadPathPageCache, want == config.ReadPathNoOpen && noNoOpen == "", want == config.ReadPathPassthrough && noPassthrough == "":
+		p.choose(readpath.NoOpen, "an earlier server of this mount chose it")
+	case want == readpath.PageCache, want == readpath.NoOpen && noNoOpen == "", want == readpath.Passthrough && noPassthrough == "":
 		p.choose(want, "--kernel-read-path asks for it")
 	case noPassthrough == "":
 		p.mayEndOpens = noNoOpen == ""
-		p.choose(config.ReadPathPassthrough, "the kernel reads large cached files straight from the cache's disk")
+		p.choose(readpath.Passthrough, "the kernel reads large cached files straight from the cache's disk")
 	case noNoOpen == "":
-		p.choose(config.ReadPathNoOpen, noPassthrough)
+		p.choose(readpath.NoOpen, noPassthrough)
 	default:
-		p.choose(config.ReadPathPageCache, noPassthrough+", and "+noNoOpen)
+		p.choose(readpath.PageCache, noPassthrough+", and "+noNoOpen)
 	}
 }
 
@@ -100,12 +100,12 @@ func passthroughObstacle(server *fuse.Server, offered uint64) string {
 }
 
 // choose requires p.mu once requests are being served.
-func (p *readPaths) choose(path config.ReadPath, reason string) {
+func (p *readPaths) choose(path readpath.Path, reason string) {
 	p.path, p.reason = path, reason
 	p.fs.opts.Log.Info("kernel read path", "path", string(path), "reason", reason)
 }
 
-func (p *readPaths) current() (config.ReadPath, string) {
+func (p *readPaths) current() (readpath.Path, string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return p.path, p.reason
@@ -113,12 +113,12 @@ func (p *readPaths) current() (config.ReadPath, string) {
 
 // useIfReadOnly is for a sidecar, which starts before any process that has its mount.
 func (p *readPaths) useIfReadOnly() {
-	if path, _ := p.current(); path != config.ReadPathPageCache || !p.fs.point.MountedReadOnly() {
+	if path, _ := p.current(); path != readpath.PageCache || !p.fs.point.MountedReadOnly() {
 		return
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.choose(config.ReadPathNoOpen, "the mount has turned out to be read-only")
+	p.choose(readpath.NoOpen, "the mount has turned out to be read-only")
 }
 
 // open opens a file to read, or reports false if the kernel is to stop sending opens.
@@ -144,10 +144,10 @@ func (p *readPaths) open(c call, flags uint32, out *fuse.OpenOut) (goOn bool, er
 	defer p.mu.Unlock()
 	p.count(v.Size, cached)
 	// While a file is passed through, the kernel could not open it again by itself.
-	if p.path == config.ReadPathNoOpen && files.PassedThrough() == 0 {
+	if p.path == readpath.NoOpen && files.PassedThrough() == 0 {
 		return false, files.Release(h)
 	}
-	if p.path != config.ReadPathPassthrough {
+	if p.path != readpath.Passthrough {
 		offer = nil
 	}
 	out.Fh, out.OpenFlags, out.BackingID = uint64(h), p.readerFlags, files.Route(h, offer)
@@ -177,7 +177,7 @@ func (p *readPaths) suits(t filetype.Type) bool {
 
 // offer returns the cache file that could be passed through, or nil. The kernel keeps its own reference, and with it the pin.
 func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func(), err error) {
-	if path, _ := p.current(); path != config.ReadPathPassthrough || v.Size < p.minSize || v.Drafted {
+	if path, _ := p.current(); path != readpath.Passthrough || v.Size < p.minSize || v.Drafted {
 		return nil, func() {}, nil
 	}
 	wanted := p.suits(filetype.Of(v.Name, nil)) && v.Volume.Watcher.WantsWhole(v.Dir, &v.Entry, func() bool { return onlyPeeks(c.thread) })
@@ -200,7 +200,7 @@ func (p *readPaths) offer(c call, v *nodes.View) (_ *openfile.Backing, done func
 // countsCached reports whether it matters that a file is cached.
 func (p *readPaths) countsCached(v *nodes.View) bool {
 	path, _ := p.current()
-	return p.mayEndOpens && path == config.ReadPathPassthrough && v.Size <= diskcache.SmallSize
+	return p.mayEndOpens && path == readpath.Passthrough && v.Size <= diskcache.SmallSize
 }
 
 // count and register require p.mu.
@@ -213,8 +213,8 @@ func (p *readPaths) count(size int64, cachedAndSmall bool) {
 		return
 	}
 	p.smallOpens++
-	if p.path == config.ReadPathPassthrough && p.smallOpens >= max(smallOpensForNoOpen, p.largeBytes/bytesPerOpen) && p.fs.ns.Files.PassedThrough() == 0 {
-		p.choose(config.ReadPathNoOpen, "most files that are opened are small, and cached")
+	if p.path == readpath.Passthrough && p.smallOpens >= max(smallOpensForNoOpen, p.largeBytes/bytesPerOpen) && p.fs.ns.Files.PassedThrough() == 0 {
+		p.choose(readpath.NoOpen, "most files that are opened are small, and cached")
 	}
 }
 
@@ -224,7 +224,7 @@ func (p *readPaths) register(backing *os.File) int32 {
 		return id
 	}
 	if errno != syscall.ENOMEM {
-		p.choose(config.ReadPathPageCache, fmt.Sprintf("the kernel refuses passthrough to the cache's file system (%v)", errno))
+		p.choose(readpath.PageCache, fmt.Sprintf("the kernel refuses passthrough to the cache's file system (%v)", errno))
 	}
 	return 0
 }

@@ -9,7 +9,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
 )
 
@@ -43,7 +42,7 @@ const (
 type message struct {
 	Kind       kind
 	Text       string
-	Settings   config.Settings
+	Settings   json.RawMessage
 	History    History
 	Connection *fusefs.Connection
 

@@ -2,6 +2,7 @@ package supervisor
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
@@ -9,7 +10,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
 )
@@ -21,7 +21,7 @@ func IsServer() bool { return os.Getenv(serverVariable) != "" }
 
 // Server is a server's end of the link to its supervisor.
 type Server struct {
-	Settings config.Settings
+	Settings json.RawMessage
 	Journal  journal.Files
 
 	// From Begin on:

@@ -8,12 +8,12 @@ package supervisor
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"os"
 	"time"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
 )
@@ -24,7 +24,7 @@ var ErrCrashLoop = errors.New("the mount's server keeps failing")
 // Options configures a supervisor.
 type Options struct {
 	Argv     []string
-	Settings config.Settings
+	Settings json.RawMessage
 	Device   *os.File // mounted by another process, or nil
 	Stdout   *os.File
 	// OnMounted is called once the mount works, and OnStopping when it begins to end.
