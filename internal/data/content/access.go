@@ -25,10 +25,17 @@ type Access struct {
 // keyFor returns the key of the entry that an identity reads. An entry of the identity "" has no owner.
 func (o *Object) keyFor(identity string) diskcache.Key {
 	text := o.Bucket.endpoint + "\x00" + strconv.FormatInt(int64(o.VersionID), 10) + "\x00" + o.Bucket.name + "/" + o.Name
-	if identity != "" && o.HasCRC32C() && o.Size <= diskcache.SmallSize {
+	if identity != "" && !o.Appendable && o.Size <= diskcache.SmallSize {
 		text += "\x00" + identity
 	}
-	return diskcache.NewKey(text, o.Size, o.Checksum, o.HasCRC32C())
+	check := diskcache.ByOwnSum
+	switch {
+	case o.Appendable:
+		check = diskcache.ByBlock
+	case o.HasCRC32C():
+		check = diskcache.ByStoreSum
+	}
+	return diskcache.NewKey(text, o.Size, o.Checksum, check)
 }
 
 // otherKeys returns the other entries that a small object can be served from: the one without an owner, and offline those of all identities.
@@ -53,9 +60,9 @@ func (o *Object) forRights() rights.Object {
 }
 
 // NotePages says that the kernel may hold pages of an object that no read has brought it: the file was written or renamed, or read under an earlier server.
-func (src *Bucket) NotePages(name string, v bucket.Version) {
-	if src.Proofs != nil && v.Size > 0 {
-		src.Proofs.NoteServed(rights.Object{Name: name, VersionID: v.VersionID})
+func (b *Bucket) NotePages(name string, v bucket.Version) {
+	if b.Proofs != nil && v.Size > 0 {
+		b.Proofs.NoteServed(rights.Object{Name: name, VersionID: v.VersionID})
 	}
 }
 

@@ -134,7 +134,7 @@ func (a *readAhead) fill(st *stream) {
 	st.frontier = max(st.frontier, position)
 	for st.frontier < limit {
 		if b := f.blocks.at(st.frontier); b != nil && b.served == 0 {
-			f.blocks.keep(b, keptAhead) // a whole-file load's block: serving it from memory saves reading it back
+			f.blocks.keep(b, keptAhead) // a whole-file load's block: serving it from memory avoids reading it back
 		}
 		end := st.frontier
 		for end < st.frontier+size && a.wants(end) {

@@ -5,7 +5,7 @@ import "time"
 // maxPartlyRead bounds the blocks that one file's random readers may keep in memory.
 const maxPartlyRead = (16 << 20) / blockSize
 
-// retention says why a block stays in memory while nothing pins it. One that does counts against Store.kept.
+// retention says why a block stays in memory while it has no refs. One that does counts against Store.kept.
 type retention uint8
 
 const (
@@ -15,14 +15,14 @@ const (
 )
 
 // block is on its way, or in memory. The file's lock guards it until ready is closed; then data and
-// err are fixed for as long as it is pinned.
+// err are fixed for as long as it has refs.
 type block struct {
 	index int64
 	ready chan struct{}
 	data  []byte
 	err   error
 
-	pins    int // readers, its request, and its write to the disk cache
+	refs    int // readers, its request, and its write to the disk cache
 	kept    retention
 	keptAt  time.Time
 	stored  bool // it is in the disk cache, or on its way there
@@ -30,9 +30,9 @@ type block struct {
 	served  int64
 }
 
-// hasReader and isWanted are for a pending block, whose pins are its request's and its readers'.
+// hasReader and isWanted are for a pending block, whose refs are its request's and its readers'.
 
-func (b *block) hasReader() bool { return b.pins > 1 }
+func (b *block) hasReader() bool { return b.refs > 1 }
 
 func (b *block) isWanted() bool { return b.hasReader() || b.kept != notKept }
 
@@ -46,11 +46,11 @@ type blockSet struct {
 
 func (s *blockSet) at(index int64) *block { return s.byIndex[index] }
 
-// plan adds blocks for a request, which pins them.
+// plan adds blocks for a request, which has a ref to each.
 func (s *blockSet) plan(first, end int64) []*block {
 	blocks := make([]*block, 0, end-first)
 	for i := first; i < end; i++ {
-		b := &block{index: i, ready: make(chan struct{}), pins: 1}
+		b := &block{index: i, ready: make(chan struct{}), refs: 1}
 		s.byIndex[i] = b
 		blocks = append(blocks, b)
 	}
@@ -96,13 +96,13 @@ func (s *blockSet) unkeep(b *block) {
 	b.kept = notKept
 }
 
-func (s *blockSet) unpin(b *block) {
-	b.pins--
+func (s *blockSet) release(b *block) {
+	b.refs--
 	s.freeIfUnwanted(b)
 }
 
 func (s *blockSet) freeIfUnwanted(b *block) {
-	if b.pins > 0 || b.kept != notKept {
+	if b.refs > 0 || b.kept != notKept {
 		return
 	}
 	s.hide(b)
@@ -127,7 +127,7 @@ func (s *blockSet) hideAll() {
 	}
 }
 
-// serve unpins a block of which a reader has taken n bytes, and reports whether all of it has been read.
+// serve releases a block of which a reader has taken n bytes, and reports whether all of it has been read.
 func (s *blockSet) serve(b *block, n int64) (usedUp bool) {
 	b.served += n
 	usedUp = b.served >= int64(len(b.data))
@@ -136,7 +136,7 @@ func (s *blockSet) serve(b *block, n int64) (usedUp bool) {
 	} else if !b.stored && s.byIndex[b.index] == b {
 		s.keep(b, partlyRead)
 	}
-	s.unpin(b)
+	s.release(b)
 	return usedUp
 }
 

@@ -31,7 +31,7 @@ type file struct {
 	blocks       blockSet
 	ahead        readAhead
 	load         loader
-	save         saver
+	writer       cacheWriter
 	check        checker
 	linger       lingering
 	onlyInMemory bool // the file is small, and the disk cache has not taken its last download
@@ -41,7 +41,7 @@ func newFile(s *Store, o *Object) *file {
 	f := &file{store: s, Object: o}
 	f.ctx, f.cancel = context.WithCancelCause(s.ctx)
 	f.blocks = blockSet{store: s, byIndex: map[int64]*block{}}
-	f.ahead.file, f.load.file, f.save.file = f, f, f
+	f.ahead.file, f.load.file, f.writer.file = f, f, f
 	f.check.init(f)
 	return f
 }
@@ -131,7 +131,7 @@ func (f *file) await(ctx context.Context, done func() bool) error {
 	return nil
 }
 
-func (f *file) settled() bool { return f.requests == 0 && f.save.queued == 0 }
+func (f *file) settled() bool { return f.requests == 0 && f.writer.queued == 0 }
 
 // bitmap grows as bits are set.
 type bitmap []uint64

@@ -24,7 +24,7 @@ func (o *Object) openRange(ctx context.Context, r bucket.Range) (io.ReadCloser, 
 	return o.Bucket.Fleet.Read(ctx, r, o.Version), nil
 }
 
-// FillFleet returns once the Source's Fleet has the object. It passes progress byte counts, as Load does.
+// FillFleet returns once the Bucket's Fleet has the object. It passes progress byte counts, as Load does.
 func (o *Object) FillFleet(ctx context.Context, progress func(bytes int64)) error {
 	o, err := o.WithChecksum(ctx)
 	if err != nil {

@@ -121,7 +121,7 @@ func (r *request) takeFromDisk() (taken bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.pending[0].stored = true
-	r.blocks.unpin(r.publish(buf[:size]))
+	r.blocks.release(r.publish(buf[:size]))
 	return true
 }
 
@@ -184,11 +184,11 @@ func (r *request) receive(body io.Reader, held *lease) error {
 	b := r.publish(data)
 	b.stored = claim != nil
 	if claim == nil {
-		r.blocks.unpin(b)
+		r.blocks.release(b)
 	}
 	r.mu.Unlock()
 	if claim != nil {
-		r.batch = r.save.storeBlock(r.batch, claim, b, crc)
+		r.batch = r.writer.storeBlock(r.batch, claim, b, crc)
 	}
 	if overtaken {
 		r.load.noteDiskError(diskcache.ErrBusy)

@@ -200,9 +200,9 @@ func (o *Object) StopLoad() {
 	}
 }
 
-// LoadForOpen loads a large object in the background. It returns once Pin would work, or the load has
+// LoadForOpen loads a large object in the background. It returns once Hold would work, or the load has
 // ended or stalled, and reports which.
-func (o *Object) LoadForOpen(ctx context.Context) (pinnable bool) {
+func (o *Object) LoadForOpen(ctx context.Context) (holdable bool) {
 	return o.loadUntil(ctx, func(*loader) bool { return false })
 }
 
@@ -212,18 +212,18 @@ func (o *Object) LoadAhead(ctx context.Context) {
 	o.loadUntil(ctx, func(l *loader) bool { return l.allRequested })
 }
 
-func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (pinnable bool) {
-	o, err := o.WithChecksum(ctx) // Pin checks the right to read, which a download will have shown
+func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (holdable bool) {
+	o, err := o.WithChecksum(ctx) // Hold checks the right to read, which a download will have shown
 	if err != nil || !o.cacheable || o.Small() {
 		return false
 	}
 	f := o.Bucket.store.open(o)
 	defer f.close()
 	entry := f.entry.Load()
-	if entry == nil || !o.HasCRC32C() || o.disk().Err() != nil {
+	if entry == nil || o.Appendable || o.disk().Err() != nil {
 		return false
 	}
-	f.save.awaited.Store(true)
+	f.writer.awaited.Store(true)
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	stalled := time.AfterFunc(loadStall, giveUp)
@@ -285,7 +285,7 @@ func (l *loader) startAfresh() {
 	f.disk().Write(func() { f.disk().Remove(f.key) })
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.save.ignoreClaimsUntil = time.Time{}
+	f.writer.ignoreClaimsUntil = time.Time{}
 }
 
 // pass requests every missing block once, and waits until the disk has them.
@@ -308,10 +308,10 @@ func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, erro
 		return noObstacle, err
 	}
 	requests.Wait()
-	f.save.sealIfComplete()
+	f.writer.sealIfComplete()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	err = f.await(ctx, func() bool { return f.settled() && !f.save.sealing.Load() })
+	err = f.await(ctx, func() bool { return f.settled() && !f.writer.sealing.Load() })
 	met := l.obstacle
 	l.obstacle = noObstacle
 	return met, cmp.Or(err, l.err)

@@ -8,7 +8,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
-// Object is one generation of an object or, if that is unfinalized, its first Size bytes. It is immutable and holds no resources.
+// Object is one version of an object or, if that is appendable, its first Size bytes. It is immutable and holds no resources.
 type Object struct {
 	Bucket *Bucket
 	Name   string
@@ -19,20 +19,20 @@ type Object struct {
 	checksumUnknown bool
 }
 
-// Object names a generation in the bucket.
-func (src *Bucket) Object(name string, v bucket.Version) *Object {
-	opts := &src.store.opts
-	path := src.name + "/" + name
+// Object names a version in the bucket.
+func (b *Bucket) Object(name string, v bucket.Version) *Object {
+	opts := &b.store.opts
+	path := b.name + "/" + name
 	o := &Object{
-		Bucket: src, Name: name, Version: v,
+		Bucket: b, Name: name, Version: v,
 		cacheable: opts.Disk != nil && v.Size > 0 &&
 			(opts.Include == nil || opts.Include.MatchString(path)) && (opts.Exclude == nil || !opts.Exclude.MatchString(path)),
 	}
 	if v.ChecksumKind == bucket.Withheld && v.Size > 0 {
-		stated, found := src.checksums.get(name, v.VersionID)
+		stated, found := b.checksums.Get(versionKeyOf(name, v.VersionID))
 		o.Version, o.checksumUnknown = v.Merge(stated), !found
 	}
-	o.key = o.keyFor(src.Identity)
+	o.key = o.keyFor(b.Identity)
 	return o
 }
 
@@ -99,7 +99,7 @@ func (o *Object) Hold(ctx context.Context) (*os.File, error) {
 	return file, nil
 }
 
-// MovedTo carries what is cached of o over to the same content under another name or generation.
+// MovedTo carries what is cached of o over to the same content under another name or version.
 func (o *Object) MovedTo(to *Object) {
 	if to.checksumUnknown || o.checksumUnknown {
 		o.Discard()
@@ -138,7 +138,7 @@ func (o *Object) Evict() {
 	})
 }
 
-// Discard frees what is held of a generation that is gone, or whose copy is damaged.
+// Discard frees what is held of a version that is gone, or whose copy is damaged.
 func (o *Object) Discard() {
 	local, _ := o.retire()
 	if local != nil {

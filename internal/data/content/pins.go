@@ -46,21 +46,21 @@ func (n PinName) text() string {
 	return text + n.Object
 }
 
-// AddTo adds the pin that keeps this generation of the object in the disk cache. Owner and via are as in PinName.
+// AddTo adds the pin that keeps this version of the object in the disk cache. Owner and via are as in PinName.
 func (o *Object) AddTo(pins diskcache.Pins, owner, via string) {
 	if o.cacheable {
 		pins[PinName{Owner: owner, Endpoint: o.Bucket.endpoint, Object: o.Bucket.name + "/" + o.Name, Via: via}.text()] = o.key
 	}
 }
 
-// IsPinned reports whether this generation has a pin.
+// IsPinned reports whether this version has a pin.
 func (o *Object) IsPinned() bool {
 	return o.cacheable && slices.ContainsFunc(append(o.otherKeys(), o.key), o.disk().IsPinned)
 }
 
 // PinsUnder returns a test for the pins whose object or symlink is path, or lies in the directory path.
-func (src *Bucket) PinsUnder(path string) func(PinName) bool {
-	file := strings.TrimSuffix(src.name+"/"+path, "/")
+func (b *Bucket) PinsUnder(path string) func(PinName) bool {
+	file := strings.TrimSuffix(b.name+"/"+path, "/")
 	covers := func(name string) bool { return name == file || strings.HasPrefix(name, file+"/") }
-	return func(n PinName) bool { return n.Endpoint == src.endpoint && (covers(n.Object) || covers(n.Via)) }
+	return func(n PinName) bool { return n.Endpoint == b.endpoint && (covers(n.Object) || covers(n.Via)) }
 }

@@ -21,7 +21,7 @@ type Result struct {
 	FromDisk bool
 
 	file    *file
-	pinned  []*block
+	blocks  []*block
 	scratch *scratch
 }
 
@@ -36,21 +36,21 @@ func (r *Result) Len() (n int) {
 // Release returns the buffers.
 func (r *Result) Release() {
 	if r.file != nil {
-		r.unpin()
+		r.releaseBlocks()
 	}
 	r.scratch.release()
 	clear(r.Slices)
-	clear(r.pinned)
-	*r = Result{Slices: r.Slices[:0], pinned: r.pinned[:0]}
+	clear(r.blocks)
+	*r = Result{Slices: r.Slices[:0], blocks: r.blocks[:0]}
 }
 
-func (r *Result) unpin() {
+func (r *Result) releaseBlocks() {
 	f := r.file
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for i, b := range r.pinned {
+	for i, b := range r.blocks {
 		if i >= len(r.Slices) {
-			f.blocks.unpin(b)
+			f.blocks.release(b)
 			continue
 		}
 		if b.unasked {
@@ -65,7 +65,7 @@ func (r *Result) unpin() {
 }
 
 // Read reads len(buf) bytes at off, at most a megabyte and up to the object's end, into r. It may use
-// buf for what comes from the disk. A generation that is gone from the bucket gives bucket.ErrNotFound.
+// buf for what comes from the disk. A version that is gone from the bucket gives bucket.ErrNotFound.
 func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) error {
 	if off >= o.Size || len(buf) == 0 {
 		return nil
@@ -196,7 +196,7 @@ func (r *read) afterDiskHit() {
 	r.load.startForRead(r.off)
 	r.ahead.fill(r.stream)
 	r.mu.Unlock()
-	r.save.sealIfComplete()
+	r.writer.sealIfComplete()
 }
 
 func (r *read) fromBlocks(ctx context.Context) error {
@@ -229,7 +229,7 @@ func (r *read) fromBlocks(ctx context.Context) error {
 		r.mu.Lock()
 	}
 	r.load.startForRead(r.off)
-	r.pin(first, last)
+	r.acquire(first, last)
 	r.ahead.fill(r.stream)
 	r.mu.Unlock()
 	if r.hit || !r.diskSkipped {
@@ -240,7 +240,7 @@ func (r *read) fromBlocks(ctx context.Context) error {
 		r.lookAtSkippedDisk()
 	}
 	if r.hit {
-		r.unpinUnread()
+		r.releaseUnread()
 		return nil
 	}
 	return r.collect(ctx)
@@ -252,11 +252,11 @@ func (r *read) lookAtSkippedDisk() {
 	}
 }
 
-// blocksAreLate waits for the pinned blocks, and reports whether lateDiskLook has passed first.
+// blocksAreLate waits for the read's blocks, and reports whether lateDiskLook has passed first.
 func (r *read) blocksAreLate(ctx context.Context) bool {
 	timer := time.NewTimer(lateDiskLook)
 	defer timer.Stop()
-	for _, b := range r.result.pinned {
+	for _, b := range r.result.blocks {
 		select {
 		case <-b.ready:
 		case <-ctx.Done():
@@ -268,27 +268,27 @@ func (r *read) blocksAreLate(ctx context.Context) bool {
 	return false
 }
 
-// unpinUnread gives up the blocks of a read that the disk cache has served instead.
-func (r *read) unpinUnread() {
+// releaseUnread gives up the blocks of a read that the disk cache has served instead.
+func (r *read) releaseUnread() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, b := range r.result.pinned {
-		r.blocks.unpin(b)
+	for _, b := range r.result.blocks {
+		r.blocks.release(b)
 	}
-	clear(r.result.pinned)
-	r.result.file, r.result.pinned = nil, r.result.pinned[:0]
+	clear(r.result.blocks)
+	r.result.file, r.result.blocks = nil, r.result.blocks[:0]
 }
 
-// pin pins the blocks, and starts requests for those that are not on their way. It requires the file's lock.
-func (r *read) pin(first, last int64) {
+// acquire takes a ref to each of the blocks, and starts requests for those that are not on their way. It requires the file's lock.
+func (r *read) acquire(first, last int64) {
 	r.result.file = r.file
 	for i := first; i <= last; i++ {
 		if r.blocks.at(i) == nil {
 			(&request{file: r.file, priority: onDemand, pending: r.planDemand(i, last)}).start()
 		}
 		b := r.blocks.at(i)
-		b.pins++
-		r.result.pinned = append(r.result.pinned, b)
+		b.refs++
+		r.result.blocks = append(r.result.blocks, b)
 	}
 }
 
@@ -337,7 +337,7 @@ func (r *read) planSmall() []*block {
 
 func (r *read) collect(ctx context.Context) error {
 	end := r.off + int64(len(r.buf))
-	for _, b := range r.result.pinned {
+	for _, b := range r.result.blocks {
 		select {
 		case <-b.ready:
 		default: // asking a caller's context for its channel has a cost

@@ -113,7 +113,7 @@ func TestBlocksAroundASkippedOneAreStoredInTheirOwnPlaces(t *testing.T) {
 		var buf [1]buffer
 		check(t, store.pool.get(t.Context(), buf[:], nil))
 		copy(buf[0][:], stored.Range(index*blockSize, blockSize))
-		r.batch = r.save.storeBlock(r.batch, claim, &block{index: index, data: buf[0][:], pins: 1}, checksum.Of(buf[0][:]))
+		r.batch = r.writer.storeBlock(r.batch, claim, &block{index: index, data: buf[0][:], refs: 1}, checksum.Of(buf[0][:]))
 	}
 	close(resume)
 	awaitWrites(t, r.file)

@@ -53,7 +53,7 @@ func (r *request) run() {
 		return
 	}
 	r.finish(r.fetchLarge())
-	r.save.sealIfComplete()
+	r.writer.sealIfComplete()
 }
 
 // finish fails what is left with err, and passes the request's slots on.
@@ -88,7 +88,7 @@ func (r *request) skip() {
 	r.pending = r.pending[1:]
 	r.blocks.hide(b)
 	close(b.ready)
-	r.blocks.unpin(b)
+	r.blocks.release(b)
 }
 
 // skipUnless skips the next block unless it is wanted.
@@ -102,7 +102,7 @@ func (r *request) skipUnless(wanted func(*block) bool) (skipped bool) {
 	return true
 }
 
-// publish resolves the next block with data, and leaves it pinned. It requires the file's lock.
+// publish resolves the next block with data, and keeps the request's ref. It requires the file's lock.
 func (r *request) publish(data []byte) *block {
 	b := r.pending[0]
 	r.pending, b.data = r.pending[1:], data
@@ -139,9 +139,9 @@ func (r *request) pauseForClaim() (keepWaiting bool) {
 	}
 	r.mu.Lock()
 	if now.Sub(r.waitingSince) > maxClaimWait { // it may be stopped
-		r.save.ignoreClaimsUntil = now.Add(ignoreClaimsFor)
+		r.writer.ignoreClaimsUntil = now.Add(ignoreClaimsFor)
 	}
-	keepWaiting = now.After(r.save.ignoreClaimsUntil)
+	keepWaiting = now.After(r.writer.ignoreClaimsUntil)
 	r.mu.Unlock()
 	if keepWaiting {
 		time.Sleep(claimPoll)

@@ -35,7 +35,7 @@ func (r *request) fetchSmall() error {
 			return nil
 		}
 	}
-	slow := time.AfterFunc(leaseTime, func() { r.save.releaseClaim(entry.claim) })
+	slow := time.AfterFunc(leaseTime, func() { r.writer.releaseClaim(entry.claim) })
 	parts, err := r.fillSmall(entry)
 	claim := entry.claim
 	if inTime := slow.Stop(); !inTime {
@@ -43,7 +43,7 @@ func (r *request) fetchSmall() error {
 	}
 	entry.content.release()
 	if err != nil {
-		r.save.releaseClaim(claim)
+		r.writer.releaseClaim(claim)
 		return err
 	}
 	if claim == nil && entry.claim != nil {
@@ -59,12 +59,12 @@ func (r *request) fetchSmall() error {
 		b := r.publish(part)
 		b.stored = false
 		if claim == nil {
-			r.blocks.unpin(b)
+			r.blocks.release(b)
 		}
 	}
 	r.mu.Unlock()
 	if claim != nil {
-		r.save.storeSmall(claim, blocks)
+		r.writer.storeSmall(claim, blocks)
 	}
 	return nil
 }
@@ -161,7 +161,7 @@ func (r *request) downloadSmall(parts [][]byte) (err error) {
 				}
 				sum = checksum.Extend(sum, part)
 			}
-			if sum != r.Checksum {
+			if r.HasCRC32C() && sum != r.Checksum {
 				return r.check.mismatch()
 			}
 			return nil

@@ -1,4 +1,4 @@
-// Package content serves the bytes of object generations from memory, the disk cache or the bucket.
+// Package content serves the bytes of object versions from memory, the disk cache or the bucket.
 //
 // There is one read path. A miss starts a request, which publishes each block to its readers as it
 // arrives and hands it to the disk cache behind them. Demand never waits for a download slot,
@@ -7,7 +7,7 @@
 // Calls to the disk cache have a deadline, except its writes, which only their own queue waits for.
 //
 // Locks, in order: a tableShard, file.mu, and then one of pool.mu, waitingRoom.mu, Store.startMu and the lock on a
-// diskcache.Object's segments. checksums.mu is held alone. idleSums.mu and then blockSums.mu come last.
+// diskcache.Object's segments. idleSums.mu and then blockSums.mu come last.
 // None is held across a request, a call to the disk or OnDamage.
 package content
 
@@ -62,7 +62,7 @@ type Store struct {
 	pool     *pool
 	idleSums *idleSums
 
-	// Waiting readers pin at most half the pool and unwritten blocks a quarter, and whatever else
+	// Waiting readers hold at most half the pool and unwritten blocks a quarter, and whatever else
 	// is in it can be dropped, so a request always gets its next buffer in the end.
 	waiting waitingRoom
 	behind  *writeBehind

@@ -45,7 +45,7 @@ func (s *Store) open(o *Object) *file {
 	}
 	if f == nil {
 		if shard.files == nil {
-			shard.files = map[diskcache.Key]*file{}
+			shard.files, shard.unread = map[diskcache.Key]*file{}, newUnreadFiles()
 		}
 		f = newFile(s, o)
 		f.use.unread.Store(shard.unread.take(o.key))
@@ -146,7 +146,7 @@ func (s *Store) reclaim() {
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		f.blocks.dropKept(func(b *block) bool {
-			if b.data == nil || b.pins > 0 || wanted == 0 {
+			if b.data == nil || b.refs > 0 || wanted == 0 {
 				return false
 			}
 			wanted--

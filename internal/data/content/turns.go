@@ -142,9 +142,9 @@ func (r *read) leaveRoom(blocks int64) {
 
 // blocksLeftToRead returns how many of the blocks that a read has waited for will be wanted again, and are in memory only.
 func (r *read) blocksLeftToRead() int64 {
-	pinned := r.result.pinned
+	blocks := r.result.blocks
 	switch {
-	case len(pinned) == 0 || pinned[len(pinned)-1].stored:
+	case len(blocks) == 0 || blocks[len(blocks)-1].stored:
 		return 0
 	case r.Small() && r.onlyInMemory:
 		return r.blockCount()

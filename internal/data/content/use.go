@@ -5,6 +5,8 @@ import (
 	"io"
 	"sync/atomic"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
@@ -49,22 +51,23 @@ func (f *file) noteServed(bytes int64, fromDisk bool) {
 }
 
 // unreadFiles keeps use.unread for files that have left the table. Its shard's lock guards it.
-type unreadFiles struct{ bytes map[uint64]int64 }
+type unreadFiles struct{ bytes *simplelru.LRU[uint64, int64] }
 
-func (u *unreadFiles) put(k diskcache.Key, bytes int64) {
-	if bytes == 0 || len(u.bytes) == maxUnreadFiles {
-		return
-	}
-	if u.bytes == nil {
-		u.bytes = map[uint64]int64{}
-	}
-	u.bytes[maphash.Comparable(tableSeed, k)] = bytes
+func newUnreadFiles() unreadFiles {
+	bytes, _ := simplelru.NewLRU[uint64, int64](maxUnreadFiles, nil) // it fails only for a size below 1
+	return unreadFiles{bytes}
 }
 
-func (u *unreadFiles) take(k diskcache.Key) int64 {
+func (u unreadFiles) put(k diskcache.Key, bytes int64) {
+	if bytes > 0 {
+		u.bytes.Add(maphash.Comparable(tableSeed, k), bytes)
+	}
+}
+
+func (u unreadFiles) take(k diskcache.Key) int64 {
 	hash := maphash.Comparable(tableSeed, k)
-	bytes := u.bytes[hash]
-	delete(u.bytes, hash)
+	bytes, _ := u.bytes.Peek(hash)
+	u.bytes.Remove(hash)
 	return bytes
 }
 

@@ -7,11 +7,12 @@ import (
 )
 
 const (
-	totalsMagic = "CISTERN1"
-	totalsSize  = 28
-	accountSize = 12
+	totalsMagic    = "CISTERN1"
+	totalsSize     = 28
+	accountSize    = 12
+	accountsOffset = 16 // after the totals
 	// ledgerSize is less than a page, so a process that is killed writes all of it or nothing.
-	ledgerSize = totalsSize + 16 + shards*accountSize + 4
+	ledgerSize = totalsSize + accountsOffset + shards*accountSize + 4
 	maxCharged = 1 << 62
 )
 
@@ -57,6 +58,10 @@ type account struct {
 	// unsettled counts the changes that have begun, and whose effect has not been entered. Any that
 	// remain while nobody holds a lock in the shard were cut short, so the shard must be counted again.
 	unsettled uint32
+}
+
+func decodeAccount(raw []byte) account {
+	return account{int64(binary.LittleEndian.Uint64(raw)), binary.LittleEndian.Uint32(raw[8:])}
 }
 
 // balance is the ledger's content.
@@ -129,8 +134,7 @@ func (b *balance) decodeAccounts(raw []byte) (ok bool) {
 	b.scannedAt, b.overhead = int64(binary.LittleEndian.Uint64(raw)), int64(binary.LittleEndian.Uint64(raw[8:]))
 	ok = endsInChecksum(raw) && uint64(b.overhead) <= maxSize
 	for i := range b.accounts {
-		field := raw[16+i*accountSize:]
-		b.accounts[i] = account{int64(binary.LittleEndian.Uint64(field)), binary.LittleEndian.Uint32(field[8:])}
+		b.accounts[i] = decodeAccount(raw[accountsOffset+i*accountSize:])
 		ok = ok && uint64(b.accounts[i].bytes) <= maxSize
 	}
 	return ok

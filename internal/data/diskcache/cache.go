@@ -72,7 +72,7 @@ type Cache struct {
 	identity    atomic.Pointer[string] // the last that was noted
 
 	evictions, evictedBytes, refusals, damaged atomic.Int64
-	lastTrouble                                atomic.Int64
+	lastFailure                                atomic.Int64
 	writing                                    atomic.Int64 // bytes
 
 	ctx    context.Context
@@ -114,12 +114,12 @@ func attach(opts Options) (*Cache, error) {
 	return c, nil
 }
 
-// Close saves recency and closes every descriptor, unless the disk hangs.
+// Close writes recency and closes every descriptor, unless the disk hangs.
 func (c *Cache) Close() {
 	c.stop()
 	finish := func() struct{} {
 		c.tasks.Wait()
-		c.saveRecency()
+		c.writeRecency()
 		c.handles.closeIf(func(*handle) bool { return true })
 		c.home.Load().close()
 		return struct{}{}
@@ -170,7 +170,7 @@ func (c *Cache) tidy() {
 				c.probe()
 			}
 			c.handles.closeIf((*handle).expendable)
-			c.saveRecencyIfDue()
+			c.writeRecencyIfDue()
 		}
 	}
 }
@@ -194,7 +194,7 @@ func (c *Cache) report(err error) error {
 	default:
 		c.noteReadError(err)
 		now := time.Now().UnixNano()
-		if now-c.lastTrouble.Swap(now) > int64(warningGap) {
+		if now-c.lastFailure.Swap(now) > int64(warningGap) {
 			c.opts.Log.Warn("the file cache cannot be written; reads go on from the bucket", "dir", c.opts.Dir, "error", err)
 		}
 	}

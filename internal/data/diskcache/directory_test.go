@@ -73,7 +73,7 @@ func TestBackgroundWork(t *testing.T) {
 		o := c.Object(it.Key)
 		wantEqual(t, "blocks", hitsIn(t, o, it), largeBlocks)
 		used := time.Now()
-		time.Sleep(2 * max(idleHandle, saveWhenRoomy))
+		time.Sleep(2 * max(idleHandle, writeWhenRoomy))
 		wantEqual(t, "an idle entry is open", o.Known(0), false)
 		info, err := os.Stat(c.path(it.name(whole)))
 		check(t, err)

@@ -2,6 +2,7 @@ package diskcache
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -12,8 +13,8 @@ import (
 
 func TestEntriesSurviveARestart(t *testing.T) {
 	for _, size := range []int{1, 4096, SmallSize, SmallSize + 1, 5 * BlockSize} {
-		for _, it := range []item{newItem("a", size), newItem("a", size).segmented()} {
-			t.Run(fmt.Sprint(size, " bytes, checksum ", it.hasCRC), func(t *testing.T) {
+		for _, it := range []item{newItem("a", size), newItem("a", size).withoutChecksum(), newItem("a", size).segmented()} {
+			t.Run(fmt.Sprint(size, " bytes, check ", it.check), func(t *testing.T) {
 				c := startRoomy(t)
 				wantHits(t, c, it, 0)
 				mustStore(t, c, it)
@@ -29,6 +30,26 @@ func TestEntriesSurviveARestart(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestEntriesWithoutAStoreChecksumAreCheckedByTheirOwn(t *testing.T) {
+	c := startRoomy(t)
+	small, large := newItem("small", 100).withoutChecksum(), newItem("large", largeSize).withoutChecksum()
+	mustStore(t, c, small, large)
+	held := c.Hold(large.Key)
+	content, err := io.ReadAll(held)
+	check(t, errors.Join(err, held.Close()))
+	wantEqual(t, "the held file is the content", bytes.Equal(content, large.data), true)
+	report, err := Verify(t.Context(), c.opts.Dir)
+	check(t, err)
+	wantEqual(t, "damaged entries", report.Damaged, 0)
+
+	flipByte(t, c.path(small.name(whole)), 5)
+	flipByte(t, c.path(large.name(whole)), 5)
+	wantHits(t, c, small, 0)
+	report, err = Verify(t.Context(), c.opts.Dir)
+	check(t, err)
+	wantEqual(t, "damaged entries", report.Damaged, 2)
 }
 
 func TestEmptyContentNeedsNoFile(t *testing.T) {
@@ -185,7 +206,7 @@ func TestMoveCarriesEveryForm(t *testing.T) {
 	mustStore(t, c, items...)
 	for i, from := range append(items, half) {
 		want := hits(t, c, from)
-		to := item{NewKey(fmt.Sprint(i), from.size, from.crc, from.hasCRC), from.data}
+		to := item{NewKey(fmt.Sprint(i), from.size, from.crc, from.check), from.data}
 		if from.Small() {
 			mustStore(t, c, to)
 		}

@@ -4,6 +4,8 @@ import (
 	"encoding/binary"
 	"sync"
 	"time"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 )
 
 const (
@@ -25,7 +27,7 @@ const (
 // cache's worth of other bytes has gone by, or when the file has been read over and over.
 type epochPolicy struct {
 	mu       sync.Mutex
-	seen     map[uint64]history
+	seen     *simplelru.LRU[uint64, history]
 	capacity int64
 	traffic  int64 // bytes accessed so far
 	hitShare float64
@@ -38,7 +40,8 @@ type history struct {
 }
 
 func newEpochPolicy(capacity int64) *epochPolicy {
-	return &epochPolicy{seen: map[uint64]history{}, capacity: capacity}
+	seen, _ := simplelru.NewLRU[uint64, history](maxHistories, nil) // it fails only for a size below 1
+	return &epochPolicy{seen: seen, capacity: capacity}
 }
 
 func (p *epochPolicy) resize(capacity int64) {
@@ -71,13 +74,7 @@ func (p *epochPolicy) replaces(n name, bytes, oldestUse int64) bool {
 
 func (p *epochPolicy) access(n name, bytes int64, hit bool) history {
 	key := binary.LittleEndian.Uint64(n.id[8:])
-	h, known := p.seen[key]
-	if !known && len(p.seen) >= maxHistories {
-		for arbitrary := range p.seen {
-			delete(p.seen, arbitrary)
-			break
-		}
-	}
+	h, known := p.seen.Peek(key)
 	if !known || p.traffic-h.traffic > p.capacity || h.bytes >= readsPerVisit*n.size {
 		h = history{starts: [3]int64{time.Now().UnixNano(), h.starts[0], h.starts[1]}}
 		weight := min(max(2*float64(n.size)/float64(p.capacity+1), leastWeight), mostWeight)
@@ -88,6 +85,6 @@ func (p *epochPolicy) access(n name, bytes int64, hit bool) history {
 	}
 	p.traffic += bytes
 	h.traffic, h.bytes = p.traffic, h.bytes+bytes
-	p.seen[key] = h
+	p.seen.Add(key, h)
 	return h
 }

@@ -40,7 +40,7 @@ type victims struct {
 }
 
 func (c *Cache) findVictims(budget int) {
-	c.saveRecency()
+	c.writeRecency()
 	var list []victim
 	truncated, pins := false, c.currentPins()
 	keepOldest := func() {
@@ -103,7 +103,7 @@ func (c *Cache) oldest(take bool) (v victim, st unix.Stat_t, ok bool) {
 func (c *Cache) evict(bytes int64, keep name) bool {
 	c.victims.evictMu.Lock()
 	defer c.victims.evictMu.Unlock()
-	c.saveRecency()
+	c.writeRecency()
 	var freed, repaired int64
 	for sinceScan := int64(1); freed+repaired < bytes; {
 		v, st, ok := c.oldest(true)
@@ -163,7 +163,7 @@ func (c *Cache) admits(n name, bytes int64) bool {
 func (c *Cache) oldestUse() int64 {
 	c.victims.evictMu.Lock()
 	defer c.victims.evictMu.Unlock()
-	c.saveRecency()
+	c.writeRecency()
 	v, _, ok := c.oldest(false)
 	if !ok && !time.Now().Before(c.victims.retryAt) {
 		c.sampleVictims()

@@ -111,7 +111,7 @@ func (s scene) wantRightBytes(t *testing.T, c *Cache) {
 		if file := c.Hold(it.Key); file != nil {
 			got, err := io.ReadAll(file)
 			check(t, errors.Join(err, file.Close()))
-			wantEqual(t, "the pinned file is the content", bytes.Equal(got, it.data), true)
+			wantEqual(t, "the held file is the content", bytes.Equal(got, it.data), true)
 		}
 	}
 }

@@ -54,7 +54,7 @@ func FuzzTrailer(f *testing.F) {
 }
 
 func FuzzName(f *testing.F) {
-	k := NewKey("a", largeSize, 0xabc, true)
+	k := NewKey("a", largeSize, 0xabc, ByStoreSum)
 	for _, n := range []name{k.name(whole), k.name(partial), k.segment(0)} {
 		f.Add(n.String())
 		f.Add(strings.ToUpper(n.String()))
@@ -70,7 +70,7 @@ func FuzzName(f *testing.F) {
 		if n.String() != text || strings.Contains(text, "/") || !strings.HasPrefix(text, n.shard()) {
 			t.Errorf("%q is taken for %q", text, n)
 		}
-		if n.size <= 0 || n.lengthWithTrailer() <= n.size || n.blocks() >= pinByte {
+		if n.size <= 0 || n.lengthWithTrailer() <= n.size || n.blocks() >= holdByte {
 			t.Errorf("%q has the impossible size %d", text, n.size)
 		}
 	})

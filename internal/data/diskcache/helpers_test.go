@@ -2,9 +2,11 @@ package diskcache
 
 import (
 	"bytes"
+	"crypto/aes"
+	"crypto/cipher"
+	"crypto/sha256"
 	"errors"
 	"io/fs"
-	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"testing"
@@ -30,13 +32,21 @@ type item struct {
 
 func newItem(identity string, size int) item {
 	data := make([]byte, size)
-	_, _ = rand.NewChaCha8([32]byte([]byte(identity + string(make([]byte, 32))))).Read(data)
-	return item{NewKey(identity, int64(size), checksum.Of(data), true), data}
+	key := sha256.Sum256([]byte(identity))
+	noise, _ := aes.NewCipher(key[:]) // in assembly, which the race detector does not slow
+	cipher.NewCTR(noise, make([]byte, aes.BlockSize)).XORKeyStream(data, data)
+	return item{NewKey(identity, int64(size), checksum.Of(data), ByStoreSum), data}
 }
 
-// segmented returns it without a checksum, which has it stored in segments.
+// withoutChecksum returns it as a store that gives no CRC32C would.
+func (it item) withoutChecksum() item {
+	it.crc, it.check = 0, ByOwnSum
+	return it
+}
+
+// segmented returns it as an appendable object, which is stored in segments.
 func (it item) segmented() item {
-	it.crc, it.hasCRC = 0, false
+	it.crc, it.check = 0, ByBlock
 	return it
 }
 

@@ -67,7 +67,7 @@ func (c *Cache) liveHome() (*home, error) {
 	}
 	c.home.Store(h)
 	old.close()
-	c.saveIdentity()
+	c.writeIdentity()
 	c.opts.Log.Warn("the cache directory was emptied; caching starts again", "dir", c.opts.Dir)
 	c.requestScan()
 	return h, nil

@@ -18,7 +18,7 @@ var receiptSum = checksum.Of([]byte(receiptContent))
 
 // Receipt returns the key of a receipt for k. It shares the half of k's ID by which pins are found, so a pin keeps both.
 func (k Key) Receipt(identity string) Key {
-	receipt := NewKey(string(k.id[:])+identity, int64(len(receiptContent)), receiptSum, true)
+	receipt := NewKey(string(k.id[:])+identity, int64(len(receiptContent)), receiptSum, ByStoreSum)
 	copy(receipt.id[:len(k.id)/2], k.id[:])
 	return receipt
 }
@@ -39,10 +39,10 @@ func (c *Cache) AddReceipt(receipt Key) {
 // NoteIdentity records, in the background, an identity whose entries an offline mount is to find. It must suit a file's name.
 func (c *Cache) NoteIdentity(identity string) {
 	c.identity.Store(&identity)
-	go c.Write(c.saveIdentity)
+	go c.Write(c.writeIdentity)
 }
 
-func (c *Cache) saveIdentity() {
+func (c *Cache) writeIdentity() {
 	identity := c.identity.Load()
 	if identity == nil {
 		return

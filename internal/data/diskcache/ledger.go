@@ -81,6 +81,16 @@ func (l *ledger) used() int64 {
 	return l.lastUsed.Load()
 }
 
+// account takes no lock either, and checks nothing.
+func (l *ledger) account(shard int) (account, error) {
+	var raw [accountSize]byte
+	_, err := l.file.ReadAt(raw[:], totalsSize+accountsOffset+int64(shard)*accountSize)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return account{}, err
+	}
+	return decodeAccount(raw[:]), nil
+}
+
 // read fills b, and reports whether the file held all of it. Without the lock, a write can make it seem damaged.
 func (l *ledger) read(b *balanceBuffer) (intact bool, err error) {
 	n, err := l.file.ReadAt(b.raw[:], 0)

@@ -98,14 +98,14 @@ func (c *Cache) intact(n name) bool {
 	if st, err := fstat(file); err == nil && st.Size == 0 || verifies(file, n) {
 		return true
 	}
-	_, locked := findLock(file, 0, pinByte)
+	_, locked := findLock(file, 0, holdByte)
 	_, same := c.names(n, file)
 	return locked || !same || verifies(file, n)
 }
 
 func verifies(file *os.File, n name) bool {
 	st, err := fstat(file)
-	if err != nil || st.Size != n.lengthWithTrailer() && (n.form != whole || st.Size != n.size) {
+	if err != nil || st.Size != n.lengthWithTrailer() && (n.form != whole || st.Size != n.wholeLength()) {
 		return false
 	}
 	if n.form == whole {

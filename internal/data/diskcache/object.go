@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// pinByte lies past the lock of any block. A read lock on it keeps the entry from being evicted.
-const pinByte = 1 << 40
+// holdByte lies past the lock of any block. A read lock on it keeps the entry from being evicted.
+const holdByte = 1 << 40
 
 // Object is content that is not Small, stored block by block: in one entry if it can fit in the
 // cache, and otherwise in segments that are evicted one by one.
@@ -26,7 +26,7 @@ type Object struct {
 // Object returns k's place in the cache. It creates nothing.
 func (c *Cache) Object(k Key) *Object {
 	o := &Object{cache: c, key: k}
-	if k.hasCRC && (c.exists(k.name(whole)) || c.exists(k.name(partial)) || c.Fits(k.size)) {
+	if k.check != ByBlock && (c.exists(k.name(whole)) || c.exists(k.name(partial)) || c.Fits(k.size)) {
 		o.one, o.fits = o.newEntry(k.name(partial), 0), true
 	} else {
 		o.segments, o.fits = map[int64]*entry{}, c.Fits(k.size)
@@ -136,21 +136,21 @@ func (o *Object) openHandle() *handle {
 }
 
 // Seal verifies a Sealable object and makes it durable. After ErrCorrupt it is no longer cached.
-// If onPinnable is set, Pin works from that call on, which is before the wait for the disk.
-func (o *Object) Seal(onPinnable func()) error {
+// If onHoldable is set, Hold works from that call on, which is before the wait for the disk.
+func (o *Object) Seal(onHoldable func()) error {
 	if o.one == nil {
 		return errIncomplete
 	}
-	return o.cache.report(o.one.seal(onPinnable))
+	return o.cache.report(o.one.seal(onHoldable))
 }
 
-// CanHold reports whether Pin is known to work. It does not go to the disk.
+// CanHold reports whether Hold is known to work. It does not go to the disk.
 func (o *Object) CanHold() bool {
 	h := o.openHandle()
 	return h != nil && (h.sealed.Load() || h.cut.Load())
 }
 
-// Hold is Cache.Pin, which also works while this process is syncing the entry.
+// Hold is Cache.Hold, which also works while this process is syncing the entry.
 func (o *Object) Hold() *os.File {
 	h := o.openHandle()
 	if h == nil || !h.cut.Load() {
@@ -166,7 +166,7 @@ func (o *Object) Hold() *os.File {
 		_ = file.Close()
 		return o.cache.Hold(o.key)
 	}
-	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
+	_ = setLock(file, unix.F_RDLCK, holdByte, 1) // without it the entry is merely evicted early
 	return file
 }
 
@@ -186,7 +186,7 @@ func (c *Cache) Hold(k Key) *os.File {
 		_ = file.Close()
 		return nil
 	}
-	_ = setLock(file, unix.F_RDLCK, pinByte, 1) // without it the entry is merely evicted early
+	_ = setLock(file, unix.F_RDLCK, holdByte, 1) // without it the entry is merely evicted early
 	c.touch(n)
 	c.epoch.record(n, n.size, true)
 	return file
@@ -213,6 +213,10 @@ func (c *Cache) Move(from, to Key) {
 		return
 	}
 	from.eachName(to, func(source, target name) {
+		if source.ownSum != target.ownSum { // nothing has compared the content with the store's checksum
+			c.remove(source)
+			return
+		}
 		if st, err := c.stat(source); err == nil && st.Size > 0 && c.makeShard(target) == nil {
 			_ = c.move(source, target)
 			c.handles.closeID(target.id)

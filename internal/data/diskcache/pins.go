@@ -63,7 +63,7 @@ func (p Pins) encode() []byte {
 	for _, name := range slices.Sorted(maps.Keys(p)) {
 		k := p[name]
 		sizeAndForm := uint64(k.size) << 1
-		if k.hasCRC {
+		if k.check != ByBlock {
 			sizeAndForm |= 1
 		}
 		raw = binary.LittleEndian.AppendUint64(append(raw, k.id[:]...), sizeAndForm)
@@ -84,7 +84,11 @@ func eachPin(raw []byte, visit func(name []byte, k Key)) {
 		if length > len(rest) || sizeAndForm>>1 > maxSize {
 			return
 		}
-		visit(rest[fixed:length], Key{id: id(rest), size: int64(sizeAndForm >> 1), hasCRC: sizeAndForm&1 != 0})
+		k := Key{id: id(rest), size: int64(sizeAndForm >> 1)}
+		if sizeAndForm&1 == 0 {
+			k.check = ByBlock
+		}
+		visit(rest[fixed:length], k)
 		rest = rest[length:]
 	}
 }
@@ -151,7 +155,7 @@ func (c *Cache) currentPins() pinSet {
 		seen[k] = true
 		set.Files, set.Bytes = set.Files+1, set.Bytes+k.size
 		set.ids = append(set.ids, binary.LittleEndian.Uint64(k.id[:]))
-		for i := int64(0); !k.hasCRC && i < k.segments(); i++ {
+		for i := int64(0); k.check == ByBlock && i < k.segments(); i++ {
 			segment := k.segment(i)
 			set.ids = append(set.ids, binary.LittleEndian.Uint64(segment.id[:]))
 		}

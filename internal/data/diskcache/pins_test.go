@@ -41,9 +41,9 @@ func TestPinsHoldForOtherProcessesAndAfterARestart(t *testing.T) {
 
 func TestPinsThatCannotFitAreRefusedWithTheSizes(t *testing.T) {
 	c := start(t, Options{Dir: t.TempDir(), Limit: 16 << 20})
-	check(t, c.AddPins(Pins{"a": NewKey("a", 6<<20, 0, true)}, noShare))
-	check(t, c.AddPins(Pins{"a": NewKey("a, replaced", 10<<20, 0, true)}, noShare))
-	err := c.AddPins(Pins{"b": NewKey("b", 7<<20, 0, true)}, noShare)
+	check(t, c.AddPins(Pins{"a": NewKey("a", 6<<20, 0, ByStoreSum)}, noShare))
+	check(t, c.AddPins(Pins{"a": NewKey("a, replaced", 10<<20, 0, ByStoreSum)}, noShare))
+	err := c.AddPins(Pins{"b": NewKey("b", 7<<20, 0, ByStoreSum)}, noShare)
 	wantErr(t, err, ErrNoRoom)
 	for _, size := range []string{"7.0 MiB", "10 MiB", "16 MiB"} {
 		if !strings.Contains(err.Error(), size) {
@@ -55,7 +55,7 @@ func TestPinsThatCannotFitAreRefusedWithTheSizes(t *testing.T) {
 
 func TestDamagedPinsAreNoneAndClearRemovesThem(t *testing.T) {
 	c := startRoomy(t)
-	pins, path := Pins{"a": NewKey("a", 100, 0, true)}, filepath.Join(c.root(), pinsName)
+	pins, path := Pins{"a": NewKey("a", 100, 0, ByStoreSum)}, filepath.Join(c.root(), pinsName)
 	check(t, c.AddPins(pins, noShare))
 	flipByte(t, path, 12)
 	wantEqual(t, "damaged pins", beside(t, c).Stats().Pinned, Pinned{})
@@ -69,8 +69,8 @@ func TestDamagedPinsAreNoneAndClearRemovesThem(t *testing.T) {
 
 func TestPinsThatDifferOnlyInTheirNotesReplaceEachOther(t *testing.T) {
 	c := startRoomy(t)
-	check(t, c.AddPins(Pins{"link" + PinNoteMark + "old": NewKey("old", 100, 0, true), "link2": NewKey("other", 1, 0, true)}, noShare))
-	check(t, c.AddPins(Pins{"link" + PinNoteMark + "new": NewKey("new", 200, 0, true)}, noShare))
+	check(t, c.AddPins(Pins{"link" + PinNoteMark + "old": NewKey("old", 100, 0, ByStoreSum), "link2": NewKey("other", 1, 0, ByStoreSum)}, noShare))
+	check(t, c.AddPins(Pins{"link" + PinNoteMark + "new": NewKey("new", 200, 0, ByStoreSum)}, noShare))
 	pins, err := c.ListPins(func(string) bool { return true })
 	check(t, err)
 	wantEqual(t, "the pins", [2]Pin(pins), [2]Pin{{Name: "link" + PinNoteMark + "new", Size: 200}, {Name: "link2", Size: 1}})
@@ -83,12 +83,12 @@ func TestOwnerCannotPinPastItsShare(t *testing.T) {
 	shareOf := func(owner string) Share {
 		return Share{Owns: func(name string) bool { return strings.HasPrefix(name, owner) }, Bytes: 4 << 20}
 	}
-	check(t, c.AddPins(Pins{"a/1": NewKey("1", 3<<20, 0, true)}, shareOf("a/")))
-	err := c.AddPins(Pins{"a/2": NewKey("2", 2<<20, 0, true)}, shareOf("a/"))
+	check(t, c.AddPins(Pins{"a/1": NewKey("1", 3<<20, 0, ByStoreSum)}, shareOf("a/")))
+	err := c.AddPins(Pins{"a/2": NewKey("2", 2<<20, 0, ByStoreSum)}, shareOf("a/"))
 	if !errors.Is(err, ErrNoRoom) || !strings.Contains(err.Error(), "its share is 4.0 MiB") {
 		t.Errorf("a pin past the share gave %v", err)
 	}
-	check(t, c.AddPins(Pins{"b/2": NewKey("2", 2<<20, 0, true)}, shareOf("b/")))
+	check(t, c.AddPins(Pins{"b/2": NewKey("2", 2<<20, 0, ByStoreSum)}, shareOf("b/")))
 }
 
 func TestShareOfTheDiskStaysFree(t *testing.T) {

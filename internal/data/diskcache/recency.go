@@ -9,16 +9,16 @@ import (
 
 const (
 	recencyShards = 16
-	// Recency matters to other processes only when they evict, so a roomy cache saves it rarely.
-	saveWhenRoomy   = 30 * time.Second
-	saveWhenCrowded = time.Second
-	maxUnsaved      = 4096 // for each shard
+	// Recency matters to other processes only when they evict, so a roomy cache writes it rarely.
+	writeWhenRoomy   = 30 * time.Second
+	writeWhenCrowded = time.Second
+	maxUnwritten     = 4096 // for each shard
 )
 
 // recency collects uses in memory, so that a hit costs no write.
 type recency struct {
-	savedAt time.Time // used by tidy alone
-	shards  [recencyShards]struct {
+	writtenAt time.Time // used by tidy alone
+	shards    [recencyShards]struct {
 		sync.Mutex
 		uses map[name]int64
 	}
@@ -49,22 +49,22 @@ func (c *Cache) touch(n name) {
 	shard.uses[n] = now
 }
 
-func (c *Cache) saveRecencyIfDue() {
+func (c *Cache) writeRecencyIfDue() {
 	sample := &c.recency.shards[0]
 	sample.Lock()
-	unsaved := len(sample.uses)
+	unwritten := len(sample.uses)
 	sample.Unlock()
-	interval := saveWhenRoomy
+	interval := writeWhenRoomy
 	if used, capacity := c.space(); used > capacity/2 {
-		interval = saveWhenCrowded
+		interval = writeWhenCrowded
 	}
-	if unsaved > maxUnsaved || time.Since(c.recency.savedAt) > interval {
-		c.recency.savedAt = time.Now()
-		c.saveRecency()
+	if unwritten > maxUnwritten || time.Since(c.recency.writtenAt) > interval {
+		c.recency.writtenAt = time.Now()
+		c.writeRecency()
 	}
 }
 
-func (c *Cache) saveRecency() {
+func (c *Cache) writeRecency() {
 	for i := range c.recency.shards {
 		shard := &c.recency.shards[i]
 		shard.Lock()

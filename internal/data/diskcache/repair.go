@@ -89,9 +89,9 @@ func (c *Cache) settleShards() {
 
 // reconcile compares a shard's figure with what a scan saw there. The scan took no lock, so a difference proves
 // nothing, and the shard is counted again. Its entries are in the kernel's memory by now, which keeps that short.
-func (c *Cache) reconcile(h *home, latest *balanceBuffer, shard int, seen int64, sawAll bool) error {
-	_, err := h.ledger.read(latest)
-	if err != nil || latest.accounts[shard] == (account{bytes: seen}) {
+func (c *Cache) reconcile(h *home, shard int, seen int64, sawAll bool) error {
+	latest, err := h.ledger.account(shard)
+	if err != nil || latest == (account{bytes: seen}) {
 		return err
 	}
 	if sawAll {

@@ -23,9 +23,9 @@ func sampleItem(identity string, size int, hasCRC bool) item {
 		data[i] = identity[0] + byte(i/BlockSize)
 	}
 	if !hasCRC {
-		return item{NewKey(identity, int64(size), 0, false), data}
+		return item{NewKey(identity, int64(size), 0, ByBlock), data}
 	}
-	return item{NewKey(identity, int64(size), checksum.Of(data), true), data}
+	return item{NewKey(identity, int64(size), checksum.Of(data), ByStoreSum), data}
 }
 
 // sample is what testdata holds: each item's blocks from first to end.

@@ -26,7 +26,6 @@ func (c *Cache) scan(budget int, visit func(n name, st *unix.Stat_t)) (used int6
 	overhead := 2*h.unit + c.allocation(ledgerSize) + c.currentPins().file.Blocks*512 // two directories lie above the shards
 	used = overhead
 	var unrepaired error
-	var latest balanceBuffer
 	first := rand.IntN(shards)
 	for i := range shards {
 		if err := c.ctx.Err(); err != nil {
@@ -42,7 +41,7 @@ func (c *Cache) scan(budget int, visit func(n name, st *unix.Stat_t)) (used int6
 		})
 		used += bytes
 		unreadable = cmp.Or(unreadable, err)
-		unrepaired = cmp.Or(unrepaired, c.reconcile(h, &latest, shard, bytes, err == nil))
+		unrepaired = cmp.Or(unrepaired, c.reconcile(h, shard, bytes, err == nil))
 	}
 	if unrepaired == nil {
 		unrepaired = c.closeScan(h, overhead)

@@ -12,7 +12,7 @@ import (
 // seal turns a complete partial entry into a whole one, which is trusted without being read.
 // Sync, rename and cut come in that order, so that every state in between is a valid entry.
 //
-// If onCut is set, the cut comes first, so that the file can be pinned without a wait for the sync. A crash
+// If onCut is set, the cut comes first, so that the file can be held without a wait for the sync. A crash
 // before the rename then costs the entry.
 func (e *entry) seal(onCut func()) error {
 	c := e.cache
@@ -26,7 +26,7 @@ func (e *entry) seal(onCut func()) error {
 	defer h.endSeal()
 	_, same := c.names(e.name, h.file)
 	sum, err := h.joinedChecksum()
-	if err == nil && sum != e.name.crc {
+	if err == nil && !e.name.ownSum && sum != e.name.crc {
 		e.discard(h)
 		return ErrCorrupt
 	}
@@ -36,6 +36,9 @@ func (e *entry) seal(onCut func()) error {
 	}
 	if err != nil {
 		return err
+	}
+	if e.name.ownSum {
+		setOwnSum(h.file, sum)
 	}
 	if onCut != nil {
 		err = c.cutTrailer(e.name, h.file)
@@ -141,15 +144,19 @@ func (c *Cache) openWhole(n name) *os.File {
 // dropStalePages is for NFS. A client that has had the entry open for writing may still hold pages from
 // before another machine filled them, and only a lock makes it drop those.
 func dropStalePages(file *os.File) error {
-	err := setLock(file, unix.F_RDLCK, pinByte, 1)
+	err := setLock(file, unix.F_RDLCK, holdByte, 1)
 	if err != nil {
 		return err
 	}
-	return setLock(file, unix.F_UNLCK, pinByte, 1)
+	return setLock(file, unix.F_UNLCK, holdByte, 1)
 }
 
-// matches reads the whole content and compares it with the checksum in its name.
+// matches reads the whole content and compares it with its checksum.
 func matches(file *os.File, n name) bool {
+	want, err := expectedSum(file, n)
+	if err != nil {
+		return false
+	}
 	scratch := scratchBlocks.Get().(*[BlockSize]byte)
 	defer scratchBlocks.Put(scratch)
 	var sum uint32
@@ -160,5 +167,5 @@ func matches(file *os.File, n name) bool {
 		}
 		sum = checksum.Extend(sum, data)
 	}
-	return sum == n.crc
+	return sum == want
 }

@@ -1,8 +1,10 @@
 package diskcache
 
 import (
+	"encoding/binary"
 	"errors"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -56,8 +58,8 @@ func (c *Cache) ReadSmallNow(k Key, p []byte) Outcome {
 		return WouldWait
 	}
 	defer unix.Close(fd)
-	got, err := unix.Preadv2(fd, [][]byte{p}, 0, unix.RWF_NOWAIT)
-	if err != nil || got != len(p) || checksum.Of(p) != n.crc {
+	right, _ := readWhole(fd, n, unix.RWF_NOWAIT, p)
+	if !right {
 		return WouldWait
 	}
 	c.touch(n)
@@ -66,16 +68,33 @@ func (c *Cache) ReadSmallNow(k Key, p []byte) Outcome {
 }
 
 func (c *Cache) readsRight(fd int, n name, parts [][]byte) bool {
-	got, err := unix.Preadv(fd, parts, 0)
-	if err != nil || int64(got) != n.size {
-		c.noteReadError(err)
-		return false
+	right, err := readWhole(fd, n, 0, parts...)
+	c.noteReadError(err)
+	return right
+}
+
+// readWhole fills parts from a small entry, and reports whether they have its checksum.
+func readWhole(fd int, n name, flags int, parts ...[]byte) (right bool, err error) {
+	into, ownSum := parts, []byte(nil)
+	if n.ownSum {
+		ownSum = make([]byte, ownSumSize)
+		into = append(slices.Clip(parts), ownSum)
 	}
-	var sum uint32
+	got, err := unix.Preadv2(fd, into, 0, flags)
+	if err != nil || int64(got) != n.wholeLength() {
+		return false, err
+	}
+	if n.ownSum {
+		return sumOf(parts) == binary.LittleEndian.Uint32(ownSum), nil
+	}
+	return sumOf(parts) == n.crc, nil
+}
+
+func sumOf(parts [][]byte) (sum uint32) {
 	for _, part := range parts {
 		sum = checksum.Extend(sum, part)
 	}
-	return sum == n.crc
+	return sum
 }
 
 // SmallClaim is the right to store one small entry. It ends with Write or Release.
@@ -127,7 +146,10 @@ func (c *Cache) ClaimSmall(k Key, parts ...[]byte) (*SmallClaim, error) {
 // Write stores the content, which the caller has checked.
 func (s *SmallClaim) Write(parts ...[]byte) error {
 	c := s.cache
-	bytes := c.allocation(s.name.size) + entryOverhead
+	if s.name.ownSum {
+		parts = append(slices.Clip(parts), encodeOwnSum(sumOf(parts)))
+	}
+	bytes := c.allocation(s.name.wholeLength()) + entryOverhead
 	err := c.grow(growth{entry: s.name, bytes: bytes, lock: unix.F_RDLCK, apply: func() (effect, error) {
 		if _, same := c.names(s.name, s.file); !same {
 			return unchanged, errGone

@@ -20,8 +20,8 @@ const (
 	lookupTimeout    = 2 * time.Second
 )
 
-// source is one of Options.URLs. Fleet.mu guards it.
-type source struct {
+// host is one of Options.URLs. Fleet.mu guards it.
+type host struct {
 	url     *url.URL
 	nodes   map[string]*node // by host and port
 	failure error            // of the last lookup
@@ -41,7 +41,7 @@ func (f *Fleet) owner(o *object, offset int64) *node {
 			return nil
 		}
 		n := r.nodes[r.hash.Lookup(o.sliceKey(offset))]
-		if n.trouble() == nil {
+		if n.failure() == nil {
 			return n
 		}
 		f.rebuildRing() // it has only just failed
@@ -53,9 +53,9 @@ func (f *Fleet) rebuildRing() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	up := map[string]*node{}
-	for _, s := range f.sources {
+	for _, s := range f.hosts {
 		for address, n := range s.nodes {
-			if n.trouble() == nil {
+			if n.failure() == nil {
 				up[address] = n
 			}
 		}
@@ -66,7 +66,7 @@ func (f *Fleet) rebuildRing() {
 func (f *Fleet) nodes() (all []*node) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, s := range f.sources {
+	for _, s := range f.hosts {
 		all = slices.AppendSeq(all, maps.Values(s.nodes))
 	}
 	slices.SortFunc(all, func(a, b *node) int { return cmp.Compare(a.url, b.url) })
@@ -88,7 +88,7 @@ func (f *Fleet) discover(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()
 	var lookups sync.WaitGroup
-	for _, s := range f.sources {
+	for _, s := range f.hosts {
 		lookups.Go(func() {
 			addresses, err := f.addresses(ctx, s.url)
 			f.update(s, addresses, err)
@@ -128,7 +128,7 @@ func (f *Fleet) addresses(ctx context.Context, u *url.URL) (addresses []string, 
 }
 
 // update keeps the nodes that are known when a lookup fails.
-func (f *Fleet) update(s *source, addresses []string, failure error) {
+func (f *Fleet) update(s *host, addresses []string, failure error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if failure != nil && s.failure == nil && f.ctx.Err() == nil {
@@ -138,7 +138,7 @@ func (f *Fleet) update(s *source, addresses []string, failure error) {
 	if failure != nil {
 		return
 	}
-	idleConns := max(f.opts.MaxIdleConns/max(len(f.sources)*len(addresses), 1), 1)
+	idleConns := max(f.opts.MaxIdleConns/max(len(f.hosts)*len(addresses), 1), 1)
 	current := map[string]*node{}
 	for _, address := range addresses {
 		if current[address] == nil {

@@ -14,8 +14,8 @@ const (
 	// probeInterval is how long a node may be silent before it is probed. It is silent while another
 	// caller's download of the slice is under way.
 	probeInterval = time.Second
-	// patience is how long a node may take in all over one request.
-	patience = 10 * time.Second
+	// requestTimeout is how long a node may take in all over one request.
+	requestTimeout = 10 * time.Second
 	// Over a slice that it has, it gets only hitTimeout, unless it is busy sending this mount others.
 	hitTimeout = 3 * time.Second
 )
@@ -46,7 +46,7 @@ func (n *node) download(ctx context.Context, s span, refresh bool) (*download, e
 	}
 	attempt, cancel := context.WithCancel(ctx)
 	d.cancel, d.detach = cancel, context.AfterFunc(n.whileUp(), cancel)
-	d.watchdog = time.AfterFunc(patience, d.late)
+	d.watchdog = time.AfterFunc(requestTimeout, d.late)
 	d.startClock()
 	res, err := n.transport.RoundTrip(req.WithContext(attempt)) //nolint:bodyclose // Close does
 	d.stopClock()
@@ -117,7 +117,7 @@ func (d *download) timeLeft() time.Duration {
 	if d.hit && d.node.sent.Load()-d.sentAtStart < SliceSize {
 		return hitTimeout - waited
 	}
-	return patience - waited
+	return requestTimeout - waited
 }
 
 func (d *download) stopClock() {

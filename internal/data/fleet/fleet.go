@@ -60,8 +60,8 @@ type Fleet struct {
 
 	hits, misses, bytes, bypassed atomic.Int64
 
-	mu      sync.Mutex
-	sources []*source
+	mu    sync.Mutex
+	hosts []*host
 }
 
 // New looks the nodes up, and sends them nothing. The caller closes the Fleet.
@@ -73,7 +73,7 @@ func New(ctx context.Context, opts Options) (*Fleet, error) {
 		}
 	}
 	if opts.Dial == nil {
-		opts.Dial = (&net.Dialer{Resolver: resolver, Timeout: patience}).DialContext
+		opts.Dial = (&net.Dialer{Resolver: resolver, Timeout: requestTimeout}).DialContext
 	}
 	roots, err := readRoots(opts.CAFile)
 	if err != nil {
@@ -87,7 +87,7 @@ func New(ctx context.Context, opts Options) (*Fleet, error) {
 		if err != nil {
 			return nil, err
 		}
-		f.sources = append(f.sources, &source{url: u})
+		f.hosts = append(f.hosts, &host{url: u})
 	}
 	f.ctx, f.stop = context.WithCancel(context.WithoutCancel(ctx))
 	f.discover(ctx)
@@ -140,7 +140,7 @@ type NodeStats struct {
 func (f *Fleet) Stats() Stats {
 	s := Stats{Hits: f.hits.Load(), Misses: f.misses.Load(), Bytes: f.bytes.Load(), BypassedBytes: f.bypassed.Load()}
 	for _, n := range f.nodes() {
-		s.Nodes = append(s.Nodes, NodeStats{URL: n.url, Hits: n.hits.Load(), Misses: n.misses.Load(), Err: n.trouble()})
+		s.Nodes = append(s.Nodes, NodeStats{URL: n.url, Hits: n.hits.Load(), Misses: n.misses.Load(), Err: n.failure()})
 	}
 	return s
 }

@@ -79,7 +79,7 @@ func TestBrokenNodeCostsAMomentAndIsTriedAgain(t *testing.T) {
 			if !isProbe(r) {
 				<-r.Context().Done()
 			}
-		}, patience},
+		}, requestTimeout},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inWorld(t, 1, func(w *world) {
@@ -89,13 +89,13 @@ func TestBrokenNodeCostsAMomentAndIsTriedAgain(t *testing.T) {
 				for range 2 * maxStrikes {
 					took += w.reads(o, 100, 900)
 				}
-				w.want(took == c.costs && w.trouble() != nil && len(w.take()) <= maxStrikes, "it cost %v, and its trouble is %v", took, w.trouble())
+				w.want(took == c.costs && w.failure() != nil && len(w.take()) <= maxStrikes, "it cost %v, and its trouble is %v", took, w.failure())
 
 				w.locked(func() { w.behave, w.dead = nil, false })
 				time.Sleep(slowPause + time.Second)
 				w.bucketReads()
 				w.reads(o, 0, 1000)
-				w.want(w.bucketReads() == 0 && w.trouble() == nil, "the node is still left out: %v", w.trouble())
+				w.want(w.bucketReads() == 0 && w.failure() == nil, "the node is still left out: %v", w.failure())
 			})
 		})
 	}
@@ -105,7 +105,7 @@ func TestNodeThatWaitsForTheBucketIsWaitedFor(t *testing.T) {
 	inWorld(t, 1, func(w *world) {
 		w.behave = func(w http.ResponseWriter, r *http.Request, sound http.HandlerFunc) {
 			if !isProbe(r) {
-				pause(r, patience-time.Second)
+				pause(r, requestTimeout-time.Second)
 			}
 			sound(w, r)
 		}
@@ -122,7 +122,7 @@ func TestOnlyTheBucketsErrorsAreBelieved(t *testing.T) {
 			_, err := w.tryRead(o, 0, 1000)
 			w.want(errors.Is(err, bucket.ErrNotFound), "a replaced generation gave %v", err)
 		}
-		w.want(w.trouble() == nil, "the node was blamed: %v", w.trouble())
+		w.want(w.failure() == nil, "the node was blamed: %v", w.failure())
 	})
 }
 
@@ -175,7 +175,7 @@ func TestUnservedBucketIsReadDirectlyForAWhile(t *testing.T) {
 		for range 2 * maxStrikes {
 			w.reads(o, 0, 10)
 		}
-		w.want(len(w.take()) == 1 && w.trouble() == nil, "the node was asked again, or blamed: %v", w.trouble())
+		w.want(len(w.take()) == 1 && w.failure() == nil, "the node was asked again, or blamed: %v", w.failure())
 		w.locked(func() { w.behave = nil })
 		time.Sleep(unservedPause)
 		w.bucketReads()

@@ -185,7 +185,7 @@ func (w *world) reads(o *bucket.Object, offset, length int64) time.Duration {
 
 func (w *world) bucketReads() int { return buckettest.Count(w.bucket.Take(), buckettest.Read) }
 
-func (w *world) trouble() error { return w.fleet.Stats().Nodes[0].Err }
+func (w *world) failure() error { return w.fleet.Stats().Nodes[0].Err }
 
 func (w *world) owners() (urls []string) {
 	for i := range 1000 {

@@ -47,13 +47,13 @@ type node struct {
 	pause    time.Duration
 }
 
-func (f *Fleet) newNode(source *url.URL, address string, idleConns int) *node {
-	n := &node{fleet: f, url: source.Scheme + "://" + address, upSince: time.Now(), transport: &http.Transport{
+func (f *Fleet) newNode(u *url.URL, address string, idleConns int) *node {
+	n := &node{fleet: f, url: u.Scheme + "://" + address, upSince: time.Now(), transport: &http.Transport{
 		DialContext:         f.opts.Dial,
-		TLSClientConfig:     &tls.Config{RootCAs: f.roots, ServerName: source.Hostname(), ClientSessionCache: tls.NewLRUClientSessionCache(1)},
+		TLSClientConfig:     &tls.Config{RootCAs: f.roots, ServerName: u.Hostname(), ClientSessionCache: tls.NewLRUClientSessionCache(1)},
 		MaxIdleConnsPerHost: idleConns,
 		IdleConnTimeout:     idleTimeout,
-		TLSHandshakeTimeout: patience,
+		TLSHandshakeTimeout: requestTimeout,
 		DisableCompression:  true,
 	}}
 	n.ctx, n.leave = context.WithCancel(f.ctx)
@@ -72,7 +72,7 @@ func (n *node) whileUp() context.Context {
 	return n.up
 }
 
-func (n *node) trouble() error { return context.Cause(n.whileUp()) }
+func (n *node) failure() error { return context.Cause(n.whileUp()) }
 
 // strike counts a failure that the node may only have passed on.
 func (n *node) strike(cause error) {

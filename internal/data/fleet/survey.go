@@ -40,7 +40,7 @@ func (f *Fleet) Survey(ctx context.Context) []Report {
 	asking.Wait()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, s := range f.sources {
+	for _, s := range f.hosts {
 		if s.failure != nil {
 			reports = append(reports, Report{URL: s.url.String(), Error: s.failure.Error()})
 		}

@@ -36,20 +36,13 @@ type tally struct {
 
 // count records a read in dir, and loads the highest tree that seems to be a data set. It requires w.mu.
 func (w *Watcher) count(dir string) {
-	if len(w.tallies) > maxDirs {
-		clear(w.tallies)
-	}
 	var child *tally
 	dataset, found := "", false
 	for ; ; dir, _ = format.SplitDir(dir) {
 		if w.loads[dir] != nil {
 			return
 		}
-		t := w.tallies[dir]
-		if t == nil {
-			t = &tally{}
-			w.tallies[strings.Clone(dir)] = t
-		}
+		t := w.tallies.at(dir, tally{})
 		t.add(child)
 		if w.isDataset(dir, t) {
 			dataset, found = dir, true

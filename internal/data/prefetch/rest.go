@@ -2,7 +2,6 @@ package prefetch
 
 import (
 	"math"
-	"strings"
 
 	"golang.org/x/sync/errgroup"
 
@@ -25,14 +24,7 @@ type downloaded struct {
 
 // countDownload records such a file, and reports whether its directory is due for a look. It requires w.mu.
 func (w *Watcher) countDownload(dir string, size int64) (read downloaded, due bool) {
-	c := w.downloads[dir]
-	if c == nil {
-		if len(w.downloads) == maxDirs {
-			clear(w.downloads)
-		}
-		c = &downloaded{due: minRestFiles}
-		w.downloads[strings.Clone(dir)] = c
-	}
+	c := w.downloads.at(dir, downloaded{due: minRestFiles})
 	c.files, c.bytes = c.files+1, c.bytes+size
 	return *c, c.files == c.due
 }
@@ -51,7 +43,7 @@ func (w *Watcher) loadRestIfRead(dir string, read downloaded) {
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if c := w.downloads[dir]; c != nil {
+	if c, found := w.downloads.Peek(dir); found {
 		c.due = max(enough(int64(len(entries))), c.files+c.files/16)
 	}
 }

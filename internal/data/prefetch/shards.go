@@ -82,14 +82,7 @@ func (w *Watcher) MostlyRead(o *content.Object) {
 // shardSet, advanceSet and shardsAfter require w.mu.
 
 func (w *Watcher) shardSet(dir, name string) *shardSet {
-	key := dir + shardPattern(name)
-	if w.shardSets[key] == nil {
-		if len(w.shardSets) == maxDirs {
-			clear(w.shardSets)
-		}
-		w.shardSets[key] = &shardSet{}
-	}
-	return w.shardSets[key]
+	return w.shardSets.at(dir+shardPattern(name), shardSet{})
 }
 
 func (w *Watcher) advanceSet(set *shardSet, dir, name string) {

@@ -2,7 +2,6 @@ package prefetch
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -39,15 +38,7 @@ func (w *Watcher) inode(dir string, e *index.Entry) uint64 {
 }
 
 func (w *Watcher) runIn(dir string) *run {
-	r := w.runs[dir]
-	if r == nil {
-		if len(w.runs) == maxDirs {
-			clear(w.runs)
-		}
-		r = &run{order: byName{w.root.Tree, dir}, firstInodes: []uint64{}}
-		w.runs[strings.Clone(dir)] = r
-	}
-	return r
+	return w.runs.at(dir, run{order: byName{w.root.Tree, dir}, firstInodes: []uint64{}})
 }
 
 // follow records a read and returns the files to fetch.
@@ -143,7 +134,7 @@ func (r *run) distance(from, to string) int {
 func (w *Watcher) rewind(dir, last string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if r := w.runs[dir]; r != nil && r.order.before(last, r.frontier) {
+	if r, found := w.runs.Peek(dir); found && r.order.before(last, r.frontier) {
 		r.frontier = last
 	}
 }

@@ -7,7 +7,10 @@ package prefetch
 
 import (
 	"context"
+	"strings"
 	"sync"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"golang.org/x/sync/semaphore"
 
@@ -16,8 +19,26 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// maxDirs bounds the directories that a Watcher remembers. Past it, it starts again.
+// maxDirs bounds the directories that a Watcher remembers.
 const maxDirs = 1 << 16
+
+// byDir holds a T for each of the directories that were read last.
+type byDir[T any] struct{ *simplelru.LRU[string, *T] }
+
+func newByDir[T any]() byDir[T] {
+	recent, _ := simplelru.NewLRU[string, *T](maxDirs, nil) // it fails only for a size below 1
+	return byDir[T]{recent}
+}
+
+// at adds initial for a directory that is not known.
+func (m byDir[T]) at(dir string, initial T) *T {
+	known, found := m.Get(dir)
+	if !found {
+		known = new(initial)
+		m.Add(strings.Clone(dir), known)
+	}
+	return known
+}
 
 // WholeFiles says when a large file is taken to be wanted whole as soon as it is opened.
 type WholeFiles uint8
@@ -54,12 +75,12 @@ type Watcher struct {
 	restSlots *semaphore.Weighted
 
 	mu          sync.Mutex
-	runs        map[string]*run
+	runs        byDir[run]
 	lastRun     *run
 	lastByInode bool // the last directory whose order was tried is being read in that of inode numbers
-	downloads   map[string]*downloaded
-	shardSets   map[string]*shardSet // by their directories and patterns
-	tallies     map[string]*tally
+	downloads   byDir[downloaded]
+	shardSets   byDir[shardSet] // by their directories and patterns
+	tallies     byDir[tally]
 	loads       map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
 
@@ -67,8 +88,7 @@ type Watcher struct {
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 	return &Watcher{
 		ctx: ctx, opts: opts, root: root, restSlots: semaphore.NewWeighted(int64(opts.Loads)),
-		shardSets: map[string]*shardSet{},
-		runs:      map[string]*run{}, downloads: map[string]*downloaded{}, tallies: map[string]*tally{}, loads: map[string]context.CancelFunc{},
+		shardSets: newByDir[shardSet](), runs: newByDir[run](), downloads: newByDir[downloaded](), tallies: newByDir[tally](), loads: map[string]context.CancelFunc{},
 	}
 }
 
@@ -101,8 +121,8 @@ func (w *Watcher) Began(dir string, file *index.Entry) {
 func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	r := w.runs[dir]
-	if r == nil {
+	r, found := w.runs.Peek(dir)
+	if !found {
 		return
 	}
 	r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
@@ -116,6 +136,6 @@ func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
 }
 
 // Object returns the content behind a file's entry.
-func Object(source *content.Bucket, dir string, e *index.Entry) *content.Object {
-	return source.Object(format.ObjectName(dir, e.Name), e.Version)
+func Object(b *content.Bucket, dir string, e *index.Entry) *content.Object {
+	return b.Object(format.ObjectName(dir, e.Name), e.Version)
 }

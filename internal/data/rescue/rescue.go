@@ -75,15 +75,15 @@ func (d Dir) recordPath(name string) string {
 	return filepath.Join(privatedir.Path(string(d), recordsDir), name+".json")
 }
 
-// Link gives the file at source a second name, which recalls the object's, and returns that.
-func (d Dir) Link(source, object string) (name string, err error) {
+// Link gives the file at path a second name, which recalls the object's, and returns that.
+func (d Dir) Link(path, object string) (name string, err error) {
 	dir, err := privatedir.Open(string(d), filesDir)
 	if err != nil {
 		return "", err
 	}
 	defer dir.Close()
 	name = fileName(time.Now(), rand.Text(), object)
-	err = unix.Linkat(unix.AT_FDCWD, source, int(dir.Fd()), name, 0)
+	err = unix.Linkat(unix.AT_FDCWD, path, int(dir.Fd()), name, 0)
 	if err != nil {
 		return "", &os.PathError{Op: "link into", Path: dir.Name(), Err: err}
 	}

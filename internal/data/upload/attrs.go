@@ -71,7 +71,7 @@ func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[str
 	}
 	defer w.leave()
 	if !w.Dirty() {
-		w.tail.mtimeUnsaved = false // the caller's own patch holds a time
+		w.tail.mtimePending = false // the caller's own patch holds a time
 		return nil, nil
 	}
 	if _, setsTime := p.Set[format.KeyMtime]; setsTime {

@@ -16,7 +16,7 @@ const (
 	maxEdits = 8
 )
 
-// Publish is told of each generation that a commit finds to be the file's, before any other call
+// Publish is told of each version that a commit finds to be the file's, before any other call
 // goes on. If current is false it lacks the latest changes.
 type Publish func(o *bucket.Object, current bool)
 
@@ -78,7 +78,7 @@ func (c *commit) perform() error {
 	c.tail.written = true
 	if c.tail.of.VersionID != o.VersionID {
 		c.tail.drop()
-		c.tail.mtimeUnsaved = false
+		c.tail.mtimePending = false
 	}
 	c.apply(committed)
 	if c.spool != nil {
@@ -98,7 +98,7 @@ func (c *commit) store() (*bucket.Object, error) {
 	if o != nil || err != nil {
 		return o, err
 	}
-	if c.origin != nil && c.spooledFrom > c.appendAt { // only whole objects can be composed
+	if c.origin != nil && c.spooledFrom > c.appendAt { // only whole objects can be copied
 		err = c.spoolAll(c.ctx)
 	}
 	if err != nil {
@@ -225,7 +225,7 @@ func (c *commit) takeStream(to bucket.Stored) (bucket.Upload, error) {
 // refresh finds out what the precondition of s would not see, and returns the object that is to be replaced.
 func (c *commit) refresh(s bucket.Upload, to bucket.Stored, size int64) (bucket.Stored, error) {
 	c.noteSniffedType(c.ctx, to)
-	// A rename carries edits of the attributes to a new generation, whose metageneration does not show them.
+	// A rename carries edits of the attributes to a new version, whose attributes' version does not show them.
 	renamed := c.attrs.version != to.VersionID
 	if c.NeverStored() || !renamed && s.GuardsAttrs(size) {
 		return to, nil
@@ -245,7 +245,7 @@ func (c *commit) refresh(s bucket.Upload, to bucket.Stored, size int64) (bucket.
 }
 
 // endAppends finalizes an object that is to be replaced, at the size that this file began with. The precondition
-// goes by the generation alone, so it would let the commit destroy what another client appends meanwhile.
+// goes by the version alone, so it would let the commit destroy what another client appends meanwhile.
 func (c *commit) endAppends(to bucket.Stored, live *bucket.Object) (_ bucket.Stored, err error) {
 	if live.Size != to.Size {
 		return to, fmt.Errorf("%q: %w", to.Name, bucket.ErrPrecondition)

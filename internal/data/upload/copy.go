@@ -76,7 +76,7 @@ func (w *Writer) CopyFrom(ctx context.Context, from bucket.Stored, off, length i
 
 func (w *Writer) startCopy(ctx context.Context, from bucket.Stored, open func() (Origin, error)) error {
 	live, err := w.bucket.Stat(ctx, from.Name)
-	// A composed object has the storage class of its source.
+	// A copy has the storage class of its source.
 	if err != nil || live.VersionID != from.VersionID || live.StorageClass != cmp.Or(w.attrs.stored.StorageClass, standardClass) {
 		return errors.ErrUnsupported
 	}

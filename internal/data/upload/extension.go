@@ -12,20 +12,20 @@ import (
 // settleTimeout bounds Settle, on which no byte depends.
 const settleTimeout = 10 * time.Second
 
-// tail is a writer's hold on its unfinalized object. The writer's lock guards it.
+// tail is a writer's hold on its appendable object. The writer's lock guards it.
 type tail struct {
 	appender bucket.Appender // or nil
 	of       bucket.Ref
 	// Appends leave the time in the metadata alone, since each patch would double the cost of an fsync.
-	mtimeUnsaved bool
+	mtimePending bool
 	written      bool // by this writer
 }
 
 // appenderFor keeps one appender for as long as the file keeps its object. It requires the writer's lock.
 func (w *Writer) appenderFor(to bucket.Stored) bucket.Appender {
-	if source := (bucket.Ref{Name: to.Name, VersionID: to.VersionID}); w.tail.of != source {
+	if ref := (bucket.Ref{Name: to.Name, VersionID: to.VersionID}); w.tail.of != ref {
 		w.tail.drop()
-		w.tail.appender, w.tail.of = w.bucket.Append(bucket.Target{Name: to.Name, Attrs: w.attrs.stored}, to.Version), source
+		w.tail.appender, w.tail.of = w.bucket.Append(bucket.Target{Name: to.Name, Attrs: w.attrs.stored}, to.Version), ref
 	}
 	return w.tail.appender
 }
@@ -37,7 +37,7 @@ func (t *tail) drop() {
 	t.appender, t.of = nil, bucket.Ref{}
 }
 
-// extension adds to an unfinalized object in place. Others see the bytes as they arrive, so it is never a stream's bucket.Upload.
+// extension adds to an appendable object in place. Others see the bytes as they arrive, so it is never a stream's bucket.Upload.
 type extension struct {
 	*Writer
 	to bucket.Stored
@@ -53,7 +53,7 @@ func (e extension) Commit(ctx context.Context, t bucket.Target, c bucket.Content
 	if err != nil {
 		return nil, err
 	}
-	e.tail.mtimeUnsaved = !e.attrs.edited()
+	e.tail.mtimePending = !e.attrs.edited()
 	return &bucket.Object{Name: t.Name, Version: v, AttrsID: e.attrs.attrsID, Updated: e.spooler.opts.Now(), Attrs: e.SentAs(t).Attrs}, nil
 }
 
@@ -67,12 +67,12 @@ func (e extension) SentAs(t bucket.Target) bucket.Target {
 
 func (extension) Close(context.Context) {}
 
-// Finalizes reports whether Settle may give the file's object a new generation.
+// Finalizes reports whether Settle may give the file's object a new version.
 func (w *Writer) Finalizes() bool {
 	return w.spooler.opts.Finalize && !w.Dirty() && w.file.Stored().Appendable
 }
 
-// Settle follows the last commit of a file. If that left an unfinalized object, it saves the file's
+// Settle follows the last commit of a file. If that left an appendable object, it stores the file's
 // time and lets the object go, or finalizes it. The bytes are safe by now, so a failure is only logged.
 func (w *Writer) Settle(ctx context.Context, publish Publish) {
 	err := w.enter(ctx)
@@ -88,7 +88,7 @@ func (w *Writer) Settle(ctx context.Context, publish Publish) {
 	defer cancel()
 	err = w.settle(ctx, to, publish)
 	if err != nil {
-		w.spooler.opts.Log.Warn("the file is stored, but its time was not saved or it was not finalized", "bucket", w.bucket.Name(), "object", to.Name, "error", err)
+		w.spooler.opts.Log.Warn("the file is stored, but its time was not updated or it was not finalized", "bucket", w.bucket.Name(), "object", to.Name, "error", err)
 	}
 }
 
@@ -102,11 +102,11 @@ func (w *Writer) settle(ctx context.Context, to bucket.Stored, publish Publish) 
 	if err != nil {
 		return err
 	}
-	if !to.Appendable { // at once, since its readers need the new generation whatever fails below
+	if !to.Appendable { // at once, since its readers need the new version whatever fails below
 		finalized := &bucket.Object{Name: to.Name, Version: to.Version, Attrs: w.attrs.stored, Updated: time.Unix(0, w.Mtime())}
 		publish(finalized, true)
 	}
-	if !w.tail.mtimeUnsaved {
+	if !w.tail.mtimePending {
 		return nil
 	}
 	patch := bucket.Patch{Ref: bucket.Ref{Name: to.Name, VersionID: to.VersionID}, Set: map[string]string{format.KeyMtime: format.MtimeText(w.Mtime())}}

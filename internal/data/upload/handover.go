@@ -13,6 +13,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/privatedir"
+	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
 
 var errHandedOver = errors.New("the file has been handed to the mount's next server")
@@ -88,8 +89,7 @@ func (s *spool) handOver() (name, rescued string) {
 	defer s.mu.Unlock()
 	_ = os.Chtimes(s.Name(), time.Time{}, time.Now()) // or, without its lock, it could pass for an orphan
 	if s.labelState == labelled {
-		s.label.HandedOver = true
-		s.writeLabel()
+		s.writeLabel(rescue.Label{Record: s.record, HandedOver: true})
 	}
 	s.labelState = notSpooling
 	_ = s.Close()

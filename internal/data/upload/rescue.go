@@ -4,7 +4,6 @@ import (
 	"context"
 	"log/slog"
 
-	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
 
@@ -29,9 +28,7 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 		log.Log(context.Background(), level, headline+"; it is empty")
 		return
 	}
-	record := w.recordFor(to)
-	record.Time, record.Reason = w.spooler.opts.Now().UTC(), reason.Error()
-	path, offset, err := w.keepSpool(disk.spool, record)
+	path, offset, err := w.keepSpool(disk.spool, to.Name, reason)
 	switch {
 	case err != nil:
 		log.Error(headline+", and no copy could be kept", "cause", err)
@@ -41,14 +38,6 @@ func (w *Writer) keep(level slog.Level, headline string, reason error) {
 	default:
 		log.Log(context.Background(), level, headline+"; its content is kept on disk", "kept", path)
 	}
-}
-
-func (w *Writer) recordFor(to bucket.Stored) rescue.Record {
-	record := rescue.Record{Bucket: w.bucket.Name(), Object: to.Name, Replaces: to.VersionID}
-	if to.Appendable {
-		record.AppendableSize = &to.Size
-	}
-	return record
 }
 
 // Lose is for a change that has failed, and that nobody will repeat: the rest must not be committed without it.
@@ -63,41 +52,26 @@ func (w *Writer) Lose(reason error) {
 }
 
 // keepSpool links s among the rescued files, unless a commit has just made that needless.
-func (w *Writer) keepSpool(s *spool, record rescue.Record) (path string, offset int64, err error) {
+func (w *Writer) keepSpool(s *spool, object string, reason error) (path string, offset int64, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	disk := w.onDisk.Load() // under the lock, so that correctRecord follows any later change
+	disk := w.onDisk.Load() // under the lock, so that updateRecord follows any later change
 	if !w.Dirty() || disk.spool != s {
 		return "", 0, nil
 	}
 	dir := rescue.Dir(s.spooler.opts.TempDir)
 	if s.rescued == "" {
-		s.rescued, err = dir.Link(s.Name(), record.Object)
+		s.rescued, err = dir.Link(s.Name(), object)
 	}
 	if err != nil {
 		return "", 0, err
 	}
 	// The content has its name by now, and is worth reporting whatever else fails. The record comes
 	// before the sync, which may take longer than a process that is being stopped has left.
-	s.record = record
-	s.writeRecord(*disk)
+	s.record.Time, s.record.Reason = w.spooler.opts.Now().UTC(), reason.Error()
+	w.updateRecordLocked(s)
 	_ = s.Sync()
 	return dir.Path(s.rescued), disk.from, nil
-}
-
-// correctRecord follows a change in which bytes the spool holds, if it has been rescued.
-func (s *spool) correctRecord(now onDisk) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.rescued != "" {
-		s.writeRecord(now)
-	}
-}
-
-// writeRecord requires s.mu.
-func (s *spool) writeRecord(disk onDisk) {
-	s.record.Offset, s.record.StartLost = disk.from, disk.startLost
-	_ = rescue.Dir(s.spooler.opts.TempDir).Describe(s.rescued, s.record)
 }
 
 // dropRescued removes the rescued copy of content that has reached the bucket after all.

@@ -119,7 +119,7 @@ func (r *resend) run() (written bool, err error) {
 	return true, err
 }
 
-// find returns an object of generation 0 if there is none, or the request fails.
+// find returns an object of version 0 if there is none, or the request fails.
 func (r *resend) find(bucketName, object string) (bucket.Bucket, *bucket.Object, error) {
 	b, err := r.Attach(r.ctx, bucketName)
 	if err != nil {

@@ -50,8 +50,7 @@ type spool struct {
 
 	mu         sync.Mutex
 	rescued    string        // the name of a second link, which outlasts the mount
-	record     rescue.Record // of that link
-	label      rescue.Label
+	record     rescue.Record // of the label, and of that link
 	labelState labelState
 }
 

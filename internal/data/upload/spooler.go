@@ -1,8 +1,8 @@
 // Package upload holds the changes to a file until they are committed to its object.
 //
 // Every byte written goes to a spool file. A sequential run is also sent from there while the
-// program still writes, but the object changes only in Commit, in one step, under a generation
-// precondition and a checksum. Only an append to an unfinalized object shows in parts. Content that the
+// program still writes, but the object changes only in Commit, in one step, under a version
+// precondition and a checksum. Only an append to an appendable object shows in parts. Content that the
 // bucket refuses is kept on disk.
 //
 // Locks, in order: Writer.lock, which is held across requests; Writer.moving, which a rename holds
@@ -46,7 +46,7 @@ type Options struct {
 	// MinFreePercent of the disk stays free.
 	MinFreePercent int64
 	Streaming      bool
-	// In a bucket that can append, TakeOver lets a commit add to an unfinalized object, and Finalize is for Settle.
+	// In a bucket that can append, TakeOver lets a commit add to an appendable object, and Finalize is for Settle.
 	TakeOver, Finalize bool
 	Log                *slog.Logger
 	Now                func() time.Time
@@ -114,8 +114,8 @@ func (s *Spooler) CleanUp(remove func(context.Context)) (wait func()) {
 
 // Close follows the end of every Writer. It gives clean-ups a moment, and then ends them.
 func (s *Spooler) Close() {
-	impatient := time.AfterFunc(bucket.CleanUpTimeout, s.stop)
-	defer impatient.Stop()
+	deadline := time.AfterFunc(bucket.CleanUpTimeout, s.stop)
+	defer deadline.Stop()
 	s.cleaning.Wait()
 	s.stop()
 }

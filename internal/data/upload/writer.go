@@ -162,8 +162,7 @@ func (w *Writer) setOnDisk(now onDisk) {
 	}
 	w.onDisk.Store(new(now))
 	if now.spool != nil {
-		now.spool.correctRecord(now)
-		w.relabel(now.spool)
+		w.updateRecord(now.spool)
 	}
 }
 

@@ -19,34 +19,47 @@ const (
 func (w *Writer) NameChanged() {
 	w.renamed.Store(true)
 	if s := w.onDisk.Load().spool; s != nil {
-		w.relabel(s)
+		w.updateRecord(s)
 	}
 }
 
-// relabel follows each change in what s holds, or in where that belongs. A write that changes neither does not come here.
-func (w *Writer) relabel(s *spool) {
+// updateRecord follows each change in what s holds, or in where that belongs. A write that changes neither does not come here.
+func (w *Writer) updateRecord(s *spool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	w.updateRecordLocked(s)
+}
+
+// The methods below require s.mu.
+
+// updateRecordLocked writes the spool file's one record: as its label, and beside its rescued link if it has one.
+func (w *Writer) updateRecordLocked(s *spool) {
 	disk, to := w.onDisk.Load(), w.file.Stored()
+	s.record.Offset, s.record.StartLost = disk.from, disk.startLost
+	if to.Name != "" {
+		s.record.Bucket, s.record.Object, s.record.Replaces, s.record.AppendableSize = w.bucket.Name(), to.Name, to.VersionID, nil
+	}
+	if to.Name != "" && to.Appendable {
+		s.record.AppendableSize = &to.Size
+	}
+	if s.rescued != "" {
+		_ = s.spooler.rescued.dir.Describe(s.rescued, s.record)
+	}
 	switch {
 	case s.labelState == notSpooling:
 	case disk.committed || to.Name == "":
 		s.removeLabel(unlabelled)
 	default:
-		s.label.Record = w.recordFor(to)
-		s.label.Offset, s.label.StartLost = disk.from, disk.startLost
-		s.writeLabel()
+		s.writeLabel(rescue.Label{Record: s.record})
 	}
 }
 
-// The methods below require s.mu.
-
 // writeLabel does not fail the write that it follows, which needs the label only if the process dies.
-func (s *spool) writeLabel() {
+func (s *spool) writeLabel(label rescue.Label) {
 	s.labelState = labelled
-	err := rescue.Dir(s.spooler.opts.TempDir).SetLabel(filepath.Base(s.Name()), s.label)
+	err := s.spooler.rescued.dir.SetLabel(filepath.Base(s.Name()), label)
 	if err != nil {
-		s.spooler.opts.Log.Warn("the file could not be rescued after a crash", "object", s.label.Object, "error", err)
+		s.spooler.opts.Log.Warn("the file could not be rescued after a crash", "object", label.Object, "error", err)
 	}
 }
 

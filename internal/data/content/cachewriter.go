@@ -14,11 +14,11 @@ const (
 	sealAttempts = 10
 )
 
-// saver writes one file's blocks to the disk cache behind their readers, and seals the entry once it is complete.
-type saver struct {
+// cacheWriter writes one file's blocks to the disk cache behind their readers, and seals the entry once it is complete.
+type cacheWriter struct {
 	file    *file
 	sealing atomic.Bool
-	awaited atomic.Bool // an open waits, or will, until the entry can be pinned
+	awaited atomic.Bool // an open waits, or will, until the entry can be held
 
 	// Guarded by the file's lock.
 	queued int // batches, those being written too
@@ -42,10 +42,10 @@ func (b *batch) takes(claim *diskcache.Claim, next *block) bool {
 	return b != nil && !b.begun && b.claim == claim && len(b.blocks) < maxBatch && b.blocks[0].index+int64(len(b.blocks)) == next.index
 }
 
-// storeBlock and storeSmall end the claim on some pinned blocks, and unpin them, in the background.
+// storeBlock and storeSmall end the claim on some blocks, and release them, in the background.
 
 // storeBlock adds b to last, which may be nil, or else to a new batch, and returns the one that it used.
-func (s *saver) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum uint32) *batch {
+func (s *cacheWriter) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum uint32) *batch {
 	f := s.file
 	hasRoom := f.store.behind.enter(f.ctx, 1)
 	if !hasRoom {
@@ -63,7 +63,7 @@ func (s *saver) storeBlock(last *batch, claim *diskcache.Claim, b *block, sum ui
 	return last
 }
 
-func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
+func (s *cacheWriter) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
 	f := s.file
 	hasRoom := f.store.behind.enter(f.ctx, int64(len(blocks)))
 	if !hasRoom {
@@ -77,7 +77,7 @@ func (s *saver) storeSmall(claim *diskcache.SmallClaim, blocks []*block) {
 }
 
 // releaseClaim ends a claim, which may be nil, with nothing stored. That changes the disk, which may hang.
-func (s *saver) releaseClaim(claim *diskcache.SmallClaim) {
+func (s *cacheWriter) releaseClaim(claim *diskcache.SmallClaim) {
 	if claim == nil {
 		return
 	}
@@ -89,19 +89,19 @@ func (s *saver) releaseClaim(claim *diskcache.SmallClaim) {
 	s.file.disk().Write(func() { <-released })
 }
 
-func (s *saver) skipStoring(blocks ...*block) {
+func (s *cacheWriter) skipStoring(blocks ...*block) {
 	f := s.file
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.load.obstacle = max(f.load.obstacle, slowDisk)
 	for _, b := range blocks {
 		b.stored = false
-		f.blocks.unpin(b)
+		f.blocks.release(b)
 	}
 }
 
 // queue requires the file's lock, and room in the queue for the batch's blocks.
-func (s *saver) queue(next *batch, write func(data [][]byte) error) {
+func (s *cacheWriter) queue(next *batch, write func(data [][]byte) error) {
 	next.write = write
 	s.waiting = append(s.waiting, next)
 	s.queued++
@@ -111,7 +111,7 @@ func (s *saver) queue(next *batch, write func(data [][]byte) error) {
 }
 
 // writeNext writes one batch, and then lets other files have their turn.
-func (s *saver) writeNext() {
+func (s *cacheWriter) writeNext() {
 	f := s.file
 	f.mu.Lock()
 	next := s.waiting[0]
@@ -129,7 +129,7 @@ func (s *saver) writeNext() {
 	f.mu.Lock()
 	for _, b := range next.blocks {
 		b.stored = b.stored && err == nil
-		f.blocks.unpin(b)
+		f.blocks.release(b)
 	}
 	s.queued--
 	if s.queued > 0 {
@@ -140,7 +140,7 @@ func (s *saver) writeNext() {
 	f.store.behind.leave(int64(len(data)))
 }
 
-func (s *saver) sealIfComplete() {
+func (s *cacheWriter) sealIfComplete() {
 	f, entry := s.file, s.file.entry.Load()
 	if entry == nil || !entry.Sealable() {
 		return
@@ -164,11 +164,11 @@ func (s *saver) sealIfComplete() {
 	})
 }
 
-func (s *saver) seal(entry *diskcache.Object) (err error) {
+func (s *cacheWriter) seal(entry *diskcache.Object) (err error) {
 	slots := s.file.store.sealSlots
-	var onPinnable func()
+	var onHoldable func()
 	if s.awaited.Load() {
-		onPinnable = func() {
+		onHoldable = func() {
 			s.file.mu.Lock()
 			defer s.file.mu.Unlock()
 			s.file.signal()
@@ -178,7 +178,7 @@ func (s *saver) seal(entry *diskcache.Object) (err error) {
 		defer slots.Release(1)
 	}
 	for attempt := range sealAttempts {
-		err = entry.Seal(onPinnable)
+		err = entry.Seal(onHoldable)
 		if !errors.Is(err, diskcache.ErrBusy) {
 			break
 		}
