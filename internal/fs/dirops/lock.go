@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/googleapis/gax-go/v2"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
@@ -45,25 +46,25 @@ type lease struct {
 	// unbroken means that an earlier server had won with this very lock, so that every rival is waiting for it.
 	unbroken bool
 
-	turn    chan struct{} // full while a renewal is under way; it guards the rest
-	renewed time.Time     // when the last renewal that succeeded was sent
-	lost    bool
+	renewing *semaphore.Weighted // It is held across a renewal, and guards the rest.
+	renewed  time.Time           // when the last renewal that succeeded was sent
+	lost     bool
 }
 
 // lock waits until no other mount is renaming from or to a directory that overlaps this rename's. It returns the objects to move.
-func (r *Rename) lock(waiting, changing context.Context) (l *lease, objects []bucket.Object, err error) {
+func (r *Rename) lock(planning, moving context.Context) (l *lease, objects []bucket.Object, err error) {
 	for {
 		if l == nil {
-			l, err = r.createLock(changing)
+			l, err = r.createLock(moving)
 		}
 		if err != nil {
 			return nil, nil, err
 		}
 		var rival *bucket.Object
 		if l.unbroken {
-			objects, err = r.plan(waiting)
+			objects, err = r.plan(planning)
 		} else {
-			objects, rival, err = r.survey(waiting)
+			objects, rival, err = r.survey(planning)
 		}
 		if err == nil && rival == nil {
 			return l, slices.DeleteFunc(objects, func(o bucket.Object) bool { return isLock(o.Name) }), nil
@@ -74,7 +75,7 @@ func (r *Rename) lock(waiting, changing context.Context) (l *lease, objects []bu
 			l = nil
 		}
 		if err == nil {
-			err = r.awaitUnlock(waiting, rival)
+			err = r.awaitUnlock(planning, rival)
 		}
 		if err != nil {
 			l.release()
@@ -84,7 +85,7 @@ func (r *Rename) lock(waiting, changing context.Context) (l *lease, objects []bu
 }
 
 func (r *Rename) createLock(ctx context.Context) (*lease, error) {
-	l := &lease{Rename: r, turn: make(chan struct{}, 1), renewed: time.Now()}
+	l := &lease{Rename: r, renewing: semaphore.NewWeighted(1), renewed: time.Now()}
 	o, err := format.PutText(ctx, r.Bucket, r.Lock, "", map[string]string{keyFrom: r.From, keyTo: r.To}, r.Now())
 	if errors.Is(err, bucket.ErrPrecondition) { // an earlier server made it
 		l.renewed, l.unbroken = time.Time{}, r.Stage == Moving
@@ -129,19 +130,13 @@ func (r *Rename) locksAbove(ctx context.Context) (locks []bucket.Object, err err
 	slices.Sort(roots)
 	var mu sync.Mutex
 	err = inParallel(slices.Compact(roots), func(root string) error {
-		for q := (bucket.Query{Prefix: root + bucket.TempDir + bucket.LockPrefix}); ; {
-			page, err := r.Bucket.List(ctx, q)
-			if err != nil {
-				return bucket.Unless(err, bucket.ErrPermission)
-			}
+		err := bucket.EachObject(ctx, r.Bucket, bucket.Query{Prefix: root + bucket.TempDir + bucket.LockPrefix}, func(o *bucket.Object) error {
 			mu.Lock()
-			locks = append(locks, page.Objects...)
-			mu.Unlock()
-			q.PageToken = page.NextToken
-			if q.PageToken == "" {
-				return nil
-			}
-		}
+			defer mu.Unlock()
+			locks = append(locks, *o)
+			return nil
+		})
+		return bucket.Unless(err, bucket.ErrPermission)
 	})
 	return locks, err
 }
@@ -195,12 +190,11 @@ func (l *lease) check(ctx context.Context) error { return l.renewAfter(ctx, lock
 
 // renewAfter renews a lock that was last renewed at least that long ago.
 func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
-	select {
-	case l.turn <- struct{}{}:
-		defer func() { <-l.turn }()
-	case <-ctx.Done():
-		return ctx.Err()
+	err := l.renewing.Acquire(ctx, 1)
+	if err != nil {
+		return err
 	}
+	defer l.renewing.Release(1)
 	for l.object != nil && !l.lost && time.Since(l.renewed) >= age {
 		sent := time.Now()
 		now := map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(l.Now()))}

@@ -58,24 +58,24 @@ func (r *Rename) Renamed(name string) string { return r.To + strings.TrimPrefix(
 
 // Run returns what became of each object, by its old name. The caller can cancel the planning through waiting.
 // Once objects have begun to move, the rename runs until changing ends.
-func (r *Rename) Run(waiting, changing context.Context) (map[string]*nodes.Move, error) {
+func (r *Rename) Run(planning, moving context.Context) (map[string]*nodes.Move, error) {
 	if r.Capabilities().Folders {
-		return r.renameFolder(changing)
+		return r.renameFolder(moving)
 	}
-	lock, objects, err := r.lock(waiting, changing)
+	lock, objects, err := r.lock(planning, moving)
 	if err != nil {
 		return nil, err
 	}
 	defer lock.release()
 	if r.Stage == Moving {
-		return r.moveTheRest(changing, lock, objects)
+		return r.moveTheRest(moving, lock, objects)
 	}
-	err = r.clearTarget(changing)
+	err = r.clearTarget(moving)
 	if err != nil {
 		return nil, err
 	}
 	r.OnMoving()
-	return r.moveObjects(changing, lock, objects)
+	return r.moveObjects(moving, lock, objects)
 }
 
 // moveTheRest also finds the files that the earlier server has moved, of those that the kernel holds.
@@ -96,32 +96,25 @@ func (r *Rename) moveTheRest(ctx context.Context, lock *lease, objects []bucket.
 
 // plan returns the objects to move, once all their new names are known to be valid.
 func (r *Rename) plan(ctx context.Context) (objects []bucket.Object, err error) {
-	for q := (bucket.Query{Prefix: r.From}); ; {
-		page, err := r.Bucket.List(ctx, q)
-		if err != nil {
-			return nil, err
+	limit := r.Limit
+	err = bucket.EachObject(ctx, r.Bucket, bucket.Query{Prefix: r.From}, func(o *bucket.Object) error {
+		objects = append(objects, *o)
+		if o.Name != r.From { // The directory's own placeholder does not count.
+			limit--
 		}
-		objects = append(objects, page.Objects...)
-		count := len(objects)
-		if count > 0 && objects[0].Name == r.From {
-			count--
+		if limit < 0 {
+			return fmt.Errorf("%w: it holds more than --rename-dir-limit objects", ErrCannotMove)
 		}
-		if count > r.Limit {
-			return nil, fmt.Errorf("%w: it holds more than --rename-dir-limit objects", ErrCannotMove)
-		}
-		q.PageToken = page.NextToken
-		if q.PageToken == "" {
-			break
-		}
+		return nil
+	})
+	for i := 0; i < len(objects) && err == nil; i++ {
+		err = format.CheckName(r.Renamed(objects[i].Name), false)
 	}
-	if len(objects) == 0 && !r.Local && r.Stage == Planning {
+	switch {
+	case err != nil:
+		return nil, err
+	case len(objects) == 0 && !r.Local && r.Stage == Planning:
 		return nil, bucket.ErrNotFound
-	}
-	for i := range objects {
-		err := format.CheckName(r.Renamed(objects[i].Name), false)
-		if err != nil {
-			return nil, err
-		}
 	}
 	return objects, nil
 }
@@ -189,7 +182,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 		err = each(placeholders, func(o *bucket.Object) error { return remove(ctx, r.Bucket, o) })
 	}
 	if err != nil {
-		r.Log.Error("a directory was moved only in part; each object is under one of its two names",
+		r.Log.Error("a directory was moved only in part; each object is under at least one of its two names",
 			"bucket", r.Name(), "from", r.From, "to", r.To, "error", err)
 		// Not as a conflict, which the kernel would try again.
 		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
@@ -249,7 +242,7 @@ func (r *Rename) moveFolder(ctx context.Context) error {
 	return err
 }
 
-// confirm gives m the generation of the object under its new name, if that has the file's content.
+// confirm gives m the version of the object under its new name, if that has the file's content.
 func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error {
 	o, err := r.Bucket.Stat(ctx, r.Renamed(name))
 	if err == nil && (o.MayMatch(m.From) || m.From.Appendable && o.VersionID == m.From.VersionID) {
@@ -270,7 +263,7 @@ func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, erro
 			moves[name] = &nodes.Move{From: v, To: v.VersionID}
 		}
 	}
-	// The service does not promise that generations outlast the rename. One file shows whether they did.
+	// The service does not promise that versions outlast the rename. One file shows whether they did.
 	confirm := func(name string) error { return r.confirm(ctx, name, moves[name]) }
 	held := slices.Sorted(maps.Keys(r.Held))
 	if len(held) == 0 {

@@ -87,7 +87,7 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Folders) { // a folder has no metadata
 		return errors.ErrUnsupported
 	}
-	release, err := ns.Files.Claim(ctx, n)
+	release, err := ns.Files.LockPath(ctx, n)
 	if err != nil {
 		return err
 	}

@@ -222,7 +222,7 @@ func TestEditIsNotFailedByThisMountsMoveOfItsFile(t *testing.T) {
 	}
 }
 
-// A hierarchical bucket keeps generations, so after both renames nothing shows that the file was ever away.
+// A hierarchical bucket keeps versions, so after both renames nothing shows that the file was ever away.
 func TestRenameOfADirectoryThereAndBackFailsNoCallInIt(t *testing.T) {
 	for name, use := range map[string]func(m *mount, f *file, d *dir) error{
 		"read": func(_ *mount, f *file, _ *dir) error { return errOf(f.readAll()) },

@@ -69,7 +69,7 @@ func inBothLayouts(t *testing.T, test func(w *world)) {
 	})
 }
 
-func inZonalWorld(t *testing.T, name string, test func(w *world)) {
+func inAppendableWorld(t *testing.T, name string, test func(w *world)) {
 	t.Helper()
 	inSubWorld(t, name, func(w *world) {
 		w.bucket.Hierarchical, w.bucket.Zonal = true, true

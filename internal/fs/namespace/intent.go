@@ -40,27 +40,22 @@ func (x *intents) all() []intent {
 
 // intend returns once the next server would know of in, which replaces any earlier intent of its request.
 func (ns *Namespace) intend(in intent) {
-	j := ns.opts.Journal
-	if j == nil {
-		return
-	}
-	ns.intents.mu.Lock()
-	ns.intents.open[in.Request] = in
-	ns.intents.mu.Unlock()
-	j.changes.Add(1)
+	ns.editIntents(func() { ns.intents.open[in.Request] = in })
 	ns.Record()
 }
 
 // fulfilled follows the recording of an intent's outcome in the tables.
 func (ns *Namespace) fulfilled(request Request) {
-	j := ns.opts.Journal
-	if j == nil {
-		return
+	ns.editIntents(func() { delete(ns.intents.open, request) })
+}
+
+func (ns *Namespace) editIntents(edit func()) {
+	if j := ns.opts.Journal; j != nil {
+		ns.intents.mu.Lock()
+		defer ns.intents.mu.Unlock()
+		edit()
+		j.changes.Add(1)
 	}
-	ns.intents.mu.Lock()
-	delete(ns.intents.open, request)
-	ns.intents.mu.Unlock()
-	j.changes.Add(1)
 }
 
 // inheritedOutcome returns the wait for a request that an earlier server had begun, or nil.

@@ -25,7 +25,7 @@ func (ns *Namespace) Lookup(ctx context.Context, parent *nodes.Node, name string
 		return nodes.Info{}, format.ErrNameTooLong
 	}
 	for {
-		info, err := ns.lookUp(ctx, parent, name, ns.insists(parent, name))
+		info, err := ns.lookUp(ctx, parent, name, ns.requiresBucket(parent, name))
 		if err != nil || info.Kind != index.File || !ns.Files.Contended(parent, name) {
 			return info, err
 		}
@@ -38,9 +38,9 @@ func (ns *Namespace) Lookup(ctx context.Context, parent *nodes.Node, name string
 	}
 }
 
-// insists reports whether the kernel is asking about a file that it was told it could believe in. It
+// requiresBucket reports whether the kernel is asking about a file that it was told it could believe in. It
 // does that before O_EXCL and the like, which must go by the bucket. So must any lookup of a lock file.
-func (ns *Namespace) insists(parent *nodes.Node, name string) bool {
+func (ns *Namespace) requiresBucket(parent *nodes.Node, name string) bool {
 	if !ns.opts.ReadOnly && isLockFile(name) {
 		return true
 	}
@@ -133,7 +133,7 @@ func (ns *Namespace) GetAttr(ctx context.Context, n *nodes.Node) (nodes.Info, er
 		case <-ctx.Done():
 		}
 	}
-	return ns.Nodes.Tell(n), nil
+	return ns.Nodes.DescribeForKernel(n), nil
 }
 
 // recheckDir is for a kernel that cannot just expire a directory's name. It asks for the attributes before it goes through.

@@ -120,7 +120,7 @@ func TestOpenForWritingFailsWhereTheBucketHasRefused(t *testing.T) {
 		w.want(buckettest.Count(asked, buckettest.Put)+buckettest.Count(asked, buckettest.Flush) == 0, "a confirmed right cost %v", asked)
 	}
 	inSubWorld(t, "flat", test)
-	inZonalWorld(t, "zonal", test)
+	inAppendableWorld(t, "appendable", test)
 }
 
 func TestOverlappingDirectoryRenamesExcludeEachOther(t *testing.T) {

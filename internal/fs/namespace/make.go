@@ -19,7 +19,7 @@ import (
 // so that the kernel opens that instead, or bucket.ErrExists.
 func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner format.Owner) (nodes.Info, error) {
 	if n := ns.Files.WriterNode(f.Handle); n != nil {
-		return ns.Nodes.Tell(n), ns.storeIfDue(n, f)
+		return ns.Nodes.DescribeForKernel(n), ns.storeIfDue(n, f)
 	}
 	err := ns.checkName(f.Parent, f.Name)
 	if err == nil && !ns.Nodes.JustFoundAbsent(f.Parent, f.Name) {
@@ -134,9 +134,9 @@ func (ns *Namespace) make(ctx context.Context, parent *nodes.Node, name string, 
 		return nodes.Info{}, err
 	}
 	var dir nodes.View
-	release, err := ns.claims.Acquire(ctx, func() []string {
+	release, err := ns.pathLocks.Acquire(ctx, func() []string {
 		dir = ns.Nodes.View(parent)
-		return []string{dir.ClaimPath() + name}
+		return []string{dir.FullPath() + name}
 	})
 	if err != nil {
 		return nodes.Info{}, err

@@ -55,8 +55,20 @@ func (o *owner) change() {
 		return
 	}
 	whole := maps.Equal(stored, before) || maps.Equal(stored, o.files)
+	atomicMove := o.on.remote.Capabilities().AtomicMove
+	if !atomicMove && strings.HasPrefix(what, "rename ") { // The copy may have been made, and its source not deleted.
+		both := maps.Clone(before)
+		maps.Copy(both, o.files)
+		whole = whole || maps.Equal(stored, both)
+	}
 	if o.dir != oldDir {
-		whole = slices.Equal(slices.Sorted(maps.Values(stored)), slices.Sorted(maps.Values(before)))
+		movedInPart := maps.Clone(stored)
+		for name, data := range before {
+			if rest, under := strings.CutPrefix(name, oldDir); !atomicMove && under && stored[name] == data && stored[o.dir+rest] == data {
+				delete(movedInPart, name)
+			}
+		}
+		whole = slices.Equal(slices.Sorted(maps.Values(movedInPart)), slices.Sorted(maps.Values(before)))
 		o.dir = oldDir
 	}
 	if !whole {

@@ -31,6 +31,7 @@ const (
 )
 
 // TestModel has several actors use two mounts of one bucket at once, under a schedule and faults that follow from a seed.
+// Each seed also runs on a plain store, which has opaque versions, no checksums and no atomic move.
 func TestModel(t *testing.T) {
 	var seeds []uint64
 	for seed := range uint64(fixedSeeds) {
@@ -44,6 +45,10 @@ func TestModel(t *testing.T) {
 	}
 	for _, seed := range seeds {
 		inSubWorld(t, fmt.Sprint("seed=", seed), func(w *world) { runModel(w, seed) })
+		inSubWorld(t, fmt.Sprint("plain,seed=", seed), func(w *world) {
+			w.bucket.Plain = true
+			runModel(w, seed)
+		})
 	}
 }
 
@@ -74,6 +79,9 @@ func runModel(w *world, seed uint64) {
 	w.bucket.Hierarchical, w.bucket.ManagedKey, w.bucket.PageSize = random.IntN(3) == 0, random.IntN(4) == 0, pick(random, 2, 0)
 	if seed%4 == 1 {
 		w.bucket.Hierarchical, w.bucket.Zonal, w.bucket.SizesLag = true, true, true
+	}
+	if w.bucket.Plain {
+		w.bucket.Hierarchical, w.bucket.Zonal, w.bucket.SizesLag, w.bucket.ManagedKey = false, false, false, false
 	}
 	life, checkAtOpen := pick(random, 0, 50*time.Millisecond, ttl), random.IntN(4) == 0
 	choose := func(s *settings) {

@@ -334,7 +334,7 @@ func TestKernelKeepsAListingUntilItExpiresOrItsDirectoryChanges(t *testing.T) {
 		inSubWorld(t, name, func(w *world) {
 			w.fill("a", "b", "c")
 			m := w.mount(func(s *settings) { s.caches.ListTTL = ttl })
-			dropped := notify.Notice{Kind: notify.Content, Node: uint64(nodes.RootID)}
+			dropped := notify.Notice{Kind: notify.Content, Node: uint64(nodes.RootID), Urgent: true}
 			m.lists("", "a", "b", "c")
 			w.bucket.Take()
 

@@ -13,6 +13,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/googleapis/gax-go/v2"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/upload"
@@ -82,7 +84,7 @@ type Namespace struct {
 	opts      Options
 	caches    *index.Options
 	volumes   *volume.Set
-	claims    pathlock.Table
+	pathLocks pathlock.Table
 	intents   intents
 	kernel    Kernel
 	started   chan struct{} // closed by Start
@@ -111,15 +113,15 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	}
 	ns.Nodes = nodes.New(nodes.Options{
 		Index: opts.Index, UID: opts.UID, GID: opts.GID, FileMode: opts.FileMode, DirMode: opts.DirMode,
-		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, OnUnsaved: opts.Journal.onUnsaved(),
+		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, OnUnrecorded: opts.Journal.onUnrecorded(),
 	}, v)
 	ns.Reader = reading.New(ns.ctx, ns.Nodes)
 	ns.Files = openfile.New(ns.ctx, openfile.Options{
-		Nodes: ns.Nodes, Claims: &ns.claims, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
+		Nodes: ns.Nodes, PathLocks: &ns.pathLocks, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
 		KernelHolds:  func(n *nodes.Node) bool { return ns.kernel.Holds(n.ID()) },
-		CloseBacking: ns.closeBacking, OnUnsaved: opts.Journal.onUnsaved(), Log: opts.Log,
+		CloseBacking: ns.closeBacking, OnUnrecorded: opts.Journal.onUnrecorded(), Log: opts.Log,
 	})
-	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.onUnsaved())
+	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.onUnrecorded())
 	return ns, nil
 }
 
@@ -154,8 +156,10 @@ func (ns *Namespace) Start(kernel Kernel) {
 	ns.restore()
 	close(ns.started)
 	ns.inheritPages()
-	if ns.opts.Journal != nil && ns.caches.ListTTL > 0 { // an earlier server may have left some
-		ns.Nodes.DropListings()
+	if ns.opts.Journal != nil && ns.caches.ListTTL > 0 { // The kernel may have listings from an earlier server.
+		for _, dir := range ns.Nodes.Dirs() {
+			<-ns.Nodes.Changed(nodes.KernelCopyOf(dir)).Done()
+		}
 	}
 	go ns.prune() // not waited for, since the kernel may hold it up
 	if ns.opts.CommitInterval > 0 {
@@ -171,22 +175,14 @@ func (ns *Namespace) prune() {
 		case <-ns.Nodes.TooLarge():
 		}
 		ns.kernel.Prune(ns.Nodes.Victims())
-		select {
-		case <-ns.ctx.Done():
-		case <-time.After(prunePause):
-		}
+		_ = gax.Sleep(ns.ctx, prunePause)
 	}
 }
 
 func (ns *Namespace) commitPeriodically() {
-	for {
-		select {
-		case <-ns.ctx.Done():
-			return
-		case <-time.After(ns.opts.CommitInterval):
-			ns.Files.SyncAppenders()
-			ns.Record()
-		}
+	for gax.Sleep(ns.ctx, ns.opts.CommitInterval) == nil {
+		ns.Files.SyncAppenders()
+		ns.Record()
 	}
 }
 
@@ -203,14 +199,14 @@ func (ns *Namespace) Forget(n *nodes.Node, lookups uint32) {
 }
 
 // ChangesUnderWay returns the number of changes that are on their way to the bucket.
-func (ns *Namespace) ChangesUnderWay() int { return ns.claims.Count() }
+func (ns *Namespace) ChangesUnderWay() int { return ns.pathLocks.Count() }
 
 // Close ends every request, and keeps on disk what has not been committed.
 func (ns *Namespace) Close() {
 	ns.stop()
 	ns.Files.Close()
 	ns.tasks.Wait()
-	ns.Nodes.Kernel.Drain(context.Background())
+	ns.Nodes.DrainNotices()
 }
 
 // uninterrupted returns the context of a change to the bucket. An interrupt must not leave that half
@@ -251,8 +247,8 @@ func (ns *Namespace) ownerMetadata(owner format.Owner) map[string]string {
 // failed deals with the error of a change to some names, and returns the one for the caller. If the
 // names were not as the mount believed, that is nodes.ErrStale, so that the kernel looks them up and tries again.
 func (ns *Namespace) failed(err error, names ...nodes.Change) error {
-	conflict := errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrExists)
-	mayHaveChanged := errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, bucket.ErrPermission) || errors.Is(err, dirops.ErrMovedInPart)
+	conflict := bucket.IsAny(err, bucket.ErrPrecondition, bucket.ErrNotFound, bucket.ErrExists)
+	mayHaveChanged := bucket.IsAny(err, bucket.ErrUnavailable, bucket.ErrPermission, dirops.ErrMovedInPart)
 	for _, c := range names {
 		ns.Nodes.VolumeOf(c).NoteOutcome(err)
 		if mayHaveChanged {

@@ -14,7 +14,7 @@ import (
 // OutsideChange is a report, perhaps late or repeated, that an object has been written, edited or removed.
 type OutsideChange struct {
 	Bucket, Object string
-	Written        bucket.VersionID // the generation that the change made, or 0
+	Written        bucket.VersionID // the version that the change made, or 0
 	Removed        bool
 }
 
@@ -25,7 +25,7 @@ func (ns *Namespace) Expire(c OutsideChange) {
 		return
 	}
 	// A change of this mount's that is under way may be the earlier one, and yet be recorded later.
-	ns.claims.AfterRelease(c.Bucket+"/"+c.Object, func() { ns.expireObject(v, c) })
+	ns.pathLocks.AfterRelease(c.Bucket+"/"+c.Object, func() { ns.expireObject(v, c) })
 	ns.expireObject(v, c)
 }
 

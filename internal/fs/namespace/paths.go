@@ -49,19 +49,14 @@ func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 		}
 		c := nodes.Change{Volume: v, Extent: nodes.WholeTree}
 		c.Dir, c.Name = path.Split(v.Root + strings.Join(names, "/"))
-		select {
-		case <-ns.Nodes.Changed(c).Done():
-		case <-ctx.Done():
-		}
+		_ = ns.Nodes.Changed(c).Wait(ctx)
 	}
 }
 
 // MostlyRead is told of a large object of which more than half has been read.
 func (ns *Namespace) MostlyRead(o *content.Object) {
-	for _, v := range ns.volumes.Attached() {
-		if v.Content == o.Bucket {
-			v.Watcher.MostlyRead(o)
-		}
+	if v := ns.volumeOf(o); v != nil {
+		v.Watcher.MostlyRead(o)
 	}
 }
 
@@ -71,7 +66,7 @@ func (ns *Namespace) URL(n *nodes.Node) string {
 	if v.Volume == nil {
 		return "gs://"
 	}
-	return "gs://" + v.ClaimPath()
+	return "gs://" + v.FullPath()
 }
 
 // DirURL is URL for a directory, or for the one that a file is in.

@@ -25,7 +25,7 @@ func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.
 		return nodes.ErrStale
 	}
 	ns.Files.AwaitClose(n)
-	release, err := ns.Files.Claim(ctx, n)
+	release, err := ns.Files.LockPath(ctx, n)
 	if err != nil {
 		return err
 	}
@@ -41,7 +41,7 @@ func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.
 
 // resumeUnlink returns the rest of an unlink that an earlier server began.
 func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error) {
-	release, _ := ns.Files.Claim(context.Background(), n)
+	release, _ := ns.Files.LockPath(context.Background(), n)
 	endMove := ns.Nodes.BeginMove(n)
 	return func() error {
 		defer release()
@@ -105,7 +105,7 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string)
 	if !n.IsDir() {
 		return nodes.ErrStale
 	}
-	release, err := ns.Files.Claim(ctx, n)
+	release, err := ns.Files.LockPath(ctx, n)
 	if err != nil {
 		return err
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
+	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/fs/dirops"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
@@ -108,10 +109,10 @@ func (r *renaming) prepare(replace bool) error {
 
 // begin claims both paths, and makes the readers of both nodes wait until end is called.
 func (r *renaming) begin(ctx context.Context) (end func(), err error) {
-	release, err := r.claims.Acquire(ctx, func() []string {
+	release, err := r.pathLocks.Acquire(ctx, func() []string {
 		dir := r.Nodes.View(r.to)
 		r.source, r.newPath = r.Nodes.View(r.node), dir.Path+r.newName+r.suffix()
-		return []string{r.source.ClaimPath(), dir.ClaimPath() + r.newName + r.suffix()}
+		return []string{r.source.FullPath(), dir.FullPath() + r.newName + r.suffix()}
 	})
 	if err != nil {
 		return nil, err
@@ -146,11 +147,11 @@ func (r *renaming) move(ctx context.Context) error {
 	if !r.source.Attached {
 		return nodes.ErrStale
 	}
-	letGo, err := r.Files.KeepMovable(&r.source)
+	release, err := r.Files.KeepMovable(&r.source)
 	if err != nil {
 		return err
 	}
-	defer letGo()
+	defer release()
 	changing, done := r.uninterrupted(ctx)
 	defer done()
 	if r.node.IsDir() {
@@ -187,17 +188,21 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 		return nil
 	}
 	r.source.Volume.Content.NotePages(moved.Name, moved.Version)
-	switch {
-	case moved.Presumed:
-		r.Files.NotePresumed()
-		r.source.Object().Discard()
-	default:
-		r.source.Object().MovedTo(r.source.Volume.Content.Object(moved.Name, moved.Version))
-	}
+	r.moveCached(r.source.Object(), moved.Name, moved.Version, moved.Presumed)
 	return nil
 }
 
-func (r *renaming) moveDir(waiting, changing context.Context) error {
+// moveCached gives the cached content of an object its new name, unless the move's result is only presumed to match it.
+func (r *renaming) moveCached(from *content.Object, name string, to bucket.Version, presumed bool) {
+	if presumed {
+		r.Files.NotePresumed()
+		from.Discard()
+	} else {
+		from.MovedTo(from.Bucket.Object(name, to))
+	}
+}
+
+func (r *renaming) moveDir(planning, moving context.Context) error {
 	if r.target != nil && len(r.Nodes.OwnNames(r.target)) > 0 {
 		return bucket.ErrNotEmpty
 	}
@@ -206,7 +211,7 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 		Dirs: r.dirsOf(v), From: r.source.Path, To: r.newPath, Replace: r.target != nil, Local: r.Nodes.ExistsLocally(r.node),
 		Limit: r.opts.RenameDirLimit, Now: r.caches.Now, CleanUp: r.opts.Spooler.CleanUp,
 		Lock: r.intent.Temp, Stage: r.intent.Stage, OnMoving: r.intendMoving,
-		BeforeReplacing: func() error { return r.Files.SpoolCopiesUnder(waiting, r.target) },
+		BeforeReplacing: func() error { return r.Files.SpoolCopiesUnder(planning, r.target) },
 	}
 	r.intend(r.intent)
 	if v.Folders || r.intent.Stage == dirops.Moving {
@@ -214,20 +219,16 @@ func (r *renaming) moveDir(waiting, changing context.Context) error {
 	}
 	endMove := v.Bucket.Temps().BeginDirMove(rename.From)
 	defer r.opts.Spooler.CleanUp(v.Bucket.Temps().RemoveUnwanted)
-	moves, err := rename.Run(waiting, changing)
+	moves, err := rename.Run(planning, moving)
 	if err == nil {
 		endMove(rename.To)
 	} else {
 		endMove(rename.From)
 	}
 	for name, m := range moves {
-		switch to := m.From; {
-		case m.Presumed:
-			r.Files.NotePresumed()
-			v.Content.Object(name, m.From).Discard()
-		case m.To != 0:
+		if to := m.From; m.To != 0 {
 			to.VersionID = m.To
-			v.Content.Object(name, m.From).MovedTo(v.Content.Object(rename.Renamed(name), to))
+			r.moveCached(v.Content.Object(name, m.From), rename.Renamed(name), to, m.Presumed)
 		}
 	}
 	if err == nil {

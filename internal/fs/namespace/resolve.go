@@ -10,7 +10,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
-	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -142,16 +141,7 @@ func (w *Walk) refresh(ctx context.Context, v *volume.Volume, dir, name string) 
 		return index.Found{}, err
 	}
 	found := shared.(index.Found)
-	return found, awaitKernel(ctx, w.ns.Nodes.NameRefreshed(v, dir, found, w.began))
-}
-
-func awaitKernel(ctx context.Context, told *notify.Ticket) error {
-	select {
-	case <-told.Done():
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return found, w.ns.Nodes.NameRefreshed(v, dir, found, w.began).Wait(ctx)
 }
 
 // readLink reads the object if its metadata does not hold the target.

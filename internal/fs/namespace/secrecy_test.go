@@ -16,7 +16,7 @@ var secret = bucket.Attrs{KMSKey: "key", ACL: []bucket.Grant{{Entity: "user-owne
 
 func inEveryLayout(t *testing.T, test func(w *world)) {
 	inBothLayouts(t, test)
-	inZonalWorld(t, "zonal", test)
+	inAppendableWorld(t, "appendable", test)
 }
 
 // keepsSecret wants every object with content to lie under a prefix, with the key and list of secret.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
-	"errors"
 	"path"
 	"slices"
 	"strings"
@@ -182,7 +181,7 @@ func (p *pathWalk) list(ctx context.Context, r route, v *volume.Volume, top stri
 	if err != nil {
 		return err
 	}
-	return awaitKernel(ctx, p.ns.Nodes.TreeRefreshed(v, top, p.began))
+	return p.ns.Nodes.TreeRefreshed(v, top, p.began).Wait(ctx)
 }
 
 // forgetOlder keeps cached listings from standing in for those of the subdirectories, which come next.
@@ -241,7 +240,7 @@ func (p *pathWalk) followLinks(ctx context.Context) ([]route, error) {
 			switch {
 			case err == nil:
 				routes[i] = route{place: target, via: link.via}
-			case !errors.Is(err, ErrBadLink) && !errors.Is(err, bucket.ErrNotFound) && !errors.Is(err, bucket.ErrPermission):
+			case !bucket.IsAny(err, ErrBadLink, bucket.ErrNotFound, bucket.ErrPermission):
 				return err
 			case p.OnBadLink != nil:
 				p.OnBadLink(link.via, err)

@@ -28,6 +28,8 @@ const (
 	Pages
 	// AllPages is those of every file under the directory.
 	AllPages
+	// kernelCopy is what the kernel has cached of one node: a file's pages or a directory's listing.
+	kernelCopy
 )
 
 // Change says that what the mount or the kernel knows of a path is out of date.
@@ -39,13 +41,18 @@ type Change struct {
 	VersionID bucket.VersionID
 	Extent    Extent
 
-	parent *Node // the node of Dir, if the caller has it
+	parent *Node // parent is the node of Dir, if the caller has it.
+	node   *Node // node is set only for kernelCopy.
 }
 
 // ChangeIn describes a change in a directory that the kernel holds.
 func ChangeIn(parent *Node, name string, extent Extent) Change {
 	return Change{parent: parent, Name: name, Extent: extent}
 }
+
+// KernelCopyOf describes a change to the kernel's copy of a file's pages or of a directory's listing. The kernel drops
+// a listing at once, so an operation may wait for that without a timeout.
+func KernelCopyOf(n *Node) Change { return Change{node: n, Extent: kernelCopy} }
 
 // VolumeOf returns the volume that a change lies in.
 func (t *Table) VolumeOf(c Change) *volume.Volume {
@@ -56,7 +63,7 @@ func (t *Table) VolumeOf(c Change) *volume.Volume {
 }
 
 // Changed is the one way to say that something is out of date. It makes the next access ask the
-// bucket, and sends no request itself. Cached content stays, since it belongs to a generation.
+// bucket, and sends no request itself. Cached content stays, since it belongs to a version.
 func (t *Table) Changed(c Change) *notify.Ticket {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -67,8 +74,14 @@ func (t *Table) Changed(c Change) *notify.Ticket {
 func (t *Table) Outdated(n *Node) *notify.Ticket {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.outdated(n)
+	if !n.attached() || n.isTop() {
+		return t.kernel.Post()
+	}
+	return t.changed(ChangeIn(n.parent, n.name, OneName))
 }
+
+// DrainNotices waits briefly for the notices that are still queued.
+func (t *Table) DrainNotices() { t.kernel.Drain() }
 
 // Disown takes the name from a file that cannot be stored, or whose object is gone, and gives it back to the bucket.
 func (t *Table) Disown(n *Node, fate Fate) *notify.Ticket {
@@ -77,45 +90,44 @@ func (t *Table) Disown(n *Node, fate Fate) *notify.Ticket {
 	return t.disown(n, fate)
 }
 
-// disown requires Table.mu.
+// The methods below require Table.mu.
+
+// disown is Disown.
 func (t *Table) disown(n *Node, fate Fate) *notify.Ticket {
 	attached := n.attached()
 	n.fate = max(n.fate, fate)
 	n.object.Store(nil)
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 	if !attached {
-		return t.Kernel.Post()
+		return t.kernel.Post()
 	}
 	t.detach(n)
-	return t.changed(ChangeIn(n.parent, n.name, OneName))
-}
-
-// The methods below require Table.mu.
-
-func (t *Table) outdated(n *Node) *notify.Ticket {
-	if !n.attached() || n.isTop() {
-		return t.Kernel.Post()
-	}
 	return t.changed(ChangeIn(n.parent, n.name, OneName))
 }
 
 func (t *Table) changed(c Change) *notify.Ticket {
 	x := expiry{Table: t, at: t.opts.Index.Stamp()}
 	switch {
+	case c.Extent == kernelCopy:
+		return t.kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(c.node.id), Urgent: c.node.IsDir()})
 	case c.parent != nil:
 		c.Volume, c.Dir = c.parent.dir.volume, c.parent.dir.path
 	case c.Extent == Pages, c.Extent == AllPages:
-		c.parent = t.findDir(c.Volume, c.Dir, func(*Node, string, string) {})
+		c.parent = t.findDir(c.Volume, c.Dir)
 	default:
-		c.parent = t.findDir(c.Volume, c.Dir, func(above *Node, dir, name string) { x.onTheWay(c.Volume, above, dir, name) })
+		c.parent = t.descend(c.Volume, c.Dir, func(above *Node, dir, name string) { x.onTheWay(c.Volume, above, dir, name) })
 	}
 	x.apply(c)
-	return t.Kernel.Post(x.notices...)
+	return t.kernel.Post(x.notices...)
 }
 
-// findDir returns the node of a directory, or nil. It passes each step of the path to visit, with the
-// node above it if the kernel has one.
-func (t *Table) findDir(v *volume.Volume, path string, visit func(above *Node, dir, name string)) *Node {
+// findDir returns the node of a directory, or nil.
+func (t *Table) findDir(v *volume.Volume, path string) *Node {
+	return t.descend(v, path, func(*Node, string, string) {})
+}
+
+// descend is findDir, and passes each step of the path to visit, with the node above it if the kernel has one.
+func (t *Table) descend(v *volume.Volume, path string, visit func(above *Node, dir, name string)) *Node {
 	n := t.root
 	if n.dir.volume == nil {
 		n = n.dir.children[v.Name]
@@ -145,9 +157,7 @@ type expiry struct {
 	notices []notify.Notice
 }
 
-func (x *expiry) tell(kind notify.Kind, n *Node, name string) {
-	x.notices = append(x.notices, notify.Notice{Kind: kind, Node: uint64(n.id), Name: name})
-}
+func (x *expiry) queue(kind notify.Kind, n *Node) { x.notices = append(x.notices, n.notice(kind)) }
 
 // onTheWay forgets a directory above the change that is remembered as absent, or as a file.
 func (x *expiry) onTheWay(v *volume.Volume, above *Node, dir, name string) {
@@ -172,7 +182,7 @@ func (x *expiry) apply(c Change) {
 		if c.parent != nil {
 			c.parent.dir.changedAt = x.at
 		}
-	case Pages, AllPages:
+	default:
 		x.pages(c, child)
 	}
 }
@@ -180,7 +190,7 @@ func (x *expiry) apply(c Change) {
 func (x *expiry) pages(c Change, child *Node) {
 	drop := func(n *Node) {
 		if n.dir == nil && (c.VersionID == 0 || n.attrs.VersionID == c.VersionID) {
-			x.tell(notify.Content, n, "")
+			x.queue(notify.Content, n)
 		}
 	}
 	switch {
@@ -217,7 +227,7 @@ func (x *expiry) name(c Change) {
 		return
 	}
 	x.node(child)
-	x.tell(notify.Attributes, child, "")
+	x.queue(notify.Attributes, child)
 }
 
 func (x *expiry) tree(c Change, top *Node) {
@@ -237,7 +247,7 @@ func (x *expiry) tree(c Change, top *Node) {
 	top.walk(func(n *Node) {
 		x.node(n)
 		if n.dir != nil {
-			x.tell(notify.Content, n, "")
+			x.queue(notify.Content, n)
 			x.allAbsences(n)
 		}
 	})
@@ -248,7 +258,7 @@ func (x *expiry) node(n *Node) {
 		return
 	}
 	n.fetched = 0
-	x.markUnsaved(n)
+	x.markUnrecorded(n)
 	x.notices = append(x.notices, nameNotice(n))
 }
 
@@ -256,7 +266,7 @@ func (x *expiry) absence(dir *Node, name string) {
 	if _, noted := dir.dir.absent[name]; noted {
 		dir.dir.absent[name] = absence{} // it stays for allNames, in case the notice is left out
 	}
-	x.tell(notify.FileName, dir, name)
+	x.notices = append(x.notices, dir.fileNameNotice(name))
 }
 
 func (x *expiry) allAbsences(dir *Node) {
@@ -266,8 +276,17 @@ func (x *expiry) allAbsences(dir *Node) {
 	}
 }
 
+func (n *Node) notice(kind notify.Kind) notify.Notice {
+	return notify.Notice{Kind: kind, Node: uint64(n.id)}
+}
+
+// fileNameNotice drops a file's name, or an absent one, in the directory n.
+func (n *Node) fileNameNotice(name string) notify.Notice {
+	return notify.Notice{Kind: notify.FileName, Node: uint64(n.id), Name: name}
+}
+
 func nameNotice(n *Node) notify.Notice {
-	notice := notify.Notice{Kind: notify.FileName, Node: uint64(n.parent.id), Name: n.name}
+	notice := n.parent.fileNameNotice(n.name)
 	if n.dir != nil {
 		notice.Kind = notify.DirName
 	}
@@ -286,7 +305,7 @@ func (t *Table) allNames() (notices []notify.Notice) {
 			return
 		}
 		for name := range n.dir.absent {
-			notices = append(notices, notify.Notice{Kind: notify.FileName, Node: uint64(n.id), Name: name})
+			notices = append(notices, n.fileNameNotice(name))
 		}
 	})
 	return notices

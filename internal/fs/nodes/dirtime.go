@@ -41,7 +41,7 @@ func (t *Table) SetDirTime(n *Node, mtime int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	n.dir.time.shown, n.dir.time.next = mtime, 0
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // DirOpened keeps other clients' changes from moving the time of n until DirClosed.
@@ -67,7 +67,7 @@ func (t *Table) DirClosed(n *Node) {
 // Listed is told what a listing has found.
 func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
 	t.mu.Lock()
-	n := t.findDir(v, dir, func(*Node, string, string) {})
+	n := t.findDir(v, dir)
 	if n == nil {
 		t.mu.Unlock()
 		return
@@ -123,7 +123,7 @@ func (t *Table) followStoredTime(n *Node, stored int64) {
 func (t *Table) touch(n *Node) {
 	own := &n.dir.time
 	own.shown, own.next, own.digest = t.now(), 0, 0
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // namesDiffer is for one whose names another client has changed, at some time since it was last seen. The best
@@ -140,10 +140,10 @@ func (t *Table) showNextTime(n *Node) {
 	if own.next == 0 {
 		return
 	}
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 	if own.readers > 0 {
 		return
 	}
 	own.shown, own.next = own.next, 0
-	own.notice = t.Kernel.Post(notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})
+	own.notice = t.kernel.Post(n.notice(notify.Attributes))
 }

@@ -1,8 +1,6 @@
 package nodes
 
 import (
-	"time"
-
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -30,33 +28,29 @@ func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte
 // AwaitGrowth waits a moment for the new size of a file that has grown to show.
 func (t *Table) AwaitGrowth(n *Node) {
 	t.mu.RLock()
-	shown := t.untold[n]
+	shown := t.pendingSizes[n]
 	t.mu.RUnlock()
-	if shown == nil {
-		return
-	}
-	select {
-	case <-shown:
-	case <-time.After(KernelTimeout):
+	if shown != nil {
+		notify.Await(shown, KernelTimeout)
 	}
 }
 
-// RollBack makes a file whose changes are lost stand for stored, under the same node. With generation 0 it is empty.
+// RollBack makes a file whose changes are lost stand for stored, under the same node. With version 0 it is empty.
 // The kernel has dropped the file's pages when shown is closed.
 func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.update(n, t.opts.Index.Stamp(), stored)
-	shown = t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id)}).Done()
-	t.untold[n] = shown
+	shown = t.kernel.Post(n.notice(notify.Content)).Done()
+	t.pendingSizes[n] = shown
 	return shown
 }
 
-// Freeze keeps a file at its generation until Thaw, if that is the given one and the kernel has been told its size.
+// Freeze keeps a file at its version until Thaw, if that is the given one and the kernel has been told its size.
 func (t *Table) Freeze(n *Node, version bucket.VersionID) (frozen bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if n.attrs.VersionID != version || t.untold[n] != nil {
+	if n.attrs.VersionID != version || t.pendingSizes[n] != nil {
 		return false
 	}
 	t.frozen[n] = true
@@ -75,24 +69,24 @@ func (t *Table) Thaw(n *Node) {
 // showGrowth sends the notices in then once the new size is given out.
 func (t *Table) showGrowth(n *Node, oldSize int64, then ...notify.Notice) (shown <-chan struct{}) {
 	t.oldSizes[n] = oldSize
-	dropped, done := t.Kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
-	t.untold[n] = done
+	dropped, done := t.kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
+	t.pendingSizes[n] = done
 	go func() {
 		defer close(done)
 		<-dropped.Done()
 		t.mu.Lock()
 		delete(t.oldSizes, n)
-		t.markUnsaved(n)
+		t.markUnrecorded(n)
 		t.mu.Unlock()
 		// The kernel may have been given the old size again meanwhile.
-		<-t.Kernel.Post(append(then, notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})...).Done()
+		<-t.kernel.Post(append(then, n.notice(notify.Attributes))...).Done()
 	}()
 	return done
 }
 
 // resizing reports whether notices of a change in the size of n are still on their way.
 func (t *Table) resizing(n *Node) bool {
-	shown := t.untold[n]
+	shown := t.pendingSizes[n]
 	select {
 	case <-shown:
 		return false

@@ -3,6 +3,8 @@ package nodes
 import (
 	"math/rand/v2"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -13,20 +15,12 @@ const keptInodes = 1 << 17
 
 // inodes maps the number that follows from a name to the one that it has instead: a file keeps its
 // number through this mount's commits and renames. Table.mu guards it.
-type inodes struct{ newer, older map[uint64]uint64 }
-
-func (x *inodes) set(natural, actual uint64) {
-	if x.newer == nil || len(x.newer) == keptInodes {
-		x.older, x.newer = x.newer, map[uint64]uint64{}
-	}
-	x.newer[natural] = actual
+type inodes struct {
+	kept *simplelru.LRU[uint64, uint64]
 }
 
 func (x *inodes) get(natural uint64) uint64 {
-	if actual, found := x.newer[natural]; found {
-		return actual
-	}
-	if actual, found := x.older[natural]; found {
+	if actual, found := x.kept.Peek(natural); found {
 		return actual
 	}
 	return natural
@@ -35,7 +29,7 @@ func (x *inodes) get(natural uint64) uint64 {
 // remember keeps the number of a node that the kernel is forgetting.
 func (x *inodes) remember(n *Node) {
 	if natural := naturalIno(n.parent.dir, n.name, n.kind, n.attrs.VersionID); x.get(natural) != n.ino {
-		x.set(natural, n.ino)
+		x.kept.Add(natural, n.ino)
 	}
 }
 
@@ -47,7 +41,9 @@ func (x *inodes) of(parent *directory, e *index.Entry) uint64 {
 }
 
 // vacate keeps the next directory of a renamed one's old name from having the same number.
-func (x *inodes) vacate(n *Node) { x.set(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno()) }
+func (x *inodes) vacate(n *Node) {
+	x.kept.Add(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno())
+}
 
 func naturalIno(parent *directory, name string, kind index.Kind, version bucket.VersionID) uint64 {
 	if kind == index.Dir {

@@ -176,17 +176,21 @@ func (t *Table) answerAbsent(parent *Node, e index.Entry, certain, asked bool) t
 	if !certain || len(d.absent) == maxAbsentInDir || t.absences == maxAbsent {
 		return 0
 	}
-	if d.absent == nil {
-		d.absent = map[string]absence{}
-	}
 	a := absence{fetched: e.Fetched, justAsked: asked && !t.opts.ReadOnly}
-	d.absent[e.Name] = a
-	t.absences++
+	t.addAbsence(d, e.Name, a)
 	if a.justAsked {
 		return 0
 	}
-	t.markAbsenceUnsaved(parent, e.Name)
+	t.markAbsenceUnrecorded(parent, e.Name)
 	return t.opts.Index.Fresh(&e)
+}
+
+func (t *Table) addAbsence(d *directory, name string, a absence) {
+	if d.absent == nil {
+		d.absent = map[string]absence{}
+	}
+	d.absent[name] = a
+	t.absences++
 }
 
 func (t *Table) dropAbsence(d *directory, name string) {

@@ -66,17 +66,17 @@ func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
 }
 
 // FileMoved follows the rename of a file's object. If the file has never been stored, moved is nil
-// and replaced is the generation under its new name that its first commit is to replace.
+// and replaced is the version under its new name that its first commit is to replace.
 func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replaced bucket.VersionID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.recordGone(n)
+	t.removeFromIndex(n)
 	t.rename(n, to, name)
 	if moved == nil {
 		n.attrs.VersionID = replaced
 		return
 	}
-	e := t.record(to, name, t.opts.Index.StatOf(moved))
+	e := t.putInIndex(to, name, t.opts.Index.StatOf(moved))
 	if t.dirty(n) { // its owner and attributes are newer
 		e.Extra = n.attrs.Extra
 	}
@@ -86,7 +86,7 @@ func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replac
 // Move is what became of one object when its directory was renamed.
 type Move struct {
 	From     bucket.Version
-	To       bucket.VersionID // its new generation; 0 if it has not moved
+	To       bucket.VersionID // its new version; 0 if it has not moved
 	Presumed bool             // as in bucket.Object
 }
 
@@ -109,26 +109,26 @@ func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 		if m := moves[path]; m != nil && n.volume() == v {
 			t.copies[n], n.attrs.VersionID = newPath+strings.TrimPrefix(path, oldPath), m.To
 			n.object.Store(nil)
-			t.markUnsaved(n)
+			t.markUnrecorded(n)
 		}
 	}
 	v.Tree.ForgetTree(oldPath)
 	v.Tree.ForgetTree(newPath)
-	t.recordGone(top)
+	t.removeFromIndex(top)
 	t.rename(top, to, name)
-	top.fetched = t.record(to, name, top.entry().Stat).Fetched
+	top.fetched = t.putInIndex(to, name, top.entry().Stat).Fetched
 
 	x := expiry{Table: t, at: t.opts.Index.Stamp()}
 	top.walk(func(n *Node) {
 		n.object.Store(nil)
-		t.markUnsaved(n)
+		t.markUnrecorded(n)
 		if n.dir != nil {
 			n.dir.path = newPath + strings.TrimPrefix(n.dir.path, oldPath)
 			n.dir.movedAt = x.at
 			x.allAbsences(n) // a name may have been missed while it moved
 		}
 	})
-	t.Kernel.Post(x.notices...)
+	t.kernel.Post(x.notices...)
 	for rest, names := range t.emptied.takeUnder(dirKey{v, oldPath}) {
 		for name := range names {
 			t.emptied.add(dirKey{v, newPath + rest}, name, t.opts.Index.Stamp())

@@ -30,14 +30,14 @@ type Node struct {
 	parent  *Node
 	dir     *directory
 	// object lets the reads of a large file that nobody is changing take no lock.
-	object  atomic.Pointer[content.Object]
-	ino     uint64
-	id      ID
-	lookups uint32
-	kind    index.Kind
-	fate    Fate
-	spared  uint8 // rounds of pruning to sit out, since the kernel kept it in the last
-	unsaved bool  // it is in Table.unsaved
+	object     atomic.Pointer[content.Object]
+	ino        uint64
+	id         ID
+	lookups    uint32
+	kind       index.Kind
+	fate       Fate
+	spared     uint8 // rounds of pruning to sit out, since the kernel kept it in the last
+	unrecorded bool  // it is in Table.unrecorded
 }
 
 type directory struct {

@@ -12,7 +12,7 @@ func (t *Table) NotePassedThrough(n *Node) {
 	defer t.mu.Unlock()
 	if !t.mayBeMapped(n) {
 		t.passedThrough[n.ino] = append(t.passedThrough[n.ino], n)
-		t.markUnsaved(n)
+		t.markUnrecorded(n)
 	}
 }
 

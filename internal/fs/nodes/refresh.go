@@ -15,7 +15,7 @@ func (t *Table) NameRefreshed(v *volume.Volume, dir string, found index.Found, s
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	x := expiry{Table: t, at: t.opts.Index.Stamp()}
-	parent := t.findDir(v, dir, func(*Node, string, string) {})
+	parent := t.findDir(v, dir)
 	if parent != nil {
 		x.unlessConfirmed(parent, found.Name, since)
 	}
@@ -23,7 +23,7 @@ func (t *Table) NameRefreshed(v *volume.Volume, dir string, found index.Found, s
 		parent.dir.changedAt = x.at
 		t.namesDiffer(parent, max(found.Mtime, found.Newest))
 	}
-	return t.Kernel.Post(x.notices...)
+	return t.kernel.Post(x.notices...)
 }
 
 // TreeRefreshed is for all that lies under dir.
@@ -31,16 +31,16 @@ func (t *Table) TreeRefreshed(v *volume.Volume, dir string, since index.Stamp) *
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	x := expiry{Table: t}
-	top := t.findDir(v, dir, func(*Node, string, string) {})
+	top := t.findDir(v, dir)
 	if top == nil {
-		return t.Kernel.Post()
+		return t.kernel.Post()
 	}
 	top.walk(func(n *Node) {
 		if n.dir == nil {
 			return
 		}
 		n.dir.changedAt = max(n.dir.changedAt, since)
-		x.tell(notify.Content, n, "")
+		x.queue(notify.Content, n)
 		for name := range n.dir.children {
 			x.unlessConfirmed(n, name, since)
 		}
@@ -48,7 +48,7 @@ func (t *Table) TreeRefreshed(v *volume.Volume, dir string, since index.Stamp) *
 			x.unlessConfirmed(n, name, since)
 		}
 	})
-	return t.Kernel.Post(x.notices...)
+	return t.kernel.Post(x.notices...)
 }
 
 // unlessConfirmed requires Table.mu.
@@ -63,7 +63,7 @@ func (x *expiry) unlessConfirmed(parent *Node, name string, since index.Stamp) {
 		x.absence(parent, name)
 	case child != nil && child.fetched < since && (!recent || !child.matches(e)):
 		x.node(child)
-		x.tell(notify.Attributes, child, "")
+		x.queue(notify.Attributes, child)
 	}
 }
 

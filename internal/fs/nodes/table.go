@@ -2,9 +2,9 @@
 // numbers and lookup counts. It keeps that tree, the index and the kernel's caches in agreement, and
 // sends no request.
 //
-// A file's node stands for one generation of its object. A change by another client gives the name
+// A file's node stands for one version of its object. A change by another client gives the name
 // a new node, so no descriptor and no cached page mixes two versions. This mount's own commits and
-// renames carry the node over to the new generation, and so does an append that has been proven.
+// renames carry the node over to the new version, and so does an append that has been proven.
 //
 // Locks: Table.mu, then the index's or the notify queue's. None is held across a request or a call to the kernel.
 package nodes
@@ -36,8 +36,8 @@ type Options struct {
 	MaxBytes int64
 	ReadOnly bool
 	Deliver  func(notify.Notice)
-	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
-	OnUnsaved func()
+	// OnUnrecorded is called, under the table's lock, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
+	OnUnrecorded func()
 }
 
 // Draft is the content of a file that is open for writing. Its methods never wait.
@@ -49,8 +49,7 @@ type Draft interface {
 
 // Table is safe for concurrent use.
 type Table struct {
-	Kernel *notify.Queue
-
+	kernel   *notify.Queue // No other package can post a notice.
 	opts     Options
 	caches   *index.Options
 	root     *Node
@@ -66,14 +65,15 @@ type Table struct {
 	moving   map[*Node][]chan struct{} // each is closed when its move has ended
 	copies   map[*Node]string          // the temporary objects that unlinked files are read from
 	oldSizes map[*Node]int64           // shown until the kernel has dropped the last page of a file that grew
-	// untold are the files that grew, until the kernel is given the new size. Each channel is closed once that size shows.
-	untold  map[*Node]<-chan struct{}
-	frozen  map[*Node]bool // read straight from a cache file, and so unable to change
-	unsaved unsaved
+	// pendingSizes holds the files that have changed size, until a reply gives the kernel the new size. Each channel is
+	// closed once the kernel has dropped what it had cached.
+	pendingSizes map[*Node]<-chan struct{}
+	frozen       map[*Node]bool // read straight from a cache file, and so unable to change
+	unrecorded   unrecorded
 	// passedThrough are the files that the kernel has ever read so, by their inode numbers.
 	passedThrough map[uint64][]*Node
 	// These go by inode numbers too, so that they outlast the kernel's forgetting a node.
-	makers         *simplelru.LRU[uint64, uint32]
+	creators       *simplelru.LRU[uint64, uint32]
 	forgottenTimes *simplelru.LRU[uint64, forgottenTime]
 }
 
@@ -82,12 +82,13 @@ func New(opts Options, v *volume.Volume) *Table {
 	t := &Table{
 		opts: opts, caches: opts.Index.Options(), tooLarge: make(chan struct{}, 1), emptied: emptiedDirs{names: map[dirKey]map[string]index.Stamp{}},
 		drafts: map[*Node]Draft{}, moving: map[*Node][]chan struct{}{}, copies: map[*Node]string{}, oldSizes: map[*Node]int64{},
-		frozen: map[*Node]bool{}, untold: map[*Node]<-chan struct{}{}, passedThrough: map[uint64][]*Node{},
+		frozen: map[*Node]bool{}, pendingSizes: map[*Node]<-chan struct{}{}, passedThrough: map[uint64][]*Node{},
 	}
 	// These fail only for a size below 1.
-	t.makers, _ = simplelru.NewLRU[uint64, uint32](keptInodes, nil)
+	t.inodes.kept, _ = simplelru.NewLRU[uint64, uint64](keptInodes, nil)
+	t.creators, _ = simplelru.NewLRU[uint64, uint32](keptInodes, nil)
 	t.forgottenTimes, _ = simplelru.NewLRU[uint64, forgottenTime](keptDirTimes, nil)
-	t.Kernel = notify.New(opts.Deliver, t.allNames)
+	t.kernel = notify.New(opts.Deliver, t.allNames)
 	t.root = &Node{kind: index.Dir, fetched: opts.Index.Stamp(), dir: &directory{volume: v, time: dirTime{shown: t.now()}}, ino: uint64(RootID), id: t.slots.newID(), lookups: 1}
 	if v != nil {
 		t.root.dir.path = v.Root
@@ -116,7 +117,7 @@ func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
 		return false
 	}
 	n.lookups -= min(lookups, n.lookups)
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 	if n.lookups > 0 {
 		return false
 	}
@@ -127,7 +128,7 @@ func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
 		t.rememberTime(n)
 	}
 	t.detach(n)
-	delete(t.untold, n)
+	delete(t.pendingSizes, n)
 	t.forgetPassthrough(n)
 	t.slots.remove(n)
 	t.bytes -= n.bytes()
@@ -161,17 +162,17 @@ func (t *Table) Describe(n *Node) Info {
 	return t.describe(n)
 }
 
-// Tell is Describe for a reply to the kernel.
-func (t *Table) Tell(n *Node) Info {
+// DescribeForKernel is Describe for a reply to the kernel.
+func (t *Table) DescribeForKernel(n *Node) Info {
 	t.mu.RLock()
-	info, untold := t.describe(n), t.untold[n] != nil
+	info, pending := t.describe(n), t.pendingSizes[n] != nil
 	t.mu.RUnlock()
-	if !untold {
+	if !pending {
 		return info
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return t.tell(n)
+	return t.describeForKernel(n)
 }
 
 // View is a node at one moment.
@@ -196,15 +197,15 @@ func (v *View) Object() *content.Object {
 	return v.Volume.Content.Object(cmp.Or(v.Copy, v.Path), v.Version)
 }
 
-// Unmoved reports whether a file has had the same generation and size under the same path since an earlier view.
+// Unmoved reports whether a file has had the same version and size under the same path since an earlier view.
 // If not, it may be this mount's own doing that a request did not find its object.
 func (v *View) Unmoved(earlier *View) bool {
 	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.MovedAt == earlier.MovedAt &&
 		v.VersionID == earlier.VersionID && v.Size == earlier.Size && v.Appendable == earlier.Appendable
 }
 
-// ClaimPath is the node's path for package claims, which knows no buckets.
-func (v *View) ClaimPath() string { return v.Volume.Name + "/" + v.Path }
+// FullPath is the node's path for package claims, which knows no buckets.
+func (v *View) FullPath() string { return v.Volume.Name + "/" + v.Path }
 
 // View returns what is known of n.
 func (t *Table) View(n *Node) View {
@@ -262,13 +263,13 @@ func (t *Table) fresh(n *Node) time.Duration {
 // hold takes a reference.
 func (t *Table) hold(n *Node) Info {
 	n.lookups++
-	t.markUnsaved(n)
-	return t.tell(n)
+	t.markUnrecorded(n)
+	return t.describeForKernel(n)
 }
 
-func (t *Table) tell(n *Node) Info {
+func (t *Table) describeForKernel(n *Node) Info {
 	if !t.resizing(n) {
-		delete(t.untold, n)
+		delete(t.pendingSizes, n)
 	}
 	return t.describe(n)
 }
@@ -286,8 +287,8 @@ func (t *Table) describe(n *Node) Info {
 	if size, growing := t.oldSizes[n]; growing {
 		a.Size = size
 	}
-	if maker, known := t.makers.Peek(n.ino); known {
-		a.UID = maker
+	if creator, known := t.creators.Peek(n.ino); known {
+		a.UID = creator
 	}
 	if extra := n.attrs.Extra; extra != nil {
 		override(&a.UID, extra.Owner.UID)
@@ -321,7 +322,7 @@ func (t *Table) add(parent *Node, e index.Entry) *Node {
 	return n
 }
 
-// update gives a node newer attributes, perhaps of another generation.
+// update gives a node newer attributes, perhaps of another version.
 func (t *Table) update(n *Node, fetched index.Stamp, attrs index.Attrs) {
 	attrs.Version = attrs.Merge(n.attrs.Version)
 	if attrs.Version != n.attrs.Version {
@@ -332,13 +333,13 @@ func (t *Table) update(n *Node, fetched index.Stamp, attrs index.Attrs) {
 		attrs.Mtime = cmp.Or(attrs.Mtime, n.attrs.Mtime)
 	}
 	n.fetched, n.attrs = fetched, attrs
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 func (t *Table) attach(n, parent *Node, name string) {
 	d := parent.dir
 	if old := d.children[name]; old != nil {
-		t.markUnsaved(old)
+		t.markUnrecorded(old)
 	}
 	if d.children == nil {
 		d.children = map[string]*Node{}
@@ -348,7 +349,7 @@ func (t *Table) attach(n, parent *Node, name string) {
 	d.children[name] = n
 	n.object.Store(nil)
 	t.dropAbsence(d, name)
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // detach takes a node's name, and leaves the node to those who have it open.
@@ -361,5 +362,5 @@ func (t *Table) detach(n *Node) {
 	if len(d.children) == 0 {
 		d.children = nil // a map never shrinks
 	}
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }

@@ -44,6 +44,9 @@ type Notice struct {
 	Name   string
 	Offset int64
 	Byte   byte
+	// Urgent marks a notice that the kernel never blocks, and that an operation is waiting for. It does not wait for
+	// a free worker, since every worker may be blocked by such an operation.
+	Urgent bool
 }
 
 func (n Notice) isName() bool { return n.Kind == FileName || n.Kind == DirName }
@@ -57,11 +60,24 @@ type Ticket struct {
 // Done is closed when the kernel has acted on all of them.
 func (t *Ticket) Done() <-chan struct{} { return t.done }
 
-// Await waits for Done, but no longer than patience: the kernel may be waiting for the caller.
-func (t *Ticket) Await(patience time.Duration) {
+// Wait waits for Done, or for the end of ctx.
+func (t *Ticket) Wait(ctx context.Context) error {
 	select {
 	case <-t.done:
-	case <-time.After(patience):
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+// Await waits for Done, but only up to a timeout, since the kernel may be waiting for the caller.
+func (t *Ticket) Await(timeout time.Duration) { Await(t.done, timeout) }
+
+// Await waits up to a timeout for done to be closed.
+func Await(done <-chan struct{}, timeout time.Duration) {
+	select {
+	case <-done:
+	case <-time.After(timeout):
 	}
 }
 
@@ -74,8 +90,8 @@ func (t *Ticket) finishOne() {
 
 // laneKey keeps a directory's names, which wait for its lock, apart from its attributes, which do not.
 type laneKey struct {
-	node  uint64
-	names bool
+	node          uint64
+	names, urgent bool
 }
 
 type lane map[Notice][]*Ticket
@@ -126,7 +142,7 @@ func (q *Queue) Post(notices ...Notice) *Ticket {
 }
 
 func (q *Queue) add(n Notice, t *Ticket) (queued bool) {
-	key := laneKey{n.Node, n.isName()}
+	key := laneKey{n.Node, n.isName(), n.Urgent}
 	l := q.lanes[key]
 	if n.isName() && l[n] == nil {
 		if q.names == maxNames {
@@ -137,11 +153,23 @@ func (q *Queue) add(n Notice, t *Ticket) (queued bool) {
 	if l == nil {
 		l = lane{}
 		q.lanes[key] = l
-		q.ready = append(q.ready, key)
+		q.schedule(key)
 	}
 	t.left++
 	l[n] = append(l[n], t)
 	return true
+}
+
+func (q *Queue) schedule(key laneKey) {
+	if !key.urgent {
+		q.ready = append(q.ready, key)
+		return
+	}
+	go func() {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.serveLane(key)
+	}()
 }
 
 func (q *Queue) work() {
@@ -149,7 +177,9 @@ func (q *Queue) work() {
 	defer q.mu.Unlock()
 	for len(q.ready) > 0 || q.overflow != nil {
 		if len(q.ready) > 0 {
-			q.serveLane()
+			key := q.ready[0]
+			q.ready = q.ready[1:]
+			q.serveLane(key)
 		} else {
 			q.serveOverflow()
 		}
@@ -162,9 +192,7 @@ func (q *Queue) work() {
 
 // serveLane and serveOverflow require Queue.mu, and give it up while they deliver.
 
-func (q *Queue) serveLane() {
-	key := q.ready[0]
-	q.ready = q.ready[1:]
+func (q *Queue) serveLane(key laneKey) {
 	for l := q.lanes[key]; len(l) > 0; {
 		for n, tickets := range l {
 			// A repeat that comes from here on is about a later change, so it must be sent again.
@@ -198,20 +226,12 @@ func finish(tickets []*Ticket) {
 	}
 }
 
-// DropListing drops a directory's listing at once. No operation holds that up.
-func (q *Queue) DropListing(dir uint64) { q.deliver(Notice{Kind: Content, Node: dir}) }
-
-// Drain waits a moment for what has been posted.
-func (q *Queue) Drain(ctx context.Context) {
+// Drain waits up to drainTimeout for the notices that have been posted.
+func (q *Queue) Drain() {
 	q.mu.Lock()
 	idle := q.idle
 	q.mu.Unlock()
-	if idle == nil {
-		return
-	}
-	select {
-	case <-idle:
-	case <-ctx.Done():
-	case <-time.After(drainTimeout):
+	if idle != nil {
+		Await(idle, drainTimeout)
 	}
 }

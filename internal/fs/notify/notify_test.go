@@ -109,13 +109,28 @@ func TestWorkersAreBounded(t *testing.T) {
 	})
 }
 
+func TestUrgentNoticeNeedsNoFreeWorker(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := newKernel()
+		defer close(k.gate)
+		for node := range uint64(maxWorkers) {
+			k.Post(Notice{Kind: DirName, Node: node, Name: "d"})
+		}
+		synctest.Wait()
+		ordinary, urgent := k.Post(Notice{Kind: Content, Node: 1}), k.Post(Notice{Kind: Content, Node: 1, Urgent: true})
+		if isDone(ordinary) || !isDone(urgent) {
+			t.Errorf("done are the ordinary notice: %v, the urgent one: %v", isDone(ordinary), isDone(urgent))
+		}
+	})
+}
+
 func TestWaitsForAKernelThatIsStuckEnd(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		k, start := newKernel(), time.Now()
 		k.Post(Notice{Kind: FileName, Node: 1, Name: "f"}).Await(time.Minute)
-		k.Drain(t.Context())
+		k.Drain()
 		close(k.gate)
-		k.Drain(t.Context())
+		k.Drain()
 		if waited := time.Since(start); waited != time.Minute+drainTimeout {
 			t.Errorf("waited for %v", waited)
 		}

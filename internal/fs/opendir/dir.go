@@ -27,20 +27,20 @@ type Table struct {
 	nodes   *nodes.Table
 	index   *index.Cache
 	volumes *volume.Set
-	// onUnsaved is called, under mu, when TakeUnsaved has more to return. If it is nil, nothing is noted.
-	onUnsaved func()
+	// onUnrecorded is called, under mu, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
+	onUnrecorded func()
 
-	mu       sync.Mutex // guards the rest, and every kernelListing
-	dirs     map[Handle]*Dir
-	inKernel map[*nodes.Node]*kernelListing
-	cursors  map[Handle]Cursor
-	unsaved  []Cursor
+	mu         sync.Mutex // guards the rest, and every kernelListing
+	dirs       map[Handle]*Dir
+	inKernel   map[*nodes.Node]*kernelListing
+	cursors    map[Handle]Cursor
+	unrecorded []Cursor
 }
 
-// New returns an empty Table. onUnsaved may be nil.
-func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, onUnsaved func()) *Table {
+// New returns an empty Table. onUnrecorded may be nil.
+func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, onUnrecorded func()) *Table {
 	return &Table{
-		nodes: table, index: cache, volumes: volumes, onUnsaved: onUnsaved,
+		nodes: table, index: cache, volumes: volumes, onUnrecorded: onUnrecorded,
 		dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}, cursors: map[Handle]Cursor{},
 	}
 }
@@ -76,7 +76,7 @@ func (t *Table) Open(h Handle, n *nodes.Node) (cached bool) {
 		d.joinKernelListing()
 	}
 	if d.remembered != nil {
-		d.saveStart(Cursor{Whole: d.remembered})
+		d.recordStart(Cursor{Whole: d.remembered})
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -104,8 +104,8 @@ func (t *Table) Close(h Handle) {
 	t.mu.Lock()
 	d := t.dirs[h]
 	delete(t.dirs, h)
-	if _, saved := t.cursors[h]; saved {
-		t.saveCursor(Cursor{Handle: h})
+	if _, recorded := t.cursors[h]; recorded {
+		t.recordCursor(Cursor{Handle: h})
 	}
 	t.mu.Unlock()
 	if d == nil {
@@ -151,7 +151,7 @@ func (d *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) e
 	for {
 		if position == 0 {
 			d.beginPass()
-			d.saveStart(Cursor{Own: d.pass.own})
+			d.recordStart(Cursor{Own: d.pass.own})
 		}
 		err := d.read(ctx, position, reply{sink, lookups})
 		if position > 0 || !errors.Is(err, errMoved) {

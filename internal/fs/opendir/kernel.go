@@ -65,7 +65,8 @@ func (d *Dir) joinKernelListing() {
 	}
 }
 
-func (d *Dir) dropKernelListing() { d.table.nodes.Kernel.DropListing(uint64(d.node.ID())) }
+// dropKernelListing returns once the kernel has dropped it, since the next reply must not be added to it.
+func (d *Dir) dropKernelListing() { <-d.table.nodes.Changed(nodes.KernelCopyOf(d.node)).Done() }
 
 // expireWith is for a reader that rewinds, and so never comes back to Open.
 func (d *Dir) expireWith(started index.Stamp) {
@@ -118,7 +119,7 @@ func (d *Dir) endKernelListing(ctx context.Context) {
 		k.state, k.names, k.started, k.changedAt = complete, names, started, p.dir.ChangedAt
 	}
 	d.table.mu.Unlock()
-	d.saveStart(Cursor{Whole: names})
+	d.recordStart(Cursor{Whole: names})
 	d.expireWith(started)
 	d.dropIfDiverged()
 }

@@ -15,7 +15,8 @@ import (
 func (t *Table) Copy(ctx context.Context, from, to *nodes.Node, off, length int64, by Process) (int64, error) {
 	source := t.Nodes.View(from)
 	length = min(length, source.Size-off)
-	f, draft := t.find(to)
+	target := t.find(to)
+	draft := target.draft
 	if draft == nil || length <= 0 || source.Drafted || source.Volume != t.Nodes.View(to).Volume {
 		return 0, errors.ErrUnsupported
 	}
@@ -25,10 +26,10 @@ func (t *Table) Copy(ctx context.Context, from, to *nodes.Node, off, length int6
 	}
 	o := &origin{storedFile: storedFile{t, from}}
 	err = draft.CopyFrom(ctx, o.Stored(), off, length, func() (upload.Origin, error) { return o, o.open(draft) })
+	t.noteChange(target.file, wrote, by) // A copy that fails may still have changed the draft.
 	if err != nil {
 		return 0, err
 	}
-	t.noteChange(f, wrote, by)
 	return length, nil
 }
 

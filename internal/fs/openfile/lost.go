@@ -9,6 +9,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -58,12 +59,6 @@ func (t *Table) lossOf(h Handle) loss {
 	return t.handles[h].loss
 }
 
-func (t *Table) isLost(n *nodes.Node) bool {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.files[n] != nil && t.files[n].state == lost
-}
-
 // hasLostWriter leaves appenders out, since a log is whole without its end, and must go on being rotated.
 func (t *Table) hasLostWriter(n *nodes.Node) bool {
 	if t.lostHandles.Load() == 0 {
@@ -85,7 +80,7 @@ func (t *Table) RollBackLost() {
 	defer t.mu.RUnlock()
 	for n, f := range t.files {
 		switch {
-		case f.state != lost || f.draft != nil:
+		case f.state != lost:
 		case !t.Nodes.View(n).Attached:
 			t.Nodes.Disown(n, nodes.Abandoned)
 		default:
@@ -151,25 +146,19 @@ func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 		return
 	}
 	if live == nil { // the draft holds the name
-		f.draft = t.Spooler.Create(v.Volume.Bucket, storedFile{t, f.node}, nil, false)
-		t.Nodes.SetDraft(f.node, f.draft)
+		t.setDraft(f, t.Spooler.Create(v.Volume.Bucket, storedFile{t, f.node}, nil, false))
 	} else {
 		t.apply(f, rolledBack)
 	}
 	shown := t.Nodes.RollBack(f.node, stored.Attrs)
 	t.mu.Unlock()
-	select {
-	case <-shown:
-	case <-time.After(rollBackPause):
-	}
+	notify.Await(shown, rollBackPause)
 }
 
 // The methods below require Table.mu.
 
-func (t *Table) dropChanges(files []*file) {
-	for _, f := range files {
-		f.state = lost
-	}
+// failLostHandles makes the descriptors of every lost file fail from now on.
+func (t *Table) failLostHandles() {
 	for h, open := range t.handles {
 		switch {
 		case open.file.state != lost || open.loss != noLoss:
@@ -194,10 +183,4 @@ func (t *Table) noteLoss(h Handle, l loss) {
 		t.takeRoute(h, pageCache)
 	}
 	t.lostHandles.Add(1)
-}
-
-func (t *Table) forgetLoss(open handle) {
-	if open.loss != noLoss {
-		t.lostHandles.Add(-1)
-	}
 }

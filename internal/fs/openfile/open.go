@@ -13,7 +13,7 @@ import (
 // Open gives nodes.ErrStale for a node that no longer stands for its name.
 func (t *Table) Open(ctx context.Context, h Handle, n *nodes.Node, access Access, by Process) error {
 	if access.Write {
-		release, err := t.Claim(ctx, n)
+		release, err := t.LockPath(ctx, n)
 		if err != nil {
 			return err
 		}
@@ -49,8 +49,7 @@ func (t *Table) admit(ctx context.Context, f *file, access Access) error {
 		return t.admitWriter(ctx, f, &v)
 	}
 	v.Object().Touch()
-	_, draft := t.find(f.node)
-	if v.Fetched != 0 && !t.CheckAtOpen || draft != nil && draft.Dirty() {
+	if v.Fetched != 0 && !t.CheckAtOpen || t.find(f.node).state.uncommitted() {
 		return nil
 	}
 	return t.confirm(ctx, f, v)
@@ -60,9 +59,9 @@ func (t *Table) admit(ctx context.Context, f *file, access Access) error {
 func (t *Table) admitUnlinked(f *file, v *nodes.View, access Access) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	kept := v.Copy != "" || v.Size == 0 || f.draft != nil && f.draft.SelfContained()
-	if f.state != unlinked || !kept {
-		t.noteContended(v)
+	kept := v.Copy != "" || v.Size == 0 || f.state == scratch && f.draft.SelfContained()
+	if !f.state.isUnlinked() || !kept {
+		t.contended.add(nameInDir{v.Parent, v.Name})
 		return nodes.ErrStale
 	}
 	if access.Write {
@@ -78,8 +77,8 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 	if err != nil {
 		return err
 	}
-	_, draft := t.find(f.node)
-	// A file that has never been stored has generation 0, as has an object that is absent.
+	draft := t.find(f.node).draft
+	// A file that has never been stored has version 0, as has an object that is absent.
 	if !v.Covers(live.Version) && (draft == nil || !draft.MayHaveWritten(ctx, live)) {
 		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelTimeout)
 		return nodes.ErrStale
@@ -117,17 +116,21 @@ func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) 
 	return true
 }
 
-// startDraft requires Table.mu.
+// startDraft gives a file a draft that starts from o, unless it has one. It requires Table.mu.
 func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
 	if f.draft == nil {
-		f.draft = t.Spooler.Edit(v.Volume.Bucket, storedFile{t, f.node}, o, v.Mtime)
-		t.Nodes.SetDraft(f.node, f.draft)
-		t.markUnsaved(f)
+		t.setDraft(f, t.Spooler.Edit(v.Volume.Bucket, storedFile{t, f.node}, o, v.Mtime))
 	}
-	t.apply(f, writerOpened)
 }
 
-// stat returns the object that has a node's name, or one of generation 0.
+// setDraft requires Table.mu.
+func (t *Table) setDraft(f *file, draft *upload.Writer) {
+	f.draft = draft
+	t.Nodes.SetDraft(f.node, draft)
+	t.apply(f, drafted)
+}
+
+// stat returns the object that has a node's name, or one of version 0.
 func (t *Table) stat(ctx context.Context, n *nodes.Node, v *nodes.View) (*bucket.Object, error) {
 	asked := t.Index.Stamp()
 	live, err := v.Volume.Content.Stat(ctx, v.Path)
@@ -145,8 +148,7 @@ func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 		if err != nil || v.Covers(live.Version) {
 			return err
 		}
-		_, draft := t.find(f.node)
-		if draft != nil && draft.Dirty() { // its commit is landing, or will find the conflict
+		if t.find(f.node).state.uncommitted() { // its commit is landing, or will find the conflict
 			return nil
 		}
 		before := v
@@ -185,7 +187,7 @@ func (t *Table) Create(nf NewFile) nodes.Info {
 		return draft
 	})
 	f := t.register(nf.Handle, t.Nodes.Get(info.ID), Access{Write: true, Append: nf.Append}, nf.By)
-	f.state, f.draft, f.changers = created, draft, map[Process]bool{nf.By: true}
+	f.state, f.draft, f.changedBy = created, draft, map[Process]bool{nf.By: true}
 	return info
 }
 
@@ -195,26 +197,24 @@ func (t *Table) Release(h Handle) (err error) {
 	open := t.handles[h]
 	t.mu.RUnlock()
 	if open.Write {
-		release, _ := t.Claim(context.Background(), open.file.node)
+		release, _ := t.LockPath(context.Background(), open.file.node)
 		defer release()
-		err = t.releaseWriter(open.file)
+		err = t.releaseWriter(t.find(open.file.node))
 	}
 	t.unregister(h)
 	return err
 }
 
 // releaseWriter requires the node's claim.
-func (t *Table) releaseWriter(f *file) (err error) {
-	t.mu.RLock()
-	state, draft, last := f.state, f.draft, f.writers == 1
-	t.mu.RUnlock()
-	if !last || state == unlinked || state == lost || draft == nil {
+func (t *Table) releaseWriter(open fileView) (err error) {
+	f, draft := open.file, open.draft
+	switch s := open.state; {
+	case open.writers != 1, !s.hasNamedDraft(), s.isLost():
 		return nil
-	}
-	if state != refused && draft.Dirty() {
+	case s != clean && s != failed:
 		err = t.commit(f, draft)
 	}
-	if draft.Dirty() {
+	if draft.Dirty() { // Closing the draft drops changes that the bucket lacks.
 		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelTimeout)
 	}
 	t.settle(f, draft)
@@ -226,12 +226,12 @@ func (t *Table) releaseWriter(f *file) (err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.Nodes.SetDraft(f.node, nil)
-	f.draft, f.changers = nil, nil
+	f.draft, f.changedBy = nil, nil
 	t.apply(f, lastWriterLeft)
 	return err
 }
 
-// settle makes the file's readers wait if its object may get a new generation, or they would find the old one gone.
+// settle makes the file's readers wait if its object may get a new version, or they would find the old one gone.
 func (t *Table) settle(f *file, draft *upload.Writer) {
 	if draft.Finalizes() {
 		endMove := t.Nodes.BeginMove(f.node)
@@ -250,9 +250,11 @@ func (t *Table) unregister(h Handle) {
 	f := open.file
 	delete(t.handles, h)
 	f.count(open.Access, -1)
-	t.forgetLoss(open)
+	if open.loss != noLoss {
+		t.lostHandles.Add(-1)
+	}
 	unused := t.leaveRoute(open)
-	t.markHandleUnsaved(h, f)
+	t.markHandleUnrecorded(h, f)
 	last := f.handles == 0
 	if last {
 		delete(t.files, f.node)
@@ -267,25 +269,26 @@ func (t *Table) unregister(h Handle) {
 	if f.closed != nil {
 		close(f.closed)
 	}
-	if f.state == lost { // its name must not wait for a rollback, which may be waiting for the bucket
+	if f.state.isLost() { // its name must not wait for a rollback, which may be waiting for the bucket
 		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelTimeout)
 	}
-	if f.state == unlinked || f.state == lost {
-		t.dropUnlinked(f)()
+	if f.state.isUnlinked() || f.state.isLost() {
+		wait := t.dropUnlinked(f.node, f.draft)
+		wait()
 	}
 }
 
 // dropUnlinked frees what was kept for the descriptors of a file, and returns a wait for the bucket's part.
-func (t *Table) dropUnlinked(f *file) (wait func()) {
-	if f.draft != nil {
-		t.Nodes.SetDraft(f.node, nil)
-		_ = f.draft.Close().Close() // a nil file gives only an error
+func (t *Table) dropUnlinked(n *nodes.Node, draft *upload.Writer) (wait func()) {
+	if draft != nil {
+		t.Nodes.SetDraft(n, nil)
+		_ = draft.Close().Close() // Closing a nil file only returns an error.
 	}
-	v := t.Nodes.View(f.node)
+	v := t.Nodes.View(n)
 	if v.Copy == "" {
 		return func() {}
 	}
-	t.Nodes.DropCopy(f.node)
+	t.Nodes.DropCopy(n)
 	v.Object().Discard()
 	return t.Spooler.CleanUp(func(ctx context.Context) { v.Volume.Bucket.Temps().Remove(ctx, v.Copy) })
 }
@@ -299,15 +302,13 @@ func (t *Table) Forgotten(n *nodes.Node) {
 	var left []Handle
 	t.mu.RLock()
 	for h, open := range t.handles {
-		if open.file.node == n && h < firstOwnHandle {
+		if open.file.node == n && h < firstOwnHandle && !open.Write { // A writer's release is still to come.
 			left = append(left, h)
 		}
 	}
 	t.mu.RUnlock()
 	for _, h := range left {
-		if access, _ := t.Describe(h); !access.Write { // a writer's release is still to come
-			t.unregister(h)
-		}
+		t.unregister(h)
 	}
 }
 

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 )
 
@@ -40,25 +40,21 @@ func (t *Table) AwaitClose(n *nodes.Node) {
 	}
 	closed := f.closed
 	t.mu.Unlock()
-	select {
-	case <-closed:
-	case <-time.After(closeLag):
-	}
+	notify.Await(closed, closeLag)
 }
 
 // NeverStored reports whether n is a new file that has yet to be committed.
 func (t *Table) NeverStored(n *nodes.Node) bool {
-	_, draft := t.find(n)
+	draft := t.find(n).draft
 	return draft != nil && draft.NeverStored()
 }
 
 // SyncIfStored commits a changed file whose object is older, which a rename would otherwise publish.
 func (t *Table) SyncIfStored(n *nodes.Node) error {
-	if t.isLost(n) || t.hasLostWriter(n) {
+	switch open := t.find(n); {
+	case open.state.isLost() || t.hasLostWriter(n):
 		return ErrLost
-	}
-	_, draft := t.find(n)
-	if draft == nil || draft.NeverStored() {
+	case open.draft == nil || open.draft.NeverStored():
 		return nil
 	}
 	return t.Sync(n)
@@ -66,8 +62,8 @@ func (t *Table) SyncIfStored(n *nodes.Node) error {
 
 // NotePresumed tells every draft of a bucket.Object.Presumed. That is rare, and costs them only their place in the cache.
 func (t *Table) NotePresumed() {
-	for _, draft := range t.drafts(func(*file) bool { return true }) {
-		draft.NotePresumed()
+	for _, open := range t.filesIn(state.hasNamedDraft) {
+		open.draft.NotePresumed()
 	}
 }
 
@@ -79,16 +75,16 @@ func (t *Table) KeepMovable(top *nodes.View) (release func(), err error) {
 			releaseOne()
 		}
 	}
-	for n, draft := range t.drafts(func(*file) bool { return true }) {
-		if v := t.Nodes.View(n); !pathlock.Covers(top.ClaimPath(), v.ClaimPath()) {
+	for _, open := range t.filesIn(state.hasNamedDraft) {
+		if v := t.Nodes.View(open.file.node); !pathlock.Covers(top.FullPath(), v.FullPath()) {
 			continue
 		}
-		releaseOne, movable := draft.KeepMovable()
+		releaseOne, movable := open.draft.KeepMovable()
 		if !movable {
 			release()
 			return nil, ErrBusy
 		}
-		held = append(held, draft.NameChanged, releaseOne)
+		held = append(held, open.draft.NameChanged, releaseOne)
 	}
 	return release, nil
 }
@@ -107,8 +103,7 @@ type Removal struct {
 func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep Keep, temp string) *Removal {
 	v := t.Nodes.View(n)
 	r := &Removal{table: t, node: n, temps: v.Volume.Bucket.Temps(), object: v.Object()}
-	f, draft := t.find(n)
-	if f == nil || v.Size == 0 || draft != nil && draft.SelfContained() {
+	if open := t.find(n); open.file == nil || v.Size == 0 || open.draft != nil && open.draft.SelfContained() {
 		return r
 	}
 	_, o, err := t.Reader.Object(ctx, n)
@@ -147,7 +142,7 @@ func (r *Removal) Finish() {
 	}
 	t.Nodes.MarkUnlinked(r.node, used)
 	t.mu.Unlock()
-	if _, draft := t.find(r.node); draft != nil {
+	if draft := t.find(r.node).draft; draft != nil {
 		draft.NameChanged()
 	}
 	if used != nil {
@@ -196,19 +191,11 @@ type nameInDir struct {
 	name string
 }
 
-// noteContended requires Table.mu.
-func (t *Table) noteContended(v *nodes.View) {
-	now := time.Now()
-	maps.DeleteFunc(t.contended, func(_ nameInDir, until time.Time) bool { return now.After(until) })
-	t.contended[nameInDir{v.Parent, v.Name}] = now.Add(openFollows)
-}
-
 // Contended reports whether an open of the name has just lost such a race.
 func (t *Table) Contended(dir *nodes.Node, name string) bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	until, noted := t.contended[nameInDir{dir, name}]
-	return noted && time.Now().Before(until)
+	return t.contended.has(nameInDir{dir, name})
 }
 
 // Reserve keeps a file readable for a moment, even if it is replaced.

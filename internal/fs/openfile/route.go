@@ -3,7 +3,6 @@ package openfile
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 	"time"
 
@@ -33,7 +32,7 @@ const (
 	routeCount
 )
 
-// Backing offers a cache file that holds one generation of a node.
+// Backing offers a cache file that holds one version of a node.
 type Backing struct {
 	VersionID bucket.VersionID
 	// Register hands the file to the kernel, and returns its ID there, or 0.
@@ -46,7 +45,7 @@ func (t *Table) Route(h Handle, offer *Backing) (backing int32) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	f := t.handles[h].file
-	if f.backing == 0 && offer != nil && f.routes[pageCache] == 0 && f.writers == 0 && !t.expectsWriter(f.node) {
+	if f.backing == 0 && offer != nil && f.routes[pageCache] == 0 && f.writers == 0 && !t.redirected.has(t.Nodes.Describe(f.node).Ino) {
 		t.beginPassthrough(f, offer)
 	}
 	if f.backing == 0 {
@@ -102,9 +101,7 @@ func (t *Table) retireIfUnread(f *file) (retired bool) {
 	if f.handles > f.writers {
 		return false
 	}
-	now := time.Now()
-	maps.DeleteFunc(t.redirected, func(_ uint64, until time.Time) bool { return now.After(until) })
-	t.redirected[t.Nodes.Describe(f.node).Ino] = now.Add(openFollows)
+	t.redirected.add(t.Nodes.Describe(f.node).Ino)
 	t.Nodes.Retire(f.node)
 	return true
 }
@@ -139,7 +136,7 @@ func (t *Table) takeRoute(h Handle, r route) {
 	open.route = r
 	open.file.routes[r]++
 	t.handles[h] = open
-	t.markHandleUnsaved(h, open.file)
+	t.markHandleUnrecorded(h, open.file)
 }
 
 // leaveRoute returns the ID of a cache file that no descriptor reads any more, or 0.
@@ -157,9 +154,4 @@ func (t *Table) leaveRoute(open handle) (unused int32) {
 	unused, f.backing = f.backing, 0
 	t.closing = append(t.closing, unused)
 	return unused
-}
-
-func (t *Table) expectsWriter(n *nodes.Node) bool {
-	until, noted := t.redirected[t.Nodes.Describe(n).Ino]
-	return noted && time.Now().Before(until)
 }

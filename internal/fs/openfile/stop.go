@@ -3,36 +3,35 @@ package openfile
 import (
 	"context"
 	"errors"
-	"maps"
 	"sync"
 
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/notify"
 )
 
 // Preserve keeps every uncommitted change on disk, in case the process is killed. It waits for no request.
 func (t *Table) Preserve() {
-	for _, draft := range t.drafts((*file).dirty) {
-		draft.Preserve(errors.New("the mount is stopping"))
+	for _, open := range t.filesIn(state.uncommitted) {
+		open.draft.Preserve(errors.New("the mount is stopping"))
 	}
 }
 
 // FetchMapped makes the kernel send what has been changed through shared mappings.
 func (t *Table) FetchMapped(ctx context.Context) {
-	var notices []notify.Notice
-	for n := range t.drafts(func(*file) bool { return true }) {
+	var tickets []*notify.Ticket
+	for _, open := range t.filesIn(state.hasNamedDraft) {
 		// The kernel writes a dirty page back before it drops it.
-		notices = append(notices, notify.Notice{Kind: notify.Content, Node: uint64(n.ID())})
+		tickets = append(tickets, t.Nodes.Changed(nodes.KernelCopyOf(open.file.node)))
 	}
-	select {
-	case <-t.Nodes.Kernel.Post(notices...).Done():
-	case <-ctx.Done():
+	for _, ticket := range tickets {
+		_ = ticket.Wait(ctx)
 	}
 }
 
 // SyncWhole commits the files that are whole at any moment: logs, and those changed through mappings.
 // Any other would be published half written.
 func (t *Table) SyncWhole() {
-	t.syncAll(func(f *file) bool { return f.state == deferred || f.appenders > 0 && f.state == written })
+	t.syncAll(func(f fileView) bool { return f.state == deferred || f.appenders > 0 && f.state == written })
 }
 
 // ReleaseAll follows an unmount, at which the kernel drops the releases that it has not delivered.
@@ -60,22 +59,14 @@ func (t *Table) ReleaseAll() {
 // Close follows the end of the table's context. It keeps on disk what has not been committed, before
 // it does anything that could wait.
 func (t *Table) Close() {
-	drafts := t.drafts(func(*file) bool { return true })
-	for _, draft := range drafts {
-		draft.Rescue(errors.New("the mount ended while the file was open"))
+	named := t.filesIn(state.hasNamedDraft)
+	for _, open := range named {
+		open.draft.Rescue(errors.New("the mount ended while the file was open"))
 	}
-	for _, draft := range drafts {
-		_ = draft.Close().Close() // a nil file gives only an error
+	for _, open := range named {
+		_ = open.draft.Close().Close() // Closing a nil file only returns an error.
 	}
-	t.mu.Lock()
-	files := maps.Clone(t.files)
-	t.mu.Unlock()
-	for _, f := range files {
-		t.mu.RLock()
-		left := *f
-		t.mu.RUnlock()
-		if left.state == unlinked {
-			t.dropUnlinked(&left)
-		}
+	for _, open := range t.filesIn(state.isUnlinked) {
+		t.dropUnlinked(open.file.node, open.draft)
 	}
 }

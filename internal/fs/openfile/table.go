@@ -8,6 +8,7 @@ package openfile
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -22,20 +23,20 @@ import (
 
 // Options configures a Table.
 type Options struct {
-	Nodes   *nodes.Table
-	Claims  *pathlock.Table
-	Reader  *reading.Reader
-	Index   *index.Cache
-	Spooler *upload.Spooler
+	Nodes     *nodes.Table
+	PathLocks *pathlock.Table
+	Reader    *reading.Reader
+	Index     *index.Cache
+	Spooler   *upload.Spooler
 	// CheckAtOpen makes every open ask the bucket, and not only one for writing.
 	CheckAtOpen bool
 	// CloseBacking ends what Backing.Register began. It is called with no lock held.
 	CloseBacking func(id int32)
 	// KernelHolds asks the kernel whether it still has a node. It is called with no lock held.
 	KernelHolds func(*nodes.Node) bool
-	// OnUnsaved is called, under the table's lock, when TakeUnsaved has more to return. If it is nil, nothing is noted.
-	OnUnsaved func()
-	Log       *slog.Logger
+	// OnUnrecorded is called, under the table's lock, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
+	OnUnrecorded func()
+	Log          *slog.Logger
 }
 
 // Access is what a descriptor was opened for.
@@ -72,15 +73,13 @@ type file struct {
 	state                       state
 	handles, writers, appenders int
 	draft                       *upload.Writer // from the first writer's open to the last one's close, or on if it is unlinked
-	// changers have changed the file since its last commit, so their close commits it.
-	changers map[Process]bool
-	routes   [routeCount]int           // how many handles take each
-	backing  int32                     // the kernel's name for the cache file, while any handle is passed through
-	copies   map[Handle]*upload.Writer // drafts that refer to its object, by the handles that they hold
-	closed   chan struct{}             // made by whoever waits for the last close
+	// changedBy have changed the file since its last commit, so their close commits it.
+	changedBy map[Process]bool
+	routes    [routeCount]int           // how many handles take each
+	backing   int32                     // the kernel's name for the cache file, while any handle is passed through
+	copies    map[Handle]*upload.Writer // drafts that refer to its object, by the handles that they hold
+	closed    chan struct{}             // made by whoever waits for the last close
 }
-
-func (f *file) dirty() bool { return f.draft != nil && f.draft.Dirty() }
 
 func (f *file) count(access Access, n int) {
 	f.handles += n
@@ -102,25 +101,34 @@ type Table struct {
 	mu            sync.RWMutex
 	files         map[*nodes.Node]*file
 	handles       map[Handle]handle
-	unsaved       unsaved
-	contended     map[nameInDir]time.Time // until when
-	redirected    map[uint64]time.Time    // until when a writer is expected back, by inode number
-	passedThrough int                     // files
-	lastBacking   int32                   // the latest ID of a cache file
-	closing       []int32                 // IDs that no file has any more, until the kernel has been told
+	unrecorded    unrecorded
+	contended     expectedOpens[nameInDir] // An open of each name has lost a race with a rename.
+	redirected    expectedOpens[uint64]    // A writer of each inode has been sent to a new node.
+	passedThrough int                      // files
+	lastBacking   int32                    // the latest ID of a cache file
+	closing       []int32                  // IDs that no file has any more, until the kernel has been told
 }
 
 // New returns a Table whose commits end with ctx.
 func New(ctx context.Context, opts Options) *Table {
-	return &Table{Options: opts, ctx: ctx, files: map[*nodes.Node]*file{}, handles: map[Handle]handle{}, contended: map[nameInDir]time.Time{}, redirected: map[uint64]time.Time{}}
+	return &Table{Options: opts, ctx: ctx, files: map[*nodes.Node]*file{}, handles: map[Handle]handle{}, contended: expectedOpens[nameInDir]{}, redirected: expectedOpens[uint64]{}}
+}
+
+// expectedOpens holds the opens that the kernel is about to retry, with the time until which each is expected.
+type expectedOpens[K comparable] map[K]time.Time
+
+func (x expectedOpens[K]) add(key K) {
+	maps.DeleteFunc(x, func(other K, _ time.Time) bool { return !x.has(other) })
+	x[key] = time.Now().Add(openFollows)
+}
+
+func (x expectedOpens[K]) has(key K) bool {
+	until, noted := x[key]
+	return noted && time.Now().Before(until)
 }
 
 // IsOpen reports whether n has a descriptor that this mount knows of.
-func (t *Table) IsOpen(n *nodes.Node) bool {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.files[n] != nil
-}
+func (t *Table) IsOpen(n *nodes.Node) bool { return t.find(n).file != nil }
 
 // Describe returns what a handle was opened for, and by whom.
 func (t *Table) Describe(h Handle) (Access, Process) {
@@ -130,37 +138,45 @@ func (t *Table) Describe(h Handle) (Access, Process) {
 }
 
 // Uncommitted returns the number of files with changes that the bucket lacks.
-func (t *Table) Uncommitted() int { return len(t.drafts((*file).dirty)) }
+func (t *Table) Uncommitted() int { return len(t.filesIn(state.uncommitted)) }
 
-// drafts returns those of the wanted files that have a name.
-func (t *Table) drafts(wanted func(*file) bool) map[*nodes.Node]*upload.Writer {
+// fileView is a file at one moment. Its zero value stands for a node that is not open.
+type fileView struct {
+	file               *file
+	state              state
+	draft              *upload.Writer
+	writers, appenders int
+}
+
+// view requires Table.mu.
+func (f *file) view() fileView { return fileView{f, f.state, f.draft, f.writers, f.appenders} }
+
+func (t *Table) find(n *nodes.Node) fileView {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	drafts := map[*nodes.Node]*upload.Writer{}
-	for n, f := range t.files {
-		if f.draft != nil && f.state != unlinked && wanted(f) {
-			drafts[n] = f.draft
+	if f := t.files[n]; f != nil {
+		return f.view()
+	}
+	return fileView{}
+}
+
+// filesIn returns the files that are in one of the wanted states.
+func (t *Table) filesIn(wanted func(state) bool) (files []fileView) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for _, f := range t.files {
+		if wanted(f.state) {
+			files = append(files, f.view())
 		}
 	}
-	return drafts
+	return files
 }
 
-// find returns the file of n with its draft. Either may be nil.
-func (t *Table) find(n *nodes.Node) (*file, *upload.Writer) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	f := t.files[n]
-	if f == nil {
-		return nil, nil
-	}
-	return f, f.draft
-}
-
-// Claim waits for the sole right to change the object of a file or symlink, or the tree of a directory.
-func (t *Table) Claim(ctx context.Context, n *nodes.Node) (release func(), err error) {
-	return t.Claims.Acquire(ctx, func() []string {
+// LockPath waits for the sole right to change the object of a file or symlink, or the tree of a directory.
+func (t *Table) LockPath(ctx context.Context, n *nodes.Node) (release func(), err error) {
+	return t.PathLocks.Acquire(ctx, func() []string {
 		v := t.Nodes.View(n)
-		return []string{v.ClaimPath()}
+		return []string{v.FullPath()}
 	})
 }
 
@@ -176,14 +192,14 @@ func (t *Table) register(h Handle, n *nodes.Node, access Access, opener Process)
 	}
 	f.count(access, 1)
 	t.handles[h] = handle{file: f, Access: access, opener: opener}
-	t.markHandleUnsaved(h, f)
+	t.markHandleUnrecorded(h, f)
 	return f
 }
 
 func (t *Table) apply(f *file, e event) {
 	if next := f.state.after(e); next != f.state {
 		f.state = next
-		t.markUnsaved(f)
+		t.markUnrecorded(f)
 	}
 }
 

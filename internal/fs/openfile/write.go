@@ -40,7 +40,7 @@ func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
 	if n.LargeObject() != nil {
 		return nil
 	}
-	_, draft := t.find(n)
+	draft := t.find(n).draft
 	if draft == nil || !draft.Dirty() && !draft.SelfContained() {
 		return nil
 	}
@@ -48,26 +48,30 @@ func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
 }
 
 // edit makes a change to a file that is open for writing.
-func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, change func(*upload.Writer) error) (err error) {
-	f, draft := t.find(n)
-	if draft == nil {
-		f, draft, err = t.draftInherited(ctx, n)
+func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, change func(*upload.Writer) error) error {
+	open := t.find(n)
+	for open.draft == nil {
+		err := t.draftInherited(ctx, n)
+		if err != nil {
+			return err
+		}
+		open = t.find(n)
 	}
-	if err != nil {
-		return err
-	}
-	err = change(draft)
-	if errors.Is(err, upload.ErrNoSpace) || errors.Is(err, upload.ErrSpool) {
+	err := t.retryAfterMoves(ctx, n, func() error { return change(open.draft) })
+	switch {
+	case err != nil && e == wroteMapped: // The kernel does not send those pages again.
+		open.draft.Lose(err)
+		t.Nodes.Disown(n, nodes.Live)
+	case bucket.IsAny(err, upload.ErrNoSpace, upload.ErrSpool):
 		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelTimeout)
 	}
-	// Afterwards, so that a commit which ran meanwhile cannot take this change for its own.
-	t.noteChange(f, e, by)
+	t.noteChange(open.file, e, by)
 	return err
 }
 
-// despiteMoves repeats a change that did not find the stored bytes because this mount was renaming or
+// retryAfterMoves repeats a change that did not find the stored bytes because this mount was renaming or
 // removing the file. A change holds no claim, so that a long download keeps no rename waiting.
-func (t *Table) despiteMoves(ctx context.Context, n *nodes.Node, change func() error) error {
+func (t *Table) retryAfterMoves(ctx context.Context, n *nodes.Node, change func() error) error {
 	for {
 		before := t.Nodes.View(n)
 		err := change()
@@ -84,52 +88,42 @@ func (t *Table) despiteMoves(ctx context.Context, n *nodes.Node, change func() e
 	}
 }
 
+// noteChange must follow every call that may have changed a draft, and come before its reply. So a file whose draft has
+// an acknowledged change is never clean, even if a commit ran during the call.
 func (t *Table) noteChange(f *file, e event, by Process) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if f.changers == nil {
-		f.changers = map[Process]bool{}
+	if f.draft == nil || !f.draft.Dirty() { // The call changed nothing, or a commit has already stored its change.
+		return
 	}
-	f.changers[by] = true
+	if f.changedBy == nil {
+		f.changedBy = map[Process]bool{}
+	}
+	f.changedBy[by] = true
 	t.apply(f, e)
 	if f.state.blank() { // the journal holds all of such a file
-		t.markUnsaved(f)
+		t.markUnrecorded(f)
 	}
 }
 
 // Write writes all of data.
 func (t *Table) Write(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
-	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error {
-		return t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
-	})
+	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
 }
 
-// WriteBack writes pages of a shared mapping. The kernel does not send them again after a failure.
+// WriteBack writes pages of a shared mapping.
 func (t *Table) WriteBack(ctx context.Context, n *nodes.Node, data []byte, off int64, by Process) error {
-	return t.edit(ctx, n, wroteBack, by, func(w *upload.Writer) error {
-		err := t.despiteMoves(ctx, n, func() error { return w.WriteAt(ctx, data, off) })
-		if err != nil {
-			w.Lose(err)
-			t.Nodes.Disown(n, nodes.Live)
-		}
-		return err
-	})
+	return t.edit(ctx, n, wroteMapped, by, func(w *upload.Writer) error { return w.WriteAt(ctx, data, off) })
 }
 
 // Truncate sets the size of a file that is open for writing.
 func (t *Table) Truncate(ctx context.Context, n *nodes.Node, size int64, by Process) error {
-	return t.resize(ctx, n, size, wrote, by)
+	return t.edit(ctx, n, wrote, by, func(w *upload.Writer) error { return w.Truncate(ctx, size) })
 }
 
-// Empty is Truncate for O_TRUNC.
+// Empty truncates a file for O_TRUNC, which does not count as a write.
 func (t *Table) Empty(ctx context.Context, n *nodes.Node, by Process) error {
-	return t.resize(ctx, n, 0, emptied, by)
-}
-
-func (t *Table) resize(ctx context.Context, n *nodes.Node, size int64, e event, by Process) error {
-	return t.edit(ctx, n, e, by, func(w *upload.Writer) error {
-		return t.despiteMoves(ctx, n, func() error { return w.Truncate(ctx, size) })
-	})
+	return t.edit(ctx, n, emptied, by, func(w *upload.Writer) error { return w.Truncate(ctx, 0) })
 }
 
 // TruncateByName sets the size of a file, and commits that unless a writer's close will.
@@ -162,16 +156,16 @@ func (t *Table) EmptyBeforeOpen(ctx context.Context, n *nodes.Node, by Process) 
 // Annotate makes a change of metadata part of the file's next commit, and reports false if none is due.
 // It requires the node's claim.
 func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by Process) (pending bool, err error) {
-	f, draft := t.find(n)
-	if draft == nil {
+	open := t.find(n)
+	if open.draft == nil {
 		return false, nil
 	}
-	metadata, err := draft.Annotate(ctx, p)
+	metadata, err := open.draft.Annotate(ctx, p)
 	if metadata == nil {
 		return false, err
 	}
 	t.Nodes.Annotated(n, t.Index.ExtraOf(metadata))
-	t.noteChange(f, annotated, by)
+	t.noteChange(open.file, annotated, by)
 	return true, nil
 }
 
@@ -182,7 +176,7 @@ func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by 
 func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	t.mu.RLock()
 	f := t.files[n]
-	due := f != nil && f.dirty() && (by == Unseen || f.changers[by] || f.changers[Unseen])
+	due := f != nil && f.state.needsSync() && (by == Unseen || f.changedBy[by] || f.changedBy[Unseen])
 	empty := due && f.state.blank()
 	// An unseen process may have another too, and its object must not be emptied before it has been written.
 	unsure := due && f.state == truncated && by == Unseen
@@ -195,23 +189,22 @@ func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 
 // Sync returns once the bucket holds the file as it is now.
 func (t *Table) Sync(n *nodes.Node) error {
-	_, draft := t.find(n)
-	if draft == nil || !draft.Dirty() || t.isLost(n) {
-		return t.whyDropped(n)
+	open := t.find(n)
+	if open.state.needsSync() {
+		release, _ := t.LockPath(context.Background(), n)
+		defer release()
+		open = t.find(n) // Another commit, or the last close, may have come first.
 	}
-	release, _ := t.Claim(context.Background(), n)
-	defer release()
-	f, draft := t.find(n)
-	if draft == nil { // the last writer has left meanwhile
-		return t.Sync(n)
+	if !open.state.needsSync() {
+		return t.whyDropped(n, open.state)
 	}
-	return t.commit(f, draft)
+	return t.commit(open.file, open.draft)
 }
 
 // whyDropped returns an error if a file without changes had some that were never stored.
-func (t *Table) whyDropped(n *nodes.Node) error {
+func (t *Table) whyDropped(n *nodes.Node, s state) error {
 	switch {
-	case t.isLost(n):
+	case s.isLost():
 		return ErrLost
 	case t.Nodes.View(n).Fate == nodes.Abandoned:
 		return nodes.ErrStale
@@ -222,15 +215,15 @@ func (t *Table) whyDropped(n *nodes.Node) error {
 // commit requires the node's claim.
 func (t *Table) commit(f *file, draft *upload.Writer) error {
 	t.detachCopies(f)
-	t.happen(f, commitBegan)
+	t.lockAndApply(f, commitBegan)
 	var err error
 	t.storing(f, draft, func(publish upload.Publish) { err = draft.Commit(t.ctx, publish) })
 	t.Nodes.View(f.node).Volume.NoteOutcome(err)
 	if err == nil {
-		t.happen(f, commitNeedless)
+		t.lockAndApply(f, commitReturned)
 		return nil
 	}
-	t.happen(f, commitFailed)
+	t.lockAndApply(f, commitFailed)
 	if errors.Is(err, bucket.ErrPrecondition) || errors.Is(err, upload.ErrNoSpace) {
 		t.Nodes.Disown(f.node, nodes.Live).Await(nodes.KernelTimeout)
 	}
@@ -250,7 +243,7 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 		defer t.mu.Unlock()
 		t.Nodes.Stored(f.node, t.Index.StatOf(o))
 		if current {
-			f.changers = nil
+			f.changedBy = nil
 			t.apply(f, committed)
 		}
 	})
@@ -259,20 +252,22 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 	}
 }
 
-func (t *Table) happen(f *file, e event) {
+func (t *Table) lockAndApply(f *file, e event) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.apply(f, e)
 }
 
 // syncAll commits the wanted files at once. A failure is logged, and met again at close.
-func (t *Table) syncAll(wanted func(*file) bool) {
+func (t *Table) syncAll(wanted func(fileView) bool) {
 	var commits sync.WaitGroup
-	for n := range t.drafts(func(f *file) bool { return f.dirty() && wanted(f) }) {
-		commits.Go(func() { _ = t.Sync(n) })
+	for _, open := range t.filesIn(state.uncommitted) {
+		if wanted(open) {
+			commits.Go(func() { _ = t.Sync(open.file.node) })
+		}
 	}
 	commits.Wait()
 }
 
 // SyncAppenders commits the files that are open for appending.
-func (t *Table) SyncAppenders() { t.syncAll(func(f *file) bool { return f.appenders > 0 }) }
+func (t *Table) SyncAppenders() { t.syncAll(func(f fileView) bool { return f.appenders > 0 }) }

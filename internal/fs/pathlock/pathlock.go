@@ -1,6 +1,6 @@
-// Package claims orders the changes to a bucket that overlap.
+// Package pathlock orders the changes to a bucket that overlap.
 //
-// A claim is the sole right to change some paths, and all under those that end in a slash. Claims that
+// A lock is the sole right to change some paths, and all under those that end in a slash. PathLocks that
 // overlap are granted in the order in which they were asked for. One is held across requests.
 //
 // Locks: Table.mu, which is held across no call.
@@ -15,11 +15,11 @@ import (
 
 // Table is safe for concurrent use. Its zero value is empty.
 type Table struct {
-	mu     sync.Mutex
-	claims []*claim // granted and waiting, oldest first
+	mu    sync.Mutex
+	locks []*lock // granted and waiting, oldest first
 }
 
-type claim struct {
+type lock struct {
 	paths    []string
 	released chan struct{}
 	after    []func() // guarded by Table.mu
@@ -30,7 +30,7 @@ func Covers(outer, inner string) bool {
 	return outer == inner || strings.HasSuffix(outer, "/") && strings.HasPrefix(inner, outer)
 }
 
-func (c *claim) overlaps(other *claim) bool {
+func (c *lock) overlaps(other *lock) bool {
 	for _, a := range c.paths {
 		for _, b := range other.paths {
 			if Covers(a, b) || Covers(b, a) {
@@ -45,9 +45,9 @@ func (c *claim) overlaps(other *claim) bool {
 // rename may have come first.
 func (t *Table) Acquire(ctx context.Context, locate func() []string) (release func(), err error) {
 	for {
-		c := &claim{paths: locate(), released: make(chan struct{})}
+		c := &lock{paths: locate(), released: make(chan struct{})}
 		t.mu.Lock()
-		t.claims = append(t.claims, c)
+		t.locks = append(t.locks, c)
 		t.mu.Unlock()
 		err := t.awaitTurn(ctx, c)
 		if err == nil && slices.Equal(c.paths, locate()) {
@@ -60,10 +60,10 @@ func (t *Table) Acquire(ctx context.Context, locate func() []string) (release fu
 	}
 }
 
-func (t *Table) awaitTurn(ctx context.Context, c *claim) error {
+func (t *Table) awaitTurn(ctx context.Context, c *lock) error {
 	for {
 		t.mu.Lock()
-		first := t.claims[slices.IndexFunc(t.claims, c.overlaps)]
+		first := t.locks[slices.IndexFunc(t.locks, c.overlaps)]
 		t.mu.Unlock()
 		if first == c {
 			return nil
@@ -76,9 +76,9 @@ func (t *Table) awaitTurn(ctx context.Context, c *claim) error {
 	}
 }
 
-func (t *Table) release(c *claim) {
+func (t *Table) release(c *lock) {
 	t.mu.Lock()
-	t.claims = slices.DeleteFunc(t.claims, func(other *claim) bool { return other == c })
+	t.locks = slices.DeleteFunc(t.locks, func(other *lock) bool { return other == c })
 	after := c.after
 	t.mu.Unlock()
 	for _, do := range after {
@@ -87,22 +87,22 @@ func (t *Table) release(c *claim) {
 	close(c.released)
 }
 
-// AfterRelease has do called at the release of each claim that overlaps path now.
+// AfterRelease has do called at the release of each lock that overlaps path now.
 func (t *Table) AfterRelease(path string, do func()) {
-	wanted := &claim{paths: []string{path}}
+	wanted := &lock{paths: []string{path}}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for _, c := range t.claims {
+	for _, c := range t.locks {
 		if c.overlaps(wanted) {
 			c.after = append(c.after, do)
 		}
 	}
 }
 
-// AwaitCurrent returns once the claims that are granted or waiting now have been released.
+// AwaitCurrent returns once the locks that are granted or waiting now have been released.
 func (t *Table) AwaitCurrent(ctx context.Context) error {
 	t.mu.Lock()
-	current := slices.Clone(t.claims)
+	current := slices.Clone(t.locks)
 	t.mu.Unlock()
 	for _, c := range current {
 		select {
@@ -118,5 +118,5 @@ func (t *Table) AwaitCurrent(ctx context.Context) error {
 func (t *Table) Count() int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.claims)
+	return len(t.locks)
 }

@@ -28,7 +28,7 @@ func (r *request) granted() bool {
 	return r.release != nil
 }
 
-func TestOnlyClaimsThatOverlapWait(t *testing.T) {
+func TestOnlyLocksThatOverlapWait(t *testing.T) {
 	for _, c := range []struct {
 		held, wanted string
 		waits        bool
@@ -44,28 +44,28 @@ func TestOnlyClaimsThatOverlapWait(t *testing.T) {
 			}
 			first.release()
 			if !second.granted() || table.Count() != 1 {
-				t.Errorf("%+v: the release did not pass the claim on", c)
+				t.Errorf("%+v: the release did not pass the lock on", c)
 			}
 		})
 	}
 }
 
-func TestClaimOfADirectoryIsNotOvertaken(t *testing.T) {
+func TestLockOfADirectoryIsNotOvertaken(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table Table
 		file, dir, later := ask(t.Context(), &table, at("d/a")), ask(t.Context(), &table, at("d/")), ask(t.Context(), &table, at("d/b"))
 		file.release()
 		if !dir.granted() || later.granted() {
-			t.Fatal("a later claim went first")
+			t.Fatal("a later lock went first")
 		}
 		dir.release()
 		if !later.granted() {
-			t.Fatal("the later claim still waits")
+			t.Fatal("the later lock still waits")
 		}
 	})
 }
 
-func TestClaimFollowsARenameThatCameFirst(t *testing.T) {
+func TestLockFollowsARenameThatCameFirst(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table Table
 		paths := []string{"old", "new", "new", "new"}
@@ -99,7 +99,7 @@ func TestCallerThatLeavesHoldsNobodyUp(t *testing.T) {
 	})
 }
 
-func TestAwaitCurrentIgnoresLaterClaims(t *testing.T) {
+func TestAwaitCurrentIgnoresLaterLocks(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var table Table
 		current, done := ask(t.Context(), &table, at("a")), make(chan error, 1)

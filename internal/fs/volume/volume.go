@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 
 	lru "github.com/hashicorp/golang-lru/v2"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
@@ -36,67 +37,79 @@ func (v *Volume) Scope() prefetch.Scope {
 	return prefetch.Scope{Tree: v.Tree, Content: v.Content, Dir: v.Root}
 }
 
-// Attach connects to a bucket, or returns bucket.ErrNotFound. Given what an earlier server knew, it sends no request.
-type Attach func(ctx context.Context, name string, earlier *Record) (*Volume, error)
-
-// Set is safe for concurrent use.
-type Set struct {
-	ctx    context.Context // of attempts to attach, which outlive a caller that leaves
-	attach Attach
-	count  atomic.Int32 // of attached
-
-	mu       sync.Mutex
-	attached map[string]*Volume
-	attempts map[string]*attempt
+// Record is what the mount's next server needs to attach a bucket that may be out of reach.
+type Record struct {
+	Name         string
+	Capabilities bucket.Capabilities
+	Snapshot     string
+	Identity     string
 }
 
-type attempt struct {
-	done   chan struct{}
-	volume *Volume
-	err    error
+// Attach connects to a bucket, or returns bucket.ErrNotFound. Given an earlier server's record, it sends no request.
+type Attach func(ctx context.Context, name string, earlier *Record) (*Volume, error)
+
+// Set holds the attached volumes. It is safe for concurrent use.
+type Set struct {
+	ctx      context.Context // Attempts to attach use it, so that they outlive a caller that leaves.
+	attach   Attach
+	attempts singleflight.Group
+
+	mu       sync.Mutex                         // mu orders the changes to attached.
+	attached atomic.Pointer[map[string]*Volume] // The map is replaced and never changed, so readers take no lock.
 }
 
 // NewSet returns an empty Set.
 func NewSet(ctx context.Context, attach Attach) *Set {
-	return &Set{ctx: ctx, attach: attach, attached: map[string]*Volume{}, attempts: map[string]*attempt{}}
+	s := &Set{ctx: ctx, attach: attach}
+	s.attached.Store(&map[string]*Volume{})
+	return s
 }
+
+// Attached returns the volumes so far, by the names of their buckets. The caller must not change the map.
+func (s *Set) Attached() map[string]*Volume { return *s.attached.Load() }
 
 // Get returns a bucket's volume. Callers that race share one attempt to attach it.
 func (s *Set) Get(ctx context.Context, name string) (*Volume, error) {
-	s.mu.Lock()
-	v, a := s.attached[name], s.attempts[name]
-	if v == nil && a == nil {
-		a = &attempt{done: make(chan struct{})}
-		s.attempts[name] = a
-		go s.run(name, a)
-	}
-	s.mu.Unlock()
-	if v != nil {
+	if v := s.Attached()[name]; v != nil {
 		return v, nil
 	}
 	select {
-	case <-a.done:
-		return a.volume, a.err
+	case attempt := <-s.attempts.DoChan(name, func() (any, error) { return nil, s.add(s.ctx, name, nil) }):
+		return s.Attached()[name], attempt.Err
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
 }
 
-func (s *Set) run(name string, a *attempt) {
-	defer close(a.done)
-	a.volume, a.err = s.attach(s.ctx, name, nil)
+// add attaches a bucket, unless an attempt that has just ended did so.
+func (s *Set) add(ctx context.Context, name string, earlier *Record) error {
+	if s.Attached()[name] != nil {
+		return nil
+	}
+	v, err := s.attach(ctx, name, earlier)
+	if err != nil {
+		return err
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	delete(s.attempts, name)
-	if a.err == nil {
-		s.attached[name] = a.volume
-		s.count.Add(1)
-	}
+	attached := maps.Clone(s.Attached())
+	attached[name] = v
+	s.attached.Store(&attached)
+	return nil
 }
 
-// Attached returns the volumes so far, by the names of their buckets.
-func (s *Set) Attached() map[string]*Volume {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return maps.Clone(s.attached)
+// Records returns a record of every attached volume.
+func (s *Set) Records() (records []Record) {
+	for name, v := range s.Attached() {
+		records = append(records, Record{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Content.Identity})
+	}
+	return records
+}
+
+// Restore attaches an earlier server's volumes to an empty Set.
+func (s *Set) Restore(ctx context.Context, records []Record) (err error) {
+	for i := 0; i < len(records) && err == nil; i++ {
+		err = s.add(ctx, records[i].Name, &records[i])
+	}
+	return err
 }

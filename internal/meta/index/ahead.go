@@ -5,6 +5,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
@@ -25,7 +27,7 @@ const (
 // walk notices that directories are being listed one after another, and lists the next ones.
 // Everything here requires Cache.mu.
 type walk struct {
-	visits map[string]*visit
+	visits *simplelru.LRU[string, *visit]
 	listed map[string]*Listing // made ahead, and not yet asked for
 	streak int                 // directories entered in listing order
 	last   Stamp               // when the latest was entered
@@ -37,7 +39,6 @@ type visit struct {
 	subdirs []string // sorted
 	next    int      // index of the subdirectory that a walk would enter next
 	entered int
-	usedAt  Stamp
 }
 
 func (t *Tree) aheadLife() time.Duration {
@@ -77,11 +78,11 @@ func (w *walk) enter(t *Tree, l *Listing) {
 	now := t.Stamp()
 	w.gap += (min(time.Duration(now-w.last), maxAheadLife) - w.gap) / time.Duration(min(w.streak+1, 4))
 	w.last = now
-	delete(w.visits, l.dir)
-	w.noteSubdirs(l.dir, l.entries, now)
+	w.visits.Remove(l.dir)
+	w.noteSubdirs(l.dir, l.entries)
 
 	parent, name := format.SplitDir(l.dir)
-	v := w.visits[parent]
+	v, _ := w.visits.Peek(parent)
 	if v == nil || l.dir == "" {
 		w.streak = 0
 		return
@@ -101,8 +102,8 @@ func (w *walk) listNext(t *Tree, dir string) {
 	// A walk that does work in each directory would find listings made far ahead expired.
 	window := min(1<<min(w.streak, 16), t.opts.ListAhead, int(t.aheadLife()/max(2*w.gap, time.Microsecond)))
 	for level := 0; ; level++ {
-		if v := w.visits[dir]; v != nil {
-			v.usedAt = w.last
+		v, visited := w.visits.Get(dir)
+		if visited {
 			// Entering one subdirectory does not show that a walk covers the others; entering two does.
 			if w.streak >= minWalkStreak && (v.entered >= 2 || level <= 1 && w.streak > minWalkStreak) {
 				for i := v.next; i < len(v.subdirs) && window > 0; i, window = i+1, window-1 {
@@ -139,7 +140,7 @@ func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	switch {
 	case t.opts.ListAhead == 0:
 	case l.purpose == ForUser:
-		w.noteSubdirs(l.dir, entries, w.last)
+		w.noteSubdirs(l.dir, entries)
 		if w.streak > minWalkStreak {
 			w.listNext(t, l.dir)
 		}
@@ -152,32 +153,18 @@ func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	}
 }
 
-func (w *walk) noteSubdirs(dir string, entries []Entry, now Stamp) {
-	v := w.visits[dir]
+func (w *walk) noteSubdirs(dir string, entries []Entry) {
+	v, _ := w.visits.Peek(dir)
 	for _, e := range entries {
 		if e.Kind != Dir {
 			continue
 		}
 		if v == nil {
-			w.evictOldestVisit()
-			v = &visit{usedAt: now}
-			w.visits[strings.Clone(dir)] = v
+			v = &visit{}
+			w.visits.Add(strings.Clone(dir), v)
 		}
 		if i, noted := slices.BinarySearch(v.subdirs, e.Name); !noted {
 			v.subdirs = slices.Insert(v.subdirs, i, e.Name)
 		}
 	}
-}
-
-func (w *walk) evictOldestVisit() {
-	if len(w.visits) < maxVisits {
-		return
-	}
-	oldest, usedAt := "", w.last+1
-	for dir, v := range w.visits {
-		if v.usedAt < usedAt {
-			oldest, usedAt = dir, v.usedAt
-		}
-	}
-	delete(w.visits, oldest)
 }

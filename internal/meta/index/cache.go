@@ -17,6 +17,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
@@ -60,6 +62,12 @@ func New(opts Options) *Cache {
 	return c
 }
 
+// Resume makes an earlier server's stamps valid here, given the last of them and its age. It must be the first call.
+func (c *Cache) Resume(last Stamp, ago time.Duration) {
+	c.born = c.opts.Now().Add(-time.Duration(last) - max(ago, 0))
+	c.lastStamp.Store(int64(last))
+}
+
 // Close ends the listings that are under way.
 func (c *Cache) Close() { c.stop() }
 
@@ -97,19 +105,22 @@ type Tree struct {
 	dirs        map[string]*dir
 	watches     map[string][]*watch
 	changes     int64
-	lookups     map[string]*lookup  // under way, by path
-	latest      map[string]*Listing // the newest open listing that a user asked for, by directory
-	own         ownWrites
+	lookups     map[string]*lookup               // under way, by path
+	latest      map[string]*Listing              // the newest open listing that a user asked for, by directory
+	own         *simplelru.LRU[uint64, struct{}] // These are the keys of this mount's latest writes.
 	walk        walk
 	fileLookups burst
 }
 
 // Tree starts the index of a bucket.
 func (c *Cache) Tree(b bucket.Reader, opts TreeOptions) *Tree {
+	// These fail only for a size below 1.
+	own, _ := simplelru.NewLRU[uint64, struct{}](keptWrites, nil)
+	visits, _ := simplelru.NewLRU[string, *visit](maxVisits, nil)
 	return &Tree{
 		Cache: c, TreeOptions: opts, bucket: b,
 		dirs: map[string]*dir{}, watches: map[string][]*watch{}, lookups: map[string]*lookup{}, latest: map[string]*Listing{},
-		walk: walk{visits: map[string]*visit{}, listed: map[string]*Listing{}},
+		own: own, walk: walk{visits: visits, listed: map[string]*Listing{}},
 	}
 }
 

@@ -49,7 +49,7 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	e := Entry{Name: name, Fetched: t.Stamp(), Stat: s}
 	t.noteChange(dir)
 	if s.VersionID != 0 && !s.Appendable { // others may add to one that is unfinalized
-		t.own.add(write{dir, name, s.VersionID})
+		t.own.Add(write{dir, name, s.VersionID}.key(), struct{}{})
 	}
 	for _, w := range t.watches[dir] {
 		if w.changed == nil {

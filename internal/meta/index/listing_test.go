@@ -130,7 +130,7 @@ func TestLateListingDoesNotUndoChanges(t *testing.T) {
 		w.finds("", "removed", Absent)
 		found := w.finds("", "replaced", File)
 		if found.Version != replaced.Version {
-			w.Error("the old generation is back")
+			w.Error("the old version is back")
 		}
 		w.sent(1)
 	}, withListCache)

@@ -84,7 +84,7 @@ func TestEntryIsBelievedForTheTTLAndThenCostsOneRequest(t *testing.T) {
 		renewed := w.finds("", "f", File)
 		w.sent(1)
 		if cached.Version != first.Version || renewed.Version != w.bucket.Object("f").Version {
-			w.Errorf("generations %d, %d, %d", first.VersionID, cached.VersionID, renewed.VersionID)
+			w.Errorf("versions %d, %d, %d", first.VersionID, cached.VersionID, renewed.VersionID)
 		}
 		if s := w.tree.Stats(); s.Hits != 1 || s.Misses != 2 {
 			w.Errorf("got %+v", s)

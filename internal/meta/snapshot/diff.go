@@ -14,7 +14,7 @@ type Difference struct {
 	Old, New *bucket.Object
 }
 
-// SameContent reports whether only the generation or the metadata differ.
+// SameContent reports whether only the version or the metadata differ.
 func (d *Difference) SameContent() bool {
 	return d.Old != nil && d.New != nil && (d.Old.VersionID == d.New.VersionID && d.Old.Size == d.New.Size || d.Old.HasCRC32C() && d.New.Holds(d.Old.Content()))
 }

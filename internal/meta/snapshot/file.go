@@ -40,7 +40,7 @@ func Local(file *os.File) (File, error) {
 	}}, nil
 }
 
-// Remote describes one generation of an object.
+// Remote describes one version of an object.
 func Remote(url string, b bucket.Reader, o *bucket.Object) File {
 	pieces, _ := lru.New[int64, []byte](keptPieces) // it fails only for a size below 1
 	return File{Name: url, Size: o.Size, ReadAt: func(ctx context.Context, p []byte, off int64) error {
@@ -73,24 +73,20 @@ func download(ctx context.Context, b bucket.Reader, r bucket.Range, into []byte)
 }
 
 // Reader reads the file from its start.
-func (f File) Reader(ctx context.Context) io.Reader { return &fileReader{ctx: ctx, file: f} }
-
-type fileReader struct {
-	ctx  context.Context
-	file File
-	off  int64
+func (f File) Reader(ctx context.Context) io.Reader {
+	return io.NewSectionReader(readerAt{ctx, f}, 0, f.Size)
 }
 
-func (r *fileReader) Read(p []byte) (int, error) {
-	if r.off == r.file.Size {
-		return 0, io.EOF
-	}
-	p = p[:min(int64(len(p)), r.file.Size-r.off)]
-	err := r.file.ReadAt(r.ctx, p, r.off)
+type readerAt struct {
+	ctx  context.Context
+	file File
+}
+
+func (r readerAt) ReadAt(p []byte, off int64) (int, error) {
+	err := r.file.ReadAt(r.ctx, p, off)
 	if err != nil {
 		return 0, err
 	}
-	r.off += int64(len(p))
 	return len(p), nil
 }
 

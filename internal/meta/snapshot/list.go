@@ -45,7 +45,7 @@ func addChecksums(ctx context.Context, b bucket.Reader, objects []bucket.Object)
 	stats.SetLimit(statsAtOnce)
 	for i := range objects {
 		o := &objects[i]
-		if o.HasCRC32C() || o.Size == 0 && !o.Appendable {
+		if !o.Appendable && (o.ChecksumKind != bucket.Withheld || o.Size == 0) {
 			continue
 		}
 		stats.Go(func() error {

@@ -11,6 +11,7 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/klauspost/compress/zstd"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
@@ -30,7 +31,7 @@ type Snapshot struct {
 
 // keptBlock is read once, though the listings of neighbouring directories ask for it at the same time.
 type keptBlock struct {
-	turn    chan struct{} // holds a token while objects is used
+	lock    *semaphore.Weighted // It guards objects. If the reader that holds it is interrupted, the next one reads the block.
 	objects []bucket.Object
 }
 
@@ -176,19 +177,17 @@ func (s *Snapshot) readBlock(ctx context.Context, index int) ([]bucket.Object, e
 func (s *Snapshot) readAndKeep(ctx context.Context, index int) ([]bucket.Object, error) {
 	b, kept := s.kept.Get(index)
 	if !kept {
-		b = &keptBlock{turn: make(chan struct{}, 1)}
+		b = &keptBlock{lock: semaphore.NewWeighted(1)}
 		earlier, raced, _ := s.kept.PeekOrAdd(index, b)
 		if raced {
 			b = earlier
 		}
 	}
-	select {
-	case b.turn <- struct{}{}:
-		defer func() { <-b.turn }()
-	case <-ctx.Done():
+	err := b.lock.Acquire(ctx, 1)
+	if err != nil {
 		return nil, context.Cause(ctx)
 	}
-	var err error
+	defer b.lock.Release(1)
 	if b.objects == nil {
 		b.objects, err = s.readBlock(ctx, index)
 	}

@@ -1,7 +1,6 @@
 package snapshot
 
 import (
-	"container/heap"
 	"context"
 	"os"
 	"slices"
@@ -95,44 +94,34 @@ type head struct {
 	object *bucket.Object
 }
 
-// heads is a heap that only shrinks.
-type heads []head
-
-func (h *heads) Len() int           { return len(*h) }
-func (h *heads) Less(i, j int) bool { return (*h)[i].object.Name < (*h)[j].object.Name }
-func (h *heads) Swap(i, j int)      { (*h)[i], (*h)[j] = (*h)[j], (*h)[i] }
-func (h *heads) Push(any)           { panic("snapshot: a run was added during the merge") }
-
-func (h *heads) Pop() any {
-	*h = (*h)[:len(*h)-1]
-	return nil
+// insertHead keeps heads in the order of their objects' names, and leaves out a run that has ended.
+func insertHead(heads []head, h head) []head {
+	if h.object == nil {
+		return heads
+	}
+	i, _ := slices.BinarySearchFunc(heads, h.object.Name, func(other head, name string) int { return strings.Compare(other.object.Name, name) })
+	return slices.Insert(heads, i, h)
 }
 
 func (s *sorter) merge(ctx context.Context, visit func(*bucket.Object) error) error {
-	var runs heads
+	var heads []head
 	for _, file := range s.runs {
 		first, err := openRun(ctx, file)
 		if err != nil {
 			return err
 		}
-		if first.object != nil {
-			runs = append(runs, first)
-		}
+		heads = insertHead(heads, first)
 	}
-	heap.Init(&runs)
-	for len(runs) > 0 {
-		err := visit(runs[0].object)
+	for len(heads) > 0 {
+		least := heads[0]
+		err := visit(least.object)
 		if err == nil {
-			runs[0].object, err = runs[0].Next(ctx)
+			least.object, err = least.Next(ctx)
 		}
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case runs[0].object == nil:
-			heap.Pop(&runs)
-		default:
-			heap.Fix(&runs, 0)
 		}
+		heads = insertHead(slices.Delete(heads, 0, 1), least)
 	}
 	return nil
 }

@@ -58,7 +58,7 @@ func (w *Writer) Add(o *bucket.Object) error {
 	case o.Name <= w.last.Name || !strings.HasPrefix(o.Name, w.info.Prefix):
 		return fmt.Errorf("the object %q comes out of order, or twice", o.Name)
 	case len(o.Name) > bucket.MaxNameBytes || o.Size < 0 || o.Size > bucket.MaxObjectBytes || o.VersionID == 0 || metadata > maxMetadataBytes:
-		return fmt.Errorf("the object %q has no generation, or is beyond the service's limits", o.Name)
+		return fmt.Errorf("the object %q has no version, or is beyond the service's limits", o.Name)
 	}
 	before := &w.last
 	if w.count == 0 {

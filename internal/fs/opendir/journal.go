@@ -21,17 +21,17 @@ type Cursor struct {
 	Names []string
 }
 
-// saveStart is for a reader that starts again.
-func (d *Dir) saveStart(c Cursor) {
+// recordStart is for a reader that starts again.
+func (d *Dir) recordStart(c Cursor) {
 	t := d.table
-	if t.onUnsaved == nil {
+	if t.onUnrecorded == nil {
 		return
 	}
 	c.Handle = d.handle
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if _, saved := t.cursors[d.handle]; saved || len(c.Own)+len(c.Whole) > 0 {
-		t.saveCursor(c)
+	if _, recorded := t.cursors[d.handle]; recorded || len(c.Own)+len(c.Whole) > 0 {
+		t.recordCursor(c)
 	}
 }
 
@@ -47,7 +47,7 @@ func (d *Dir) cursorAt(position int) Cursor {
 // advance adds the entries that the reply can have held.
 func (d *Dir) advance(c *Cursor, entries []index.Entry) {
 	t := d.table
-	if t.onUnsaved == nil {
+	if t.onUnrecorded == nil {
 		return
 	}
 	for i := range entries {
@@ -55,7 +55,7 @@ func (d *Dir) advance(c *Cursor, entries []index.Entry) {
 	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.saveCursor(*c)
+	t.recordCursor(*c)
 }
 
 func (c Cursor) nameBefore(position int) (name string, known bool) {
@@ -65,8 +65,8 @@ func (c Cursor) nameBefore(position int) (name string, known bool) {
 	return c.Names[position-c.First], c.Names[position-c.First] != ""
 }
 
-// saveCursor requires Table.mu.
-func (t *Table) saveCursor(c Cursor) {
+// recordCursor requires Table.mu.
+func (t *Table) recordCursor(c Cursor) {
 	kept := t.cursors[c.Handle]
 	switch {
 	case len(c.Own)+len(c.Whole) > 0:
@@ -77,43 +77,43 @@ func (t *Table) saveCursor(c Cursor) {
 	default:
 		delete(t.cursors, c.Handle)
 	}
-	t.unsaved = append(t.unsaved, c)
-	t.onUnsaved()
+	t.unrecorded = append(t.unrecorded, c)
+	t.onUnrecorded()
 }
 
-// TakeUnsaved returns the cursors that have changed since the last call.
-func (t *Table) TakeUnsaved() []Cursor {
+// TakeUnrecorded returns the cursors that have changed since the last call.
+func (t *Table) TakeUnrecorded() []Cursor {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	taken := t.unsaved
-	t.unsaved = nil
+	taken := t.unrecorded
+	t.unrecorded = nil
 	return taken
 }
 
-// SaveAll returns every cursor.
-func (t *Table) SaveAll() []Cursor {
+// RecordAll returns every cursor.
+func (t *Table) RecordAll() []Cursor {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return slices.Collect(maps.Values(t.cursors))
 }
 
-// Restore takes what an earlier server saved next.
+// Restore takes what an earlier server recorded next.
 func (t *Table) Restore(cursors []Cursor) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for _, c := range cursors {
-		t.saveCursor(c)
+		t.recordCursor(c)
 	}
-	t.unsaved = nil
+	t.unrecorded = nil
 }
 
 // align makes position stand, in a new pass, for what it stood for in the earlier server's. It requires Dir.mu.
 func (d *Dir) align(ctx context.Context, position int) error {
 	t, p := d.table, d.pass
 	t.mu.Lock()
-	cursor, saved := t.cursors[d.handle]
+	cursor, recorded := t.cursors[d.handle]
 	t.mu.Unlock()
-	if saved {
+	if recorded {
 		p.own, p.firstListed = cursor.Own, len(cursor.Own)
 	}
 	last, known := cursor.nameBefore(position)

@@ -17,7 +17,7 @@ func TestReaderFollowsAnUnfinalizedObject(t *testing.T) {
 		"by fstat": func(m *mount, f *file) { m.ok(errOf(m.ns.GetAttr(m.ctx, f.node()))) },
 		"by name":  func(m *mount, f *file) { m.want(m.stat("log").ID == f.id, "the name has left its open file") },
 	} {
-		inZonalWorld(t, name, func(w *world) {
+		inAppendableWorld(t, name, func(w *world) {
 			w.bucket.StoreUnfinalized("log", []byte("one\n"))
 			m := w.mount()
 			f := m.open("log", os.O_RDONLY)
@@ -31,7 +31,7 @@ func TestReaderFollowsAnUnfinalizedObject(t *testing.T) {
 	}
 }
 
-func TestGrowthUnderOneGenerationIsSeen(t *testing.T) {
+func TestGrowthUnderOneVersionIsSeen(t *testing.T) {
 	grown := func(w *world, changes ...func(*settings)) *mount {
 		w.bucket.StoreUnfinalized("log", []byte("one\n"))
 		m := w.mount(changes...)
@@ -39,20 +39,20 @@ func TestGrowthUnderOneGenerationIsSeen(t *testing.T) {
 		w.bucket.Extend("log", []byte("two\n"))
 		return m
 	}
-	inZonalWorld(t, "after the TTL", func(w *world) {
+	inAppendableWorld(t, "after the TTL", func(w *world) {
 		m := grown(w)
 		time.Sleep(ttl + time.Second)
 		m.lists("", "log")
 		m.reads("log", "one\ntwo\n")
 	})
-	inZonalWorld(t, "by an open that checks", func(w *world) {
+	inAppendableWorld(t, "by an open that checks", func(w *world) {
 		grown(w, func(s *settings) { s.CheckAtOpen = true }).reads("log", "one\ntwo\n")
 	})
-	inZonalWorld(t, "by a writer", func(w *world) {
+	inAppendableWorld(t, "by a writer", func(w *world) {
 		w.ok(grown(w).writeFile("log", appending, "three\n"))
 		w.holds("log", "one\ntwo\nthree\n")
 	})
-	inZonalWorld(t, "after a rename", func(w *world) {
+	inAppendableWorld(t, "after a rename", func(w *world) {
 		m := grown(w)
 		w.ok(m.rename("log", "moved"))
 		w.ok(m.writeFile("moved", appending, "three\n"))
@@ -60,7 +60,7 @@ func TestGrowthUnderOneGenerationIsSeen(t *testing.T) {
 	})
 }
 
-func TestOpenZonalFileOutlastsItsName(t *testing.T) {
+func TestOpenAppendableFileOutlastsItsName(t *testing.T) {
 	for name, c := range map[string]struct {
 		remove  func(m *mount) error
 		uploads int
@@ -68,7 +68,7 @@ func TestOpenZonalFileOutlastsItsName(t *testing.T) {
 		"unlink": {func(m *mount) error { return m.remove("f") }, 0},
 		"rename": {func(m *mount) error { return m.rename("g", "f") }, 1},
 	} {
-		inZonalWorld(t, name, func(w *world) {
+		inAppendableWorld(t, name, func(w *world) {
 			data := noise(1, 3*mib)
 			w.bucket.StoreUnfinalized("f", []byte(data))
 			w.put("g", "new")
@@ -98,7 +98,7 @@ func TestFileCanBeStoredAsItIsCreated(t *testing.T) {
 }
 
 func TestSizeThatLagsInAListingIsNotBelieved(t *testing.T) {
-	inZonalWorld(t, "zonal", func(w *world) {
+	inAppendableWorld(t, "appendable", func(w *world) {
 		w.bucket.SizesLag = true
 		w.bucket.StoreUnfinalized("a", []byte("all of a"))
 		w.bucket.StoreUnfinalized("b", []byte("all of b"))
@@ -118,7 +118,7 @@ func TestSizeThatLagsInAListingIsNotBelieved(t *testing.T) {
 
 func TestEditNeverDestroysAnAppendThatCameDuringItsCommit(t *testing.T) {
 	for step := range 4 {
-		inZonalWorld(t, fmt.Sprint(step), func(w *world) {
+		inAppendableWorld(t, fmt.Sprint(step), func(w *world) {
 			w.bucket.StoreUnfinalized("f", []byte("old"))
 			editor, appender := w.mount(), w.mount()
 			edit, log := editor.open("f", os.O_RDWR), appender.open("f", appending)
@@ -142,7 +142,7 @@ func TestEditNeverDestroysAnAppendThatCameDuringItsCommit(t *testing.T) {
 }
 
 func TestReadersOutlastTheFinalizingOfTheirFile(t *testing.T) {
-	inZonalWorld(t, "zonal", func(w *world) {
+	inAppendableWorld(t, "appendable", func(w *world) {
 		m := w.mount(func(s *settings) { s.finalize = true })
 		data := noise(0, 3*mib)
 		w.bucket.StoreUnfinalized("f", []byte(data))

@@ -12,21 +12,21 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// savedAtOnce bounds the memory that saving all nodes takes.
-const savedAtOnce = 4096
+// nodesPerRecord bounds the memory that saving all nodes takes.
+const nodesPerRecord = 4096
 
-// Saved is what the mount's next server needs of the table, or of a change to it.
-type Saved struct {
+// Record is what the mount's next server needs of the table, or of a change to it.
+type Record struct {
 	Made     ID // how many nodes there have been
-	Nodes    []SavedNode
-	Absences []SavedName
-	// These are saved only for a server that takes over in good order.
+	Nodes    []NodeRecord
+	Absences []AbsenceRecord
+	// These are recorded only for a server that takes over in good order.
 	Inodes  map[uint64]uint64
-	Emptied []SavedEmptied
+	Emptied []EmptiedRecord
 }
 
-// SavedNode replaces any earlier one with its ID. Without lookups it has been forgotten.
-type SavedNode struct {
+// NodeRecord replaces any earlier one with its ID. Without lookups it has been forgotten.
+type NodeRecord struct {
 	ID, Parent ID
 	Name       string
 	Ino        uint64
@@ -43,45 +43,45 @@ type SavedNode struct {
 	// OldSize is one more than the size that a file shows while it grows, and otherwise 0.
 	OldSize       int64
 	PassedThrough bool
-	Maker         uint32 // as for MadeBy, or 0
+	Creator       uint32 // as for MadeBy, or 0
 	// Mtime is the time that a directory shows. These are the bucket's, and the one that it is to show next.
 	StoredMtime, NextMtime int64
 }
 
-// SavedName is a name that the kernel may remember as absent.
-type SavedName struct {
+// AbsenceRecord is a name that the kernel may remember as absent.
+type AbsenceRecord struct {
 	Dir  ID
 	Name string
 }
 
-// SavedEmptied is a directory that exists only for this mount.
-type SavedEmptied struct{ Bucket, Parent, Name string }
+// EmptiedRecord is a directory that exists only for this mount.
+type EmptiedRecord struct{ Bucket, Parent, Name string }
 
-// unsaved is what has changed since it was last saved. Table.mu guards it.
-type unsaved struct {
+// unrecorded is what has changed since it was last recorded. Table.mu guards it.
+type unrecorded struct {
 	nodes    []*Node
-	absences []SavedName
+	absences []AbsenceRecord
 }
 
-// markUnsaved, markAbsenceUnsaved and saved require Table.mu.
+// markUnrecorded, markAbsenceUnrecorded and recorded require Table.mu.
 
-func (t *Table) markUnsaved(n *Node) {
-	if t.opts.OnUnsaved != nil && !n.unsaved {
-		n.unsaved = true
-		t.unsaved.nodes = append(t.unsaved.nodes, n)
-		t.opts.OnUnsaved()
+func (t *Table) markUnrecorded(n *Node) {
+	if t.opts.OnUnrecorded != nil && !n.unrecorded {
+		n.unrecorded = true
+		t.unrecorded.nodes = append(t.unrecorded.nodes, n)
+		t.opts.OnUnrecorded()
 	}
 }
 
-func (t *Table) markAbsenceUnsaved(dir *Node, name string) {
-	if t.opts.OnUnsaved != nil {
-		t.unsaved.absences = append(t.unsaved.absences, SavedName{dir.id, name})
-		t.opts.OnUnsaved()
+func (t *Table) markAbsenceUnrecorded(dir *Node, name string) {
+	if t.opts.OnUnrecorded != nil {
+		t.unrecorded.absences = append(t.unrecorded.absences, AbsenceRecord{dir.id, name})
+		t.opts.OnUnrecorded()
 	}
 }
 
-func (t *Table) saved(n *Node) SavedNode {
-	s := SavedNode{
+func (t *Table) nodeRecord(n *Node) NodeRecord {
+	s := NodeRecord{
 		ID: n.id, Name: n.name, Ino: n.ino, Lookups: n.lookups, Kind: n.kind, Fate: n.fate, Detached: !n.attached(),
 		Fetched: n.fetched, Version: n.attrs.Version, Mtime: n.attrs.Mtime, Extra: n.attrs.Extra, Path: t.copies[n], PassedThrough: t.mayBeMapped(n),
 	}
@@ -91,74 +91,75 @@ func (t *Table) saved(n *Node) SavedNode {
 	if n.parent != nil {
 		s.Parent = n.parent.id
 	}
-	s.Maker, _ = t.makers.Peek(n.ino)
+	s.Creator, _ = t.creators.Peek(n.ino)
 	if n.dir != nil {
 		s.Path, s.Mtime, s.StoredMtime, s.NextMtime = n.dir.path, n.dir.time.shown, n.attrs.Mtime, n.dir.time.next
 	}
 	return s
 }
 
-// TakeUnsaved fills s with what has changed since the last call, and uses its slices again.
-func (t *Table) TakeUnsaved(s *Saved) {
+// TakeUnrecorded fills s with what has changed since the last call, and uses its slices again.
+func (t *Table) TakeUnrecorded(s *Record) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	s.Made, s.Nodes, s.Absences = t.slots.made, s.Nodes[:0], t.unsaved.absences
-	for _, n := range t.unsaved.nodes {
-		n.unsaved = false
-		s.Nodes = append(s.Nodes, t.saved(n))
+	s.Made, s.Nodes, s.Absences = t.slots.made, s.Nodes[:0], t.unrecorded.absences
+	for _, n := range t.unrecorded.nodes {
+		n.unrecorded = false
+		s.Nodes = append(s.Nodes, t.nodeRecord(n))
 	}
-	t.unsaved = unsaved{}
+	t.unrecorded = unrecorded{}
 }
 
-// SaveAll passes the whole table to save, in parts, until that returns false.
-func (t *Table) SaveAll(save func(*Saved) bool) {
+// RecordAll passes the whole table to emit, in parts, until that returns false.
+func (t *Table) RecordAll(emit func(*Record) bool) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	s, wanted := &Saved{Made: t.slots.made}, true
+	s, wanted := &Record{Made: t.slots.made}, true
 	t.slots.each(func(n *Node) {
-		s.Nodes = append(s.Nodes, t.saved(n))
+		s.Nodes = append(s.Nodes, t.nodeRecord(n))
 		// The kernel may forget a directory before a file in it.
 		for above := n.parent; above != nil && above.lookups == 0; above = above.parent {
-			s.Nodes = append(s.Nodes, t.saved(above))
+			s.Nodes = append(s.Nodes, t.nodeRecord(above))
 		}
 		if n.dir != nil {
 			for name := range n.dir.absent {
-				s.Absences = append(s.Absences, SavedName{n.id, name})
+				s.Absences = append(s.Absences, AbsenceRecord{n.id, name})
 			}
 		}
-		if len(s.Nodes) >= savedAtOnce {
-			wanted = wanted && save(s)
+		if len(s.Nodes) >= nodesPerRecord {
+			wanted = wanted && emit(s)
 			s.Nodes, s.Absences = s.Nodes[:0], s.Absences[:0]
 		}
 	})
-	_ = wanted && save(s)
+	_ = wanted && emit(s)
 }
 
-// SaveMemories returns what the table keeps of nodes that the kernel does not hold.
-func (t *Table) SaveMemories() Saved {
+// RecordForgotten returns what the table keeps of nodes that the kernel does not hold.
+func (t *Table) RecordForgotten() Record {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	s := Saved{Made: t.slots.made, Inodes: map[uint64]uint64{}}
-	maps.Copy(s.Inodes, t.inodes.older)
-	maps.Copy(s.Inodes, t.inodes.newer)
+	s := Record{Made: t.slots.made, Inodes: map[uint64]uint64{}}
+	for _, natural := range t.inodes.kept.Keys() {
+		s.Inodes[natural] = t.inodes.get(natural)
+	}
 	for parent, names := range t.emptied.names {
 		for name := range names {
-			s.Emptied = append(s.Emptied, SavedEmptied{parent.volume.Name, parent.path, name})
+			s.Emptied = append(s.Emptied, EmptiedRecord{parent.volume.Name, parent.path, name})
 		}
 	}
 	return s
 }
 
-// Inherited is the sum of what an earlier server has saved. Its zero value is empty.
+// Inherited is the sum of what an earlier server has recorded. Its zero value is empty.
 type Inherited struct {
-	sum   Saved // without its nodes
-	nodes map[ID]*SavedNode
+	sum   Record // without its nodes
+	nodes map[ID]*NodeRecord
 }
 
-// Add takes what was saved next.
-func (in *Inherited) Add(s *Saved) {
+// Add takes what was recorded next.
+func (in *Inherited) Add(s *Record) {
 	if in.nodes == nil {
-		in.nodes = map[ID]*SavedNode{}
+		in.nodes = map[ID]*NodeRecord{}
 	}
 	for _, n := range s.Nodes {
 		if n.Lookups == 0 && n.Kind != index.Dir {
@@ -174,7 +175,7 @@ func (in *Inherited) Add(s *Saved) {
 	}
 }
 
-// Restore fills a new table, which is then to be saved whole. It tells the kernel what the earlier server may not have got to tell it.
+// Restore fills a new table, which is then to be recorded whole. It tells the kernel what the earlier server may not have got to tell it.
 // volumes are the attached ones, by the names of their buckets.
 func (t *Table) Restore(in *Inherited, volumes map[string]*volume.Volume) {
 	t.mu.Lock()
@@ -189,21 +190,23 @@ func (t *Table) Restore(in *Inherited, volumes map[string]*volume.Volume) {
 		}
 	}
 	t.slots.resume(in.sum.Made)
-	t.inodes.older = in.sum.Inodes
+	for natural, actual := range in.sum.Inodes {
+		t.inodes.kept.Add(natural, actual)
+	}
 	for _, e := range in.sum.Emptied {
 		t.emptied.add(dirKey{volumes[e.Bucket], e.Parent}, e.Name, t.opts.Index.Stamp())
 	}
 	for _, a := range in.sum.Absences {
 		r.absence(a)
 	}
-	for part := range slices.Chunk(r.notices, savedAtOnce) {
-		t.Kernel.Post(part...)
+	for part := range slices.Chunk(r.notices, nodesPerRecord) {
+		t.kernel.Post(part...)
 	}
 	t.checkSize()
-	for _, n := range t.unsaved.nodes {
-		n.unsaved = false
+	for _, n := range t.unrecorded.nodes {
+		n.unrecorded = false
 	}
-	t.unsaved = unsaved{}
+	t.unrecorded = unrecorded{}
 }
 
 // restorer is one call of Restore.
@@ -215,7 +218,7 @@ type restorer struct {
 	notices []notify.Notice
 }
 
-// node returns nil if a directory above was never saved. Then the kernel has never been told of it.
+// node returns nil if a directory above was never recorded. Then the kernel has never been told of it.
 func (r *restorer) node(id ID) *Node {
 	s := r.in.nodes[id]
 	if dir := r.dirs[id]; dir != nil || s == nil {
@@ -240,21 +243,21 @@ func (r *restorer) node(id ID) *Node {
 	return n
 }
 
-func (r *restorer) hold(n *Node, s *SavedNode) {
+func (r *restorer) hold(n *Node, s *NodeRecord) {
 	r.slots.add(n)
 	r.bytes += n.bytes()
 	if !s.Detached {
 		r.attach(n, n.parent, n.name)
 	}
 	if s.Detached && s.Fate != Unlinked || s.Fetched == 0 {
-		r.notices = append(r.notices, nameNotice(n), notify.Notice{Kind: notify.Attributes, Node: uint64(n.id)})
+		r.notices = append(r.notices, nameNotice(n), n.notice(notify.Attributes))
 	}
 	if n.dir == nil && s.Path != "" {
 		r.copies[n] = s.Path
 		n.volume().Bucket.Temps().Inherit(bucket.Ref{Name: s.Path, VersionID: s.Version.VersionID})
 	}
-	if s.Maker != 0 {
-		r.makers.Add(n.ino, s.Maker)
+	if s.Creator != 0 {
+		r.creators.Add(n.ino, s.Creator)
 	}
 	if s.PassedThrough {
 		r.passedThrough[n.ino] = append(r.passedThrough[n.ino], n)
@@ -266,39 +269,28 @@ func (r *restorer) hold(n *Node, s *SavedNode) {
 
 // absence has the kernel drop an absent name, which costs a lookup and saves knowing when it expires.
 // The name is noted as well, in case this server dies before the kernel has been told.
-func (r *restorer) absence(a SavedName) {
+func (r *restorer) absence(a AbsenceRecord) {
 	n := r.slots.get(a.Dir)
 	if n == nil || n.dir.children[a.Name] != nil {
 		return
 	}
-	r.notices = append(r.notices, notify.Notice{Kind: notify.FileName, Node: uint64(a.Dir), Name: a.Name})
+	r.notices = append(r.notices, n.fileNameNotice(a.Name))
 	if _, noted := n.dir.absent[a.Name]; noted || len(n.dir.absent) == maxAbsentInDir || r.absences >= maxAbsent/2 {
 		return
 	}
-	if n.dir.absent == nil {
-		n.dir.absent = map[string]absence{}
-	}
-	n.dir.absent[a.Name] = absence{}
-	r.absences++
+	r.addAbsence(n.dir, a.Name, absence{})
 }
 
-// CopiedUnder returns the unlinked files that are read from temporary objects under a directory.
+// CopiedUnder returns the unlinked files that are read from temporary objects under a directory, or anywhere for the root.
 func (t *Table) CopiedUnder(dir *Node) (copied []*Node) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for n, path := range t.copies {
-		if n.volume() == dir.dir.volume && strings.HasPrefix(path, dir.dir.path) {
+		if dir == t.root || n.volume() == dir.dir.volume && strings.HasPrefix(path, dir.dir.path) {
 			copied = append(copied, n)
 		}
 	}
 	return copied
-}
-
-// Copied returns the unlinked files that are read from temporary objects.
-func (t *Table) Copied() []*Node {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return slices.Collect(maps.Keys(t.copies))
 }
 
 // OneFilePerDir returns a stored file of each directory in which the kernel holds one.
@@ -314,17 +306,14 @@ func (t *Table) OneFilePerDir() []View {
 	return slices.Collect(maps.Values(files))
 }
 
-// DropListings drops every listing that the kernel may have cached.
-func (t *Table) DropListings() {
-	var dirs []ID
+// Dirs returns the directories that the kernel holds.
+func (t *Table) Dirs() (dirs []*Node) {
 	t.mu.RLock()
+	defer t.mu.RUnlock()
 	t.slots.each(func(n *Node) {
-		if n.dir != nil {
-			dirs = append(dirs, n.id)
+		if n.IsDir() {
+			dirs = append(dirs, n)
 		}
 	})
-	t.mu.RUnlock()
-	for _, id := range dirs {
-		t.Kernel.DropListing(uint64(id))
-	}
+	return dirs
 }

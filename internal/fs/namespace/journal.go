@@ -17,8 +17,8 @@ import (
 const (
 	// stateFormat changes when a field of a record, or the number of a state, changes its meaning.
 	stateFormat = 2
-	// maxUnsaved is how many changes SaveLater lets gather.
-	maxUnsaved = 1024
+	// maxUnrecorded is how many changes SaveLater lets gather.
+	maxUnrecorded = 1024
 )
 
 // record is what the mount's next server needs of all that the kernel holds, or of a change to that.
@@ -27,24 +27,24 @@ type record struct {
 	Time    int64           // of Stamp, in nanoseconds since 1970
 	Volumes []volume.Record // all of them, or none if they have not changed
 	NoOpen  bool
-	Nodes   nodes.Saved
-	Files   openfile.Saved
+	Nodes   nodes.Record
+	Files   openfile.Record
 	Dirs    []opendir.Cursor
 	Intents []intent // all of them, in each record that has a Stamp
 }
 
 // Journal is where a namespace keeps its state for the mount's next server.
 type Journal struct {
-	// A reply may leave once saved has reached what changes was after its operation.
-	changes, saved atomic.Uint64
-	noOpen         atomic.Bool
+	// A reply may leave once recorded has reached what changes was after its operation.
+	changes, recorded atomic.Uint64
+	volumes           atomic.Int32 // This many volumes have been recorded. None is ever detached.
+	noOpen            atomic.Bool
 
-	mu      sync.Mutex // guards the rest; the tables' locks are taken under it
-	store   *journal.Journal[record]
-	next    record
-	volumes volume.State
-	closed  bool // the next server has the last word
-	broken  bool // a write has failed, so only a rewrite will do
+	mu     sync.Mutex // guards the rest; the tables' locks are taken under it
+	store  *journal.Journal[record]
+	next   record
+	closed bool // the next server has the last word
+	broken bool // a write has failed, so only a rewrite will do
 }
 
 // OpenJournal refuses files that this program cannot read.
@@ -53,8 +53,8 @@ func OpenJournal(files journal.Files) (*Journal, error) {
 	return &Journal{store: store}, err
 }
 
-// onUnsaved returns nil if there is no journal.
-func (j *Journal) onUnsaved() func() {
+// onUnrecorded returns nil if there is no journal.
+func (j *Journal) onUnrecorded() func() {
 	if j == nil {
 		return nil
 	}
@@ -122,23 +122,31 @@ func (ns *Namespace) Record() {
 		return
 	}
 	needed := j.changes.Load()
-	if j.saved.Load() >= needed && j.volumes.Matches(ns.volumes) {
+	if j.recorded.Load() >= needed && ns.volumesRecorded() {
 		return
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.closed || j.saved.Load() >= needed && j.volumes.Matches(ns.volumes) {
+	if j.closed || j.recorded.Load() >= needed && ns.volumesRecorded() {
 		return
 	}
 	covered := j.changes.Load()
-	ns.takeUnsaved(&j.next)
-	ns.write(&j.next)
-	j.saved.Store(covered)
+	ns.takeUnrecorded(&j.next)
+	if j.broken || j.store.Outgrown() {
+		ns.noteOutcome(ns.rewrite())
+	} else {
+		ns.noteOutcome(ns.add(&j.next))
+	}
+	j.recorded.Store(covered)
+}
+
+func (ns *Namespace) volumesRecorded() bool {
+	return int(ns.opts.Journal.volumes.Load()) == len(ns.volumes.Attached())
 }
 
 // RecordLater follows an operation that only frees something, which the next server may well keep.
 func (ns *Namespace) RecordLater() {
-	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.saved.Load()+maxUnsaved {
+	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.recorded.Load()+maxUnrecorded {
 		ns.Record()
 	}
 }
@@ -156,7 +164,7 @@ func (ns *Namespace) NoteNoOpen() {
 func (ns *Namespace) NoOpen() bool { return ns.opts.Journal != nil && ns.opts.Journal.noOpen.Load() }
 
 // AwaitChanges returns when the changes that are under way now have reached the bucket, or failed.
-func (ns *Namespace) AwaitChanges(ctx context.Context) error { return ns.claims.AwaitCurrent(ctx) }
+func (ns *Namespace) AwaitChanges(ctx context.Context) error { return ns.pathLocks.AwaitCurrent(ctx) }
 
 // HandOver follows the last operation. It leaves open files, with their changes, to the next server.
 func (ns *Namespace) HandOver() {
@@ -168,7 +176,7 @@ func (ns *Namespace) HandOver() {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if !j.broken {
-		ns.noteOutcome(ns.add(ns.stamp(&record{Nodes: ns.Nodes.SaveMemories(), Files: files})))
+		ns.noteOutcome(ns.add(ns.stamp(&record{Nodes: ns.Nodes.RecordForgotten(), Files: files})))
 	}
 	j.closed = true
 }
@@ -180,32 +188,23 @@ func (ns *Namespace) stamp(r *record) *record {
 	return r
 }
 
-// takeUnsaved takes each part after those that refer to it.
-func (ns *Namespace) takeUnsaved(r *record) {
+// takeUnrecorded takes each part after those that refer to it.
+func (ns *Namespace) takeUnrecorded(r *record) {
 	r.Intents = ns.intents.all()
-	ns.Files.TakeUnsaved(&r.Files)
-	r.Dirs = ns.Dirs.TakeUnsaved()
-	ns.Nodes.TakeUnsaved(&r.Nodes)
+	ns.Files.TakeUnrecorded(&r.Files)
+	r.Dirs = ns.Dirs.TakeUnrecorded()
+	ns.Nodes.TakeUnrecorded(&r.Nodes)
 	r.Volumes = nil
-	if j := ns.opts.Journal; !j.volumes.Matches(ns.volumes) {
+	if !ns.volumesRecorded() {
 		r.Volumes = ns.volumes.Records()
 	}
 	ns.stamp(r)
 }
 
-func (ns *Namespace) write(r *record) {
-	j := ns.opts.Journal
-	if j.broken || j.store.Outgrown() {
-		ns.noteOutcome(ns.rewrite())
-	} else {
-		ns.noteOutcome(ns.add(r))
-	}
-}
-
 func (ns *Namespace) noteOutcome(err error) {
 	j := ns.opts.Journal
 	if err != nil && !j.broken {
-		ns.opts.Log.Error("the mount's state cannot be saved, so it would not outlive its server", "error", err)
+		ns.opts.Log.Error("the mount's state cannot be recorded, so it would not outlive its server", "error", err)
 	}
 	j.broken = err != nil
 }
@@ -214,7 +213,7 @@ func (ns *Namespace) add(r *record) error {
 	j := ns.opts.Journal
 	err := j.store.Append(r)
 	if r.Volumes != nil {
-		j.volumes.Set(r.Volumes)
+		j.volumes.Store(int32(len(r.Volumes)))
 	}
 	return err
 }
@@ -224,14 +223,14 @@ func (ns *Namespace) rewrite() error {
 	var volumes []volume.Record
 	intents := ns.intents.all()
 	err := j.store.Rewrite(func(yield func(*record) bool) {
-		wanted := yield(&record{Files: ns.Files.SaveAll(), Dirs: ns.Dirs.SaveAll()})
-		ns.Nodes.SaveAll(func(s *nodes.Saved) bool {
+		wanted := yield(&record{Files: ns.Files.RecordAll(), Dirs: ns.Dirs.RecordAll()})
+		ns.Nodes.RecordAll(func(s *nodes.Record) bool {
 			wanted = wanted && yield(&record{Nodes: *s})
 			return wanted
 		})
 		volumes = ns.volumes.Records()
 		_ = wanted && yield(ns.stamp(&record{Volumes: volumes, Intents: intents}))
 	})
-	j.volumes.Set(volumes)
+	j.volumes.Store(int32(len(volumes)))
 	return err
 }

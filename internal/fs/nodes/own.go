@@ -6,7 +6,6 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/fs/notify"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -16,7 +15,7 @@ import (
 func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	n := t.add(parent, t.record(parent, name, s))
+	n := t.add(parent, t.putInIndex(parent, name, s))
 	if n.dir != nil {
 		n.dir.volume.Tree.ForgetDir(n.dir.path)
 		n.dir.time = dirTime{shown: cmp.Or(s.Mtime, t.now())}
@@ -30,8 +29,8 @@ func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
 func (t *Table) MadeBy(n *Node, uid uint32) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.makers.Add(n.ino, uid)
-	t.markUnsaved(n)
+	t.creators.Add(n.ino, uid)
+	t.markUnrecorded(n)
 }
 
 // Created gives a node to a file that is not in the bucket yet. It needs no claim.
@@ -61,7 +60,7 @@ func (t *Table) SetDraft(n *Node, draft Draft) {
 func (t *Table) Stored(n *Node, s index.Stat) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.carryOver(n, t.record(n.parent, n.name, s))
+	t.carryOver(n, t.putInIndex(n.parent, n.name, s))
 	if n.attached() {
 		return
 	}
@@ -70,7 +69,7 @@ func (t *Table) Stored(n *Node, s index.Stat) {
 		t.attach(n, n.parent, n.name)
 	}
 	n.fate = Live
-	t.Kernel.Post(nameNotice(n))
+	t.kernel.Post(nameNotice(n))
 }
 
 // Annotated sets the owner and extended attributes that a file's next commit will store.
@@ -78,11 +77,11 @@ func (t *Table) Annotated(n *Node, extra *index.Extra) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	n.attrs.Extra = extra
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // Confirmed says that the bucket had s under the name of n at a stamp. It does nothing if n is of
-// another generation by now or s has grown, and needs no claim.
+// another version by now or s has grown, and needs no claim.
 func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -106,10 +105,10 @@ func (t *Table) Checksummed(n *Node, v bucket.Version) {
 func (t *Table) Removed(n *Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.recordGone(n)
+	t.removeFromIndex(n)
 	t.detach(n)
 	if n.dir != nil { // the next directory of that name has the same inode number
-		t.makers.Remove(n.ino)
+		t.creators.Remove(n.ino)
 	}
 }
 
@@ -122,7 +121,7 @@ func (t *Table) MarkUnlinked(n *Node, standIn *bucket.Object) {
 	if standIn != nil {
 		t.copies[n], n.attrs.Version = standIn.Name, standIn.Version
 	}
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // DropCopy follows the last close of an unlinked file.
@@ -131,13 +130,13 @@ func (t *Table) DropCopy(n *Node) {
 	defer t.mu.Unlock()
 	delete(t.copies, n)
 	n.object.Store(nil)
-	t.markUnsaved(n)
+	t.markUnrecorded(n)
 }
 
 // The methods below require Table.mu.
 
-// record tells the index of a name that this mount has put in the bucket.
-func (t *Table) record(parent *Node, name string, s index.Stat) index.Entry {
+// putInIndex tells the index of a name that this mount has put in the bucket.
+func (t *Table) putInIndex(parent *Node, name string, s index.Stat) index.Entry {
 	d := parent.dir
 	e := d.volume.Tree.Put(d.path, strings.Clone(name), s)
 	d.changedAt = t.opts.Index.Stamp()
@@ -151,7 +150,7 @@ func (t *Table) record(parent *Node, name string, s index.Stat) index.Entry {
 		}
 		if above.children[n.name] == nil && n.lookups > 0 {
 			t.attach(n, n.parent, n.name)
-			t.Kernel.Post(notify.Notice{Kind: notify.FileName, Node: uint64(n.parent.id), Name: n.name})
+			t.kernel.Post(n.parent.fileNameNotice(n.name))
 		}
 	}
 	return e
@@ -166,11 +165,11 @@ func (t *Table) carryOver(n *Node, e index.Entry) {
 	}
 	e.Extra = n.attrs.Extra
 	t.update(n, 0, e.Attrs)
-	t.Kernel.Post(nameNotice(n))
+	t.kernel.Post(nameNotice(n))
 }
 
-// recordGone tells the index that this mount has taken the name of n out of the bucket.
-func (t *Table) recordGone(n *Node) {
+// removeFromIndex tells the index that this mount has taken the name of n out of the bucket.
+func (t *Table) removeFromIndex(n *Node) {
 	parent, tree := n.parent, n.volume().Tree
 	if n.dir == nil {
 		tree.Put(parent.dir.path, n.name, index.Stat{})
@@ -179,7 +178,7 @@ func (t *Table) recordGone(n *Node) {
 		shadowedFile := tree.RemoveDir(parent.dir.path, n.name)
 		if shadowedFile {
 			tree.Forget(parent.dir.path, n.name)
-			t.Kernel.Post(notify.Notice{Kind: notify.FileName, Node: uint64(parent.id), Name: n.name})
+			t.kernel.Post(parent.fileNameNotice(n.name))
 			t.changed(ChangeIn(parent, n.name+format.ShadowSuffix, OneName))
 		}
 	}

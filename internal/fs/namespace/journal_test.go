@@ -47,7 +47,7 @@ func (m *mount) currentJournal() (current *os.File, size int64) {
 	return current, size
 }
 
-// rewriteJournal makes the next save rewrite the journal.
+// rewriteJournal makes the next record rewrite the journal.
 func (m *mount) rewriteJournal() {
 	synctest.Wait()
 	before, _ := m.currentJournal()
@@ -58,7 +58,7 @@ func (m *mount) rewriteJournal() {
 	m.want(after != before, "the journal was not rewritten")
 }
 
-// cutLastRecord is a death in the middle of a save, whose reply the kernel never gets.
+// cutLastRecord is a death in the middle of a record, whose reply the kernel never gets.
 func (m *mount) cutLastRecord() {
 	synctest.Wait()
 	file, before := m.currentJournal()
@@ -75,7 +75,7 @@ var (
 		"a death":                 (*mount).crash,
 		"two deaths":              func(m *mount) { m.crash(); m.crash() },
 		"a death after a rewrite": func(m *mount) { m.rewriteJournal(); m.crash() },
-		"a death in a save":       func(m *mount) { m.cutLastRecord(); m.startServer() },
+		"a death in a record":     func(m *mount) { m.cutLastRecord(); m.startServer() },
 	}
 	upgrades = map[string]func(m *mount){
 		"an upgrade":                 (*mount).upgrade,

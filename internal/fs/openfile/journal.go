@@ -1,0 +1,305 @@
+package openfile
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/nodes"
+)
+
+// Record is what the mount's next server needs of the table, or of a change to it.
+type Record struct {
+	Handles []HandleRecord
+	Files   []FileRecord
+	// Backings is in every record but that of a handover.
+	Backings *BackingsRecord
+}
+
+// BackingsRecord shows which cache files a server that died may have left with the kernel: those that it
+// was closing, and any after the last that it knew of, since the kernel's IDs count up.
+type BackingsRecord struct {
+	Last    int32
+	Closing []int32
+}
+
+// HandleRecord replaces any earlier one of its Handle. Without a Node it has been released.
+type HandleRecord struct {
+	Handle Handle
+	Node   nodes.ID
+	Access Access
+	Opener Process
+	Route  route
+	Loss   loss
+}
+
+// FileRecord replaces any earlier one of its Node.
+type FileRecord struct {
+	Node    nodes.ID
+	State   state
+	Backing int32
+	// Unless the file is blank, these are recorded only for a server that takes over in good order.
+	Draft     *upload.Handover
+	ChangedBy []Process
+}
+
+// unrecorded is what has changed since it was last recorded. Table.mu guards it.
+type unrecorded struct {
+	handles []Handle
+	files   []*file
+}
+
+// markUnrecorded, markHandleUnrecorded, handleRecord and backingsRecord require Table.mu.
+
+func (t *Table) markUnrecorded(f *file) {
+	if t.OnUnrecorded != nil {
+		t.unrecorded.files = append(t.unrecorded.files, f)
+		t.OnUnrecorded()
+	}
+}
+
+func (t *Table) markHandleUnrecorded(h Handle, f *file) {
+	if t.OnUnrecorded != nil && h < firstOwnHandle {
+		t.unrecorded.handles = append(t.unrecorded.handles, h)
+		t.markUnrecorded(f)
+	}
+}
+
+func (t *Table) handleRecord(h Handle) HandleRecord {
+	open, known := t.handles[h]
+	if !known {
+		return HandleRecord{Handle: h}
+	}
+	return HandleRecord{Handle: h, Node: open.file.node.ID(), Access: open.Access, Opener: open.opener, Route: open.route, Loss: open.loss}
+}
+
+func (t *Table) backingsRecord() *BackingsRecord {
+	return &BackingsRecord{Last: t.lastBacking, Closing: slices.Clone(t.closing)}
+}
+
+func (f *file) record() FileRecord {
+	s := FileRecord{Node: f.node.ID(), State: f.state, Backing: f.backing}
+	if !f.state.blank() && f.state != committing {
+		return s
+	}
+	s.Draft = f.draft.Blank()
+	if s.Draft == nil {
+		return s
+	}
+	s.State, s.ChangedBy = truncated, slices.Collect(maps.Keys(f.changedBy))
+	if s.Draft.NeverStored {
+		s.State = created
+	}
+	return s
+}
+
+// TakeUnrecorded fills s with what has changed since the last call, and uses its slices again.
+func (t *Table) TakeUnrecorded(s *Record) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s.Handles, s.Files, s.Backings = s.Handles[:0], s.Files[:0], t.backingsRecord()
+	for _, h := range slices.Compact(t.unrecorded.handles) {
+		s.Handles = append(s.Handles, t.handleRecord(h))
+	}
+	for _, f := range slices.Compact(t.unrecorded.files) {
+		if t.files[f.node] == f {
+			s.Files = append(s.Files, f.record())
+		}
+	}
+	t.unrecorded = unrecorded{handles: t.unrecorded.handles[:0], files: t.unrecorded.files[:0]}
+}
+
+// RecordAll returns the whole table.
+func (t *Table) RecordAll() (s Record) {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	s.Backings = t.backingsRecord()
+	for h := range t.handles {
+		if h < firstOwnHandle {
+			s.Handles = append(s.Handles, t.handleRecord(h))
+		}
+	}
+	for _, f := range t.files {
+		s.Files = append(s.Files, f.record())
+	}
+	return s
+}
+
+// PrepareHandover gives ErrBusy while a file has changes that only an upload under way, or another file, holds.
+// Otherwise no file comes to have such changes until cancel is called.
+func (t *Table) PrepareHandover() (cancel func(), err error) {
+	cancel = t.Spooler.ExpectHandover()
+	if slices.ContainsFunc(t.filesIn(state.hasNamedDraft), func(open fileView) bool { return !open.draft.CanHandOver() }) {
+		cancel()
+		return nil, ErrBusy
+	}
+	return cancel, nil
+}
+
+// HandOver follows the last operation, and ends every draft.
+func (t *Table) HandOver() (s Record) {
+	for _, open := range t.filesIn(func(s state) bool { return s.hasNamedDraft() || s == scratch }) {
+		f, draft := open.file, open.draft
+		handover, err := draft.HandOver()
+		if err != nil { // the next server takes its changes for lost
+			draft.Rescue(err)
+			continue
+		}
+		t.mu.RLock()
+		recorded := f.record()
+		recorded.Draft, recorded.ChangedBy = &handover, slices.Collect(maps.Keys(f.changedBy))
+		t.mu.RUnlock()
+		s.Files = append(s.Files, recorded)
+	}
+	return s
+}
+
+// Inherited is the sum of what an earlier server has recorded. Its zero value is empty.
+type Inherited struct {
+	handles  map[Handle]HandleRecord
+	files    map[nodes.ID]FileRecord
+	backings BackingsRecord
+}
+
+// Add takes what was recorded next.
+func (in *Inherited) Add(s *Record) {
+	if in.handles == nil {
+		in.handles, in.files = map[Handle]HandleRecord{}, map[nodes.ID]FileRecord{}
+	}
+	for _, h := range s.Handles {
+		if h.Node == 0 {
+			delete(in.handles, h.Handle)
+		} else {
+			in.handles[h.Handle] = h
+		}
+	}
+	for _, f := range s.Files {
+		in.files[f.Node] = f
+	}
+	if s.Backings != nil {
+		in.backings = *s.Backings
+	}
+}
+
+// CloseLeftBackings closes the cache files that the earlier server left with the kernel and no file uses. Each would
+// keep its entry on the disk for good. newest is the last ID that the kernel has given out. It follows Restore.
+func (t *Table) CloseLeftBackings(in *Inherited, newest int32, closeBacking func(id int32)) {
+	used := map[int32]bool{}
+	t.mu.Lock()
+	for _, f := range t.files {
+		used[f.backing] = true
+	}
+	t.lastBacking = newest
+	t.mu.Unlock()
+	for _, id := range in.backings.Closing {
+		closeBacking(id)
+	}
+	for id := newest; id > in.backings.Last; id-- {
+		if !used[id] {
+			closeBacking(id)
+		}
+	}
+}
+
+// Restore fills a new table, once the nodes are back. It is then to be recorded whole.
+func (t *Table) Restore(in *Inherited) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for h, s := range in.handles {
+		n := t.Nodes.Get(s.Node)
+		if n == nil {
+			continue
+		}
+		f := t.register(h, n, s.Access, s.Opener)
+		if s.Route != undecided {
+			t.takeRoute(h, s.Route)
+		}
+		f.backing = in.files[s.Node].Backing
+		if s.Loss != noLoss {
+			t.noteLoss(h, s.Loss)
+		}
+	}
+	for n, f := range t.files {
+		if f.backing != 0 {
+			t.Nodes.Freeze(n, t.Nodes.View(n).VersionID)
+			t.Nodes.NotePassedThrough(n)
+			t.passedThrough++
+		}
+		f.state = t.restoreChanges(f, new(in.files[n.ID()]))
+	}
+	t.failLostHandles()
+	for _, n := range t.Nodes.CopiedUnder(t.Nodes.Get(nodes.RootID)) {
+		if t.files[n] == nil {
+			t.reserveAgain(n)
+		}
+	}
+	t.unrecorded = unrecorded{}
+}
+
+// WriterNode returns the node that h is open to write, or nil. A handle that is open before its open has been
+// answered is an earlier server's. Releasing that would commit a file that has only been created or emptied.
+func (t *Table) WriterNode(h Handle) *nodes.Node {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	if open := t.handles[h]; open.Write {
+		return open.file.node
+	}
+	return nil
+}
+
+// reserveAgain is for a copy that no recorded handle keeps, since those of Reserve are not recorded. The open
+// may still come, and only a last close removes the copy. It requires Table.mu.
+func (t *Table) reserveAgain(n *nodes.Node) {
+	h := t.ownHandle()
+	t.register(h, n, Access{}, Nobody).state = unlinked
+	time.AfterFunc(openFollows, func() { t.unregister(h) })
+}
+
+// restoreChanges takes over a file's draft if the record has one, and returns the file's state. It requires Table.mu.
+func (t *Table) restoreChanges(f *file, s *FileRecord) state {
+	v := t.Nodes.View(f.node)
+	if s.Draft != nil {
+		draft, err := t.Spooler.TakeOver(v.Volume.Bucket, storedFile{t, f.node}, s.Draft)
+		if err == nil {
+			t.setDraft(f, draft)
+			f.changedBy = map[Process]bool{}
+			for _, p := range s.ChangedBy {
+				f.changedBy[p] = true
+			}
+			if s.State.blank() {
+				draft.MayHaveBeenCommitted()
+			}
+			return s.State
+		}
+		t.Log.Error("a file could not be taken over", "object", v.Path, "error", err)
+	}
+	switch {
+	case s.State == readOnly, s.State == clean:
+		return readOnly
+	case s.State == unlinked:
+		return unlinked
+	case !s.State.isLost():
+		t.Log.Error("an open file's uncommitted changes are gone, and its writers will get an error", "object", v.Path)
+	}
+	return lost
+}
+
+// draftInherited starts the draft of a file that an earlier server opened for writing.
+func (t *Table) draftInherited(ctx context.Context, n *nodes.Node) error {
+	release, err := t.LockPath(ctx, n)
+	if err != nil {
+		return err
+	}
+	defer release()
+	open := t.find(n)
+	err = t.whyDropped(n, open.state)
+	if err != nil {
+		return err
+	}
+	if open.writers == 0 {
+		return ErrNotOpen
+	}
+	return t.admit(ctx, open.file, Access{Write: true})
+}
