@@ -38,15 +38,15 @@ type driver struct {
 
 	registered   atomic.Bool
 	releasing    sync.Mutex           // held while pins are released, so that no new volume pins meanwhile
-	upgradeTried map[string]time.Time // by the volume's directory; only maintain uses it
+	upgradeTried map[volume]time.Time // within upgradeRetry; only maintain uses it
 
 	mu      sync.Mutex
-	claimed map[string]chan struct{} // by the volume's directory; closed at its release
-	warming map[string]bool          // by the same: this run of the plugin has begun to
+	locked  map[volume]chan struct{} // closed when the volume is unlocked
+	warming map[volume]bool          // this run of the plugin has begun to warm it
 }
 
 func newDriver(ctx context.Context, o options, log *slog.Logger) (d *driver, err error) {
-	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), claimed: map[string]chan struct{}{}, warming: map[string]bool{}, upgradeTried: map[string]time.Time{}}
+	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), locked: map[volume]chan struct{}{}, warming: map[volume]bool{}, upgradeTried: map[volume]time.Time{}}
 	d.metrics = newDriverMetrics(d)
 	for _, dir := range []string{o.runDir, o.tempDir, o.cacheDir} {
 		if !filepath.IsAbs(dir) {
@@ -104,17 +104,17 @@ func (d *driver) fleetFlags() (flags []string, err error) {
 	return append(flags, "--fleet-cache-ca-file="+onNode), renameio.WriteFile(onNode, authority, 0o600)
 }
 
-// claim waits until no other operation is under way on v.
-func (d *driver) claim(ctx context.Context, v volume) (release func(), err error) {
+// lock waits until no other operation is under way on v.
+func (d *driver) lock(ctx context.Context, v volume) (unlock func(), err error) {
 	for {
 		d.mu.Lock()
-		holder := d.claimed[v.dir]
+		holder := d.locked[v]
 		if holder == nil {
-			d.claimed[v.dir] = make(chan struct{})
+			d.locked[v] = make(chan struct{})
 		}
 		d.mu.Unlock()
 		if holder == nil {
-			return func() { d.release(v) }, nil
+			return func() { d.unlock(v) }, nil
 		}
 		select {
 		case <-holder:
@@ -124,9 +124,9 @@ func (d *driver) claim(ctx context.Context, v volume) (release func(), err error
 	}
 }
 
-func (d *driver) release(v volume) {
+func (d *driver) unlock(v volume) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	close(d.claimed[v.dir])
-	delete(d.claimed, v.dir)
+	close(d.locked[v])
+	delete(d.locked, v)
 }

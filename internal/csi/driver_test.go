@@ -71,7 +71,7 @@ func TestUnreadableRecordIsNotNone(t *testing.T) {
 	}
 	_, err = os.Stat(v.namespaceFile())
 	must(t, err, d.remove(t.Context(), v, target))
-	if r, err := v.load(); r != nil || err != nil {
+	if r, err := v.readRecord(); r != nil || err != nil {
 		t.Errorf("unpublishing left %v, %v", r, err)
 	}
 }
@@ -87,10 +87,10 @@ func TestUnreadableLockIsNotADeadMount(t *testing.T) {
 func TestRescuedFilesStopOnlyTheirNamespacesWriters(t *testing.T) {
 	var log bytes.Buffer
 	d := testDriver(t, &log)
-	v, source := d.volumeAt("/ended"), filepath.Join(d.opts.tempDir, "source")
-	must(t, v.makeTempDir("team"), os.WriteFile(source, bytes.Repeat([]byte("x"), mib), 0o600))
-	name, err := rescue.Dir(v.tempDir).Link(source, "checkpoint")
-	must(t, err, os.Remove(source))
+	v, spool := d.volumeAt("/ended"), filepath.Join(d.opts.tempDir, "spool")
+	must(t, v.makeTempDir("team"), os.WriteFile(spool, bytes.Repeat([]byte("x"), mib), 0o600))
+	name, err := rescue.Dir(v.tempDir).Link(spool, "checkpoint")
+	must(t, err, os.Remove(spool))
 
 	d.sweep(t.Context(), true)
 	err = d.admitWriter("team")

@@ -18,7 +18,7 @@ import (
 // namespaceFile lies beside the rescued files, since it must outlast the record and a reboot.
 func (v volume) namespaceFile() string { return filepath.Join(v.tempDir, "namespace") }
 
-// makeTempDir requires the claim.
+// makeTempDir requires the volume's lock.
 func (v volume) makeTempDir(namespace string) error {
 	err := os.MkdirAll(v.tempDir, 0o700)
 	if err != nil {
@@ -75,8 +75,8 @@ func (v volume) clearTempDir() ([]rescue.File, error) {
 	return files, errors.Join(unrescued, err)
 }
 
-// announce logs what clearTempDir has returned.
-func (d *driver) announce(v volume, target string, files []rescue.File, err error) {
+// logLeftovers logs what clearTempDir has returned.
+func (d *driver) logLeftovers(v volume, target string, files []rescue.File, err error) {
 	if err != nil {
 		d.log.Error("the volume may have left files that were not stored", "target", target, "temp-dir", v.tempDir, "error", err)
 	}
@@ -87,22 +87,23 @@ func (d *driver) announce(v volume, target string, files []rescue.File, err erro
 }
 
 // sweep clears what volumes without a record have left: after a reboot, or once their rescued files are gone.
-func (d *driver) sweep(ctx context.Context, announce bool) {
+func (d *driver) sweep(ctx context.Context, firstRound bool) {
 	ctx, cancel := context.WithCancel(ctx)
-	cancel() // a volume that is claimed is not waited for
+	cancel() // a volume that is locked is not waited for
 	for _, name := range slices.Concat(d.tempDirNames(), d.cgroups.Names()) {
 		v := d.volumeNamed(name)
-		release, err := d.claim(ctx, v)
+		unlock, err := d.lock(ctx, v)
 		if err != nil {
 			continue
 		}
-		if r, err := v.load(); r == nil && err == nil && !v.isRunning() {
+		if r, err := v.readRecord(); r == nil && err == nil && !v.isRunning() {
 			_ = d.cgroups.Remove(name)
-			if files, err := v.clearTempDir(); announce {
-				d.announce(v, "", files, err)
+			files, err := v.clearTempDir()
+			if firstRound { // later rounds would repeat the same lines
+				d.logLeftovers(v, "", files, err)
 			}
 		}
-		release()
+		unlock()
 	}
 }
 

@@ -3,7 +3,7 @@
 //
 // All that it knows of a volume is in that volume's directory, so any run of the plugin can take over.
 //
-// Locks: a volume's claim, which is held for each operation on it, then driver.releasing. driver.mu is held across no call.
+// Locks: a volume's (driver.lock), which is held for each operation on it, then driver.releasing. driver.mu is held across no call.
 package csi
 
 import (
@@ -102,11 +102,7 @@ func NewCommand() *cobra.Command {
 			api.Address = net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
 		}
 		o.google.Impersonated = api.Impersonated
-		log, _, err := logging.New(logging.Options{Format: "json", Level: slog.LevelInfo}, os.Stdout)
-		if err != nil {
-			return err
-		}
-		d, err := newDriver(c.Context(), o, log)
+		d, err := newDriver(c.Context(), o, logging.To(os.Stdout, logging.Options{Format: "json", Level: slog.LevelInfo}))
 		if err != nil {
 			return err
 		}

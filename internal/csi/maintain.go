@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"os"
 	"time"
 
@@ -22,6 +23,7 @@ const (
 func (d *driver) maintain(ctx context.Context) {
 	for first := true; ctx.Err() == nil; first = false {
 		d.sweep(ctx, first)
+		maps.DeleteFunc(d.upgradeTried, func(_ volume, tried time.Time) bool { return time.Since(tried) >= upgradeRetry })
 		for v := range d.volumes {
 			d.maintainVolume(ctx, v)
 		}
@@ -32,12 +34,12 @@ func (d *driver) maintain(ctx context.Context) {
 func (d *driver) maintainVolume(ctx context.Context, v volume) {
 	ctx, cancel := context.WithTimeout(ctx, upgradeTimeout)
 	defer cancel()
-	release, err := d.claim(ctx, v)
+	unlock, err := d.lock(ctx, v)
 	if err != nil {
 		return
 	}
-	defer release()
-	r, err := v.load()
+	defer unlock()
+	r, err := v.readRecord()
 	switch {
 	case err != nil:
 		d.log.Warn("the volume needs another try", "error", err)
@@ -69,15 +71,15 @@ func isAbandoned(r *record) bool {
 // upgrade hands a mount to the program that this plugin came with.
 func (d *driver) upgrade(ctx context.Context, v volume, r *record) error {
 	client := r.client()
-	if r.Program == d.program.Digest || client == nil || time.Since(d.upgradeTried[v.dir]) < upgradeRetry {
+	if r.Program == d.program.Digest || client == nil || !d.upgradeTried[v].IsZero() {
 		return nil
 	}
-	d.upgradeTried[v.dir] = time.Now()
+	d.upgradeTried[v] = time.Now()
 	before, after, err := client.HandOver(ctx, d.program.Path())
 	if err != nil {
 		return err
 	}
 	d.log.Info("upgraded", "volume", r.String(), "from", before.Version, "to", after.Version)
 	r.Program = d.program.Digest
-	return v.save(r)
+	return v.writeRecord(r)
 }

@@ -50,11 +50,11 @@ func (d *driver) NodePublishVolume(ctx context.Context, req *csi.NodePublishVolu
 		return nil, status.Error(codes.InvalidArgument, "a bucket can only be a volume of the mode Filesystem")
 	}
 	p := d.newPublication(req)
-	release, err := d.claim(ctx, p.volume)
+	unlock, err := d.lock(ctx, p.volume)
 	if err != nil {
 		return nil, err
 	}
-	defer release()
+	defer unlock()
 	err = p.run(ctx)
 	if err != nil {
 		return nil, err
@@ -94,7 +94,7 @@ func (p *publication) digest() string {
 }
 
 func (p *publication) run(ctx context.Context) (err error) {
-	r, err := p.load()
+	r, err := p.readRecord()
 	_, mounted := mountAt(p.target)
 	switch {
 	case err != nil && mounted && p.isRunning(): // a failure would have some releases of kubelet remove the target
@@ -130,7 +130,7 @@ func (p *publication) run(ctx context.Context) (err error) {
 	}
 	r.State = published
 	p.log.Info("published", "volume", r.String(), "bucket", r.Bucket)
-	return p.save(r)
+	return p.writeRecord(r)
 }
 
 // abandon leaves nothing of a mount that has failed, and returns the error that becomes the pod's event.
@@ -225,7 +225,7 @@ func (p *publication) credentialFlags(ctx context.Context, spec *volumespec.Spec
 }
 
 func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *record) error {
-	err := errors.Join(os.MkdirAll(p.dir, 0o700), p.makeTempDir(r.Namespace), p.save(r))
+	err := errors.Join(os.MkdirAll(p.dir, 0o700), p.makeTempDir(r.Namespace), p.writeRecord(r))
 	if err != nil {
 		return err
 	}
@@ -234,7 +234,7 @@ func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *reco
 	if err != nil {
 		return err
 	}
-	lock, err := p.lock()
+	lock, err := p.openRunLock()
 	if err != nil {
 		return err
 	}
@@ -265,7 +265,7 @@ func (p *publication) awaitMount(ctx context.Context, r *record) error {
 	for r.client() == nil {
 		if !p.isRunning() {
 			said, _ := os.ReadFile(p.errorFile())
-			return errors.New(cmp.Or(strings.TrimSpace(string(said)), "the mount's process ended without a word"))
+			return errors.New(cmp.Or(strings.TrimSpace(string(said)), "the mount's process ended with no message"))
 		}
 		err := gax.Sleep(ctx, processPoll)
 		if err != nil {

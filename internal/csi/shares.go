@@ -93,14 +93,14 @@ func (s shares) environment() []string {
 	return []string{fmt.Sprintf("GOMEMLIMIT=%dMiB", s.memory*5/8)}
 }
 
-// reportOOMKills requires the claim.
+// reportOOMKills requires the volume's lock.
 func (d *driver) reportOOMKills(v volume, r *record) error {
 	kills := d.cgroups.OOMKills(v.id())
 	if kills <= r.OOMKills {
 		return nil
 	}
-	d.log.Error("the kernel killed a process of the volume for want of memory; --volume-memory-mb sets its share",
+	d.log.Error("the kernel killed a process of the volume for lack of memory; --volume-memory-mb sets its share",
 		"volume", r.String(), "kills", kills, "share-mb", d.shares.memory)
 	r.OOMKills = kills
-	return v.save(r)
+	return v.writeRecord(r)
 }

@@ -27,11 +27,11 @@ func (d *driver) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublish
 	}
 	target := resolveTarget(req.GetTargetPath())
 	v := d.volumeAt(target)
-	release, err := d.claim(ctx, v)
+	unlock, err := d.lock(ctx, v)
 	if err != nil {
 		return nil, err
 	}
-	defer release()
+	defer unlock()
 	err = d.remove(ctx, v, target)
 	if err != nil {
 		return nil, err
@@ -39,16 +39,16 @@ func (d *driver) NodeUnpublishVolume(ctx context.Context, req *csi.NodeUnpublish
 	return &csi.NodeUnpublishVolumeResponse{}, nil
 }
 
-// remove can be repeated, and requires the claim.
+// remove can be repeated, and requires the volume's lock.
 func (d *driver) remove(ctx context.Context, v volume, target string) error {
-	r, err := v.load()
+	r, err := v.readRecord()
 	if err != nil { // its processes must still be waited for
 		d.log.Warn("the volume is removed without its record", "target", target, "error", err)
 		r = &record{Target: target, State: published}
 	}
 	if r != nil && len(r.Pin) > 0 {
 		r.Pin = nil
-		_ = v.save(r)
+		_ = v.writeRecord(r)
 		d.releasePins(ctx, r)
 	}
 	err = unmount(target)
@@ -67,7 +67,7 @@ func (d *driver) remove(ctx context.Context, v volume, target string) error {
 	}
 	_ = d.cgroups.Remove(v.id()) // if a process is still exiting, sweep tries again
 	files, err := v.clearTempDir()
-	d.announce(v, target, files, err)
+	d.logLeftovers(v, target, files, err)
 	err = unix.Rmdir(target)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return status.Errorf(codes.Internal, "cannot remove %s: %v", target, err)
@@ -86,11 +86,11 @@ func unmount(target string) error {
 			return nil
 		}
 		err := mounttable.Unmount(target, true)
-		if err != nil && !errors.Is(err, unix.EINVAL) { // which means that the mount has just removed itself
-			return status.Errorf(codes.Internal, "cannot unmount %s: %v", target, err)
+		if errors.Is(err, unix.EINVAL) { // the mount has just removed itself
+			return nil
 		}
 		if err != nil {
-			return nil
+			return status.Errorf(codes.Internal, "cannot unmount %s: %v", target, err)
 		}
 	}
 }
@@ -101,7 +101,7 @@ func awaitEnd(ctx context.Context, v volume, r *record) error {
 		if r.State != stopping && time.Since(since) > endTimeout {
 			v.signal(unix.SIGTERM)
 			r.State = stopping
-			_ = v.save(r)
+			_ = v.writeRecord(r)
 		}
 		err := gax.Sleep(ctx, processPoll)
 		if err != nil {

@@ -75,7 +75,7 @@ func (d *driver) volumes(yield func(volume, *record) bool) {
 	entries, _ := os.ReadDir(d.volumesDir())
 	for _, e := range entries {
 		v := d.volumeNamed(e.Name())
-		if r, _ := v.load(); r != nil && !yield(v, r) {
+		if r, _ := v.readRecord(); r != nil && !yield(v, r) {
 			return
 		}
 	}
@@ -87,8 +87,8 @@ func (v volume) lockFile() string   { return filepath.Join(v.dir, "lock") }
 func (v volume) logFile() string    { return filepath.Join(v.dir, "mount.log") }
 func (v volume) errorFile() string  { return filepath.Join(v.dir, "stderr") }
 
-// load returns nil and no error for a volume that has no record.
-func (v volume) load() (*record, error) {
+// readRecord returns nil and no error for a volume that has no record.
+func (v volume) readRecord() (*record, error) {
 	text, err := os.ReadFile(v.recordFile())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
@@ -103,7 +103,7 @@ func (v volume) load() (*record, error) {
 	return r, nil
 }
 
-func (v volume) save(r *record) error {
+func (v volume) writeRecord(r *record) error {
 	text, err := json.Marshal(r)
 	if err != nil {
 		return err
@@ -111,8 +111,8 @@ func (v volume) save(r *record) error {
 	return renameio.WriteFile(v.recordFile(), text, 0o600)
 }
 
-// lock returns the file for the volume's processes to hold. The kernel unlocks it when the last of them ends.
-func (v volume) lock() (*os.File, error) {
+// openRunLock returns the file for the volume's processes to hold. The kernel unlocks it when the last of them ends.
+func (v volume) openRunLock() (*os.File, error) {
 	file, err := os.OpenFile(v.lockFile(), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return nil, err
@@ -124,7 +124,7 @@ func (v volume) lock() (*os.File, error) {
 	return file, nil
 }
 
-// isRunning says yes when it cannot tell, since a volume that is not running gets unmounted.
+// isRunning reports true when it cannot tell, since a volume that is not running gets unmounted.
 func (v volume) isRunning() bool {
 	file, err := os.Open(v.lockFile())
 	if err != nil {
@@ -136,7 +136,7 @@ func (v volume) isRunning() bool {
 	return err != nil || probe.Type != unix.F_UNLCK
 }
 
-// signal reaches the processes that hold the lock, and so no stranger with a reused ID.
+// signal reaches the processes that hold the lock, and so no other process that has reused an ID.
 func (v volume) signal(signal unix.Signal) {
 	links, _ := filepath.Glob("/proc/[0-9]*/fd/" + strconv.Itoa(detach.HeldFD))
 	for _, link := range links {

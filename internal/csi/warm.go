@@ -72,23 +72,23 @@ func (d *driver) setWarming(v volume, begun bool) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if begun {
-		d.warming[v.dir] = true
+		d.warming[v] = true
 	} else {
-		delete(d.warming, v.dir)
+		delete(d.warming, v)
 	}
 }
 
 func (d *driver) hasBegunWarming(v volume) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	return d.warming[v.dir]
+	return d.warming[v]
 }
 
 // pinOwners includes the volumes whose record cannot be read, since they may have pins.
 func (d *driver) pinOwners() (owners []string, err error) {
 	entries, err := os.ReadDir(d.volumesDir())
 	for _, e := range entries {
-		if r, err := d.volumeNamed(e.Name()).load(); err != nil || r != nil && len(r.Pin) > 0 {
+		if r, err := d.volumeNamed(e.Name()).readRecord(); err != nil || r != nil && len(r.Pin) > 0 {
 			owners = append(owners, e.Name())
 		}
 	}

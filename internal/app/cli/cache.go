@@ -7,18 +7,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
-	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 func cacheCommand() *cobra.Command {
-	c := &cobra.Command{
-		Use:   "cache usage|verify|clear DIR",
-		Short: "Measure, verify or clear a cache directory",
-		Long:  "Act on this user's entries in a --cache-dir. Mounts may be using it.",
-		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
-
-		DisableFlagsInUseLine: true,
-	}
+	c := parentCommand("cache usage|verify|clear DIR", "Measure, verify or clear a cache directory",
+		"Act on this user's entries in a --cache-dir. Mounts may be using it.")
 	asJSON := c.PersistentFlags().Bool("json", false, "print JSON")
 	add := func(name, short string, act func(context.Context, string) (diskcache.Report, error), describe func(diskcache.Report) string) {
 		c.AddCommand(&cobra.Command{
@@ -29,10 +22,9 @@ func cacheCommand() *cobra.Command {
 					return err
 				}
 				if *asJSON {
-					return logging.NewJSONEncoder(c.OutOrStdout()).Encode(report)
+					return printJSON(c, report)
 				}
-				_, err = fmt.Fprintln(c.OutOrStdout(), describe(report))
-				return err
+				return say(c, describe(report))
 			},
 		})
 	}

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -32,7 +31,7 @@ func (s exitStatus) Error() string { return fmt.Sprint("exit status ", int(s)) }
 func Main(argv []string, hooks mount.Hooks) int {
 	ctx, stop := signal.NotifyContext(context.Background(), stopSignals()...)
 	defer stop()
-	err := run(ctx, argv, hooks)
+	err := run(ctx, NewCommand(argv, hooks), argv)
 	if status, ok := errors.AsType[exitStatus](err); ok {
 		return int(status)
 	}
@@ -54,7 +53,7 @@ func stopSignals() []os.Signal {
 	return []os.Signal{syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP}
 }
 
-func run(ctx context.Context, argv []string, hooks mount.Hooks) error {
+func run(ctx context.Context, root *cobra.Command, argv []string) error {
 	args := config.NormalizeArgs(argv[1:])
 	if strings.HasPrefix(filepath.Base(argv[0]), "mount.") {
 		flags, err := config.MountHelperArgs(argv[1:])
@@ -63,7 +62,6 @@ func run(ctx context.Context, argv []string, hooks mount.Hooks) error {
 		}
 		args = append([]string{"mount"}, flags...)
 	}
-	root := NewCommand(argv, hooks)
 	root.SetArgs(args)
 	return root.ExecuteContext(ctx)
 }
@@ -97,7 +95,7 @@ func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 	return root
 }
 
-// operands wants between least and most arguments, and otherwise shows what the command takes.
+// operands requires between least and most arguments, and otherwise shows what the command takes.
 func operands(least, most int) cobra.PositionalArgs {
 	return func(c *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {
@@ -107,12 +105,11 @@ func operands(least, most int) cobra.PositionalArgs {
 	}
 }
 
-func usageError(c *cobra.Command) error {
-	return fmt.Errorf("usage: %s; see %s --help", c.UseLine(), c.CommandPath())
+// parentCommand returns a command that only has others under it.
+func parentCommand(use, short, long string) *cobra.Command {
+	return &cobra.Command{Use: use, Short: short, Long: long, DisableFlagsInUseLine: true, RunE: func(c *cobra.Command, _ []string) error { return usageError(c) }}
 }
 
-func warn(c *cobra.Command, text string) { printWarning(c.ErrOrStderr(), text) }
-
-func printWarning(to io.Writer, text string) {
-	fmt.Fprintln(to, "cistern: warning:", logging.Printable(text))
+func usageError(c *cobra.Command) error {
+	return fmt.Errorf("usage: %s; see %s --help", c.UseLine(), c.CommandPath())
 }

@@ -11,7 +11,7 @@ import (
 const leastHeadroom = 32 << 20
 
 // tuneCollector lets a large heap grow by a fifth between collections, where Go would let it double.
-// Such a heap is mostly the inodes of a large tree, which stay. Buffers earn no headroom: they hold no
+// Such a heap is mostly the inodes of a large tree, which stay. Buffers add no headroom: they hold no
 // pointers, so they cost a collection nothing, and a thousand waiting reads have a gigabyte of them.
 func tuneCollector() {
 	if os.Getenv("GOGC") != "" {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"log/slog"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -27,26 +28,22 @@ func takeMountFlags(c *cobra.Command, shown ...string) (load func() (*config.Con
 	}
 }
 
-type connector func() (storage *mount.Storage, cfg *config.Config, done func(), err error)
+// connection is what a command needs to reach buckets by itself. The command closes it.
+type connection struct {
+	*mount.Storage
+	cfg *config.Config
+	log *slog.Logger
+}
 
-// takeConnectionFlags is takeMountFlags for a command that reaches buckets by itself.
-func takeConnectionFlags(c *cobra.Command, alsoShown ...string) connector {
+// takeConnectionFlags is takeMountFlags for such a command.
+func takeConnectionFlags(c *cobra.Command, alsoShown ...string) (connect func() (*connection, error)) {
 	load := takeMountFlags(c, append(alsoShown, "config-file", "key-file", "billing-project", "custom-endpoint", "anonymous-access")...)
-	return func() (*mount.Storage, *config.Config, func(), error) {
+	return func() (*connection, error) {
 		cfg, err := load()
 		if err != nil {
-			return nil, nil, nil, err
+			return nil, err
 		}
-		logOptions := logging.Options(cfg.Log)
-		logOptions.File = "" // that is the mount's
-		log, logFile, err := logging.New(logOptions, c.ErrOrStderr())
-		if err != nil {
-			return nil, nil, nil, err
-		}
-		storage := mount.NewStorage(cfg, version.String(), log)
-		return storage, cfg, func() {
-			storage.Close()
-			_ = logFile.Close()
-		}, nil
+		log := logging.To(c.ErrOrStderr(), cfg.Log) // --log-file is for the mount's log
+		return &connection{Storage: mount.NewStorage(cfg, version.String(), log), cfg: cfg, log: log}, nil
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"log/slog"
 	"math"
 	"slices"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
@@ -15,17 +14,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/data/fleet"
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
-	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 func fleetCommand() *cobra.Command {
-	c := &cobra.Command{
-		Use:   "fleet config|status",
-		Short: "Set up and watch a cache that machines share",
-		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
-
-		DisableFlagsInUseLine: true,
-	}
+	c := parentCommand("fleet config|status", "Set up and watch a cache that machines share", "")
 	c.AddCommand(fleetConfigCommand(), fleetStatusCommand())
 	return c
 }
@@ -50,10 +42,10 @@ func fleetStatusCommand() *cobra.Command {
 		}
 		if *asJSON {
 			for _, r := range reports {
-				_ = logging.NewJSONEncoder(c.OutOrStdout()).Encode(r)
+				_ = printJSON(c, r)
 			}
 		} else {
-			printReports(c, reports)
+			_ = printReports(c, reports)
 		}
 		if slices.ContainsFunc(reports, func(r fleet.Report) bool { return !r.Up }) {
 			return exitStatus(1)
@@ -84,10 +76,10 @@ func fleetsToAsk(c *cobra.Command, args []string, load func() (*config.Config, e
 	if len(cfg.Fleet.URLs) > 0 {
 		fleets = append(fleets, cfg.Fleet)
 	} else if len(mounts) == 0 {
-		mounts, _ = everyMount()
+		mounts, _ = everyMount(table)
 	}
 	for _, t := range mounts {
-		err = control.NewClient(t.mount).Status(c.Context(), control.StatusRequest{Brief: true}, func(s control.Status) {
+		err = t.client().Status(c.Context(), control.StatusRequest{Brief: true}, func(s control.Status) {
 			if s.Fleet != nil {
 				fleets = append(fleets, config.Fleet{URLs: s.Fleet.URLs, CAFile: s.Fleet.CAFile})
 			}
@@ -118,20 +110,19 @@ func survey(ctx context.Context, fleets []config.Fleet) (reports []fleet.Report,
 	return reports, nil
 }
 
-func printReports(c *cobra.Command, reports []fleet.Report) {
-	table := tabwriter.NewWriter(c.OutOrStdout(), 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "Node\tHits\tMisses\tHit rate\tConnections\tAccess checks\tHealth")
+func printReports(c *cobra.Command, reports []fleet.Report) error {
+	rows := [][]string{{"Node", "Hits", "Misses", "Hit rate", "Connections", "Access checks", "Health"}}
 	for _, r := range reports {
 		if !r.Up {
-			fmt.Fprintf(table, "%s\t-\t-\t-\t-\t-\tdown: %s\n", logging.Printable(r.URL), logging.Printable(r.Error))
+			rows = append(rows, []string{r.URL, "-", "-", "-", "-", "-", "down: " + r.Error})
 			continue
 		}
 		checks := "off"
 		if r.AccessChecks {
 			checks = "on"
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\tup, %.1f ms\n",
-			logging.Printable(r.URL), number(r.Hits), number(r.Misses), percent(r.Hits, r.Hits+r.Misses), number(r.Connections), checks, r.LatencySeconds*1000)
+		health := fmt.Sprintf("up, %.1f ms", r.LatencySeconds*1000)
+		rows = append(rows, []string{r.URL, number(r.Hits), number(r.Misses), percent(r.Hits, r.Hits+r.Misses), number(r.Connections), checks, health})
 	}
-	_ = table.Flush()
+	return printTable(c, rows)
 }

@@ -52,9 +52,12 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 			return err
 		}
 		if !inBackground() { // the parent has looked already
-			exists, err := alreadyMounted(c, opts)
-			if exists || err != nil {
+			exists, err := mount.Exists(c.Context(), opts)
+			if err != nil {
 				return err
+			}
+			if exists {
+				return say(c, opts.MountPoint+" is already mounted in this way")
 			}
 		}
 		switch {
@@ -65,21 +68,11 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 			return serve(c.Context(), opts, warnings)
 		}
 		if file := c.Flag("config-file").Value.String(); readableOnlyHere(file) {
-			return fmt.Errorf("a pipe or a descriptor can be the config file only with --foreground; save %s to a file", file)
+			return fmt.Errorf("a pipe or a descriptor can be the config file only with --foreground; copy %s to a file", file)
 		}
 		return startInBackground(c.Context(), argv)
 	}
 	return c
-}
-
-// alreadyMounted says so if the mount that is asked for is there.
-func alreadyMounted(c *cobra.Command, opts mount.Options) (bool, error) {
-	opts.Log = slog.New(slog.DiscardHandler)
-	exists, err := mount.Exists(c.Context(), opts)
-	if exists {
-		err = say(c, opts.MountPoint+" is already mounted in this way")
-	}
-	return exists, err
 }
 
 // mountSubtype follows the name that the program was run under, since other programs look for fuse.gcsfuse.
@@ -101,7 +94,7 @@ func readableOnlyHere(path string) bool {
 func serve(ctx context.Context, opts mount.Options, warnings []string) error {
 	signal.Ignore(syscall.SIGPIPE) // a log reader that leaves must not take the mount with it
 	tuneCollector()
-	log, logFile, err := logging.New(logging.Options(opts.Config.Log), logDestination())
+	log, logFile, err := logging.New(opts.Config.Log, logDestination())
 	if err != nil {
 		return err
 	}
@@ -133,14 +126,14 @@ func serve(ctx context.Context, opts mount.Options, warnings []string) error {
 		return m.Close(opts.Supervisor.Hurry)
 	}
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyStopping)
-	impatient, stop := untilNextSignal(ctx)
+	hurry, stop := untilNextSignal(ctx)
 	defer stop()
-	return m.Close(impatient)
+	return m.Close(hurry)
 }
 
 // warningDisplay prints warnings on standard error, unless the log puts them on standard output.
 // A process in the background has its parent's standard error until it has mounted.
-func warningDisplay(log config.Log) func(text string) {
+func warningDisplay(log logging.Options) func(text string) {
 	if !inBackground() && log.File == "" && log.Level <= slog.LevelWarn {
 		return func(string) {}
 	}

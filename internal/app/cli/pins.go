@@ -3,15 +3,12 @@ package cli
 import (
 	"context"
 	"fmt"
-	"io"
 	"math"
 	"strings"
-	"text/tabwriter"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/app/control"
-	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 func pinsCommand() *cobra.Command {
@@ -27,51 +24,42 @@ func pinsCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case *asJSON:
-			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(pins)
+			return printJSON(c, pins)
 		case len(pins) == 0:
 			return say(c, "no pinned files")
 		}
-		return printPins(c.OutOrStdout(), pins)
+		return printPins(c, pins)
 	}
 	return c
 }
 
 // listPins gives each pin once, although mounts may share a cache.
 func listPins(ctx context.Context, paths []string) ([]control.Pin, error) {
-	targets, err := locateAll(paths)
-	if len(paths) == 0 && err == nil {
-		targets, err = everyMount()
-	}
 	pins, listed := []control.Pin{}, map[control.Pin]bool{}
-	for i := 0; i < len(targets) && err == nil; i++ {
-		var request control.PathsRequest
-		if len(paths) > 0 {
-			request.Paths = targets[i].paths
-		}
-		err = control.NewClient(targets[i].mount).Pins(ctx, request, func(pin control.Pin) {
+	err := forEachMount(paths, func(client *control.Client, request control.PathsRequest) error {
+		return client.Pins(ctx, request, func(pin control.Pin) {
 			if !listed[pin] {
 				listed[pin] = true
 				pins = append(pins, pin)
 			}
 		})
-	}
+	})
 	return pins, err
 }
 
-func printPins(to io.Writer, pins []control.Pin) error {
-	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "SIZE\tOBJECT\tNOTES")
+func printPins(c *cobra.Command, pins []control.Pin) error {
+	rows := [][]string{{"SIZE", "OBJECT", "NOTES"}}
 	for _, pin := range pins {
 		var notes []string
 		if pin.Via != "" {
 			notes = append(notes, "through "+pin.Via)
 		}
 		if pin.Owner != "" {
-			notes = append(notes, "held by the volume "+pin.Owner)
+			notes = append(notes, "pinned by the volume "+pin.Owner)
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\n", size(pin.Bytes), logging.Printable(pin.Object), logging.Printable(strings.Join(notes, "; ")))
+		rows = append(rows, []string{size(pin.Bytes), pin.Object, strings.Join(notes, "; ")})
 	}
-	return table.Flush()
+	return printTable(c, rows)
 }
 
 type pathsCall func(*control.Client, context.Context, control.PathsRequest, func(control.Progress)) error
@@ -95,13 +83,12 @@ func evictCommand() *cobra.Command {
 func pathsCommand(c *cobra.Command, call pathsCall, did string) *cobra.Command {
 	c.Args, c.DisableFlagsInUseLine = operands(1, math.MaxInt), true
 	c.RunE = func(c *cobra.Command, args []string) error {
-		targets, err := locateAll(args)
 		var total control.Progress
-		for i := 0; i < len(targets) && err == nil; i++ {
-			err = call(control.NewClient(targets[i].mount), c.Context(), control.PathsRequest{Paths: targets[i].paths}, func(p control.Progress) {
+		err := forEachMount(args, func(client *control.Client, request control.PathsRequest) error {
+			return call(client, c.Context(), request, func(p control.Progress) {
 				total.Files, total.Bytes, total.PinnedFiles = total.Files+p.Files, total.Bytes+p.Bytes, total.PinnedFiles+p.PinnedFiles
 			})
-		}
+		})
 		if err != nil {
 			return err
 		}

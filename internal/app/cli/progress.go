@@ -38,7 +38,8 @@ func (l *progressLines) show(p control.Progress) {
 	if time.Since(l.shown) < lineInterval {
 		return
 	}
-	if l.shown = time.Now(); p.Listed {
+	l.shown = time.Now()
+	if p.Listed {
 		fmt.Fprintf(l.out, "loaded %s of %s, %s of %s\n", number(p.LoadedFiles), files(p.Files), size(p.LoadedBytes), size(p.Bytes))
 	} else {
 		fmt.Fprintf(l.out, "found %s (%s)\n", files(p.Files), size(p.Bytes))
@@ -59,7 +60,8 @@ func (b *progressBar) show(p control.Progress) {
 	if p.Listed != b.listed {
 		b.clear()
 	}
-	if b.listed = p.Listed; b.bar == nil {
+	b.listed = p.Listed
+	if b.bar == nil {
 		b.screen = mpb.New(mpb.WithOutput(b.out))
 		b.bar = b.newBar(p)
 	}

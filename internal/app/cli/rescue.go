@@ -2,32 +2,25 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
-	"github.com/cistern-fs/cistern/internal/app/mount"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 func rescueCommand() *cobra.Command {
-	c := &cobra.Command{
-		Use:   "rescue list|upload|drop",
-		Short: "List, upload or drop the files that mounts could not store",
-		Long:  "Act on the files that this user's mounts kept under --temp-dir because they could not store them.",
-		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
-
-		DisableFlagsInUseLine: true,
-	}
+	c := parentCommand("rescue list|upload|drop", "List, upload or drop the files that mounts could not store",
+		"Act on the files that this user's mounts kept under --temp-dir because they could not store them.")
 	c.AddCommand(rescueListCommand(), rescueUploadCommand(), rescueDropCommand())
 	return c
 }
@@ -56,30 +49,25 @@ func rescueListCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case *asJSON:
-			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(kept)
+			return printJSON(c, kept)
 		case len(kept) == 0:
 			return say(c, "no rescued files in "+cfg.Write.TempDir)
 		}
-		return printRescued(c.OutOrStdout(), kept)
+		return printRescued(c, kept)
 	}
 	return c
 }
 
-func printRescued(to io.Writer, kept []rescue.File) error {
-	table := tabwriter.NewWriter(to, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "NAME\tSIZE\tKEPT AT\tOBJECT\tNOTES")
+func printRescued(c *cobra.Command, kept []rescue.File) error {
+	rows := [][]string{{"NAME", "SIZE", "KEPT AT", "OBJECT", "NOTES"}}
 	for _, f := range kept {
 		object := "unknown"
 		if f.Object != "" {
 			object = objectURL(f.Bucket, f.Object)
 		}
-		cells := []string{f.Name, size(f.Size), f.Time.Local().Format(time.DateTime), object, rescueNotes(f)}
-		for i, cell := range cells {
-			cells[i] = logging.Printable(cell)
-		}
-		fmt.Fprintln(table, strings.Join(cells, "\t"))
+		rows = append(rows, []string{f.Name, size(f.Size), f.Time.Local().Format(time.DateTime), object, rescueNotes(f)})
 	}
-	return table.Flush()
+	return printTable(c, rows)
 }
 
 func rescueNotes(f rescue.File) string {
@@ -127,12 +115,12 @@ func rescueUploadCommand() *cobra.Command {
 			}
 			request.Bucket, request.Object = url.Bucket, url.Name
 		}
-		storage, cfg, done, err := connect()
+		storage, err := connect()
 		if err != nil {
 			return err
 		}
-		defer done()
-		dir := rescueDir(c, cfg)
+		defer storage.Close()
+		dir := rescueDir(c, storage.cfg)
 		if *all {
 			return uploadAllRescued(c, storage, dir, request)
 		}
@@ -142,7 +130,7 @@ func rescueUploadCommand() *cobra.Command {
 }
 
 // uploadAllRescued publishes nothing that may be half written.
-func uploadAllRescued(c *cobra.Command, storage *mount.Storage, dir rescue.Dir, request upload.Resend) error {
+func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, request upload.Resend) error {
 	kept, err := dir.List()
 	if err != nil {
 		return err
@@ -163,10 +151,24 @@ func uploadAllRescued(c *cobra.Command, storage *mount.Storage, dir rescue.Dir, 
 	return cmp.Or(uploadRescued(c, storage, names, request), status)
 }
 
-func uploadRescued(c *cobra.Command, storage *mount.Storage, names []string, request upload.Resend) error {
+func uploadRescued(c *cobra.Command, storage *connection, names []string, request upload.Resend) error {
+	write := &storage.cfg.Write
+	spooler := upload.New(upload.Options{TempDir: write.TempDir, MaxBytes: write.SpoolSize, TakeOver: write.RapidAppends, Log: storage.log, Now: time.Now})
+	defer spooler.Close()
+	// Failures are kept too, so that a wrong endpoint is waited for once and not for each file.
+	buckets, failures := map[string]bucket.Bucket{}, map[string]error{}
+	request.Attach = func(ctx context.Context, name string) (bucket.Bucket, error) {
+		if _, tried := buckets[name]; !tried {
+			buckets[name], failures[name] = storage.Bucket(ctx, name, storage.cfg.FileSystem.OnlyDir)
+		}
+		if failures[name] != nil {
+			return nil, fmt.Errorf("bucket %s: %w", name, failures[name])
+		}
+		return buckets[name], nil
+	}
 	return forEachRescued(c, names, func(name string) (string, error) {
 		request.Name = name
-		sent, err := storage.Resend(c.Context(), request)
+		sent, err := spooler.Resend(c.Context(), request)
 		if sent.AlreadyThere {
 			return objectURL(sent.Bucket, sent.Object) + " has this content already", err
 		}
@@ -205,10 +207,3 @@ func forEachRescued(c *cobra.Command, names []string, act func(name string) (out
 	}
 	return status
 }
-
-func say(c *cobra.Command, text string) error {
-	_, err := fmt.Fprintln(c.OutOrStdout(), logging.Printable(text))
-	return err
-}
-
-func objectURL(bucket, object string) string { return "gs://" + bucket + "/" + object }

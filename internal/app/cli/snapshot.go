@@ -19,14 +19,8 @@ import (
 )
 
 func snapshotCommand() *cobra.Command {
-	c := &cobra.Command{
-		Use:   "snapshot create|info|ls|diff",
-		Short: "Save the listing of a tree, to mount exactly that version",
-		Long:  "Make and read the files that --snapshot mounts. Each FILE is a local path or gs://BUCKET/NAME.",
-		RunE:  func(c *cobra.Command, _ []string) error { return usageError(c) },
-
-		DisableFlagsInUseLine: true,
-	}
+	c := parentCommand("snapshot create|info|ls|diff", "Save the listing of a tree, to mount exactly that version",
+		"Make and read the files that --snapshot mounts. Each FILE is a local path or gs://BUCKET/NAME.")
 	c.AddCommand(
 		snapshotCreateCommand(),
 		snapshotReader("info [flags] FILE", "Check a snapshot, and describe it", 1, 0, showInfo),
@@ -50,11 +44,11 @@ func snapshotReader(use, short string, files, optional int, show func(reading) e
 	asJSON := c.Flags().Bool("json", false, "print JSON, one line for each item")
 	connect := takeConnectionFlags(c)
 	c.RunE = func(c *cobra.Command, args []string) error {
-		storage, _, done, err := connect()
+		storage, err := connect()
 		if err != nil {
 			return err
 		}
-		defer done()
+		defer storage.Close()
 		out := bufio.NewWriter(c.OutOrStdout())
 		defer out.Flush()
 		r := reading{Command: c, rest: args[files:], out: out}
@@ -97,19 +91,19 @@ func showInfo(r reading) error {
 
 // ListedObject is an object in the JSON of snapshot ls and snapshot diff.
 type ListedObject struct {
-	Name       string            `json:"name"`
-	Size       int64             `json:"size"`
-	Generation int64             `json:"generation"`
-	CRC32C     string            `json:"crc32c,omitempty"` // as the service writes it
-	Mtime      string            `json:"mtime"`
-	Metadata   map[string]string `json:"metadata,omitempty"`
+	Name     string            `json:"name"`
+	Size     int64             `json:"size"`
+	Version  int64             `json:"generation"`
+	CRC32C   string            `json:"crc32c,omitempty"` // as the service writes it
+	Mtime    string            `json:"mtime"`
+	Metadata map[string]string `json:"metadata,omitempty"`
 }
 
 func listed(o *bucket.Object) *ListedObject {
 	if o == nil {
 		return nil
 	}
-	l := &ListedObject{Name: o.Name, Size: o.Size, Generation: int64(o.VersionID), Mtime: format.MtimeText(format.Mtime(o)), Metadata: o.Metadata}
+	l := &ListedObject{Name: o.Name, Size: o.Size, Version: int64(o.VersionID), Mtime: format.MtimeText(format.Mtime(o)), Metadata: o.Metadata}
 	if o.HasCRC32C() {
 		l.CRC32C = base64.StdEncoding.EncodeToString(binary.BigEndian.AppendUint32(nil, o.Checksum))
 	}

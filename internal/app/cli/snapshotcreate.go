@@ -17,7 +17,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/app/mount"
 	"github.com/cistern-fs/cistern/internal/meta/snapshot"
-	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 func snapshotCreateCommand() *cobra.Command {
@@ -35,19 +34,19 @@ func snapshotCreateCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		storage, cfg, done, err := connect()
+		storage, err := connect()
 		if err != nil {
 			return err
 		}
-		defer done()
-		m := &snapshotMaker{storage: storage, tree: tree, reports: *reports, tempDir: cfg.Write.TempDir, display: newProgressDisplay(os.Stderr)}
+		defer storage.Close()
+		m := &snapshotMaker{storage: storage.Storage, tree: tree, reports: *reports, tempDir: storage.cfg.Write.TempDir, display: newProgressDisplay(os.Stderr)}
 		info, err := m.save(c.Context(), args[1])
 		m.display.clear()
 		if err != nil {
 			return err
 		}
 		if *asJSON {
-			return logging.NewJSONEncoder(c.OutOrStdout()).Encode(info)
+			return printJSON(c, info)
 		}
 		return say(c, fmt.Sprintf("saved %s (%s) as %s, with the ID %s", counted(info.Objects, "object", "objects"), size(info.Bytes), args[1], info.ID))
 	}
@@ -118,7 +117,7 @@ func (m *snapshotMaker) write(ctx context.Context, to io.Writer) (snapshot.Info,
 	} else {
 		stored, err := m.storage.Bucket(ctx, info.Bucket, info.Prefix)
 		if err != nil {
-			return info, err
+			return info, fmt.Errorf("bucket %s: %w", info.Bucket, err)
 		}
 		info.Hierarchical = stored.Capabilities().Folders
 		add = func(w *snapshot.Writer) error { return w.AddListed(ctx, stored, progress) }

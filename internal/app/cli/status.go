@@ -6,44 +6,41 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"maps"
-	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
-	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 const clearScreen = "\x1b[H\x1b[2J"
+
+var errSeveralMounts = errors.New("there are several mounts; name the one to watch")
 
 func statusCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:   "status [flags] [PATH]",
 		Short: "Show how much is cached, and how well the caches work",
 		Long: "List the tree at PATH and show how much of it is cached.\n" +
-			"Without PATH, show every mount and count only the files that it has met.",
+			"Without PATH, show every mount and count only the files that it has looked up or listed.",
 		Args: operands(0, 1),
 	}
 	asJSON := c.Flags().Bool("json", false, "print JSON, one line for each report")
 	watch := c.Flags().BoolP("watch", "w", false, "report every second until Ctrl-C")
 	c.RunE = func(c *cobra.Command, args []string) error {
 		targets, err := locateAll(args)
-		if len(args) == 0 && err == nil {
-			targets, err = everyMount()
-		}
 		if err != nil {
 			return err
 		}
 		if *watch && len(targets) > 1 {
-			return errors.New("there are several mounts; name the one to watch")
+			return errSeveralMounts
 		}
 		out, before := c.OutOrStdout(), ""
 		show := func(s control.Status) {
 			if *asJSON {
-				_ = logging.NewJSONEncoder(out).Encode(s)
+				_ = printJSON(c, s)
 				return
 			}
 			if *watch && onTerminal() {
@@ -53,8 +50,8 @@ func statusCommand() *cobra.Command {
 			before = "\n"
 		}
 		for _, t := range targets {
-			request := control.StatusRequest{Path: t.paths[0], List: len(args) > 0, Watch: *watch}
-			err = cmp.Or(err, control.NewClient(t.mount).Status(c.Context(), request, show))
+			request := control.StatusRequest{Path: cmp.Or(t.paths...), List: len(args) > 0, Watch: *watch}
+			err = cmp.Or(err, t.client().Status(c.Context(), request, show))
 		}
 		if *watch && errors.Is(err, context.Canceled) {
 			return nil
@@ -64,44 +61,22 @@ func statusCommand() *cobra.Command {
 	return c
 }
 
-func everyMount() (targets []target, err error) {
-	table, err := mounttable.Read()
-	if err != nil {
-		return nil, err
-	}
-	for _, dir := range slices.Sorted(maps.Keys(table)) {
-		e := table[dir]
-		if isOurs(e) && !slices.ContainsFunc(targets, func(t target) bool { return t.mount.Device == e.Device }) {
-			targets = append(targets, target{mount: e, paths: []string{""}})
-		}
-	}
-	if len(targets) == 0 {
-		return nil, errors.New("no bucket is mounted")
-	}
-	return targets, nil
-}
-
-// isOurs tells Cistern under gcsfuse's name from gcsfuse itself by its socket.
-func isOurs(e mounttable.Entry) bool {
-	return e.Type == mountType || e.Type == "fuse.gcsfuse" && control.Listens(e)
-}
-
 func describeStatus(s *control.Status) string {
 	var b strings.Builder
 	row := func(label, text string) { fmt.Fprintf(&b, "%-12s %s\n", label, logging.Printable(text)) }
 	hitRate := func(hits, misses int64, what string) string {
 		return fmt.Sprintf("%s of %s %s hit", percent(hits, hits+misses), number(hits+misses), what)
 	}
-	source, mode, unlisted := "gs://"+cmp.Or(s.Bucket, "*"), "writable", ""
+	url, mode, unlisted := config.Scheme+cmp.Or(s.Bucket, "*"), "writable", ""
 	if s.ReadOnly {
 		mode = "read-only"
 	}
 	if !s.Complete {
 		unlisted = "; not listed, so there may be more"
 	}
-	row("Mount", fmt.Sprintf("%s on %s, %s, process %d", source, s.MountPoint, mode, s.PID))
-	if keeper := s.Supervisor; keeper != nil {
-		row("Supervisor", fmt.Sprintf("process %d; %s", keeper.PID, counted(int64(keeper.Restarts), "restart", "restarts")))
+	row("Mount", fmt.Sprintf("%s on %s, %s, process %d", url, s.MountPoint, mode, s.PID))
+	if parent := s.Supervisor; parent != nil {
+		row("Supervisor", fmt.Sprintf("process %d; %s", parent.PID, counted(int64(parent.Restarts), "restart", "restarts")))
 	}
 	if snapshot := s.Snapshot; snapshot != nil && snapshot.Offline {
 		row("Snapshot", fmt.Sprintf("%s of %s, from %s; offline", snapshot.ID, snapshot.Created, snapshot.File))
@@ -133,7 +108,7 @@ func describeStatus(s *control.Status) string {
 	}
 	m := &s.Metadata
 	row("Metadata", fmt.Sprintf("%s; %s; %s evicted", size(m.UsedBytes), hitRate(m.Hits, m.Misses, "lookups"), number(m.Evictions)))
-	row("Requests", fmt.Sprintf("%s sent, %s saved, not counting the kernel's own hits", number(s.Requests), number(s.RequestsSaved)))
+	row("Requests", fmt.Sprintf("%s sent, %s avoided, not counting the kernel's own hits", number(s.Requests), number(s.RequestsSaved)))
 	row("", describeBilling(&s.Billing))
 	row("Waiting", fmt.Sprintf("%.1f s of %.0f; cistern top shows on what", s.Waits.Seconds, s.UptimeSeconds))
 	row("Downloaded", fmt.Sprintf("%s; %s read ahead, %s of that used", size(s.DownloadedBytes), size(s.PrefetchedBytes), percent(s.PrefetchUsedBytes, s.PrefetchedBytes)))

@@ -22,23 +22,23 @@ func supervise(ctx context.Context, argv []string, settings config.Settings, opt
 	if err != nil {
 		return err
 	}
-	keeping := supervisor.Options{
+	supervising := supervisor.Options{
 		Argv: argv, Settings: encoded, Stdout: os.Stdout,
 		OnMounted:  func() { announceMounted(opts.Config) },
 		OnStopping: func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyStopping) },
 		NextStop:   func() (context.Context, context.CancelFunc) { return untilNextSignal(ctx) },
 	}
 	if inBackground() { // the parent reads standard output to its end
-		keeping.Stdout, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)
+		supervising.Stdout, err = os.OpenFile(os.DevNull, os.O_WRONLY, 0)
 	}
 	if err != nil {
 		return err
 	}
-	keeping.Device, err = fusefs.MountedByParent(opts.MountPoint)
+	supervising.Device, err = fusefs.MountedByParent(opts.MountPoint)
 	if err != nil {
 		return err
 	}
-	err = supervisor.Run(ctx, keeping)
+	err = supervisor.Run(ctx, supervising)
 	if errors.Is(err, supervisor.ErrCrashLoop) {
 		logFailure(opts.Config, err)
 	}
@@ -47,7 +47,7 @@ func supervise(ctx context.Context, argv []string, settings config.Settings, opt
 
 // logFailure opens the log, which is otherwise the server's.
 func logFailure(cfg *config.Config, failure error) {
-	log, logFile, err := logging.New(logging.Options(cfg.Log), logDestination())
+	log, logFile, err := logging.New(cfg.Log, logDestination())
 	if err == nil {
 		log.Error(failure.Error())
 		_ = logFile.Close()

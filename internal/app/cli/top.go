@@ -3,13 +3,13 @@ package cli
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"strings"
 
 	"github.com/spf13/cobra"
 
+	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
@@ -24,20 +24,17 @@ func topCommand() *cobra.Command {
 	frames := c.Flags().UintP("count", "n", 0, "stop after `N` views")
 	c.RunE = func(c *cobra.Command, args []string) error {
 		targets, err := locateAll(args)
-		if len(args) == 0 && err == nil {
-			targets, err = everyMount()
-		}
 		if err != nil {
 			return err
 		}
 		if len(targets) > 1 {
-			return errors.New("there are several mounts; name the one to watch")
+			return errSeveralMounts
 		}
 		ctx, stop := context.WithCancel(c.Context())
 		defer stop()
 		var before control.Status
 		var shown uint
-		err = control.NewClient(targets[0].mount).Status(ctx, control.StatusRequest{Watch: true, Brief: true}, func(now control.Status) {
+		err = targets[0].client().Status(ctx, control.StatusRequest{Watch: true, Brief: true}, func(now control.Status) {
 			separator := "\n"
 			if onTerminal() {
 				separator = clearScreen
@@ -67,7 +64,7 @@ func describeWaits(before, now *control.Status) string {
 		line("%-16s %7.0f%% %11.0f%%", label, min(100*(total-earlier)/span, 100), 100*total/now.UptimeSeconds)
 	}
 	old, w := &before.Waits, &now.Waits
-	line("gs://%s on %s", cmp.Or(now.Bucket, "*"), now.MountPoint)
+	line("%s on %s", config.Scheme+cmp.Or(now.Bucket, "*"), now.MountPoint)
 	line("")
 	line("%-16s %8s %12s", "WAITING ON", "NOW", "SINCE START")
 	share("anything", old.Seconds, w.Seconds)

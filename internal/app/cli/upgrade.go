@@ -7,8 +7,6 @@ import (
 	"path/filepath"
 
 	"github.com/spf13/cobra"
-
-	"github.com/cistern-fs/cistern/internal/app/control"
 )
 
 func upgradeCommand() *cobra.Command {
@@ -30,7 +28,7 @@ func upgradeCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		before, after, err := control.NewClient(targets[0].mount).HandOver(c.Context(), program)
+		before, after, err := targets[0].client().HandOver(c.Context(), program)
 		if err != nil {
 			return err
 		}

@@ -49,14 +49,26 @@ func warmCommand() *cobra.Command {
 		} else if len(paths) == 0 {
 			return usageError(c)
 		}
-		targets, err := locateAll(paths)
-		for i := 0; i < len(targets) && err == nil; i++ {
-			request.Paths = targets[i].paths
-			err = warm(c, control.NewClient(targets[i].mount), request)
-		}
-		return err
+		return forEachMount(paths, func(client *control.Client, inside control.PathsRequest) error {
+			request.Paths = inside.Paths
+			return warm(c, client, request)
+		})
 	}
 	return c
+}
+
+func invalidateCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "invalidate PATH...",
+		Short: "Make the next access see the bucket",
+		Long: "Drop what the mount and the kernel know of each PATH and all under it.\n" +
+			"Cached data stays, and is used again if its object turns out not to have changed.",
+		Args:                  operands(1, math.MaxInt),
+		DisableFlagsInUseLine: true,
+		RunE: func(c *cobra.Command, args []string) error {
+			return forEachMount(args, func(client *control.Client, r control.PathsRequest) error { return client.Invalidate(c.Context(), r) })
+		},
+	}
 }
 
 func parseShard(text string) (shard, shards uint32, err error) {
@@ -86,7 +98,8 @@ func warm(c *cobra.Command, client *control.Client, request control.WarmRequest)
 	display := newProgressDisplay(os.Stdout)
 	var last control.Progress
 	err := client.Warm(c.Context(), request, func(p control.Progress) {
-		if last = p; p.Warning != "" {
+		last = p
+		if p.Warning != "" {
 			display.clear()
 			warn(c, p.Warning)
 		}
@@ -98,8 +111,6 @@ func warm(c *cobra.Command, client *control.Client, request control.WarmRequest)
 	case errors.Is(err, context.Canceled):
 		fmt.Fprintf(out, "stopped; %s (%s) stay cached\n", files(last.LoadedFiles), size(last.LoadedBytes))
 	case err != nil && last.LoadedFiles == 0:
-	case request.Pin && last.PinnedFiles < last.Files:
-		return errors.New("the mount's server is too old to pin files; they are cached, and can be evicted")
 	case request.Pin:
 		fmt.Fprintf(out, "pinned %s (%s) in %.1f s\n", files(last.LoadedFiles), size(last.LoadedBytes), took.Seconds())
 	case request.MetadataOnly:

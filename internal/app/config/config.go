@@ -1,16 +1,17 @@
 // Package config turns flags, a YAML file and fstab options into a Config.
 //
-// Each option is declared once, in honoured*.go or compat.go. Every source
-// yields text, and the option's one parser reads that text, so a value means
+// Each option is declared once, in honoured*.go or compat.go. Every value
+// is given as text, and the option's one parser reads that text, so it means
 // the same wherever it is written. A flag beats the file, the file beats the
 // profile, and the profile beats the default.
 package config
 
 import (
-	"log/slog"
 	"math"
 	"regexp"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 const (
@@ -42,7 +43,7 @@ type Config struct {
 	Metadata   Metadata
 	FileCache  FileCache
 	Write      Write
-	Log        Log
+	Log        logging.Options
 	Metrics    Metrics
 	Export     Export
 
@@ -175,14 +176,6 @@ type Write struct {
 	SpoolSize       int64         // may be Unlimited
 	ParallelUploads int           // 0 is off, and -1 leaves it to the bucket's terms
 	CommitInterval  time.Duration // 0 is off
-}
-
-// Log configures the log. It converts to logging.Options.
-type Log struct {
-	File, Format       string
-	Level              slog.Level
-	MaxSizeMB, Backups int
-	Compress           bool
 }
 
 // Metrics says where Prometheus metrics are served, and what requests cost.

@@ -3,7 +3,6 @@ package config
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"unicode"
@@ -148,20 +147,14 @@ func looksLong(arg string) bool {
 }
 
 // FlagError adds the likely spelling to pflag's error for an unknown flag, and
-// returns other errors as they are. The spelling is sought in sets or, if none
-// is given, among the flags of a mount.
-func FlagError(err error, sets ...*pflag.FlagSet) error {
+// returns other errors as they are.
+func FlagError(err error, set *pflag.FlagSet) error {
 	var unknown *pflag.NotExistError
 	if !errors.As(err, &unknown) {
 		return err
 	}
 	var names []string
-	for _, set := range sets {
-		set.VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
-	}
-	if len(sets) == 0 {
-		names = slices.Sorted(maps.Keys(known().byFlag))
-	}
+	set.VisitAll(func(f *pflag.Flag) { names = append(names, f.Name) })
 	if unknown.GetSpecifiedShortnames() == "" {
 		if name := nearest(unknown.GetSpecifiedName(), names); name != "" {
 			return fmt.Errorf("%w; did you mean --%s?", err, name)

@@ -1,7 +1,6 @@
 package config
 
 import (
-	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -26,7 +25,7 @@ func exportOptions(d *draft) []option {
 		},
 		{
 			flag: "cloud-monitoring-endpoint", key: "metrics.cloud-monitoring-endpoint", def: "monitoring.googleapis.com", own: true,
-			value: into(&d.Export.MonitoringEndpoint, endpoint),
+			value: into(&d.Export.MonitoringEndpoint, address),
 			help:  "Where Cloud Monitoring is.",
 		},
 		{
@@ -36,7 +35,7 @@ func exportOptions(d *draft) []option {
 		},
 		{
 			flag: "experimental-otel-metrics-endpoint", key: "metrics.experimental-otel-metrics-endpoint",
-			value: into(&d.Export.MetricsEndpoint, endpoint),
+			value: into(&d.Export.MetricsEndpoint, address),
 			help:  "Their collector. Without it, `OTEL_EXPORTER_OTLP_ENDPOINT` says.",
 		},
 		{
@@ -71,7 +70,7 @@ func exportOptions(d *draft) []option {
 		},
 		{
 			flag: "experimental-otel-logging-endpoint", key: "logging.experimental-otel-logging-endpoint", def: "telemetry.googleapis.com",
-			value: into(&d.Export.LogsEndpoint, endpoint),
+			value: into(&d.Export.LogsEndpoint, address),
 			help:  "Its collector.",
 		},
 		{
@@ -88,14 +87,6 @@ var interval = parser[time.Duration]{seconds.kind, func(s string) (time.Duration
 		return 0, nil
 	}
 	return seconds.parse(s)
-}}
-
-var share = parser[float64]{number.kind, func(s string) (float64, error) {
-	ratio, err := number.parse(s)
-	if err != nil || ratio < 0 || ratio > 1 {
-		return 0, errors.New("use a number from 0 to 1")
-	}
-	return ratio, nil
 }}
 
 // traceExporters leaves unknown names to the mount, which warns of them only if it traces.

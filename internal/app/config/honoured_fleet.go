@@ -3,11 +3,12 @@ package config
 import (
 	"errors"
 	"fmt"
-	"net/url"
 	"regexp"
 	"slices"
 	"strings"
 	"unicode"
+
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 )
 
 func fleetOptions(d *draft) []option {
@@ -43,9 +44,8 @@ func fleetOptions(d *draft) []option {
 var nodeURLs = parser[[]string]{kindList, func(s string) (urls []string, err error) {
 	for _, word := range strings.FieldsFunc(fold(s), func(r rune) bool { return r == ',' || unicode.IsSpace(r) }) {
 		word = strings.TrimSuffix(word, "/")
-		full := withScheme(word, "https")
-		u, err := url.Parse(full)
-		if err != nil || !isWebURL(full) || u.User != nil || u.RequestURI() != "/" || u.Fragment != "" {
+		u, err := endpoint.Parse(word, "https")
+		if err != nil || u.User != nil || u.RequestURI() != "/" || u.Fragment != "" {
 			return nil, errors.New("use URLs without paths, such as https://cache-1:8443,https://cache-2:8443, or one DNS name")
 		}
 		urls = append(urls, word)
@@ -53,13 +53,6 @@ var nodeURLs = parser[[]string]{kindList, func(s string) (urls []string, err err
 	slices.Sort(urls)
 	return slices.Compact(urls), nil
 }}
-
-func withScheme(address, scheme string) string {
-	if strings.Contains(address, "://") {
-		return address
-	}
-	return scheme + "://" + address
-}
 
 var pubSubPattern = regexp.MustCompile(`^projects/[\w.:-]+/(topics|subscriptions)/[\w.~+%-]+$`)
 
@@ -79,11 +72,13 @@ func (l *loader) resolveFleet() {
 	if l.Snapshot != "" { // nothing in it changes
 		l.Notifications.Name = ""
 	}
-	for i, address := range l.Fleet.URLs {
-		if l.Auth.Anonymous {
-			l.Fleet.URLs[i] = withScheme(address, "http")
-		} else {
-			l.Fleet.URLs[i] = withScheme(address, "https")
+	scheme := "https://"
+	if l.Auth.Anonymous {
+		scheme = "http://"
+	}
+	for i, node := range l.Fleet.URLs {
+		if !strings.Contains(node, "://") {
+			l.Fleet.URLs[i] = scheme + node
 		}
 	}
 }

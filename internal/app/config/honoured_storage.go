@@ -35,7 +35,7 @@ func connectionOptions(d *draft) []option {
 	return []option{
 		{
 			flag: "custom-endpoint", key: "gcs-connection.custom-endpoint",
-			value: into(&d.Connection.Endpoint, endpoint),
+			value: into(&d.Connection.Endpoint, address),
 			help:  "Use this server in place of Google's. `HOST:PORT` means TLS, except for anonymous access over gRPC.",
 		},
 		{

@@ -17,7 +17,7 @@ func (s setting) invalid(reason error) error {
 	return fmt.Errorf("%s%s cannot be %q: %w", s.place, s.name, excerpt(s.text), reason)
 }
 
-// loader lays the sources of options over one another.
+// loader combines the defaults, the profile and the user's settings.
 type loader struct {
 	draft
 	options  map[string]option  // by flag, tied to draft

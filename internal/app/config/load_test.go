@@ -9,13 +9,15 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 // loadArgs does what the command does with its arguments.
 func loadArgs(args ...string) (*Config, []string, error) {
 	f := NewFlags()
 	if err := f.Set().Parse(NormalizeArgs(args)); err != nil {
-		return nil, nil, FlagError(err)
+		return nil, nil, FlagError(err, f.Set())
 	}
 	return f.Load()
 }
@@ -80,7 +82,7 @@ func TestDefault(t *testing.T) {
 		},
 		RightsTTL: time.Hour,
 		Write:     Write{Streaming: true, RapidAppends: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},
-		Log:       Log{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
+		Log:       logging.Options{Format: "json", MaxSizeMB: 512, Backups: 10, Compress: true},
 		Metrics:   Metrics{PriceClassA: 0.005, PriceClassB: 0.0004},
 		Export: Export{
 			GRPCMetrics: true, MonitoringEndpoint: "monitoring.googleapis.com", TraceExporters: []string{"gcpexporter"}, LogsEndpoint: "telemetry.googleapis.com",

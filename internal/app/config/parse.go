@@ -15,6 +15,9 @@ import (
 	"strings"
 	"time"
 	"unicode"
+
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
+	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 const (
@@ -23,9 +26,6 @@ const (
 
 	kindBool = "bool"
 	kindList = "list"
-
-	levelTrace = slog.LevelDebug - 4
-	levelOff   = slog.LevelError + 4
 )
 
 // parser reads one kind of value. Its errors finish a sentence that begins
@@ -50,13 +50,7 @@ func either(words []string) string {
 var text = parser[string]{"string", func(s string) (string, error) { return s, nil }}
 
 // label is text that is sent in an HTTP header.
-var label = parser[string]{"string", func(s string) (string, error) {
-	s = strings.TrimSpace(s)
-	if strings.ContainsFunc(s, unicode.IsControl) {
-		return "", errors.New("remove the control characters")
-	}
-	return s, nil
-}}
+var label = trimmed("string").only(func(s string) bool { return !strings.ContainsFunc(s, unicode.IsControl) }, "remove the control characters")
 
 var boolean = parser[bool]{kindBool, func(s string) (bool, error) {
 	switch fold(s) {
@@ -153,21 +147,23 @@ var rate = parser[float64]{number.kind, func(s string) (float64, error) {
 	return max(f, 0), err
 }}
 
-var price = parser[float64]{number.kind, func(s string) (float64, error) {
-	amount, err := number.parse(s)
-	if err != nil || amount < 0 {
-		return 0, errors.New("use a number, 0 or more, with a decimal point and no currency sign")
-	}
-	return amount, nil
-}}
+// only narrows p to the values that are valid, and gives one advice for all other text.
+func (p parser[T]) only(valid func(T) bool, advice string) parser[T] {
+	return parser[T]{p.kind, func(s string) (T, error) {
+		value, err := p.parse(s)
+		if err != nil || !valid(value) {
+			return value, errors.New(advice)
+		}
+		return value, nil
+	}}
+}
 
-var multiplier = parser[float64]{number.kind, func(s string) (float64, error) {
-	f, err := number.parse(s)
-	if err == nil && f < 1 {
-		err = errors.New("use a number, 1 or more")
-	}
-	return f, err
-}}
+var (
+	price            = number.only(func(f float64) bool { return f >= 0 }, "use a number, 0 or more, with a decimal point and no currency sign")
+	multiplier       = number.only(func(f float64) bool { return f >= 1 }, "use a number, 1 or more")
+	share            = number.only(func(f float64) bool { return f >= 0 && f <= 1 }, "use a number from 0 to 1")
+	positiveDuration = duration.only(func(d time.Duration) bool { return d > 0 }, "use a length of time above zero, with its unit, such as 30s")
+)
 
 var duration = parser[time.Duration]{"duration", func(s string) (time.Duration, error) {
 	d, err := time.ParseDuration(fold(s))
@@ -175,14 +171,6 @@ var duration = parser[time.Duration]{"duration", func(s string) (time.Duration, 
 		return 0, errors.New("use a length of time with its unit, such as 500ms, 30s or 2m")
 	}
 	return d, nil
-}}
-
-var positiveDuration = parser[time.Duration]{duration.kind, func(s string) (time.Duration, error) {
-	d, err := duration.parse(s)
-	if err == nil && d == 0 {
-		err = errors.New("use a length of time above zero, such as 30s")
-	}
-	return d, err
 }}
 
 var mode = parser[uint32]{"octal", func(s string) (uint32, error) {
@@ -221,8 +209,8 @@ func oneOf[T ~string](choices ...T) parser[T] {
 
 var severity = parser[slog.Level]{"string", func(s string) (slog.Level, error) {
 	level, ok := map[string]slog.Level{
-		"trace": levelTrace, "debug": slog.LevelDebug, "info": slog.LevelInfo,
-		"warning": slog.LevelWarn, "error": slog.LevelError, "off": levelOff,
+		"trace": logging.LevelTrace, "debug": slog.LevelDebug, "info": slog.LevelInfo,
+		"warning": slog.LevelWarn, "error": slog.LevelError, "off": logging.LevelOff,
 	}[fold(s)]
 	if !ok {
 		return 0, errors.New("use trace, debug, info, warning, error or off")
@@ -272,7 +260,7 @@ var localPath = parser[string]{"path", func(s string) (string, error) {
 
 // objectPrefix reads a directory of the bucket, as "" or "a/b/".
 var objectPrefix = parser[string]{"string", func(s string) (string, error) {
-	if strings.HasPrefix(s, bucketScheme) {
+	if strings.HasPrefix(s, Scheme) {
 		return "", errors.New("give only the directory, without gs:// and the bucket")
 	}
 	if strings.ContainsAny(s, "\x00\r\n") {
@@ -291,26 +279,21 @@ var objectPrefix = parser[string]{"string", func(s string) (string, error) {
 	return prefix.String(), nil
 }}
 
-func isWebURL(s string) bool {
-	u, err := url.Parse(s)
-	return err == nil && (u.Scheme == "http" || u.Scheme == "https") && u.Hostname() != ""
+// trimmed is text without the spaces around it.
+func trimmed(kind string) parser[string] {
+	return parser[string]{kind, func(s string) (string, error) { return strings.TrimSpace(s), nil }}
 }
 
-var endpoint = parser[string]{"URL", func(s string) (string, error) {
-	s = strings.TrimSpace(s)
-	if s == "" || isWebURL(s) || !strings.Contains(s, "://") && isWebURL("https://"+s) {
-		return s, nil
-	}
-	return "", errors.New("use HOST:PORT or an http:// or https:// URL")
-}}
+var address = trimmed("URL").only(func(s string) bool {
+	_, err := endpoint.Parse(s, "https")
+	return s == "" || err == nil
+}, endpoint.ErrInvalid.Error())
 
-var tokenURL = parser[string]{"URL", func(s string) (string, error) {
-	s = strings.TrimSpace(s)
-	if u, err := url.Parse(s); s == "" || isWebURL(s) || err == nil && u.Scheme == "unix" {
-		return s, nil
-	}
-	return "", errors.New("use an http://, https:// or unix:// URL")
-}}
+var tokenURL = trimmed("URL").only(func(s string) bool {
+	_, notWeb := endpoint.Parse(s, "")
+	u, err := url.Parse(s)
+	return s == "" || notWeb == nil || err == nil && u.Scheme == "unix"
+}, "use an http://, https:// or unix:// URL")
 
 var hostName = regexp.MustCompile(`^[\w.-]*$`)
 

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"os"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
 // statEntrySize is what gcsfuse allows for one entry when it turns a capacity
@@ -33,7 +35,7 @@ type draft struct {
 func (l *loader) resolve() error {
 	l.Mount.ReadOnly, l.Mount.AllowOther, l.Mount.Options = l.mount.readOnly, l.mount.allowOther, l.mount.rest
 	if l.debugFUSE || l.debugGCS || l.debugMutex {
-		l.Log.Level = levelTrace
+		l.Log.Level = logging.LevelTrace
 	}
 	if !l.retryStalls {
 		l.Retry.ReadStall = 0

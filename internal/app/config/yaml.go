@@ -98,7 +98,8 @@ func (d *document) visit(n *yaml.Node) (*yaml.Node, error) {
 	if n.Kind == yaml.AliasNode {
 		target = n.Alias
 	}
-	if d.spent += nodeCost + len(target.Value); d.spent > maxExpansion {
+	d.spent += nodeCost + len(target.Value)
+	if d.spent > maxExpansion {
 		return nil, d.errorf(n, "the file expands to too many values; write them out once, without aliases")
 	}
 	return target, nil
@@ -159,12 +160,12 @@ func (d *document) entries(prefix string, at *yaml.Node) ([]entry, error) {
 		entries = append(entries, e)
 	}
 	for _, merge := range merges {
-		sources, err := d.items(merge)
+		mappings, err := d.items(merge)
 		if err != nil {
 			return nil, err
 		}
-		for _, source := range sources {
-			merged, err := d.entries(prefix, source)
+		for _, mapping := range mappings {
+			merged, err := d.entries(prefix, mapping)
 			if err != nil {
 				return nil, err
 			}

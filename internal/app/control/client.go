@@ -109,11 +109,12 @@ func (c *Client) send(ctx context.Context, method, path string, body []byte) (io
 	}
 	if reply.StatusCode != http.StatusOK {
 		_ = reply.Body.Close()
-		return nil, fmt.Errorf("the mount at %s does not know this command (%s); it may be of another version", c.mount.Dir, reply.Status)
+		return nil, fmt.Errorf("the mount at %s has refused the request (%s)", c.mount.Dir, reply.Status)
 	}
 	return reply.Body, nil
 }
 
+// exchange returns its error without the URL, which means nothing to a user.
 func (c *Client) exchange(ctx context.Context, method, path string, body []byte) (*http.Response, error) {
 	req, err := http.NewRequestWithContext(ctx, method, "http://cistern"+path, bytes.NewReader(body))
 	if err != nil {

@@ -32,7 +32,7 @@ type Service interface {
 	// Upgrade returns once the mount has been handed to another program.
 	Upgrade(ctx context.Context, r UpgradeRequest) error
 	Describe() Description
-	// Connected is false once the kernel has let go, and may have given the device number to another mount.
+	// Connected is false once the kernel has ended the connection, and may have given the device number to another mount.
 	Connected() bool
 }
 
@@ -69,14 +69,14 @@ type UpgradeRequest struct {
 	Program string `json:"program"`
 }
 
-// Progress is the state of a warm. Its totals grow until Listed is set.
+// Progress is the state of a warm, whose totals grow until Listed is set, or the outcome of an unpin or an evict.
 type Progress struct {
 	Listed      bool   `json:"listed"`
 	Files       int64  `json:"files"`
 	Bytes       int64  `json:"bytes"`
 	LoadedFiles int64  `json:"loaded_files"`
 	LoadedBytes int64  `json:"loaded_bytes"`
-	PinnedFiles int64  `json:"pinned_files"`
+	PinnedFiles int64  `json:"pinned_files"` // that an evict has left
 	Warning     string `json:"warning,omitempty"`
 }
 
@@ -84,7 +84,7 @@ type Progress struct {
 type Pin struct {
 	Object   string `json:"object"`
 	Via      string `json:"via,omitempty"`   // the path that was pinned, if it led to the object through a symlink
-	Owner    string `json:"owner,omitempty"` // the Kubernetes volume that holds the pin
+	Owner    string `json:"owner,omitempty"` // the Kubernetes volume that made the pin
 	Bytes    int64  `json:"bytes"`
 	CacheDir string `json:"cache_dir"`
 }

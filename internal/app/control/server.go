@@ -94,7 +94,7 @@ func (s *Server) Close() {
 	_ = s.http.Close()
 }
 
-// ownerOnly turns other users away before it reads from them, so they can hold nothing.
+// ownerOnly turns other users away before it reads from them, so that they cannot use up its memory or descriptors.
 type ownerOnly struct {
 	net.Listener
 	ownNamespace bool
@@ -126,7 +126,7 @@ func (l ownerOnly) admits(conn net.Conn) bool {
 	return theirErr == nil && ourErr == nil && theirs == ours
 }
 
-// whileConnected gives the name up when a caller finds the mount gone, since that caller is its successor's.
+// whileConnected stops listening once the mount is gone, since a caller then wants the next mount of the same device.
 type whileConnected struct {
 	net.Listener
 	service Service

@@ -69,7 +69,8 @@ func verify(path string, want *gcssim.Object, buf []byte) error {
 	defer file.Close()
 	for sum := uint32(0); ; {
 		n, err := file.Read(buf)
-		switch sum = checksum.Extend(sum, buf[:n]); {
+		sum = checksum.Extend(sum, buf[:n])
+		switch {
 		case errors.Is(err, io.EOF) && sum == want.CRC32C:
 			return nil
 		case errors.Is(err, io.EOF):

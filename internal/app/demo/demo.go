@@ -32,46 +32,65 @@ type Options struct {
 
 type demo struct {
 	Options
-	server *gcssim.Server
-	config *config.Config
+	server  *gcssim.Server
+	scratch string
+}
+
+// start returns a demo that the caller closes.
+func start(opts Options) (*demo, error) {
+	scratch, err := os.MkdirTemp("", "cistern-demo-")
+	if err != nil {
+		return nil, fmt.Errorf("%w; set TMPDIR to a directory that this user may write to", err)
+	}
+	server, err := gcssim.Start()
+	if err != nil {
+		return nil, errors.Join(err, os.Remove(scratch))
+	}
+	return &demo{Options: opts, server: server, scratch: scratch}, nil
+}
+
+func (d *demo) close() {
+	d.server.Close()
+	_ = os.RemoveAll(d.scratch)
+}
+
+// mount makes dir if it is missing, and logs from the level least on.
+func (d *demo) mount(ctx context.Context, dir string, cfg *config.Config, least slog.Level) (*mount.Mount, error) {
+	_ = os.Mkdir(dir, 0o755) // the mount explains whatever is wrong with it
+	cfg.Auth.Anonymous, cfg.Connection.Endpoint = true, d.server.Endpoint
+	log := slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: least}))
+	return mount.Start(ctx, mount.Options{Bucket: bucketName, MountPoint: dir, Config: cfg, Version: d.Version, Log: log})
 }
 
 // Run leaves nothing behind, apart from a Dir that it had to make.
 func Run(ctx context.Context, opts Options) error {
-	scratch, err := makeScratch()
+	d, err := start(opts)
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(scratch)
-	d := &demo{Options: opts, config: config.Default()}
+	defer d.close()
 	if d.Dir == "" {
-		d.Dir = filepath.Join(scratch, "mount")
+		d.Dir = filepath.Join(d.scratch, "mount")
 	}
-	_ = os.Mkdir(d.Dir, 0o755) // the mount explains whatever is wrong with it
-	if d.server, err = gcssim.Start(); err != nil {
-		return err
-	}
-	defer d.server.Close()
 	loads := fill(d.server.Bucket(bucketName))
 	d.server.SetShape(gcssim.Regional)
-	d.config.Auth.Anonymous, d.config.Connection.Endpoint = true, d.server.Endpoint
-	d.config.FileCache.Dir, d.config.Write.TempDir, d.config.Mount.ReadOnly = scratch, scratch, true
-	d.config.Mount.ListCacheTTL = time.Minute
+	cfg := config.Default()
+	cfg.FileCache.Dir, cfg.Write.TempDir, cfg.Mount.ReadOnly, cfg.Mount.ListCacheTTL = d.scratch, d.scratch, true, time.Minute
 
-	err = d.mounted(ctx, func(*mount.Mount) error {
+	err = d.mounted(ctx, cfg, func(*mount.Mount) error {
 		fmt.Fprintf(d.Out, "A simulated bucket (%v a request, %s/s a stream), mounted read-only with a file cache.\n\n",
 			gcssim.Regional.Latency, humanize.IBytes(uint64(gcssim.Regional.StreamRate)))
 		fmt.Fprintf(d.Out, rowFormat, "Read", "Pass", "Time", "Requests", "Downloaded")
 		return d.measure(ctx, loads, "cold", "warm")
 	})
 	if err == nil {
-		err = d.mounted(ctx, func(*mount.Mount) error { return d.measure(ctx, loads, "after a remount") })
+		err = d.mounted(ctx, cfg, func(*mount.Mount) error { return d.measure(ctx, loads, "after a remount") })
 	}
 	if err != nil || opts.Dir == "" {
 		return err
 	}
-	d.config.Mount.ReadOnly = false
-	return d.mounted(ctx, func(m *mount.Mount) error {
+	cfg.Mount.ReadOnly = false
+	return d.mounted(ctx, cfg, func(m *mount.Mount) error {
 		fmt.Fprintf(d.Out, "\nThe bucket is mounted on %[1]s, writable, until Ctrl-C. In another terminal, try:\n\n"+
 			"  cistern status %[1]s\n  cistern warm %[1]s/%[2]s\n  time cat %[1]s/%[2]s/* | wc -c\n", d.Dir, unreadDir)
 		select {
@@ -82,20 +101,8 @@ func Run(ctx context.Context, opts Options) error {
 	})
 }
 
-func makeScratch() (string, error) {
-	scratch, err := os.MkdirTemp("", "cistern-demo-")
-	if err != nil {
-		return "", fmt.Errorf("%w; set TMPDIR to a directory that this user may write to", err)
-	}
-	return scratch, nil
-}
-
-func logFrom(least slog.Level) *slog.Logger {
-	return slog.New(slog.NewTextHandler(os.Stderr, &slog.HandlerOptions{Level: least}))
-}
-
-func (d *demo) mounted(ctx context.Context, use func(*mount.Mount) error) error {
-	m, err := mount.Start(ctx, mount.Options{Bucket: bucketName, MountPoint: d.Dir, Config: d.config, Version: d.Version, Log: logFrom(slog.LevelWarn)})
+func (d *demo) mounted(ctx context.Context, cfg *config.Config, use func(*mount.Mount) error) error {
+	m, err := d.mount(ctx, d.Dir, cfg, slog.LevelWarn)
 	if err != nil {
 		return err
 	}

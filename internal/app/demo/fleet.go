@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"os"
 	"path/filepath"
 	"time"
 
@@ -13,7 +12,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
-	"github.com/cistern-fs/cistern/internal/app/mount"
 	"github.com/cistern-fs/cistern/internal/data/fleet"
 	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
@@ -26,29 +24,15 @@ const (
 	fleetRowFormat          = "%-32s %8s %20s\n"
 )
 
-// fleetDemo's mounts stand for machines.
-type fleetDemo struct {
-	Options
-	server  *gcssim.Server
-	scratch string
-	model   load
-}
-
-// RunFleet loads one model on many mounts, without a fleet cache and with one.
-func RunFleet(ctx context.Context, opts Options) (err error) {
-	d := &fleetDemo{Options: opts}
-	d.scratch, err = makeScratch()
+// RunFleet loads one model on many mounts, which stand for machines, without a fleet cache and with one.
+func RunFleet(ctx context.Context, opts Options) error {
+	d, err := start(opts)
 	if err != nil {
 		return err
 	}
-	defer os.RemoveAll(d.scratch)
-	d.server, err = gcssim.Start()
-	if err != nil {
-		return err
-	}
-	defer d.server.Close()
-	d.model = load{dir: "model", bucket: d.server.Bucket(bucketName)}
-	d.model.bucket.PutSynthetic("model/weights.bin", fleetModelBytes)
+	defer d.close()
+	model := load{dir: "model", bucket: d.server.Bucket(bucketName)}
+	model.bucket.PutSynthetic("model/weights.bin", fleetModelBytes)
 	shape := gcssim.Regional
 	shape.TotalRate = fleetBucketRate
 	d.server.SetShape(shape)
@@ -78,7 +62,7 @@ func RunFleet(ctx context.Context, opts Options) (err error) {
 		{"the same, with one node killed", urls, nodes[0].Kill},
 	} {
 		pass.before()
-		took, err := d.loadOnAll(ctx, pass.urls)
+		took, err := d.loadOnAll(ctx, model, pass.urls)
 		if err != nil {
 			return err
 		}
@@ -87,14 +71,13 @@ func RunFleet(ctx context.Context, opts Options) (err error) {
 	return nil
 }
 
-func (d *fleetDemo) loadOnAll(ctx context.Context, urls []string) (took time.Duration, err error) {
+func (d *demo) loadOnAll(ctx context.Context, model load, urls []string) (took time.Duration, err error) {
 	var dirs []string
 	for i := range fleetMounts {
 		dir := filepath.Join(d.scratch, fmt.Sprint("mount", i))
-		_ = os.Mkdir(dir, 0o755) // the mount explains whatever is wrong with it
 		cfg := config.Default()
-		cfg.Auth.Anonymous, cfg.Connection.Endpoint, cfg.Mount.ReadOnly, cfg.Fleet.URLs = true, d.server.Endpoint, true, urls
-		m, startErr := mount.Start(ctx, mount.Options{Bucket: bucketName, MountPoint: dir, Config: cfg, Version: d.Version, Log: logFrom(slog.LevelError)})
+		cfg.Mount.ReadOnly, cfg.Fleet.URLs = true, urls
+		m, startErr := d.mount(ctx, dir, cfg, slog.LevelError)
 		if startErr != nil {
 			return 0, startErr
 		}
@@ -104,7 +87,7 @@ func (d *fleetDemo) loadOnAll(ctx context.Context, urls []string) (took time.Dur
 	start := time.Now()
 	var loading errgroup.Group
 	for _, dir := range dirs {
-		loading.Go(func() error { return d.model.run(ctx, dir) })
+		loading.Go(func() error { return model.run(ctx, dir) })
 	}
 	err = loading.Wait()
 	return time.Since(start), err

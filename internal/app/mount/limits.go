@@ -12,6 +12,9 @@ import (
 )
 
 const (
+	mib = 1 << 20
+	// unlimitedWorkers stands for a count of -1, where something has to be allocated for each.
+	unlimitedWorkers = 1024
 	// nodesPerStatByte ties the nodes that the kernel holds to the stat cache, so that about as many fit in each.
 	nodesPerStatByte = 3
 	minNodeBytes     = 4 * mib

@@ -5,10 +5,9 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
-	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/app/service"
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/snapshot"
@@ -20,40 +19,40 @@ const (
 	verifiedRemoteBytes = 4 * mib
 )
 
-// openSnapshot also settles which bucket and directory are mounted.
-func (m *Mount) openSnapshot(ctx context.Context) error {
-	name := m.cfg.Snapshot
+// resolveTarget opens --snapshot, which decides the bucket and the directory unless the user has named them.
+func (s *Storage) resolveTarget(ctx context.Context, bucketName string) (service.Target, error) {
+	t, name := service.Target{Bucket: bucketName, Root: s.cfg.FileSystem.OnlyDir}, s.cfg.Snapshot
 	if name == "" {
-		return nil
+		return t, nil
 	}
-	file, err := m.openFile(ctx, name)
+	file, err := s.OpenFile(ctx, name)
 	if err != nil {
-		return fmt.Errorf("cannot open the snapshot: %w", err)
+		return t, fmt.Errorf("cannot open the snapshot: %w", err)
 	}
-	s, err := snapshot.Open(ctx, file)
+	saved, err := snapshot.Open(ctx, file)
 	if err == nil && (file.Size <= verifiedRemoteBytes || file.Size <= verifiedLocalBytes && !config.IsURL(name)) {
-		err = s.Verify(ctx)
+		err = saved.Verify(ctx)
 	}
 	if err != nil {
-		return err
+		return t, err
 	}
-	m.snapshot, m.bucket, m.root = s, cmp.Or(m.bucket, s.Bucket), cmp.Or(m.root, s.Prefix)
-	if m.bucket != s.Bucket || !strings.HasPrefix(m.root, s.Prefix) {
-		return fmt.Errorf("the snapshot %s is of gs://%s/%s, which does not hold gs://%s/%s", name, s.Bucket, s.Prefix, m.bucket, m.root)
+	t = service.Target{Bucket: cmp.Or(t.Bucket, saved.Bucket), Root: cmp.Or(t.Root, saved.Prefix), Snapshot: saved}
+	if t.Bucket != saved.Bucket || !strings.HasPrefix(t.Root, saved.Prefix) {
+		return t, fmt.Errorf("the snapshot %s is of %s, which does not hold %s", name, config.ObjectURL{Bucket: saved.Bucket, Name: saved.Prefix}, t.URL())
 	}
-	return nil
+	return t, nil
 }
 
 // snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it returns nil.
 func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Record) (bucket.Bucket, error) {
-	s := m.snapshot
+	s := m.target.Snapshot
 	if earlier != nil && earlier.Snapshot != s.ID {
 		return nil, fmt.Errorf("the snapshot %s has been replaced since it was mounted", m.cfg.Snapshot)
 	}
 	if m.cfg.Offline {
 		return nil, nil
 	}
-	live, err := m.knownBucket(ctx, s.Bucket, bucket.Capabilities{})
+	live, err := m.storage.knownBucket(ctx, s.Bucket, bucket.Capabilities{})
 	if err == nil && earlier == nil {
 		err = m.tryFirstObject(ctx)
 	}
@@ -62,19 +61,12 @@ func (m *Mount) snapshotBucket(ctx context.Context, earlier *volume.Record) (buc
 
 // tryFirstObject fails the start of a mount with wrong credentials. It proves no right.
 func (m *Mount) tryFirstObject(ctx context.Context) error {
-	cursor := m.snapshot.Scan()
-	cursor.Seek(m.root)
+	cursor := m.target.Snapshot.Scan()
+	cursor.Seek(m.target.Root)
 	first, err := cursor.Next(ctx)
 	if first == nil {
 		return err
 	}
-	_, err = m.newBucket(m.snapshot.Bucket, bucket.Capabilities{}, m.checkRunner(attachTimeout)).Stat(ctx, first.Name)
-	return m.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
-}
-
-func (m *Mount) snapshotStatus() *control.SnapshotStatus {
-	if m.snapshot == nil {
-		return nil
-	}
-	return &control.SnapshotStatus{File: m.cfg.Snapshot, ID: m.snapshot.ID, Created: m.snapshot.Created.Format(time.RFC3339), Offline: m.cfg.Offline}
+	_, err = m.storage.client.open(m.target.Snapshot.Bucket, bucket.Capabilities{}, m.storage.checkRunner(firstAnswerTimeout)).Stat(ctx, first.Name)
+	return m.storage.client.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
 }

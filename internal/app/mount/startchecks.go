@@ -7,7 +7,9 @@ import (
 	"slices"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 )
 
 // startCheckTimeout bounds a request whose only purpose is a warning.
@@ -15,7 +17,7 @@ const startCheckTimeout = 5 * time.Second
 
 // warn logs something that whoever starts the mount should know, and shows it to them.
 func (m *Mount) warn(text string) {
-	m.opts.Log.Warn(text)
+	m.log.Warn(text)
 	if m.opts.ShowWarning != nil {
 		m.opts.ShowWarning(text)
 	}
@@ -23,12 +25,12 @@ func (m *Mount) warn(text string) {
 
 // checkCredentials is for a mount of every bucket, which sends no request of its own as it starts.
 func (m *Mount) checkCredentials(ctx context.Context) error {
-	if m.bucket != "" || m.inherited() != nil {
+	if m.target.Bucket != "" || m.takesOver() {
 		return nil
 	}
 	limited, cancel := context.WithTimeout(ctx, startCheckTimeout)
 	defer cancel()
-	err := m.connection.client.CheckCredentials(limited)
+	err := m.storage.client.CheckCredentials(limited)
 	switch {
 	case err == nil, ctx.Err() != nil:
 		return ctx.Err()
@@ -40,17 +42,16 @@ func (m *Mount) checkCredentials(ctx context.Context) error {
 }
 
 // checkOnlyDir warns of what may be a misspelt name. It is no error, since a writer may start in an empty directory.
-func (m *Mount) checkOnlyDir(ctx context.Context) error {
-	v := m.ns.Attached()[m.bucket]
-	if v == nil || m.cfg.FileSystem.OnlyDir == "" || m.inherited() != nil {
-		return nil
+func (m *Mount) checkOnlyDir(ctx context.Context) {
+	v := m.ns.Attached()[m.target.Bucket]
+	if v == nil || m.cfg.FileSystem.OnlyDir == "" || m.takesOver() {
+		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, startCheckTimeout)
 	defer cancel()
-	if isEmpty(ctx, v.Content, m.root) {
-		m.warn(fmt.Sprintf("--only-dir names gs://%s/%s, which holds nothing", m.bucket, m.root))
+	if isEmpty(ctx, v.Content, v.Root) {
+		m.warn("--only-dir names " + m.target.URL() + ", which holds nothing")
 	}
-	return nil
 }
 
 // isEmpty reports false if it cannot tell, as without the right to list.
@@ -68,4 +69,23 @@ func isEmpty(ctx context.Context, b bucket.Reader, dir string) bool {
 		}
 		query.PageToken = page.NextToken
 	}
+}
+
+// checkDirs refuses a directory that the mount would hide, since the mount would then wait for itself.
+func checkDirs(cfg *config.Config, mountPoint string) error {
+	dirs := map[string]string{"--cache-dir": cfg.FileCache.Dir, "--log-file": cfg.Log.File}
+	if !cfg.Mount.ReadOnly {
+		dirs["--temp-dir"] = cfg.Write.TempDir
+	}
+	table, err := mounttable.Read()
+	if err != nil {
+		return err
+	}
+	table[mountPoint] = mounttable.Entry{Dir: mountPoint, Type: "fuse"}
+	for flag, dir := range dirs {
+		if place, err := table.Locate(dir); dir != "" && err == nil && place.Mount.Dir == mountPoint {
+			return fmt.Errorf("%s %s lies inside the mount point; choose a place outside it", flag, dir)
+		}
+	}
+	return nil
 }

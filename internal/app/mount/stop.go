@@ -7,13 +7,13 @@ import (
 )
 
 const (
-	// How long a mount that is told to stop goes on for programs that have files open, and that have
-	// changed them. An upload that is under way is waited for however long it takes.
+	// A mount that is told to stop waits readerGrace for open files to be closed, and writerGrace if
+	// they have changes. It waits for an upload that is under way however long that takes.
 	readerGrace = time.Second
 	writerGrace = 30 * time.Second
 	stopPoll    = 20 * time.Millisecond
-	// lastEffort bounds each step of a stop that has been asked for twice.
-	lastEffort = time.Second
+	// forcedTimeout bounds each step of a stop that has been asked for twice.
+	forcedTimeout = time.Second
 )
 
 // Unmounted is closed when the mount has been removed and its last file closed, or is being handed over.
@@ -44,14 +44,14 @@ func (m *Mount) Close(ctx context.Context) error {
 		m.afterUnmount(ctx)
 		return err
 	}
-	// Even someone who has asked twice wants the last changes to a mapping kept.
-	briefly, cancel := context.WithTimeout(context.WithoutCancel(ctx), lastEffort)
+	// The last changes to a mapping are kept even in a forced stop.
+	briefly, cancel := context.WithTimeout(context.WithoutCancel(ctx), forcedTimeout)
 	defer cancel()
 	m.ns.Files.FetchMapped(briefly)
 	if ctx.Err() == nil {
 		waitOrGiveUp(ctx, m.ns.Files.SyncWhole)
 	}
-	m.opts.Log.Info("stopped while files were open", "dir", m.point.String(), "uncommitted", m.ns.Files.Uncommitted())
+	m.log.Info("stopped while files were open", "dir", m.point.String(), "uncommitted", m.ns.Files.Uncommitted())
 	return err
 }
 
@@ -100,7 +100,7 @@ func waitOrGiveUp(ctx context.Context, work func()) {
 	}
 }
 
-// close keeps what is uncommitted on disk, and then frees the rest. Once ctx has ended, that gets only a moment.
+// close keeps what is uncommitted on disk, and then frees the rest. Once ctx has ended, it waits at most forcedTimeout.
 func (m *Mount) close(ctx context.Context) {
 	m.closeOnce.Do(func() {
 		if m.control != nil {
@@ -111,11 +111,11 @@ func (m *Mount) close(ctx context.Context) {
 		if m.ns != nil && phase(m.phase.Load()) != handedOver {
 			m.ns.Close()
 		}
-		patience, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		closing, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
-		stopWatching := context.AfterFunc(ctx, func() { time.AfterFunc(lastEffort, cancel) })
+		stopWatching := context.AfterFunc(ctx, func() { time.AfterFunc(forcedTimeout, cancel) })
 		defer stopWatching()
-		waitOrGiveUp(patience, m.runClosers)
+		waitOrGiveUp(closing, m.closers.run)
 	})
 }
 
@@ -124,7 +124,7 @@ func (m *Mount) afterUnmount(ctx context.Context) {
 	if !m.server.Attached() {
 		waitOrGiveUp(ctx, m.ns.Files.ReleaseAll)
 	}
-	m.opts.Log.Info("unmounted", "dir", m.point.String())
+	m.log.Info("unmounted", "dir", m.point.String())
 }
 
 // Connected reports whether the kernel may still send calls.

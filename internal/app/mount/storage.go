@@ -7,75 +7,106 @@ import (
 	"io"
 	"log/slog"
 	"os"
+	"strings"
 	"time"
+
+	"go.opentelemetry.io/otel/metric"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
-	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 	"github.com/cistern-fs/cistern/internal/meta/snapshot"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 )
 
-// Storage reaches buckets as a mount with the same options would, for a command that mounts nothing.
-// It connects only when it must, so local files need no credentials. It is used by one goroutine.
-type Storage struct {
-	mount   *Mount
-	spooler *upload.Spooler
-	opened  map[string]openedBucket
-}
+// firstAnswerTimeout keeps a wrong endpoint from being waited out as an outage.
+const firstAnswerTimeout = 10 * time.Second
 
-// openedBucket keeps a failure too, so that a wrong endpoint is waited for once and not for each file.
-type openedBucket struct {
-	bucket bucket.Bucket
-	err    error
+const checkNetwork = "check the network and --custom-endpoint"
+
+// Storage is the client, limits and retry policy that all buckets of a mount share. Commands that mount nothing
+// use one too. It connects only when it must, so local files need no credentials. Until then it is for one goroutine.
+type Storage struct {
+	cfg         *config.Config
+	version     string
+	log         *slog.Logger
+	metrics     *metrics.Set
+	grpcMetrics metric.MeterProvider // or nil
+	sockets     int
+
+	client  *storeClient // nil until connect
+	runner  request.Runner
+	health  request.Health
+	closers closers
 }
 
 // NewStorage returns a Storage that the caller closes.
 func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
-	return &Storage{
-		mount:   &Mount{opts: Options{Config: cfg, Version: version, Log: log}, cfg: cfg, root: cfg.FileSystem.OnlyDir, metrics: metrics.New(), limits: chooseLimits(cfg)},
-		spooler: upload.New(upload.Options{TempDir: cfg.Write.TempDir, MaxBytes: cfg.Write.SpoolSize, TakeOver: cfg.Write.RapidAppends, Log: log, Now: time.Now}),
-		opened:  map[string]openedBucket{},
+	return &Storage{cfg: cfg, version: version, log: log, metrics: metrics.New(), sockets: chooseLimits(cfg).sockets}
+}
+
+// Close ends the connection, and closes the files that were opened.
+func (s *Storage) Close() { s.closers.run() }
+
+func (s *Storage) connect(ctx context.Context) (err error) {
+	if s.client != nil {
+		return nil
 	}
+	if s.client, err = s.newClient(ctx); err != nil {
+		return err
+	}
+	s.closers.add(s.client.Close)
+	conn, r := &s.cfg.Connection, &s.cfg.Retry
+	s.runner = request.Runner{Limits: request.NewLimits(conn.OpsPerSec, conn.BytesPerSec), Metrics: s.metrics, Log: s.log, Policy: request.Policy{
+		Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
+		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &s.health,
+	}}
+	return nil
 }
 
-// Close gives the removal of temporary objects a moment, and ends the connection.
-func (s *Storage) Close() {
-	s.spooler.Close()
-	s.mount.runClosers()
+func (s *Storage) userAgent() string {
+	agent := strings.TrimSpace("cistern/" + s.version + " " + s.cfg.Connection.AppName)
+	if s.cfg.MountID != "" {
+		agent += " (mount-id:" + s.cfg.MountID + ")"
+	}
+	return agent
 }
 
-// Bucket returns a bucket once it has answered for a directory.
+// checkRunner is for requests that no rate limit may hold up. It requires a connection.
+func (s *Storage) checkRunner(deadline time.Duration) *request.Runner {
+	runner := s.runner
+	runner.Limits, runner.Deadline = request.Limits{}, min(runner.Deadline, deadline)
+	return &runner
+}
+
+// knownBucket returns a bucket whose capabilities are known or do not matter, without a request.
+func (s *Storage) knownBucket(ctx context.Context, name string, can bucket.Capabilities) (bucket.Bucket, error) {
+	if err := s.connect(ctx); err != nil {
+		return nil, err
+	}
+	return s.client.open(name, can, &s.runner), nil
+}
+
+// Bucket returns a bucket once it has answered for dir, and said what it can do.
 func (s *Storage) Bucket(ctx context.Context, name, dir string) (bucket.Bucket, error) {
-	opened, tried := s.opened[name]
-	if !tried {
-		opened.bucket, opened.err = s.mount.openBucket(ctx, name, dir)
-		s.opened[name] = opened
+	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
+		return nil, bucket.ErrNotFound
 	}
-	if opened.err != nil {
-		return nil, fmt.Errorf("bucket %s: %w", name, opened.err)
+	if err := s.connect(ctx); err != nil {
+		return nil, err
 	}
-	return opened.bucket, nil
-}
-
-// Resend uploads one rescued file. It sets request.Attach.
-func (s *Storage) Resend(ctx context.Context, request upload.Resend) (upload.Resent, error) {
-	request.Attach = func(ctx context.Context, name string) (bucket.Bucket, error) {
-		return s.Bucket(ctx, name, s.mount.cfg.FileSystem.OnlyDir)
+	can, err := s.client.capabilities(ctx, name, dir, s.checkRunner(firstAnswerTimeout))
+	if err != nil {
+		return nil, err
 	}
-	return s.spooler.Resend(ctx, request)
-}
-
-// OpenFile opens a local file or a gs:// one, until Close.
-func (s *Storage) OpenFile(ctx context.Context, name string) (snapshot.File, error) {
-	return s.mount.openFile(ctx, name)
+	return s.knownBucket(ctx, name, can)
 }
 
 // Upload stores size bytes as an object, in place of any that has its name.
 func (s *Storage) Upload(ctx context.Context, to config.ObjectURL, data io.ReaderAt, size int64) error {
-	b, err := s.mount.knownBucket(ctx, to.Bucket, bucket.Capabilities{})
+	b, err := s.knownBucket(ctx, to.Bucket, bucket.Capabilities{})
 	if err != nil {
 		return err
 	}
@@ -83,7 +114,7 @@ func (s *Storage) Upload(ctx context.Context, to config.ObjectURL, data io.Reade
 	if !errors.Is(refusal, bucket.ErrInvalid) {
 		return refusal
 	}
-	// Only now, since a role that may only create cannot ask for the layout.
+	// The capabilities are not asked for at first, since a role that may only create may not ask.
 	b, err = s.Bucket(ctx, to.Bucket, "")
 	if err != nil || !b.Capabilities().Append {
 		return refusal
@@ -108,33 +139,34 @@ func replace(ctx context.Context, b bucket.Bucket, name string, data io.ReaderAt
 	return err
 }
 
-func (m *Mount) openFile(ctx context.Context, name string) (snapshot.File, error) {
+// OpenFile opens a local file or the URL of an object, until Close.
+func (s *Storage) OpenFile(ctx context.Context, name string) (snapshot.File, error) {
 	if !config.IsURL(name) {
-		return m.openLocal(name)
+		return s.openLocal(name)
 	}
 	url, err := config.ParseObjectURL(name)
 	if err != nil {
 		return snapshot.File{}, err
 	}
-	b, err := m.knownBucket(ctx, url.Bucket, bucket.Capabilities{})
+	b, err := s.knownBucket(ctx, url.Bucket, bucket.Capabilities{})
 	if err != nil {
 		return snapshot.File{}, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, attachTimeout)
+	ctx, cancel := context.WithTimeout(ctx, firstAnswerTimeout)
 	defer cancel()
 	o, err := b.Stat(ctx, url.Name)
 	switch {
 	case errors.Is(err, bucket.ErrNotFound):
 		return snapshot.File{}, fmt.Errorf("%s does not exist", name)
 	case errors.Is(err, context.DeadlineExceeded):
-		return snapshot.File{}, m.withAdvice(fmt.Errorf("%s cannot be reached: %w", name, bucket.ErrUnavailable), checkNetwork)
+		return snapshot.File{}, s.client.withAdvice(fmt.Errorf("%s cannot be reached: %w", name, bucket.ErrUnavailable), checkNetwork)
 	case err != nil:
-		return snapshot.File{}, m.withAdvice(err, checkNetwork)
+		return snapshot.File{}, s.client.withAdvice(err, checkNetwork)
 	}
 	return snapshot.Remote(name, b, o), nil
 }
 
-func (m *Mount) openLocal(name string) (snapshot.File, error) {
+func (s *Storage) openLocal(name string) (snapshot.File, error) {
 	info, err := os.Stat(name)
 	if err != nil {
 		return snapshot.File{}, err
@@ -146,6 +178,6 @@ func (m *Mount) openLocal(name string) (snapshot.File, error) {
 	if err != nil {
 		return snapshot.File{}, err
 	}
-	m.onClose(func() { _ = file.Close() })
+	s.closers.add(func() { _ = file.Close() })
 	return snapshot.Local(file)
 }

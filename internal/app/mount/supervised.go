@@ -5,47 +5,39 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"time"
+
+	"github.com/googleapis/gax-go/v2"
 
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
-	"github.com/cistern-fs/cistern/internal/fs/namespace"
-	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
 )
 
-// inherited returns the connection that an earlier server has left, or nil.
-func (m *Mount) inherited() *fusefs.Connection {
-	if m.opts.Supervisor == nil {
-		return nil
-	}
-	return m.opts.Supervisor.Connection
+// takesOver reports whether an earlier server has left the mount to this one. Programs are then
+// waiting for their calls, so the start skips or defers whatever it can.
+func (m *Mount) takesOver() bool {
+	return m.opts.Supervisor != nil && m.opts.Supervisor.Connection != nil
 }
 
-func (m *Mount) openJournal() (*namespace.Journal, error) {
-	if m.opts.Supervisor == nil {
-		return nil, nil
-	}
-	return namespace.OpenJournal(m.opts.Supervisor.Journal)
-}
-
-// clearDeadSpools looks twice, since a server that has just died may still hold its locks, and its unchanged files are too young to pass for orphans.
+// clearDeadSpools looks twice, since a server that has just died may still hold its locks, and its unchanged files are too new to count as abandoned.
 func (m *Mount) clearDeadSpools() {
 	_ = m.spooler.Prepare()
-	select {
-	case <-m.ctx.Done():
-	case <-time.After(2 * rescue.OrphanAge):
+	if gax.Sleep(m.ctx, 2*rescue.OrphanAge) == nil {
 		_ = m.spooler.Prepare()
 	}
 }
 
-// announce tells the supervisor, if there is one, that the mount works.
+// announce tells the supervisor, the health check and the log that the mount works.
 func (m *Mount) announce(context.Context) error {
-	if m.opts.Supervisor == nil {
-		return nil
+	if m.opts.Supervisor != nil {
+		if err := m.opts.Supervisor.Serving(m.server.Share); err != nil {
+			return errors.Join(fmt.Errorf("the mount cannot be supervised: %w", err), m.server.Detach())
+		}
 	}
-	err := m.opts.Supervisor.Serving(m.server.Share)
-	if err != nil {
-		return errors.Join(fmt.Errorf("the mount cannot be supervised: %w", err), m.server.Detach())
+	m.phase.Store(int32(serving))
+	if m.takesOver() {
+		m.log.Warn("took the mount over", "dir", m.point.String(), "cause", m.opts.Supervisor.History.Cause, "version", m.opts.Version)
+	} else {
+		m.log.Info("mounted", "bucket", m.target.Bucket, "dir", m.point.String(), "version", m.opts.Version)
 	}
 	return nil
 }
@@ -89,6 +81,6 @@ func (m *Mount) handOver() error {
 	}
 	m.ns.HandOver()
 	m.phase.Store(int32(handedOver))
-	m.opts.Log.Info("handed the mount to its next server", "dir", m.point.String())
+	m.log.Info("handed the mount to its next server", "dir", m.point.String())
 	return nil
 }

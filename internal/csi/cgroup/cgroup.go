@@ -14,7 +14,7 @@ import (
 	"github.com/moby/sys/mountinfo"
 )
 
-// parent is not "cistern", which may hold the processes of earlier releases: v2 gives no controllers to the children of a cgroup that has processes.
+// parent holds no process itself, since v2 gives no controllers to the children of a cgroup that has processes.
 const parent = "cistern-volumes"
 
 // Limits are those of one volume.
@@ -125,7 +125,7 @@ func (h hierarchy) settings(own string, limits Limits) (all []setting) {
 	return all
 }
 
-// OOMKills returns how many of a cgroup's processes the kernel has killed for want of memory.
+// OOMKills returns how many of a cgroup's processes the kernel has killed for lack of memory.
 func (t Tree) OOMKills(name string) (kills int) {
 	for _, h := range t {
 		file := "memory.oom_control"

@@ -38,11 +38,11 @@ type Program struct {
 
 // Load copies the program at path.
 func Load(path string) (*Program, error) {
-	source, err := os.Open(path)
+	original, err := os.Open(path)
 	if err != nil {
 		return nil, err
 	}
-	defer source.Close()
+	defer original.Close()
 	fd, err := executableMemfd(unix.MemfdCreate)
 	if err != nil {
 		return nil, fmt.Errorf("cannot copy %s to memory: %w", path, err)
@@ -50,7 +50,7 @@ func Load(path string) (*Program, error) {
 	writable := os.NewFile(uintptr(fd), path)
 	defer writable.Close()
 	sum := sha256.New()
-	_, err = io.Copy(io.MultiWriter(writable, sum), source)
+	_, err = io.Copy(io.MultiWriter(writable, sum), original)
 	if err != nil {
 		return nil, err
 	}

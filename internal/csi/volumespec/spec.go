@@ -100,16 +100,16 @@ func Parse(r Request, node Node) (*Spec, error) {
 
 func (b *builder) setBucket(r Request) (err error) {
 	name, _, _ := strings.Cut(r.VolumeID, ":") // what follows only keeps two volumes of one bucket apart
-	source := "the volumeHandle"
+	setting := "the volumeHandle"
 	if r.Attributes[ephemeralKey] == "true" {
-		name, source = strings.TrimSpace(r.Attributes["bucketName"]), "the volume attribute bucketName"
+		name, setting = strings.TrimSpace(r.Attributes["bucketName"]), "the volume attribute bucketName"
 	}
 	if name == "" {
-		return fmt.Errorf("%s must name a bucket, or be _ for all of them", source)
+		return fmt.Errorf("%s must name a bucket, or be _ for all of them", setting)
 	}
 	b.Bucket, err = config.ParseBucket(name)
 	if err != nil {
-		return fmt.Errorf("%s: %w", source, err)
+		return fmt.Errorf("%s: %w", setting, err)
 	}
 	return nil
 }

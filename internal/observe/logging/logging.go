@@ -32,10 +32,15 @@ func New(o Options, fallback io.Writer) (*slog.Logger, io.Closer, error) {
 			return nil, nil, fmt.Errorf("cannot write the log: %w; give --log-file a writable path in a directory that exists", err)
 		}
 	}
+	return To(out, o), out, nil
+}
+
+// To is New for a logger that always writes to out.
+func To(out io.Writer, o Options) *slog.Logger {
 	if o.Format == "text" {
-		return slog.New(slog.NewTextHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: textField})), out, nil
+		return slog.New(slog.NewTextHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: textField}))
 	}
-	return slog.New(slog.NewJSONHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: jsonField})), out, nil
+	return slog.New(slog.NewJSONHandler(escaper{out}, &slog.HandlerOptions{Level: o.Level, ReplaceAttr: jsonField}))
 }
 
 type unclosed struct{ io.Writer }

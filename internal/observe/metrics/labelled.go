@@ -10,12 +10,11 @@ import (
 // name things that other users may not know of, so PublicHandler leaves them out.
 func (s *Set) PrivateGauges(name, help, label string, f func() map[string]float64) {
 	s.private.MustRegister(labelled{prometheus.NewDesc(name, help, []string{label}, nil), prometheus.GaugeValue, f})
-	s.addName(name)
 }
 
 // Counters is Counter with one label, for whose values f returns the series.
 func (s *Set) Counters(name, help, label string, f func() map[string]float64) {
-	s.register(name, labelled{prometheus.NewDesc(name, help, []string{label}, nil), prometheus.CounterValue, f})
+	s.registry.MustRegister(labelled{prometheus.NewDesc(name, help, []string{label}, nil), prometheus.CounterValue, f})
 }
 
 type labelled struct {

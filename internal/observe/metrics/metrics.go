@@ -5,10 +5,8 @@
 package metrics
 
 import (
-	"io"
 	"net/http"
 	"slices"
-	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
@@ -34,10 +32,6 @@ type Set struct {
 	fs       fsMetrics
 	cache    cacheMetrics
 	gcs      gcsMetrics
-
-	mu     sync.Mutex // guards the rest
-	names  []string
-	health func() error
 }
 
 // New returns a Set with a registry of its own.
@@ -52,77 +46,36 @@ func New() *Set {
 
 // Gauge exports f, which is called at each scrape. It panics if name is taken or malformed.
 func (s *Set) Gauge(name, help string, f func() float64) {
-	s.register(name, prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, f))
+	s.registry.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, f))
 }
 
 // Counter is Gauge for a value that only grows.
 func (s *Set) Counter(name, help string, f func() float64) {
-	s.register(name, prometheus.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, f))
-}
-
-// Names returns the name of every metric in order, leaving out the Go runtime's and the process's.
-func (s *Set) Names() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Sorted(slices.Values(s.names))
-}
-
-// SetHealth makes /healthz answer 503 whenever check fails. Until then it answers 200.
-func (s *Set) SetHealth(check func() error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.health = check
+	s.registry.MustRegister(prometheus.NewCounterFunc(prometheus.CounterOpts{Name: name, Help: help}, f))
 }
 
 // Gatherer returns the metrics for another exporter.
 func (s *Set) Gatherer() prometheus.Gatherer { return prometheus.Gatherers{s.registry, s.private} }
 
-// Handler serves /metrics and /healthz.
-func (s *Set) Handler() http.Handler { return s.handler(s.Gatherer()) }
+// Handler serves the metrics to Prometheus.
+func (s *Set) Handler() http.Handler {
+	return promhttp.HandlerFor(s.Gatherer(), promhttp.HandlerOpts{})
+}
 
 // PublicHandler is Handler for callers who may be anyone. It names no directory or command.
-func (s *Set) PublicHandler() http.Handler { return s.handler(s.registry) }
-
-func (s *Set) handler(served prometheus.Gatherer) http.Handler {
-	mux := http.NewServeMux()
-	mux.Handle("GET /metrics", promhttp.HandlerFor(served, promhttp.HandlerOpts{}))
-	mux.HandleFunc("GET /healthz", s.serveHealth)
-	return mux
-}
-
-func (s *Set) serveHealth(w http.ResponseWriter, _ *http.Request) {
-	s.mu.Lock()
-	check := s.health
-	s.mu.Unlock()
-	if check != nil {
-		if err := check(); err != nil {
-			http.Error(w, err.Error(), http.StatusServiceUnavailable)
-			return
-		}
-	}
-	_, _ = io.WriteString(w, "ok\n")
-}
-
-func (s *Set) register(name string, c prometheus.Collector) {
-	s.registry.MustRegister(c)
-	s.addName(name)
-}
-
-func (s *Set) addName(name string) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.names = append(s.names, name)
+func (s *Set) PublicHandler() http.Handler {
+	return promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{})
 }
 
 func (s *Set) counters(name, help string, labels ...string) *prometheus.CounterVec {
 	v := prometheus.NewCounterVec(prometheus.CounterOpts{Name: name, Help: help}, labels)
-	s.register(name, v)
+	s.registry.MustRegister(v)
 	return v
 }
 
 func (s *Set) histograms(name, help string, bounds []float64, labels ...string) *prometheus.HistogramVec {
 	v := prometheus.NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: bounds}, labels)
-	s.register(name, v)
+	s.registry.MustRegister(v)
 	return v
 }
 

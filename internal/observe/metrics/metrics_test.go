@@ -1,9 +1,9 @@
 package metrics_test
 
 import (
-	"errors"
 	"net/http"
 	"net/http/httptest"
+	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -27,7 +27,13 @@ func TestNamesAreGcsfuses(t *testing.T) {
 		"gcs_download_bytes_count", "gcs_read_bytes_count", "gcs_read_count", "gcs_reader_count",
 		"gcs_request_count", "gcs_request_latencies", "gcs_retry_count",
 	}
-	if got := metrics.New().Names(); !slices.Equal(got, want) {
+	s := metrics.New()
+	s.Op("LookUpInode").Done(time.Now(), syscall.ENOENT)
+	var got []string
+	for _, match := range regexp.MustCompile(`(?m)^# TYPE ((?:fs|gcs|file)_\w+)`).FindAllStringSubmatch(get(s, "/metrics").Body.String(), -1) {
+		got = append(got, match[1])
+	}
+	if !slices.Equal(got, want) {
 		t.Errorf("got %q", got)
 	}
 }
@@ -90,16 +96,5 @@ func TestRecordingDoesNotAllocate(t *testing.T) {
 	})
 	if n != 0 {
 		t.Errorf("got %v allocations", n)
-	}
-}
-
-func TestHealth(t *testing.T) {
-	s := metrics.New()
-	if w := get(s, "/healthz"); w.Code != http.StatusOK {
-		t.Errorf("got %d", w.Code)
-	}
-	s.SetHealth(func() error { return errors.New("not mounted") })
-	if w := get(s, "/healthz"); w.Code != http.StatusServiceUnavailable || w.Body.String() != "not mounted\n" {
-		t.Errorf("got %d %q", w.Code, w.Body)
 	}
 }

@@ -1,4 +1,4 @@
-package mount
+package service
 
 import (
 	"context"
@@ -8,6 +8,8 @@ import (
 	"path"
 	"sync"
 	"time"
+
+	"github.com/googleapis/gax-go/v2"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
@@ -53,30 +55,29 @@ func (c *census) recount() {
 }
 
 // Status implements control.Service.
-func (m *Mount) Status(ctx context.Context, r control.StatusRequest, report func(control.Status)) (err error) {
+func (s *Service) Status(ctx context.Context, r control.StatusRequest, report func(control.Status)) (err error) {
 	for c := new(census); ; {
 		if c.complete && time.Since(c.taken) < relistAfter {
 			c.recount()
-		} else if c, err = m.count(ctx, r); err != nil {
+		} else if c, err = s.count(ctx, r); err != nil {
 			return err
 		}
-		if report(m.status(r.Path, c)); !r.Watch {
+		report(s.status(r.Path, c))
+		if !r.Watch {
 			return nil
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(watchInterval):
+		if err = gax.Sleep(ctx, watchInterval); err != nil {
+			return err
 		}
 	}
 }
 
-func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, error) {
+func (s *Service) count(ctx context.Context, r control.StatusRequest) (*census, error) {
 	if r.Brief {
 		return new(census), nil
 	}
 	if r.List {
-		c, err := m.countListed(ctx, r)
+		c, err := s.countListed(ctx, r)
 		if errors.Is(err, bucket.ErrNotFound) {
 			return nil, fmt.Errorf("%q does not exist in the mount", r.Path)
 		} else if err == nil || ctx.Err() != nil || errors.Is(err, namespace.ErrBadLink) {
@@ -84,46 +85,46 @@ func (m *Mount) count(ctx context.Context, r control.StatusRequest) (*census, er
 		}
 	}
 	c := new(census)
-	return c, m.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(c.add)}).Path(ctx, r.Path)
+	return c, s.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(c.add)}).Path(ctx, r.Path)
 }
 
-func (m *Mount) countListed(ctx context.Context, r control.StatusRequest) (*census, error) {
+func (s *Service) countListed(ctx context.Context, r control.StatusRequest) (*census, error) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	stalled := time.AfterFunc(listTimeout, giveUp)
 	defer stalled.Stop()
 	c := &census{complete: true, keep: r.Watch, taken: time.Now()}
-	walk := m.newWalk(namespace.WalkOptions{Visit: eachOnce(func(o *content.Object) error {
+	walk := s.newWalk(namespace.WalkOptions{Visit: eachOnce(func(o *content.Object) error {
 		stalled.Reset(listTimeout)
 		return c.add(o)
 	})})
 	return c, walk.Path(ctx, r.Path)
 }
 
-func (m *Mount) status(inside string, c *census) control.Status {
-	disk, store, names := m.diskStats(), m.store.Stats(), m.index.Stats()
-	readPath, reason := m.server.ReadPath()
-	s := control.Status{
-		Version: m.opts.Version, PID: os.Getpid(), Bucket: m.bucket, MountPoint: m.point.String(), ReadOnly: m.cfg.Mount.ReadOnly,
+func (s *Service) status(inside string, c *census) control.Status {
+	disk, store, names := s.diskStats(), s.Content.Stats(), s.Index.Stats()
+	readPath, reason := s.ReadPath()
+	report := control.Status{
+		Version: s.Version, PID: os.Getpid(), Bucket: s.Bucket, MountPoint: s.MountPoint, ReadOnly: s.Config.Mount.ReadOnly,
 		Path: path.Join("/", inside), Files: c.files, Bytes: c.bytes, CachedBytes: c.cached, Complete: c.complete,
-		Supervisor: m.supervisorStatus(), Snapshot: m.snapshotStatus(), UptimeSeconds: time.Since(m.began).Seconds(), Waits: m.waitStatus(), Billing: m.billingStatus(),
-		Fleet: m.fleetStatus(), Notifications: m.notificationStatus(), ReadPath: string(readPath), ReadPathReason: reason,
+		Supervisor: s.Supervisor(), Snapshot: s.snapshotStatus(), UptimeSeconds: time.Since(s.Started).Seconds(), Waits: s.waitStatus(), Billing: s.billingStatus(),
+		Fleet: s.fleetStatus(), Notifications: s.notificationStatus(), ReadPath: readPath, ReadPathReason: reason,
 		FileCache: control.FileCacheStatus{
-			Dir: m.cfg.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
+			Dir: s.Config.FileCache.Dir, UsedBytes: disk.Used, LimitBytes: disk.Capacity, Hits: store.Hits, Misses: store.Misses, HitBytes: store.HitBytes,
 			Evictions: disk.Evictions, EvictedBytes: disk.EvictedBytes, DamagedEntries: disk.Damaged, Disk: string(disk.Condition),
 			PinnedFiles: disk.Pinned.Files, PinnedBytes: disk.Pinned.Bytes,
 		},
 		Metadata: control.MetadataStatus{UsedBytes: names.StatBytes + names.TypeBytes, Hits: names.Hits, Misses: names.Misses, Evictions: names.Evictions},
-		Requests: m.metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
+		Requests: s.Metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
 		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, PrefetchUnusedBytes: store.PrefetchedBytes - store.PrefetchUsed,
-		UncommittedFiles: m.ns.Files.Uncommitted(), SpoolBytes: m.spooler.Bytes(),
+		UncommittedFiles: s.Namespace.Files.Uncommitted(), SpoolBytes: s.Spooler.Bytes(),
 	}
-	s.Advice = advise(m.cfg, &s)
-	return s
+	report.Advice = advise(s.Config, &report)
+	return report
 }
 
-func advise(cfg *config.Config, s *control.Status) []string {
-	advice, files := []string{}, &s.FileCache
+func advise(cfg *config.Config, report *control.Status) []string {
+	advice, files := []string{}, &report.FileCache
 	switch thrashing := files.EvictedBytes > files.LimitBytes; {
 	case files.Dir == "":
 		advice = append(advice, "There is no file cache. Mount with --cache-dir to keep what is read.")
@@ -133,10 +134,10 @@ func advise(cfg *config.Config, s *control.Status) []string {
 		advice = append(advice, "The cache has evicted more than it can hold. Give it more room or, for repeated passes over one data set, use --file-cache-eviction=epoch.")
 	case thrashing:
 		advice = append(advice, "The cache has evicted more than it can hold. Give it more room.")
-	case s.Bytes > files.LimitBytes:
-		advice = append(advice, fmt.Sprintf("This tree (%s) is larger than the cache (%s). Raise --file-cache-max-size-mb or free space.", size(s.Bytes), size(files.LimitBytes)))
+	case report.Bytes > files.LimitBytes:
+		advice = append(advice, fmt.Sprintf("This tree (%s) is larger than the cache (%s). Raise --file-cache-max-size-mb or free space.", size(report.Bytes), size(files.LimitBytes)))
 	}
-	if s.Metadata.Evictions > 0 && cfg.Metadata.StatCacheSize > 0 {
+	if report.Metadata.Evictions > 0 && cfg.Metadata.StatCacheSize > 0 {
 		advice = append(advice, "The stat cache is full. Raise --stat-cache-max-size-mb; 1 MiB holds about 10,000 files.")
 	}
 	if files.DamagedEntries > 0 {

@@ -1,4 +1,4 @@
-package mount
+package service
 
 import (
 	"context"
@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 
+	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
@@ -18,11 +19,11 @@ import (
 var errNoCache = errors.New("this mount has no file cache; mount with --cache-dir")
 
 // usableCache returns an error unless the pins can be changed.
-func (m *Mount) usableCache() error {
-	if m.disk == nil {
+func (s *Service) usableCache() error {
+	if s.Disk == nil {
 		return errNoCache
 	}
-	return m.disk.Err()
+	return s.Disk.Err()
 }
 
 // pin comes before the load, so that nothing which it loads can be evicted. A listing shows no right to read, so it asks for that first.
@@ -52,12 +53,12 @@ func (w *warming) pin(ctx context.Context) error {
 	}
 	w.pins = pins
 	owns := func(pin string) bool { return content.ParsePinName(pin).Owner == w.asked.PinOwner }
-	return w.disk.AddPins(pins, diskcache.Share{Owns: owns, Bytes: w.cfg.FileCache.MaxPinned})
+	return w.Disk.AddPins(pins, diskcache.Share{Owns: owns, Bytes: w.Config.FileCache.MaxPinned})
 }
 
-// takePinsBack follows a load that the bucket has refused.
-func (w *warming) takePinsBack() error {
-	_, err := w.disk.RemovePins(func(pin string) bool {
+// removeAddedPins undoes pin, after the bucket has refused the load.
+func (w *warming) removeAddedPins() error {
+	_, err := w.Disk.RemovePins(func(pin string) bool {
 		_, added := w.pins[pin]
 		return added
 	})
@@ -65,23 +66,23 @@ func (w *warming) takePinsBack() error {
 }
 
 // inBucket turns a path in the mount into BUCKET/NAME, and leaves "" as it is.
-func (m *Mount) inBucket(path string) string {
+func (s *Service) inBucket(path string) string {
 	if path == "" {
 		return ""
 	}
-	name := m.bucket
+	name := s.Bucket
 	if name == "" {
 		name, path, _ = strings.Cut(path, "/")
 	}
-	return name + "/" + m.root + path
+	return name + "/" + s.Root + path
 }
 
 // KeepPins implements control.Service.
-func (m *Mount) KeepPins(_ context.Context, r control.OwnersRequest, _ func(control.Progress)) error {
-	if m.disk == nil || m.disk.Stats().Pinned.Files == 0 {
+func (s *Service) KeepPins(_ context.Context, r control.OwnersRequest, _ func(control.Progress)) error {
+	if s.Disk == nil || s.Disk.Stats().Pinned.Files == 0 {
 		return nil
 	}
-	_, err := m.disk.RemovePins(func(pin string) bool {
+	_, err := s.Disk.RemovePins(func(pin string) bool {
 		owner := content.ParsePinName(pin).Owner
 		return owner != "" && !slices.Contains(r.Owners, owner)
 	})
@@ -89,10 +90,10 @@ func (m *Mount) KeepPins(_ context.Context, r control.OwnersRequest, _ func(cont
 }
 
 // pinsUnder returns a test for the names of the pins under some paths. It asks nothing about those, which may be gone from the bucket.
-func (m *Mount) pinsUnder(ctx context.Context, paths []string) (func(pin string) bool, error) {
+func (s *Service) pinsUnder(ctx context.Context, paths []string) (func(pin string) bool, error) {
 	var tests []func(content.PinName) bool
 	for _, path := range paths {
-		volumes, inside, err := m.ns.Resolve(ctx, path)
+		volumes, inside, err := s.Namespace.Resolve(ctx, path)
 		if err != nil {
 			return nil, err
 		}
@@ -107,39 +108,39 @@ func (m *Mount) pinsUnder(ctx context.Context, paths []string) (func(pin string)
 }
 
 // Unpin implements control.Service.
-func (m *Mount) Unpin(ctx context.Context, r control.PathsRequest, report func(control.Progress)) error {
-	err := m.usableCache()
+func (s *Service) Unpin(ctx context.Context, r control.PathsRequest, report func(control.Progress)) error {
+	err := s.usableCache()
 	if err != nil {
 		return err
 	}
-	matches, err := m.pinsUnder(ctx, r.Paths)
+	matches, err := s.pinsUnder(ctx, r.Paths)
 	if err != nil {
 		return err
 	}
-	removed, err := m.disk.RemovePins(matches)
+	removed, err := s.Disk.RemovePins(matches)
 	report(control.Progress{Files: removed.Files, Bytes: removed.Bytes})
 	return err
 }
 
 // Pins implements control.Service.
-func (m *Mount) Pins(ctx context.Context, r control.PathsRequest, report func(control.Pin)) error {
-	if m.disk == nil && len(r.Paths) == 0 {
+func (s *Service) Pins(ctx context.Context, r control.PathsRequest, report func(control.Pin)) error {
+	if s.Disk == nil && len(r.Paths) == 0 {
 		return nil
 	}
-	err := m.usableCache()
+	err := s.usableCache()
 	matches := func(string) bool { return true }
 	if err == nil && len(r.Paths) > 0 {
-		matches, err = m.pinsUnder(ctx, r.Paths)
+		matches, err = s.pinsUnder(ctx, r.Paths)
 	}
 	if err != nil {
 		return err
 	}
-	pins, err := m.disk.ListPins(matches)
+	pins, err := s.Disk.ListPins(matches)
 	for _, pin := range pins {
 		name := content.ParsePinName(pin.Name)
-		listed := control.Pin{Object: "gs://" + name.Object, Owner: name.Owner, Bytes: pin.Size, CacheDir: m.cfg.FileCache.Dir}
+		listed := control.Pin{Object: config.Scheme + name.Object, Owner: name.Owner, Bytes: pin.Size, CacheDir: s.Config.FileCache.Dir}
 		if name.Via != "" {
-			listed.Via = "gs://" + name.Via
+			listed.Via = config.Scheme + name.Via
 		}
 		report(listed)
 	}
@@ -147,8 +148,8 @@ func (m *Mount) Pins(ctx context.Context, r control.PathsRequest, report func(co
 }
 
 // Evict implements control.Service.
-func (m *Mount) Evict(ctx context.Context, r control.PathsRequest, report func(control.Progress)) error {
-	err := m.usableCache()
+func (s *Service) Evict(ctx context.Context, r control.PathsRequest, report func(control.Progress)) error {
+	err := s.usableCache()
 	if err != nil {
 		return err
 	}
@@ -170,13 +171,13 @@ func (m *Mount) Evict(ctx context.Context, r control.PathsRequest, report func(c
 		return nil
 	}
 	// What the mount still knows comes first, since the bucket may no longer have those versions.
-	known := m.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(evict)})
+	known := s.newWalk(namespace.WalkOptions{Freshness: namespace.Known, Visit: eachOnce(evict)})
 	for _, path := range r.Paths {
 		_ = known.Path(ctx, path) // the next walk reports what is wrong with a path
 	}
 	evicted.PinnedFiles = 0
 	anyKnown := evicted.Files > 0
-	listed := m.newWalk(namespace.WalkOptions{Visit: eachOnce(evict)})
+	listed := s.newWalk(namespace.WalkOptions{Visit: eachOnce(evict)})
 	err = forEach(ctx, r.Paths, pathsAtOnce, func(ctx context.Context, path string) error {
 		err := listed.Path(ctx, path)
 		if errors.Is(err, bucket.ErrNotFound) && !anyKnown {

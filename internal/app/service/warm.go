@@ -1,4 +1,4 @@
-package mount
+package service
 
 import (
 	"cmp"
@@ -32,13 +32,13 @@ const (
 )
 
 type objectName struct {
-	source *content.Bucket
+	bucket *content.Bucket
 	name   string
 }
 
 // warming is one run of the warm command.
 type warming struct {
-	*Mount
+	*Service
 	asked control.WarmRequest
 
 	mu              sync.Mutex // guards the rest
@@ -49,7 +49,7 @@ type warming struct {
 	found, excluded int64                          // files of all shards, and those of them that may not be cached
 	footprint       int64
 	memory          int64
-	tooMuch         int64          // bytes that were left out for want of room
+	tooMuch         int64          // bytes that were left out because they do not fit
 	others          int64          // the footprint of the other shards
 	failure         error          // of the first file or link that was left out, since the rest are still worth loading
 	pins            diskcache.Pins // that this run has added
@@ -58,15 +58,15 @@ type warming struct {
 }
 
 // Warm implements control.Service. It lists first, so that it can tell whether the data will fit.
-func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(control.Progress)) error {
+func (s *Service) Warm(ctx context.Context, r control.WarmRequest, report func(control.Progress)) error {
 	if r.Shards > 0 && r.Shard >= r.Shards {
 		return fmt.Errorf("there is no shard %d of %d; they count from 0", r.Shard, r.Shards)
 	}
-	if m.disk == nil && !r.MetadataOnly && (m.fleet == nil || r.Pin) {
+	if s.Disk == nil && !r.MetadataOnly && (s.Fleet == nil || r.Pin) {
 		return errors.New("this mount has no file cache; mount with --cache-dir, or warm with --metadata-only")
 	}
 	w := &warming{
-		Mount: m, asked: r, wanted: map[objectName]*content.Object{}, fleetOnly: map[objectName]*content.Object{}, routes: map[objectName][]string{},
+		Service: s, asked: r, wanted: map[objectName]*content.Object{}, fleetOnly: map[objectName]*content.Object{}, routes: map[objectName][]string{},
 	}
 	if err := w.reporting(report, func() error { return w.list(ctx) }); err != nil {
 		return err
@@ -78,18 +78,16 @@ func (m *Mount) Warm(ctx context.Context, r control.WarmRequest, report func(con
 		return cmp.Or(w.outcome(), w.nothingFound())
 	}
 	if r.Pin {
-		err := w.pin(ctx)
-		if err != nil {
+		if err := w.pin(ctx); err != nil {
 			return err
 		}
-		w.progress.PinnedFiles = w.progress.Files
 	}
 	w.progress.Listed, w.progress.Warning = true, w.warning()
 	report(w.progress)
 	w.progress.Warning = ""
 	err := w.reporting(report, func() error { return w.load(ctx) })
 	if errors.Is(err, bucket.ErrPermission) && r.Pin {
-		return errors.Join(err, w.takePinsBack())
+		return errors.Join(err, w.removeAddedPins())
 	}
 	if err != nil {
 		return err
@@ -194,12 +192,12 @@ func (w *warming) add(f namespace.WalkedFile) error {
 		}
 		return nil
 	case w.asked.MetadataOnly:
-	case w.fleet != nil && !w.asked.Pin && (!o.Cacheable() || !w.disk.Fits(w.footprint+o.Footprint())):
+	case w.Fleet != nil && !w.asked.Pin && (!o.Cacheable() || !w.Disk.Fits(w.footprint+o.Footprint())):
 		w.fleetOnly[name] = o
 	case !o.Cacheable() && o.Size > 0:
 		w.excluded++
 		return nil
-	case !w.asked.Pin && !w.disk.Fits(w.footprint+o.Footprint()): // pins that cannot fit are refused together
+	case !w.asked.Pin && !w.Disk.Fits(w.footprint+o.Footprint()): // pins that cannot fit are refused together
 		w.tooMuch += o.Size
 		return nil
 	default:
@@ -208,7 +206,7 @@ func (w *warming) add(f namespace.WalkedFile) error {
 	if !w.asked.MetadataOnly {
 		w.memory += bytesPerFile + int64(len(o.Name))
 	}
-	if w.memory > w.limits.lists {
+	if w.memory > w.ListMemory {
 		return fmt.Errorf("more than %d files cannot be warmed at once in this mount's memory; warm them in parts, or with --shard", w.progress.Files)
 	}
 	w.progress.Files++
@@ -217,7 +215,7 @@ func (w *warming) add(f namespace.WalkedFile) error {
 }
 
 // goldenRatio spreads the hashes of names that differ only in their last digits. Every machine of a
-// fleet must deal names out alike, so neither this nor the hash may change.
+// fleet must assign names to shards alike, so neither this nor the hash may change.
 const goldenRatio = 0x9e3779b1
 
 func shardOf(name string, shards uint32) uint32 {
@@ -231,10 +229,10 @@ func (w *warming) warning() string {
 	case w.tooMuch > 0:
 		return fmt.Sprintf("%s cannot fit in the cache of %s, so only %s is loaded; raise --file-cache-max-size-mb or free space",
 			size(w.progress.Bytes+w.tooMuch), size(w.diskStats().Capacity), size(w.progress.Bytes))
-	case !w.asked.MetadataOnly && w.fleet == nil && w.others > 0 && !w.disk.Fits(w.footprint+w.others):
+	case !w.asked.MetadataOnly && w.Fleet == nil && w.others > 0 && !w.Disk.Fits(w.footprint+w.others):
 		return fmt.Sprintf("all shards together (%s) cannot fit in the cache of %s; if they share it, raise --file-cache-max-size-mb or free space",
 			size(w.footprint+w.others), size(w.diskStats().Capacity))
-	case w.asked.MetadataOnly && w.index.Stats().Evictions > 0:
+	case w.asked.MetadataOnly && w.Index.Stats().Evictions > 0:
 		return "the stat cache cannot hold everything that was listed; raise --stat-cache-max-size-mb"
 	}
 	return ""
@@ -247,7 +245,7 @@ func (w *warming) inOrder() []*content.Object {
 func (w *warming) load(ctx context.Context) error {
 	objects := slices.AppendSeq(w.inOrder(), maps.Values(w.fleetOnly))
 	w.wanted = nil
-	return forEach(ctx, objects, w.loads(), func(ctx context.Context, o *content.Object) error {
+	return forEach(ctx, objects, w.Loads, func(ctx context.Context, o *content.Object) error {
 		err := w.loadOne(ctx, o)
 		switch {
 		case errors.Is(err, bucket.ErrNotFound):
@@ -263,13 +261,13 @@ func (w *warming) load(ctx context.Context) error {
 	})
 }
 
-// loadOne fills the fleet cache too, which a download does by the way.
+// loadOne fills the fleet cache too. A download passes through it, but what is cached here is not downloaded.
 func (w *warming) loadOne(ctx context.Context, o *content.Object) error {
 	progress := func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) }
 	if w.fleetOnly[objectName{o.Bucket, o.Name}] != nil {
 		return o.FillFleet(ctx, progress)
 	}
-	needsFill := w.fleet != nil && o.Cached() > 0
+	needsFill := w.Fleet != nil && o.Cached() > 0
 	err := o.Load(ctx, progress)
 	if err == nil && needsFill {
 		err = o.FillFleet(ctx, func(int64) {})
@@ -288,10 +286,3 @@ func forEach[T string | *content.Object](ctx context.Context, items []T, atOnce 
 }
 
 func size(bytes int64) string { return humanize.IBytes(uint64(bytes)) }
-
-// Invalidate implements control.Service.
-func (m *Mount) Invalidate(ctx context.Context, r control.PathsRequest) {
-	for _, path := range r.Paths {
-		m.ns.Invalidate(ctx, path)
-	}
-}

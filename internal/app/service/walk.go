@@ -1,4 +1,4 @@
-package mount
+package service
 
 import (
 	"context"
@@ -13,10 +13,10 @@ import (
 )
 
 // newWalk sets opts.Reenter. It reads the mount table only if a symlink leaves the mount.
-func (m *Mount) newWalk(opts namespace.WalkOptions) *namespace.Walk {
-	reentry := sync.OnceValue(m.point.Reentry)
+func (s *Service) newWalk(opts namespace.WalkOptions) *namespace.Walk {
+	reentry := sync.OnceValue(s.Reentry)
 	opts.Reenter = func(outside string) (string, bool) { return reentry()(outside) }
-	return m.ns.NewWalk(opts)
+	return s.Namespace.NewWalk(opts)
 }
 
 // eachOnce passes on the objects that a walk reaches for the first time.
