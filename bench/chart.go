@@ -7,10 +7,10 @@ import (
 )
 
 const (
-	chartWidth, chartTop = 760, 64
+	chartWidth, chartTop = 1000, 64
 	barHeight, rowHeight = 11, 32
-	// The axis is logarithmic, and a peer that is as fast as Cistern stands at parity.
-	parity, perDecade = 260, 200
+	// The axis is logarithmic, and parity is the x coordinate of the ratio 1. The rows' names are to its left.
+	parity, perDecade = 500, 200
 )
 
 var chartPeers = []struct {
@@ -22,13 +22,13 @@ func position(ratio float64) float64 {
 	return parity + perDecade*math.Log10(min(max(ratio, 0.35), 200))
 }
 
-// chart draws each peer's median ratio as a bar, and the spread as a line across its end.
+// chart draws each other program's median ratio as a bar, and its range as a line at the bar's end.
 func chart(rows []*row) []byte {
 	var b bytes.Buffer
 	bottom := chartTop + len(rows)*rowHeight
 	fmt.Fprintf(&b, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">`+"\n", chartWidth, bottom+28)
 	b.WriteString(`<rect width="100%" height="100%" fill="white"/>` + "\n")
-	b.WriteString(`<text x="12" y="22" font-size="15" font-weight="bold">A peer's time as a multiple of Cistern's, on a simulated network</text>` + "\n")
+	b.WriteString(`<text x="12" y="22" font-size="15" font-weight="bold">Each program's time as a multiple of Cistern's, on a simulated network</text>` + "\n")
 	for i, p := range chartPeers {
 		fmt.Fprintf(&b, `<text x="%d" y="44" fill="%s" font-weight="bold">■ %s</text>`+"\n", 12+90*i, p.colour, p.program)
 	}

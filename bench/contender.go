@@ -10,7 +10,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-// program is a file system. A peer is timed with its defaults and with its best flags, and the better time counts.
+// program is a column of the results. A peer is another FUSE file system: gcsfuse or rclone. Each peer is timed
+// with its defaults and with its best flags, and the better time counts.
 type program string
 
 const (
@@ -34,10 +35,11 @@ type tuning string
 
 const (
 	plain  tuning = ""
-	tuned  tuning = " (tuned)"
-	direct tuning = " (direct)" // tuned, and past the page cache
+	tuned  tuning = " with its best flags"
+	direct tuning = " with `--experimental-o-direct`" // This includes the best flags.
 )
 
+// contender is a program with one choice of flags.
 type contender struct {
 	program
 	path string
@@ -61,23 +63,23 @@ func installed(o options) []contender {
 	return all
 }
 
-// suits leaves out what cannot be compared, or cannot be a peer's best.
+// suits reports whether c is worth timing in s. It is not if the times cannot be compared, or if other flags are always faster.
 func (c contender) suits(s scenario) bool {
 	first := s.steps[0].load
 	switch {
 	case c.program == rclone && s.access != overHTTP:
 		return false
-	case c.program == rclone && (first == writeBig || first == copyFile): // its close does not promise that the bucket holds the file
+	case c.program == rclone && (first == writeBig || first == copyFile): // Its close does not wait for the upload.
 		return false
-	case c.program == rclone && c.tuning == tuned: // its flags are for large files, and take gigabytes for ranges
+	case c.program == rclone && c.tuning == tuned: // These flags suit large files, but take gigabytes for random reads.
 		return s.large() && first != readRanges
-	case c.tuning == direct: // it cannot map files
+	case c.tuning == direct: // Files cannot be mapped with this option.
 		return s.large() && (first == readWhole || first == shuffled64)
 	}
 	return true
 }
 
-// command mounts with every cache that the scenario allows set never to expire.
+// command returns the command that mounts the scenario. No cache expires.
 func (c contender) command(s scenario, server *gcssim.Server, dir, cache string) *exec.Cmd {
 	endpoint := server.Endpoint
 	var flags []string
@@ -97,7 +99,7 @@ func (c contender) command(s scenario, server *gcssim.Server, dir, cache string)
 	}
 	if s.access != overHTTP {
 		flags = append(flags, "--client-protocol=grpc")
-		endpoint = strings.Replace(server.Host, "127.0.0.1", "localhost", 1) // gcsfuse refuses an address here
+		endpoint = strings.Replace(server.Host, "127.0.0.1", "localhost", 1) // gcsfuse refuses an IP address here.
 	}
 	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--implicit-dirs",
 		"--log-severity=warning", "--metadata-cache-ttl-secs=-1", "--stat-cache-max-size-mb=-1", "--kernel-list-cache-ttl-secs=-1")
@@ -110,5 +112,6 @@ func (c contender) command(s scenario, server *gcssim.Server, dir, cache string)
 	if c.program == cistern {
 		return &exec.Cmd{Path: self, Args: slices.Concat([]string{roleCistern}, flags, s.cisternFlags, []string{bucketName, dir})}
 	}
-	return exec.Command(c.path, append(flags, "--disable-autoconfig", bucketName, dir)...) // or it asks for the machine's type
+	// Without --disable-autoconfig, gcsfuse would ask the metadata server for the machine's type.
+	return exec.Command(c.path, append(flags, "--disable-autoconfig", bucketName, dir)...)
 }

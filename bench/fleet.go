@@ -24,14 +24,14 @@ const (
 	witnessName             = "witness"
 )
 
-// fleetKind is what stands between the mounts and the bucket.
+// fleetKind says whether the mounts read through a fleet cache, and how its nodes check access.
 type fleetKind int
 
 const (
-	noFleet    fleetKind = iota
-	trusting             // no access checks and no TLS
-	checking             // both
-	witnessing           // both, and one check stands for the whole bucket
+	noFleet          fleetKind = iota
+	unchecked                  // The nodes use no access checks and no TLS.
+	checkedByObject            // The nodes use TLS, and check access to each object.
+	checkedByWitness           // The nodes use TLS, and check one witness for the whole bucket.
 )
 
 // fleetCase is one row. Every mount is new, and has a cache directory of its own.
@@ -39,10 +39,10 @@ type fleetCase struct {
 	title     string
 	contender contender
 	kind      fleetKind
-	killNode  bool // once a third of the data has been sent
+	killNode  bool // One node is killed when a third of the data has been sent.
 }
 
-// fleetTrial is some mounts that run one load at once.
+// fleetTrial runs one load on several mounts at the same time.
 type fleetTrial struct {
 	scenario
 	load      load
@@ -55,22 +55,22 @@ type fleetTrial struct {
 func printFleetTimes(w io.Writer, o options) error {
 	ours := contender{program: cistern}
 	model := fleetTrial{scenario: scenario{size: 1 << 30}, load: readWhole, mounts: fleetMounts, totalRate: cappedRate, cases: []fleetCase{
-		{title: "Model, through a cold fleet", contender: ours, kind: trusting},
-		{title: "Model, the same with access checks and TLS", contender: ours, kind: checking},
-		{title: "Model, with a node killed in mid-load", contender: ours, kind: trusting, killNode: true},
+		{title: "Model: empty fleet cache, no access checks or TLS", contender: ours, kind: unchecked},
+		{title: "Model: empty fleet cache, default access checks and TLS", contender: ours, kind: checkedByObject},
+		{title: "Model: one node killed during the load, no access checks or TLS", contender: ours, kind: unchecked, killNode: true},
 	}}
 	for _, c := range installed(o) {
-		if c.program == gcsfuse && c.tuning != tuned { // the bucket is the limit for each of them
-			model.cases = append(model.cases, fleetCase{title: "Model, " + c.String(), contender: c})
+		if c.program == gcsfuse && c.tuning != tuned { // The bucket's rate limits gcsfuse, so tuning alone changes nothing.
+			model.cases = append(model.cases, fleetCase{title: "Model: " + c.String(), contender: c})
 		}
 	}
 	epoch := fleetTrial{scenario: scenario{files: 10_000, size: 32 << 10}, load: shuffled8, mounts: 1, prefilled: true, cases: []fleetCase{
-		{title: "Epoch, from the bucket", contender: ours},
-		{title: "Epoch, from a warm fleet", contender: ours, kind: trusting},
-		{title: "Epoch, the same with access checks and TLS", contender: ours, kind: checking},
-		{title: "Epoch, the same with a witness and TLS", contender: ours, kind: witnessing},
+		{title: "Small files: no fleet cache", contender: ours},
+		{title: "Small files: filled fleet cache, no access checks or TLS", contender: ours, kind: unchecked},
+		{title: "Small files: filled fleet cache, default access checks and TLS", contender: ours, kind: checkedByObject},
+		{title: "Small files: filled fleet cache, a witness and TLS", contender: ours, kind: checkedByWitness},
 	}}
-	fmt.Fprintln(w, "| Load | Seconds | Range | GiB from the bucket | Requests to it |\n|---|---|---|---|---|")
+	fmt.Fprintln(w, "| Workload | Seconds | GiB from the bucket | Requests to the bucket |\n|---|---|---|---|")
 	for _, t := range []fleetTrial{model, epoch} {
 		t.scenario = t.scaled(o.scale)
 		t.cases = slices.DeleteFunc(t.cases, func(c fleetCase) bool { return !o.steps.MatchString(c.title) })
@@ -100,7 +100,7 @@ func (t *fleetTrial) print(w io.Writer, rounds int) error {
 			if err != nil {
 				return fmt.Errorf("%s: %w", c.title, err)
 			}
-			fmt.Fprintf(os.Stderr, "%-45s %8.3f s  %v\n", c.title, seconds, traffic)
+			fmt.Fprintf(os.Stderr, "%-64s %8.3f s  %v\n", c.title, seconds, traffic)
 			times[i] = append(times[i], seconds)
 			if traffic.Downloaded >= most[i].Downloaded {
 				most[i] = traffic
@@ -109,8 +109,7 @@ func (t *fleetTrial) print(w io.Writer, rounds int) error {
 	}
 	for i, c := range t.cases {
 		slices.Sort(times[i])
-		fmt.Fprintf(w, "| %s | %s | %s–%s | %.2f | %d |\n",
-			c.title, rounded(times[i][rounds/2]), rounded(times[i][0]), rounded(times[i][rounds-1]), float64(most[i].Downloaded)/(1<<30), most[i].Requests())
+		fmt.Fprintf(w, "| %s | %s | %.2f | %d |\n", c.title, spread(times[i]), float64(most[i].Downloaded)/(1<<30), most[i].Requests())
 	}
 	return nil
 }
@@ -146,7 +145,7 @@ func (t *fleetTrial) time(server *gcssim.Server, c fleetCase) (seconds float64, 
 		return 0, traffic, err
 	}
 	syscall.Sync()
-	levelMemory((2*t.mounts + 1) * int(t.amount(t.load))) // each mount has a copy in its cache and in its pages
+	touchMemory((2*t.mounts + 1) * int(t.amount(t.load))) // Each mount has one copy in its file cache and one in its page cache.
 	server.Settle()
 	if c.killNode {
 		defer time.AfterFunc(time.Duration(float64(t.size)/t.totalRate/3*float64(time.Second)), nodes[0].Kill).Stop()
@@ -166,13 +165,13 @@ func (t *fleetTrial) loadOnAll(mounts []*mounttest.Process) (float64, error) {
 	return slices.Max(times), errors.Join(errs...)
 }
 
-// startFleet returns the nodes that have started, also with an error.
+// startFleet returns the nodes that have started, even when it also returns an error.
 func startFleet(server *gcssim.Server, kind fleetKind, scratch string) (nodes []*fleetsim.Node, flags []string, err error) {
 	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Buckets: []string{bucketName}, Endpoint: server.Endpoint}, "http://"
-	if kind == witnessing {
+	if kind == checkedByWitness {
 		config.Witnesses = []fleet.Witness{{Bucket: bucketName, Name: witnessName}}
 	}
-	if kind != trusting {
+	if kind != unchecked {
 		config.AccessChecks, scheme = true, "https://"
 		config.CertFile, config.KeyFile, err = fleetsim.WriteCertificate(scratch)
 	}
@@ -187,7 +186,7 @@ func startFleet(server *gcssim.Server, kind fleetKind, scratch string) (nodes []
 	return nodes, []string{"--fleet-cache=" + strings.Join(urls, ","), "--fleet-cache-ca-file=" + config.CertFile}, err
 }
 
-// fillFleet then removes the results of access checks, which another machine could not use.
+// fillFleet reads all data through the nodes. It then removes their cached access checks, which another machine could not use.
 func fillFleet(server *gcssim.Server, s scenario, scratch string) error {
 	s.noCache = true
 	dir := filepath.Join(scratch, "filler")

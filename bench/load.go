@@ -97,8 +97,8 @@ var loads = map[load]func(job) int64{
 	},
 }
 
-// runLoad prints a load's seconds and its amount. It has a process of its own, since a page fault
-// on a mount could pause the runtime that also serves the bucket.
+// runLoad prints a load's seconds and its amount. It runs in its own process, because a page fault
+// on a mount could pause the Go runtime that also serves the bucket.
 func runLoad(l load, j job) {
 	if l == python {
 		check(syscall.Exec(must(exec.LookPath("python3")), []string{"python3", "-c", pythonEpoch, j.path}, os.Environ()))
@@ -168,7 +168,7 @@ func mapFile(path string) int64 {
 	for i := 0; i < len(data); i += 4096 {
 		touched += data[i]
 	}
-	runtime.KeepAlive(touched) // or the compiler would drop the reads
+	runtime.KeepAlive(touched) // Otherwise the compiler would remove the reads.
 	return size
 }
 

@@ -1,4 +1,4 @@
-// Command bench times Cistern, its installed peers and the local disk side by side, on a simulated
+// Command bench times Cistern, gcsfuse, rclone and the local disk side by side, on a simulated
 // bucket. docs/performance.md gives the method.
 package main
 
@@ -20,7 +20,7 @@ import (
 
 const self = "/proc/self/exe"
 
-// The command starts itself again in these roles, under their names.
+// The command starts itself again in these roles, and passes the role as argv[0].
 const (
 	roleCistern  = "cistern"
 	roleLoad     = "load"
@@ -57,7 +57,7 @@ func main() {
 
 func parse(args []string) options {
 	o := options{steps: regexp.MustCompile("")}
-	flag.Func("run", "time only the scenarios that have a step matching this `regexp`", func(text string) (err error) {
+	flag.Func("run", "time only the scenarios that have a row whose name matches this `regexp`", func(text string) (err error) {
 		o.steps, err = regexp.Compile(text)
 		return err
 	})
@@ -66,15 +66,15 @@ func parse(args []string) options {
 	flag.StringVar(&o.gcsfuse, "gcsfuse", "gcsfuse", "the `program`, which is left out if it is not installed")
 	flag.StringVar(&o.rclone, "rclone", "rclone", "the `program`, which is left out if it is not installed")
 	flag.StringVar(&o.chart, "chart", "", "write a chart to this SVG `file`")
-	flag.StringVar(&o.profiles, "profiles", "", "save Cistern's CPU, mutex and allocation profiles of each step in this `directory`")
+	flag.StringVar(&o.profiles, "profiles", "", "write Cistern's CPU, mutex and allocation profiles for each row to this `directory`")
 	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
 	flag.BoolVar(&o.snapshot, "snapshot", false, "time a large snapshot, and nothing else")
 	flag.BoolVar(&o.fleet, "fleet", false, "time a fleet cache, and nothing else")
-	_ = flag.CommandLine.Parse(args) // it exits on an error
+	_ = flag.CommandLine.Parse(args) // Parse exits on an error.
 	return o
 }
 
-// isolate runs the benchmark with loopback as its only network, so that no peer can reach a real service.
+// isolate runs the benchmark with loopback as its only network, so that no program can reach a real service.
 func isolate() error {
 	if os.Geteuid() != 0 {
 		return errors.New("run it as root, which passthrough and a network namespace need")
@@ -89,7 +89,7 @@ func again(role string, args ...string) *exec.Cmd {
 	return &exec.Cmd{Path: self, Args: append([]string{role}, args...)}
 }
 
-func raiseLoopback() error {
+func enableLoopback() error {
 	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
 	if err != nil {
 		return err
@@ -101,8 +101,8 @@ func raiseLoopback() error {
 }
 
 func run(o options) error {
-	if err := raiseLoopback(); err != nil {
-		return fmt.Errorf("raising the loopback interface: %w", err)
+	if err := enableLoopback(); err != nil {
+		return fmt.Errorf("enabling the loopback interface: %w", err)
 	}
 	if o.waste {
 		return printWaste(os.Stdout)

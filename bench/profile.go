@@ -5,20 +5,29 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
-// profileSpan outlasts most of Cistern's steps. Its idle end adds nothing to a profile.
+// profileSpan is longer than most of Cistern's steps. The idle time after a step adds nothing to a profile.
 const profileSpan = "?seconds=8"
 
-// saveProfiles starts to profile a mount, and returns a function that waits for the files.
-func saveProfiles(m *mounttest.Process, prefix string) (wait func() error) {
-	var saving errgroup.Group
+var words = regexp.MustCompile(`[a-z0-9]+`)
+
+// fileName turns the name of a row into a file name that needs no quoting in a shell.
+func fileName(row string) string {
+	return strings.Join(words.FindAllString(strings.ToLower(row), -1), "-")
+}
+
+// writeProfiles starts to profile a mount, and returns a function that waits for the files.
+func writeProfiles(m *mounttest.Process, prefix string) (wait func() error) {
+	var writing errgroup.Group
 	for _, name := range []string{"profile", "mutex", "allocs"} {
-		saving.Go(func() error {
+		writing.Go(func() error {
 			body, err := m.Control().Profile(context.Background(), name+profileSpan)
 			if err != nil {
 				return err
@@ -32,5 +41,5 @@ func saveProfiles(m *mounttest.Process, prefix string) (wait func() error) {
 			return os.WriteFile(prefix+"."+name, data, 0o644)
 		})
 	}
-	return saving.Wait
+	return writing.Wait
 }

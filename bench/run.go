@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	stepLimit = 5 * time.Minute
+	stepTimeout = 5 * time.Minute
 	// A step that changes no cache is short, so it is repeated and its best time counts.
 	repeats      = 3
 	zonalLatency = time.Millisecond
@@ -35,7 +35,7 @@ type trial struct {
 	opts    options
 	server  *gcssim.Server
 	objects []*gcssim.Object
-	rows    []*row // one for each step
+	rows    []*row // There is one row for each step.
 }
 
 func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
@@ -58,7 +58,7 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 	filled := bucket.Names()
 	for round := range opts.rounds {
 		for i := range contenders {
-			c := contenders[(i+round)%len(contenders)] // whoever goes first pays for touching fresh memory
+			c := contenders[(i+round)%len(contenders)] // The order rotates, because the first program is slowed by untouched memory.
 			if !c.suits(s) {
 				continue
 			}
@@ -103,20 +103,20 @@ func (t *trial) timeMount(c contender, round int) error {
 		if err != nil {
 			return fmt.Errorf("%s: %w", st.name, err)
 		}
-		fmt.Fprintf(os.Stderr, "%-20s %-16s %8.3f s %5.0f MiB %6.2f CPU s  %v\n", st.name, c, s.seconds, s.peakMiB, s.cpu.Seconds(), s.traffic)
+		fmt.Fprintf(os.Stderr, "%-56s %-38s %8.3f s %5.0f MiB %6.2f CPU s  %v\n", st.name, c, s.seconds, s.peakMiB, s.cpu.Seconds(), s.traffic)
 		t.rows[i].add(c.program, round, s)
 	}
 	return nil
 }
 
 func (t *trial) timeStep(c contender, st step, m *mounttest.Process) (s sample, err error) {
-	defer time.AfterFunc(stepLimit, m.Kill).Stop()
+	defer time.AfterFunc(stepTimeout, m.Kill).Stop()
 	if c.program == cistern && t.opts.profiles != "" {
-		saved := saveProfiles(m, filepath.Join(t.opts.profiles, st.name))
-		defer func() { err = errors.Join(err, saved()) }()
+		wait := writeProfiles(m, filepath.Join(t.opts.profiles, fileName(st.name)))
+		defer func() { err = errors.Join(err, wait()) }()
 	}
 	if st.state == cold && t.amount(st.load) >= 256<<20 {
-		levelMemory(4 << 30)
+		touchMemory(4 << 30)
 	}
 	before := m.Usage()
 	s.seconds, err = t.best(st, m.Dir, func() {

@@ -17,7 +17,7 @@ import (
 
 const (
 	snapshotObjects = 10_000_000
-	snapshotParts   = 10 // `ls -lR` lists the first
+	snapshotParts   = 10 // `ls -lR` lists only the first part.
 	namesPerDir     = 1000
 	largestSample   = 4 << 10
 )
@@ -45,11 +45,11 @@ func printSnapshotCosts(w io.Writer, scale float64) error {
 	defer os.RemoveAll(dir)
 	t := &snapshotTrial{server: server, objects: int(snapshotObjects * scale), dir: dir, table: w}
 	bucket := server.Bucket(bucketName)
-	for _, i := range rand.Perm(t.objects) { // neighbours then have generations far apart, which take more bytes
+	for _, i := range rand.Perm(t.objects) { // Adjacent names get distant versions, which take more bytes to encode.
 		bucket.PutSynthetic(t.name(i), 1+rand.Int64N(largestSample))
 	}
-	bucket.Names() // the server sorts its names once, outside the timing
-	fmt.Fprintln(w, "| Step | Result |\n|---|---|")
+	bucket.Names() // This makes the server sort its names before the timing starts.
+	fmt.Fprintln(w, "| Operation | Result |\n|---|---|")
 	err = t.create()
 	if err != nil {
 		return err
@@ -77,7 +77,7 @@ func (t *snapshotTrial) create() error {
 	if err != nil {
 		return fmt.Errorf("%w: %s", err, p.Log())
 	}
-	fmt.Fprintf(t.table, "| `snapshot create`, %d objects | %s s, %.0f MiB at most, %.1f bytes an object |\n",
+	fmt.Fprintf(t.table, "| `snapshot create`, %d objects | %s s, %.0f MiB peak memory, %.1f bytes per object |\n",
 		t.objects, rounded(seconds), peakMiB, float64(info.Size())/float64(t.objects))
 	return nil
 }
@@ -106,7 +106,7 @@ func (t *snapshotTrial) mountAndList() error {
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(t.table, "| Mount it, and read one file | %s s, %.0f MiB at most |\n", rounded(time.Since(start).Seconds()), m.Usage().PeakMiB)
+	fmt.Fprintf(t.table, "| Mounting the snapshot and reading one file | %s s, %.0f MiB peak memory |\n", rounded(time.Since(start).Seconds()), m.Usage().PeakMiB)
 
 	local := filepath.Join(t.dir, "copy")
 	err = t.copyNames(local)
@@ -118,14 +118,14 @@ func (t *snapshotTrial) mountAndList() error {
 	if err != nil {
 		return err
 	}
-	for _, pass := range []string{"first", "again"} {
+	for _, pass := range []string{"first time", "again"} {
 		onDisk, diskErr := timeLongListing(filepath.Join(local, "part0"))
 		mounted, mountErr := timeLongListing(m.Path("part0"))
 		err = errors.Join(diskErr, mountErr)
 		if err != nil {
 			return err
 		}
-		fmt.Fprintf(t.table, "| `ls -lR` of %d files, %s | %.1f s, against %.1f s on the disk; %.0f MiB at most |\n",
+		fmt.Fprintf(t.table, "| `ls -lR` of %d files, %s | %.1f s, against %.1f s on the local disk; %.0f MiB peak memory |\n",
 			t.objects/snapshotParts, pass, mounted, onDisk, m.Usage().PeakMiB)
 	}
 	return nil

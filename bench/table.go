@@ -29,7 +29,7 @@ func (r *row) add(p program, round int, s sample) {
 	}
 }
 
-// spread is a figure in each round, in order of size.
+// spread holds the value of one figure in each round, sorted.
 type spread []float64
 
 func (s spread) median() float64 { return (s[(len(s)-1)/2] + s[len(s)/2]) / 2 }
@@ -41,7 +41,7 @@ func (s spread) String() string {
 	return fmt.Sprintf("%s (%s–%s)", rounded(s.median()), rounded(s[0]), rounded(s[len(s)-1]))
 }
 
-// rounded keeps two significant digits, and never an exponent.
+// rounded formats x with two significant digits and no exponent.
 func rounded(x float64) string {
 	x, _ = strconv.ParseFloat(strconv.FormatFloat(x, 'g', 2, 64), 64)
 	return strconv.FormatFloat(x, 'f', -1, 64)
@@ -64,7 +64,7 @@ func (r *row) ratio(p program) spread {
 }
 
 func printTable(w io.Writer, rows []*row) {
-	fmt.Fprintln(w, "| Step | Cistern, s | gcsfuse ÷ Cistern | rclone ÷ Cistern | disk ÷ Cistern | download ÷ Cistern | Cistern, CPU s | Cistern, peak MiB |")
+	fmt.Fprintln(w, "| Workload | Cistern, s | gcsfuse ÷ Cistern | rclone ÷ Cistern | Local disk ÷ Cistern | Plain download ÷ Cistern | Cistern, CPU s | Cistern, peak MiB |")
 	fmt.Fprintln(w, "|---|---|---|---|---|---|---|---|")
 	for _, r := range rows {
 		fmt.Fprintf(w, "| %s | %s |", r.step, r.over(cistern, func(own, _ sample) float64 { return own.seconds }))

@@ -12,8 +12,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
-// chore is a load that no prefetch rule was made for. Its script runs in the data set's directory.
-type chore struct {
+// wasteCase is a workload that no prefetch rule was designed for. Its script runs in the data set's directory.
+type wasteCase struct {
 	name   string
 	files  int
 	size   int64
@@ -27,24 +27,24 @@ const (
 	catBy8   = " | xargs -P8 -n10 cat"
 )
 
-var chores = []chore{
-	{"a tenth of the files, at random", 800, 32 << 10, shuffled + " | sed -n 1,80p" + catBy8},
-	{"four fifths, at random", 800, 32 << 10, shuffled + " | sed -n 1,640p" + catBy8},
-	{"all, at random", 800, 32 << 10, shuffled + catBy8},
-	{"every 8th, in order", 800, 32 << 10, sorted + " | awk 'NR % 8 == 0' | xargs cat"},
-	{"the first 50, in order", 800, 32 << 10, sorted + " | sed -n 1,50p | xargs cat"},
-	{"`ls -lR` and `du`", 800, 32 << 10, "ls -lR; du"},
-	{"`head -c 100` of each shard", 8, 64 << 20, sorted + " | xargs head -c 100"},
-	{"`tail -c 64K` of each shard", 8, 64 << 20, sorted + " | xargs -n1 tail -c 65536"},
-	{"one shard", 8, 64 << 20, sorted + " | sed -n 1p | xargs cat"},
-	{"every 8th shard", 32, 32 << 20, sorted + " | awk 'NR % 8 == 1' | xargs cat"},
+var wasteCases = []wasteCase{
+	{"Small files: a tenth of them, in random order", 800, 32 << 10, shuffled + " | sed -n 1,80p" + catBy8},
+	{"Small files: four fifths of them, in random order", 800, 32 << 10, shuffled + " | sed -n 1,640p" + catBy8},
+	{"Small files: all, in random order", 800, 32 << 10, shuffled + catBy8},
+	{"Small files: every 8th, in order", 800, 32 << 10, sorted + " | awk 'NR % 8 == 0' | xargs cat"},
+	{"Small files: the first 50, in order", 800, 32 << 10, sorted + " | sed -n 1,50p | xargs cat"},
+	{"Small files: `ls -lR` and `du`", 800, 32 << 10, "ls -lR; du"},
+	{"8 shards: `head -c 100` of each", 8, 64 << 20, sorted + " | xargs head -c 100"},
+	{"8 shards: `tail -c 64K` of each", 8, 64 << 20, sorted + " | xargs -n1 tail -c 65536"},
+	{"8 shards: all of one", 8, 64 << 20, sorted + " | sed -n 1p | xargs cat"},
+	{"32 shards: all of every 8th", 32, 32 << 20, sorted + " | awk 'NR % 8 == 1' | xargs cat"},
 }
 
-// printWaste shows what the rules add to each chore's traffic.
+// printWaste prints each workload's traffic with and without prefetching.
 func printWaste(w io.Writer) error {
-	fmt.Fprintln(w, "| Load | MiB, rules off | MiB, default | Requests, rules off | Requests, default |")
+	fmt.Fprintln(w, "| Workload | MiB, prefetch off | MiB, default | Requests, prefetch off | Requests, default |")
 	fmt.Fprintln(w, "|---|---|---|---|---|")
-	for _, c := range chores {
+	for _, c := range wasteCases {
 		off, err := c.traffic("--file-cache-prefetch=off", "--enable-metadata-prefetch=false")
 		if err != nil {
 			return err
@@ -58,7 +58,7 @@ func printWaste(w io.Writer) error {
 	return nil
 }
 
-func (c chore) traffic(flags ...string) (gcssim.Stats, error) {
+func (c wasteCase) traffic(flags ...string) (gcssim.Stats, error) {
 	server, err := gcssim.Start()
 	if err != nil {
 		return gcssim.Stats{}, err

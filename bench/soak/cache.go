@@ -19,8 +19,8 @@ const (
 	bookkeeping = 256 << 10
 	// A cache that is offered several times its size must typically be this full. One eviction can take two fifths of it.
 	floorShare = 0.7
-	// underWay allows for the writes that are charged and not yet made, in a typical sample.
-	underWay = 8 * mib
+	// pendingWrites allows for the writes that are charged but not yet made in a typical sample.
+	pendingWrites = 8 * mib
 	// settleTime is how long idle mounts may take to finish their loads and settle the ledger.
 	settleTime = 15 * time.Second
 	pollTime   = 100 * time.Millisecond
@@ -33,12 +33,12 @@ func (u cacheUse) String() string {
 	return fmt.Sprintf("%.1f MiB of cache, %.1f in its ledger", float64(u.disk)/mib, float64(u.ledger)/mib)
 }
 
-// measureCache stops the servers meanwhile, since a walk of a changing directory can count both an entry and its successor.
+// measureCache stops the servers while it measures, because a walk of a changing directory can count both an entry and its replacement.
 func (w *world) measureCache() (use cacheUse, err error) {
-	for !w.calm.TryLock() { // to wait in Lock would put off the kills during a disk's trouble
+	for !w.measuring.TryLock() { // Waiting in Lock would delay the kills until a disruption of the disk ends.
 		time.Sleep(pollTime)
 	}
-	defer w.calm.Unlock()
+	defer w.measuring.Unlock()
 	var servers []int
 	for _, m := range w.mounts {
 		pid, err := serverOf(m)
@@ -54,7 +54,7 @@ func (w *world) measureCache() (use cacheUse, err error) {
 		return err
 	}
 	err = signal(syscall.SIGSTOP)
-	for last := (cacheUse{disk: -1}); err == nil && use != last; { // a call that has begun still ends
+	for last := (cacheUse{disk: -1}); err == nil && use != last; { // A system call that has already started can still change the cache.
 		last = use
 		use, err = w.readCacheUse()
 	}
@@ -83,7 +83,7 @@ func (u cacheUse) check() error {
 	return nil
 }
 
-// staysFull checks the middle and the last third of a run.
+// staysFull checks that the cache was nearly full, and its ledger accurate, in the middle and the last third of a run.
 func staysFull(history []cacheUse) error {
 	third := len(history) / 3
 	for _, span := range [][]cacheUse{history[third : 2*third], history[2*third:]} {
@@ -93,14 +93,14 @@ func staysFull(history []cacheUse) error {
 		if disk < floorShare*cacheMiB*mib {
 			return fmt.Errorf("a cache of %d MiB has shrunk to %.1f", cacheMiB, disk/mib)
 		}
-		if excess > underWay {
+		if excess > pendingWrites {
 			return fmt.Errorf("the ledger counts %.1f MiB more than the disk holds", excess/mib)
 		}
 	}
 	return nil
 }
 
-// awaitExactLedger is for mounts that nobody uses any more.
+// awaitExactLedger waits until the ledger matches the disk. The mounts must be idle.
 func (w *world) awaitExactLedger() error {
 	for start := time.Now(); ; time.Sleep(pollTime) {
 		use, err := w.measureCache()

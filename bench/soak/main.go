@@ -32,7 +32,7 @@ const (
 	samples          = 30
 )
 
-// mountFlags gives each mount a different way to read. The last keeps its server, so that a leak would show.
+// mountFlags gives each mount a different way to read. The last mount's server is never killed, so that a leak would show.
 var mountFlags = [][]string{
 	{"-o", "ro", "--kernel-read-path=passthrough"},
 	{"--file-cache-eviction=epoch", "--kernel-list-cache-ttl-secs=5"},
@@ -44,7 +44,7 @@ func main() {
 		os.Exit(cli.Main(os.Args, mount.Hooks{}))
 	}
 	duration := flag.Duration("duration", 20*time.Minute, "how long to run")
-	seed := flag.Uint64("seed", 1, "of the operations and the faults")
+	seed := flag.Uint64("seed", 1, "the random seed for the operations and the faults")
 	kills := flag.Int("kills", 200, "how often a server is killed")
 	flag.Parse()
 	err := run(plan{*duration, *seed, *kills})
@@ -85,7 +85,7 @@ func run(p plan) error {
 		if err != nil {
 			return err
 		}
-		defer m.Unmount() //nolint:errcheck // after a failure; a clean run has unmounted already
+		defer m.Unmount() //nolint:errcheck // This cleans up after a failure. A successful run has already unmounted.
 		w.mounts = append(w.mounts, m)
 	}
 	server.SetFaults(faults(p.seed))
@@ -98,7 +98,7 @@ func run(p plan) error {
 	}
 	if err == nil {
 		fmt.Printf("passed: %d operations, %.1f GiB verified, %d requests\n", w.operations.Load(), float64(w.verified.Load())/(1<<30), server.Take().Requests())
-		fmt.Println(&w.troubles)
+		fmt.Println(&w.disruptions)
 	}
 	return errors.Join(err, w.disk.Close(), os.RemoveAll(dir))
 }
@@ -117,7 +117,7 @@ func (w *world) soak(p plan) error {
 		group.Go(func() error { return w.repeat(ctx, operation) })
 	}
 	group.Go(func() error { return w.killServers(ctx, p) })
-	group.Go(func() error { return w.breakThings(ctx) })
+	group.Go(func() error { return w.disruptInTurn(ctx) })
 	var history []usage
 	var cacheHistory []cacheUse
 	group.Go(func() error {
@@ -157,7 +157,7 @@ func faults(seed uint64) func(gcssim.Request) gcssim.Fault {
 		case draw < 0.02:
 			return gcssim.StallBody
 		case fault == gcssim.FlipByte && r.Kind == gcssim.Read && !strings.HasPrefix(r.Object, smallDir):
-			return gcssim.CutBody // a range has no checksum, so no client could tell before the file's end
+			return gcssim.CutBody // A range has no checksum, so no client could detect this before the end of the file.
 		}
 		return fault
 	}

@@ -20,7 +20,7 @@ import (
 const (
 	smallDir    = "small/"
 	filesPerDir = 100
-	// hangAfter is twice the time for which a mount tries a request again.
+	// hangAfter is twice the time for which a mount retries a request.
 	hangAfter = 2 * time.Minute
 )
 
@@ -34,9 +34,9 @@ type world struct {
 	mounts       []*mounttest.Process
 
 	operations, verified atomic.Int64
-	troubles             troubles
-	// calm is held for reading during a trouble, and for writing while the cache is measured.
-	calm sync.RWMutex
+	disruptions          disruptions
+	// measuring is held for reading during a disruption, and for writing while the cache is measured.
+	measuring sync.RWMutex
 }
 
 func newWorld(server *gcssim.Server, cache string) *world {
@@ -57,7 +57,7 @@ func (w *world) repeat(ctx context.Context, operation func() error) error {
 		watchdog := time.AfterFunc(hangAfter, func() {
 			for _, m := range w.mounts {
 				if pid := m.Server(); pid != 0 {
-					_ = syscall.Kill(pid, syscall.SIGQUIT) // for the stacks
+					_ = syscall.Kill(pid, syscall.SIGQUIT) // SIGQUIT makes the server log its stacks.
 				}
 			}
 		})
@@ -130,10 +130,10 @@ func (r *reader) readSmall(m *mounttest.Process, objects []*gcssim.Object) error
 // readLarge allows for the one error that a reader may get: the kernel reads a file in passthrough
 // from the cache disk itself, so that disk's failure reaches a descriptor that is open.
 func (r *reader) readLarge(m *mounttest.Process, length int64) error {
-	overlapped := r.troubles.diskFailures.watch()
+	overlapped := r.disruptions.diskFailures.watch()
 	err := r.readSpan(m, length)
 	if errors.Is(err, syscall.EIO) && m == r.mounts[0] && overlapped() {
-		r.troubles.failedPassthrough.Add(1)
+		r.disruptions.failedPassthrough.Add(1)
 		return nil
 	}
 	return err

@@ -41,16 +41,16 @@ func (w *world) newWriter(id int, random *rand.Rand) *writer {
 func (w *writer) content() []byte {
 	size := 1 + w.random.Int64N(pick(w.random, []int64{100, 100, 64 << 10, 64 << 10, 64 << 10, 1 << 20, 3 << 20}))
 	if w.random.IntN(200) == 0 {
-		size = 40 << 20 // enough to be streamed, and in parallel
+		size = 40 << 20 // This is large enough for a streamed, parallel upload.
 	}
-	source := w.large[len(w.large)-1]
-	return source.Range(w.random.Int64N(source.Size-size), size)
+	pattern := w.large[len(w.large)-1]
+	return pattern.Range(w.random.Int64N(pattern.Size-size), size)
 }
 
 func (w *writer) step() (err error) {
 	name, other := pick(w.random, w.names), pick(w.random, w.names)
 	old, exists := w.files[name]
-	before, killed := maps.Clone(w.files), w.troubles.kills[1].watch()
+	before, killed := maps.Clone(w.files), w.disruptions.kills[1].watch()
 	switch draw := w.random.IntN(10); {
 	case !exists || draw < 3:
 		w.files[name] = w.content()
@@ -75,9 +75,9 @@ func (w *writer) step() (err error) {
 	return errors.Join(w.verify(name), w.verify(other))
 }
 
-// recover follows a change that failed since its server was killed. It must have been made whole, or not at all.
+// recover handles a change that failed because its server was killed. The change must have been made completely, or not at all.
 func (w *writer) recover(before map[string][]byte) error {
-	w.troubles.failedChanges.Add(1)
+	w.disruptions.failedChanges.Add(1)
 	time.Sleep(lateRequests)
 	stored := map[string][]byte{}
 	for _, name := range w.names {
@@ -90,7 +90,7 @@ func (w *writer) recover(before map[string][]byte) error {
 	}
 	w.files = stored
 	var err error
-	for range 3 { // the next server may be killed too
+	for range 3 { // The next server may be killed too.
 		err = w.mount.Control().Invalidate(context.Background(), control.PathsRequest{Paths: w.names})
 		if err == nil {
 			break

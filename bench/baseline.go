@@ -69,7 +69,7 @@ func (t *trial) timeDownload(round int) error {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	levelMemory(4 << 30)
+	touchMemory(4 << 30)
 	start := time.Now()
 	err = t.download(dir)
 	if err != nil {
@@ -125,9 +125,9 @@ func create(dir string, o *gcssim.Object) (*os.File, error) {
 	return os.Create(path)
 }
 
-// levelMemory touches and frees the memory that a cold step will fill. A virtual machine pays seconds
-// a GiB for pages that have long been free, which would fall on whoever runs first.
-func levelMemory(bytes int) {
+// touchMemory touches and frees the memory that a cold step will fill. In a virtual machine, the first use of
+// pages that have long been free takes seconds per GiB, which would slow down whichever program runs first.
+func touchMemory(bytes int) {
 	memory, err := syscall.Mmap(-1, 0, bytes, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE|syscall.MAP_POPULATE)
 	if err == nil {
 		_ = syscall.Munmap(memory)
