@@ -17,11 +17,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 )
 
-// A flat bucket has no rename of a directory, so two mounts that moved objects at once could merge or split trees.
-// Each first creates a lock object that names its two directories, and then looks for the locks of others. Those lie
-// among the temporary objects of their mounts, whose roots may be above or below this one's directories.
+// A bucket without folders cannot rename a directory, so two mounts that moved objects at once could merge or split trees. Each
+// mount first creates a lock object that names its two directories, and then looks for other mounts' locks. A lock lies among its
+// mount's temporary objects, so it may be above or below the directories being renamed.
 //
-// A holder renews its lock, and one that has not changed for lockLife is a dead mount's. So no two clocks need agree.
+// A holder renews its lock. A lock that has not changed for lockLife belongs to a dead mount, so clocks need not agree.
 const (
 	lockRenewal = 5 * time.Second
 	lockLife    = 4 * lockRenewal
@@ -30,7 +30,7 @@ const (
 	lockTrusted = 2 * lockRenewal
 )
 
-// The metadata of a lock.
+// These are the metadata keys of a lock object.
 const (
 	keyFrom = "from"
 	keyTo   = "to"
@@ -38,16 +38,16 @@ const (
 
 var errLockLost = errors.New("another mount has taken this one for dead, and broken its lock")
 
-// lease is the hold on a lock object. Without an object, the credentials may not make one.
+// lease is one rename's ownership of a lock object. Its object is nil if the credentials may not create one.
 type lease struct {
 	*Rename
 	object *bucket.Object
 	stop   context.CancelFunc
-	// unbroken means that an earlier server had won with this very lock, so that every rival is waiting for it.
+	// unbroken means that an earlier server had acquired this same lock, so every other rename is waiting for it.
 	unbroken bool
 
 	renewing *semaphore.Weighted // It is held across a renewal, and guards the rest.
-	renewed  time.Time           // when the last renewal that succeeded was sent
+	renewed  time.Time           // The last successful renewal was sent at this time.
 	lost     bool
 }
 
@@ -69,7 +69,7 @@ func (r *Rename) lock(planning, moving context.Context) (l *lease, objects []buc
 		if err == nil && rival == nil {
 			return l, slices.DeleteFunc(objects, func(o bucket.Object) bool { return isLock(o.Name) }), nil
 		}
-		// Of two that see each other, the one with the later name gives way.
+		// If two renames see each other's locks, the one whose lock has the later name releases it.
 		if err != nil || rival.Name < r.Lock {
 			l.release()
 			l = nil
@@ -87,24 +87,24 @@ func (r *Rename) lock(planning, moving context.Context) (l *lease, objects []buc
 func (r *Rename) createLock(ctx context.Context) (*lease, error) {
 	l := &lease{Rename: r, renewing: semaphore.NewWeighted(1), renewed: time.Now()}
 	o, err := format.PutText(ctx, r.Bucket, r.Lock, "", map[string]string{keyFrom: r.From, keyTo: r.To}, r.Now())
-	if errors.Is(err, bucket.ErrPrecondition) { // an earlier server made it
+	if errors.Is(err, bucket.ErrPrecondition) { // An earlier server made it.
 		l.renewed, l.unbroken = time.Time{}, r.Stage == Moving
 		o, err = r.Bucket.Stat(ctx, r.Lock)
 	}
-	if bucket.Unless(err, bucket.ErrPermission) != nil { // the role may be limited to other prefixes
+	if bucket.Unless(err, bucket.ErrPermission) != nil { // The role may be limited to other prefixes.
 		return nil, err
 	}
 	l.object = o
 	ctx, l.stop = context.WithCancel(ctx)
 	go func() {
 		for gax.Sleep(ctx, lockRenewal) == nil {
-			_ = l.renewAfter(ctx, 0) // the next change meets a failure again
+			_ = l.renewAfter(ctx, 0) // If this fails, check tries again before the next change.
 		}
 	}()
 	return l, nil
 }
 
-// survey returns the objects to move, or a lock that stands in the way.
+// survey returns the objects to move, or another rename's lock that overlaps this one.
 func (r *Rename) survey(ctx context.Context) (objects []bucket.Object, rival *bucket.Object, err error) {
 	locks, err := r.locksAbove(ctx)
 	if err != nil {
@@ -185,7 +185,7 @@ func (r *Rename) awaitUnlock(ctx context.Context, seen *bucket.Object) error {
 	}
 }
 
-// check comes before each change. It fails unless the lock is still held.
+// check fails unless the lock is still held. It is called before each change.
 func (l *lease) check(ctx context.Context) error { return l.renewAfter(ctx, lockTrusted) }
 
 // renewAfter renews a lock that was last renewed at least that long ago.
@@ -199,14 +199,14 @@ func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
 		sent := time.Now()
 		now := map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(l.Now()))}
 		_, err := l.Bucket.Patch(ctx, bucket.Patch{Ref: bucket.Ref{Name: l.object.Name, VersionID: l.object.VersionID}, Set: now})
-		if errors.Is(err, bucket.ErrPermission) { // this role cannot renew, but can still see that the lock is there
+		if errors.Is(err, bucket.ErrPermission) { // This role cannot renew, but can still see that the lock is there.
 			_, err = l.Bucket.Stat(ctx, l.object.Name)
 		}
 		l.lost = errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)
 		if err != nil && !l.lost {
 			return err
 		}
-		l.renewed, age = sent, lockLife // a reply that took so long proves nothing
+		l.renewed, age = sent, lockLife // Renew again if the reply took so long that the lock may have expired.
 	}
 	if l.lost {
 		return errLockLost
@@ -214,7 +214,7 @@ func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
 	return nil
 }
 
-// release does nothing on nil.
+// release removes the lock object. It does nothing for a nil lease.
 func (l *lease) release() {
 	if l == nil {
 		return

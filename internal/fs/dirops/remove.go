@@ -1,6 +1,6 @@
 // Package dirops removes and renames directories in a bucket, where that takes many requests.
 //
-// It has no lock in this process: its callers hold the claims of the directories.
+// It has no mutex. Its callers hold the path locks of the directories.
 package dirops
 
 import (
@@ -19,28 +19,28 @@ import (
 const (
 	// requestsAtOnce keeps a rename under the thousand moves a second at which the service starts to fail them.
 	requestsAtOnce = 32
-	// maxHidden bounds the objects that the removal of a directory takes along.
+	// maxHidden bounds the hidden objects that are deleted with a directory.
 	maxHidden = 200_000
 )
 
 // Hidden says what the removal of a directory does about objects whose names cannot be shown.
 type Hidden bool
 
-// The choices.
+// These are the values of Hidden.
 const (
-	KeepHidden   Hidden = false // they make it fail
+	KeepHidden   Hidden = false // Hidden objects make the removal fail.
 	RemoveHidden Hidden = true
 )
 
-// Dirs is the directories of one bucket.
+// Dirs changes the directories of one bucket.
 type Dirs struct {
 	bucket.Bucket
 	Hidden Hidden
 	Log    *slog.Logger
 }
 
-// RemoveEmpty removes a directory that shows no names, or gives bucket.ErrNotEmpty. Temporary objects
-// go with it, so it first calls prepare, whose error ends it.
+// RemoveEmpty removes a directory that shows no names, or returns bucket.ErrNotEmpty. It deletes the directory's temporary
+// objects too, so it first calls prepare, and stops if that fails.
 func (d Dirs) RemoveEmpty(ctx context.Context, dir string, prepare func() error) error {
 	b := d.Bucket
 	placeholder, invisible, err := inspect(ctx, b, dir, d.Hidden)
@@ -66,7 +66,7 @@ func (d Dirs) RemoveEmpty(ctx context.Context, dir string, prepare func() error)
 	return err
 }
 
-// inspect returns a directory's placeholder, if any, and its hidden objects, unless it holds more.
+// inspect returns a directory's placeholder, if any, and its hidden objects. Any other object returns bucket.ErrNotEmpty.
 func inspect(ctx context.Context, b bucket.Bucket, dir string, hidden Hidden) (placeholder *bucket.Object, invisible []*bucket.Object, err error) {
 	for q := (bucket.Query{Prefix: dir, Limit: 2}); ; q.Limit = 0 {
 		page, err := b.List(ctx, q)
@@ -98,7 +98,7 @@ func inspect(ctx context.Context, b bucket.Bucket, dir string, hidden Hidden) (p
 func removeFolders(ctx context.Context, b bucket.Bucket, dir string, invisible []*bucket.Object) error {
 	for _, o := range invisible {
 		for folder := o.Name[:strings.LastIndexByte(o.Name, '/')+1]; len(folder) > len(dir); folder, _ = format.SplitDir(folder) {
-			_ = b.DeleteFolder(ctx, folder) // one that stays makes the last call fail
+			_ = b.DeleteFolder(ctx, folder) // If a folder stays, the deletion of dir fails.
 		}
 	}
 	return bucket.Unless(b.DeleteFolder(ctx, dir), bucket.ErrNotFound)
@@ -106,7 +106,7 @@ func removeFolders(ctx context.Context, b bucket.Bucket, dir string, invisible [
 
 func remove(ctx context.Context, b bucket.Bucket, o *bucket.Object) error {
 	err := b.Delete(ctx, bucket.Ref{Name: o.Name, VersionID: o.VersionID})
-	if errors.Is(err, bucket.ErrPrecondition) { // another client has just written it
+	if errors.Is(err, bucket.ErrPrecondition) { // Another client has just written it.
 		return bucket.ErrNotEmpty
 	}
 	return bucket.Unless(err, bucket.ErrNotFound)

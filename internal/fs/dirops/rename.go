@@ -14,7 +14,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
 
-// Errors of a rename, besides the bucket's.
+// A rename returns these errors as well as the bucket's.
 var (
 	ErrCannotMove  = errors.New("cannot be moved in place")
 	ErrMovedInPart = errors.New("moved only in part")
@@ -23,13 +23,13 @@ var (
 // Stage is how far a rename has come.
 type Stage uint8
 
-// The stages.
+// These are the stages of a rename.
 const (
 	Planning Stage = iota
-	Moving         // the new name is this rename's, and some objects may be there
+	Moving         // The new name is reserved for this rename, and some objects may have moved.
 )
 
-// Rename is the rename of one directory. It gives bucket.ErrNotEmpty or bucket.ErrExists if the new
+// Rename is the rename of one directory. It returns bucket.ErrNotEmpty or bucket.ErrExists if the new
 // name is taken, and bucket.ErrNotFound if the directory is gone.
 type Rename struct {
 	Dirs
@@ -40,24 +40,24 @@ type Rename struct {
 	BeforeReplacing func() error
 	// Local means that the directory exists for this mount, even if the bucket holds nothing of it.
 	Local bool
-	Limit int // of the objects in a flat bucket, not counting the directory's own placeholder
-	// Held are the files that the kernel holds, and Known those that the index does, by their objects' names.
+	Limit int // This bounds the objects to move one by one, not counting the directory's own placeholder.
+	// Held lists the files that the kernel holds, and Known those in the index. The keys are object names.
 	Held, Known map[string]bucket.Version
-	Lock        string // the name of its lock object
+	Lock        string // This is the name of the lock object.
 	// Stage is Moving only for a rename that an earlier server began. OnMoving is called when this one gets there.
 	Stage    Stage
 	OnMoving func()
 	Now      func() time.Time
 	CleanUp  func(func(context.Context)) (wait func())
 
-	deadLocks []string // that these credentials may not remove
+	deadLocks []string // These locks have expired, but the credentials may not remove them.
 }
 
 // Renamed returns the new name of an object.
 func (r *Rename) Renamed(name string) string { return r.To + strings.TrimPrefix(name, r.From) }
 
-// Run returns what became of each object, by its old name. The caller can cancel the planning through waiting.
-// Once objects have begun to move, the rename runs until changing ends.
+// Run returns what became of each object, by its old name. The context planning can cancel the rename until objects begin to
+// move. After that, only the context moving can.
 func (r *Rename) Run(planning, moving context.Context) (map[string]*nodes.Move, error) {
 	if r.Capabilities().Folders {
 		return r.renameFolder(moving)
@@ -78,7 +78,7 @@ func (r *Rename) Run(planning, moving context.Context) (map[string]*nodes.Move, 
 	return r.moveObjects(moving, lock, objects)
 }
 
-// moveTheRest also finds the files that the earlier server has moved, of those that the kernel holds.
+// moveTheRest finishes an earlier server's rename. Its result includes the Held files that that server had already moved.
 func (r *Rename) moveTheRest(ctx context.Context, lock *lease, objects []bucket.Object) (map[string]*nodes.Move, error) {
 	moves, err := r.moveObjects(ctx, lock, objects)
 	if err != nil {
@@ -154,7 +154,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 	}
 	inner := placeholders
 	if len(placeholders) > 0 && placeholders[0].Name == r.From && r.Stage == Planning {
-		// This goes alone: a client that takes no locks may have just made the new directory.
+		// The directory's own placeholder is copied first, since a client that takes no locks may have just made it.
 		err := each(placeholders[:1], func(o *bucket.Object) error { return r.copyPlaceholder(ctx, o) })
 		if errors.Is(err, bucket.ErrPrecondition) {
 			return nil, bucket.ErrExists
@@ -171,7 +171,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 			if err == nil {
 				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.VersionID, Presumed: moved.Presumed}
 			}
-			if bucket.IsTemp(o.Name) { // its writer may have finished with it
+			if bucket.IsTemp(o.Name) { // Its writer may have finished with it.
 				return bucket.Unless(err, bucket.ErrNotFound)
 			}
 			return err
@@ -184,7 +184,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 	if err != nil {
 		r.Log.Error("a directory was moved only in part; each object is under at least one of its two names",
 			"bucket", r.Name(), "from", r.From, "to", r.To, "error", err)
-		// Not as a conflict, which the kernel would try again.
+		// The cause is not wrapped, since the kernel would retry the rename after a conflict.
 		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
 	}
 	return moves, nil
@@ -200,7 +200,7 @@ func (d Dirs) MoveFile(ctx context.Context, m bucket.Move, mtime int64, stage St
 		return nil, err
 	}
 	corrected, err := format.AfterRename(ctx, d.Bucket, moved, m.Name, mtime)
-	if err != nil { // the file is safe by now
+	if err != nil { // The file is safe by now.
 		d.Log.Warn("the file is renamed, but its time or content type could not be set", "bucket", d.Name(), "object", moved.Name, "error", err)
 		return moved, nil
 	}
@@ -251,7 +251,7 @@ func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error 
 	return bucket.Unless(err, bucket.ErrNotFound)
 }
 
-// renameFolder takes one step, and then asks what became of the files that the kernel holds.
+// renameFolder renames a folder in one request, and then asks for the versions of the files that the kernel holds.
 func (r *Rename) renameFolder(ctx context.Context) (map[string]*nodes.Move, error) {
 	err := r.moveFolder(ctx)
 	if err != nil {

@@ -1,8 +1,7 @@
 // Package journal keeps records in two files in memory, so that they outlive the process that wrote them.
 //
-// One file is current. It starts with a head, and goes on with a stream of gob values. A rewrite fills
-// the other file and writes its head last, so a death at any moment leaves one whole journal, of which
-// only the last record may be cut.
+// One file is current. It starts with a header, followed by a stream of gob values. A rewrite fills the other file and writes its
+// header last. So a crash at any moment leaves one whole journal, in which only the last record may be cut short.
 //
 // It has no lock: its caller orders the writes.
 package journal
@@ -23,10 +22,10 @@ import (
 // Files are the two files of a journal.
 type Files [2]*os.File
 
-// head starts each file. One that is being filled has none, or zeros.
+// head is the header of each file. It is missing or zero while the file is being filled.
 type head struct {
 	Format  uint64
-	Rewrite uint64 // the higher one is current
+	Rewrite uint64 // The higher one is current.
 }
 
 const (
@@ -51,9 +50,9 @@ type Journal[R any] struct {
 	files   Files
 	current int
 	head    head
-	out     *gob.Encoder // nil until the first rewrite
+	out     *gob.Encoder // It is nil until the first rewrite.
 	end     *io.OffsetWriter
-	kept    int64 // the size after the last rewrite
+	kept    int64 // This was the size after the last rewrite.
 }
 
 // Open refuses a journal that was written in another format.
@@ -61,7 +60,7 @@ func Open[R any](files Files, format uint64) (*Journal[R], error) {
 	j := &Journal[R]{files: files, head: head{Format: format}}
 	for i, file := range files {
 		var h head
-		_ = binary.Read(io.NewSectionReader(file, 0, headBytes), binary.LittleEndian, &h) // an empty file has no head
+		_ = binary.Read(io.NewSectionReader(file, 0, headBytes), binary.LittleEndian, &h) // An empty file has no head.
 		if h.Rewrite > j.head.Rewrite {
 			j.current, j.head = i, h
 		}
@@ -85,13 +84,13 @@ func (j *Journal[R]) Replay(apply func(*R)) error {
 			return nil
 		}
 		if err != nil {
-			return fmt.Errorf("cannot read the mount's saved state: %w", err)
+			return fmt.Errorf("cannot read the mount's journal: %w", err)
 		}
 		apply(&record)
 	}
 }
 
-// Rewrite replaces all records. It comes before the first Append, and after one that has failed.
+// Rewrite replaces all records. It must be called before the first Append, and after an Append that has failed.
 func (j *Journal[R]) Rewrite(records iter.Seq[*R]) error {
 	old, fresh := j.files[j.current], j.files[1-j.current]
 	err := fresh.Truncate(0)
@@ -117,12 +116,12 @@ func (j *Journal[R]) Rewrite(records iter.Seq[*R]) error {
 }
 
 func (j *Journal[R]) size() int64 {
-	size, _ := j.end.Seek(0, io.SeekCurrent) // it fails only for a place before the start
+	size, _ := j.end.Seek(0, io.SeekCurrent) // It fails only for a place before the start.
 	return size
 }
 
-// Outgrown reports whether a rewrite is due. The journal then takes twice as many bytes as the last one
-// left, and spareBytes more, so rewrites cost no more than the appends between them.
+// Outgrown reports whether the journal has doubled since the last rewrite, and grown by spareBytes more. Rewriting only then
+// costs no more than the appends between two rewrites.
 func (j *Journal[R]) Outgrown() bool { return j.size() > 2*j.kept+spareBytes }
 
 // Append adds a record.

@@ -13,7 +13,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
 )
 
-// maxXattrBytes leaves room in an object's metadata for the keys of the formats.
+// maxXattrBytes leaves room in an object's metadata for the keys that store its time, owner and symlink target.
 const maxXattrBytes = bucket.MaxMetadataBytes - 256
 
 // SetAttr changes the time, if mtime is set, and the owner. An owner that the mount does not keep
@@ -31,7 +31,7 @@ func (ns *Namespace) SetAttr(ctx context.Context, n *nodes.Node, mtime *int64, o
 		ns.Nodes.SetDirTime(n, *mtime)
 	}
 	err := bucket.Unless(ns.patch(ctx, n, p, by), errors.ErrUnsupported)
-	if n.IsDir() && !setsOwner { // a role that may only create can still unpack an archive
+	if n.IsDir() && !setsOwner { // A role that may only create can still unpack an archive.
 		return bucket.Unless(err, bucket.ErrPermission)
 	}
 	return err
@@ -56,7 +56,7 @@ func (ns *Namespace) Xattr(n *nodes.Node, key string) (string, error) {
 	return value, nil
 }
 
-// SetXattr takes only text, which is all that metadata can hold.
+// SetXattr sets an extended attribute. The value must be text, since metadata can hold nothing else.
 func (ns *Namespace) SetXattr(ctx context.Context, n *nodes.Node, key, value string, by openfile.Process) error {
 	if key == "" || format.Reserved(key) || !utf8.ValidString(key) || !utf8.ValidString(value) {
 		return format.ErrBadName
@@ -84,7 +84,7 @@ func (ns *Namespace) RemoveXattr(ctx context.Context, n *nodes.Node, key string,
 
 // patch changes metadata: with the next commit if the file has changes, and otherwise now.
 func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, by openfile.Process) error {
-	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Folders) { // a folder has no metadata
+	if v := ns.Nodes.View(n); n.IsDir() && (v.Top || v.Volume.Folders) { // A folder has no metadata.
 		return errors.ErrUnsupported
 	}
 	release, err := ns.Files.LockPath(ctx, n)
@@ -101,7 +101,7 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 	defer done()
 	if _, setsTime := p.Set[format.KeyMtime]; setsTime && v.VersionID != 0 {
 		p.Remove = append(p.Remove, format.KeyUnixMtime)
-	} else if !setsTime { // without the key the time is that of the last update, which this patch would move
+	} else if !setsTime { // Without the key the time is that of the last update, which this patch would move.
 		p.Set[format.KeyMtime] = format.MtimeText(ns.Nodes.Describe(n).Mtime)
 	}
 	if n.IsDir() {
@@ -122,7 +122,7 @@ func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.Vi
 	return err
 }
 
-// patchPlaceholder makes one if need be.
+// patchPlaceholder changes the metadata of a directory's placeholder, and creates the placeholder if it is missing.
 func (ns *Namespace) patchPlaceholder(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
 	b := v.Volume.Bucket
 	o, err := b.Stat(ctx, v.Path)

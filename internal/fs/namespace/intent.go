@@ -9,7 +9,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
 
-// Request identifies a call of the kernel's, also when that is sent again to the mount's next server.
+// Request identifies a request from the kernel. It stays the same if the request is resent to the mount's next server.
 type Request uint64
 
 // intent is an unlink or a rename that is about to change the bucket. It is journalled first, so that if the server
@@ -17,7 +17,7 @@ type Request uint64
 type intent struct {
 	Request Request
 	Node    nodes.ID
-	// To, NewName and Target are those of a rename. Target is 0 if the new name is free.
+	// To, NewName and Target are set only for a rename. Target is 0 if the new name is free.
 	To, Target nodes.ID
 	NewName    string
 	// Temp names the copy that is kept for the readers of a file, or the lock on a directory.
@@ -25,11 +25,11 @@ type intent struct {
 	Stage dirops.Stage
 }
 
-// intents holds those that are under way. Its lock is held across no call.
+// intents holds the intents that are under way. Its lock is held across no request.
 type intents struct {
 	mu        sync.Mutex
 	open      map[Request]intent
-	inherited map[Request]func() error // each waits for the outcome
+	inherited map[Request]func() error // Each function waits for the outcome of an earlier server's intent.
 }
 
 func (x *intents) all() []intent {
@@ -38,13 +38,13 @@ func (x *intents) all() []intent {
 	return slices.Collect(maps.Values(x.open))
 }
 
-// intend returns once the next server would know of in, which replaces any earlier intent of its request.
+// intend writes an intent to the journal, in place of any earlier one of the same request.
 func (ns *Namespace) intend(in intent) {
 	ns.editIntents(func() { ns.intents.open[in.Request] = in })
 	ns.Record()
 }
 
-// fulfilled follows the recording of an intent's outcome in the tables.
+// fulfilled drops an intent. Its outcome must already be in the tables.
 func (ns *Namespace) fulfilled(request Request) {
 	ns.editIntents(func() { delete(ns.intents.open, request) })
 }
@@ -58,7 +58,7 @@ func (ns *Namespace) editIntents(edit func()) {
 	}
 }
 
-// inheritedOutcome returns the wait for a request that an earlier server had begun, or nil.
+// inheritedOutcome returns a function that waits for a request which an earlier server began, or nil for any other request.
 func (ns *Namespace) inheritedOutcome(request Request) (wait func() error) {
 	ns.intents.mu.Lock()
 	defer ns.intents.mu.Unlock()
@@ -67,10 +67,10 @@ func (ns *Namespace) inheritedOutcome(request Request) (wait func() error) {
 	return wait
 }
 
-// resume finishes an earlier server's intent in the background. It comes before the first operation, so the claims are free.
+// resume finishes an earlier server's intent in the background. It runs before the first operation, so no path is locked.
 func (ns *Namespace) resume(in intent) {
 	n, to := ns.Nodes.Get(in.Node), ns.Nodes.Get(in.To)
-	if n == nil || in.To != 0 && to == nil { // the kernel has given the call up
+	if n == nil || in.To != 0 && to == nil { // The kernel has abandoned the request.
 		return
 	}
 	before := ns.Nodes.View(n)
@@ -84,7 +84,7 @@ func (ns *Namespace) resume(in intent) {
 	wait := sync.OnceValue(func() error {
 		defer ns.Record()
 		err := finish()
-		for _, name := range names { // a kernel that cannot resend has failed the call, and keeps the names as they were
+		for _, name := range names { // A kernel that cannot resend has failed the call, and keeps the names as they were.
 			ns.Nodes.Changed(name)
 		}
 		return err

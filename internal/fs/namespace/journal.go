@@ -17,34 +17,34 @@ import (
 const (
 	// stateFormat changes when a field of a record, or the number of a state, changes its meaning.
 	stateFormat = 2
-	// maxUnrecorded is how many changes SaveLater lets gather.
+	// maxUnrecorded is how many changes may gather before RecordLater writes them.
 	maxUnrecorded = 1024
 )
 
-// record is what the mount's next server needs of all that the kernel holds, or of a change to that.
+// record holds the state that the mount's next server needs, or a change to that state.
 type record struct {
 	Stamp   index.Stamp
-	Time    int64           // of Stamp, in nanoseconds since 1970
-	Volumes []volume.Record // all of them, or none if they have not changed
+	Time    int64           // This is the time of Stamp, in nanoseconds since 1970.
+	Volumes []volume.Record // All volumes are listed, or none if they have not changed.
 	NoOpen  bool
 	Nodes   nodes.Record
 	Files   openfile.Record
 	Dirs    []opendir.Cursor
-	Intents []intent // all of them, in each record that has a Stamp
+	Intents []intent // Every record that has a Stamp lists all intents.
 }
 
 // Journal is where a namespace keeps its state for the mount's next server.
 type Journal struct {
-	// A reply may leave once recorded has reached what changes was after its operation.
+	// changes counts the changes to the tables, and recorded those that the journal holds.
 	changes, recorded atomic.Uint64
 	volumes           atomic.Int32 // This many volumes have been recorded. None is ever detached.
 	noOpen            atomic.Bool
 
-	mu     sync.Mutex // guards the rest; the tables' locks are taken under it
+	mu     sync.Mutex // It guards the rest. The tables' locks are taken under it.
 	store  *journal.Journal[record]
 	next   record
-	closed bool // the next server has the last word
-	broken bool // a write has failed, so only a rewrite will do
+	closed bool // The mount has been handed over, so only the next server may write.
+	broken bool // A write has failed, so the next one must be a rewrite.
 }
 
 // OpenJournal refuses files that this program cannot read.
@@ -53,7 +53,7 @@ func OpenJournal(files journal.Files) (*Journal, error) {
 	return &Journal{store: store}, err
 }
 
-// onUnrecorded returns nil if there is no journal.
+// onUnrecorded returns the function that the tables call after a change, or nil if there is no journal.
 func (j *Journal) onUnrecorded() func() {
 	if j == nil {
 		return nil
@@ -61,7 +61,7 @@ func (j *Journal) onUnrecorded() func() {
 	return func() { j.changes.Add(1) }
 }
 
-// inheritance is the sum of an earlier server's records.
+// inheritance is the state that an earlier server's records add up to.
 type inheritance struct {
 	last    record
 	volumes []volume.Record
@@ -92,14 +92,14 @@ func (ns *Namespace) inherit(ctx context.Context) (*inheritance, error) {
 	return in, ns.volumes.Restore(ctx, in.volumes)
 }
 
-// restore makes the tables what the earlier server left, once the kernel can be told things.
+// restore fills the tables with the earlier server's state. The kernel must be ready for notices.
 func (ns *Namespace) restore() {
 	in, j := ns.inherited, ns.opts.Journal
 	ns.inherited = nil
 	if j == nil {
 		return
 	}
-	j.mu.Lock() // so that no notice saves half of it
+	j.mu.Lock() // This keeps the delivery of a notice from recording a half-restored state.
 	ns.Nodes.Restore(&in.nodes, ns.volumes.Attached())
 	ns.Files.Restore(&in.files)
 	if in.last.Stamp != 0 {
@@ -114,8 +114,8 @@ func (ns *Namespace) restore() {
 	j.mu.Unlock()
 }
 
-// Records comes between an operation and its reply, so that the kernel never holds what the next server
-// would not know. The next server may know of more, which costs only memory.
+// Record writes the pending changes to the journal. It is called between an operation and its reply, so that the kernel never
+// holds what the next server would not know. The next server may know of more, which costs only memory.
 func (ns *Namespace) Record() {
 	j := ns.opts.Journal
 	if j == nil {
@@ -144,7 +144,7 @@ func (ns *Namespace) volumesRecorded() bool {
 	return int(ns.opts.Journal.volumes.Load()) == len(ns.volumes.Attached())
 }
 
-// RecordLater follows an operation that only frees something, which the next server may well keep.
+// RecordLater is Record for an operation that only frees something. Losing that is harmless, so it writes in batches.
 func (ns *Namespace) RecordLater() {
 	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.recorded.Load()+maxUnrecorded {
 		ns.Record()
@@ -166,7 +166,7 @@ func (ns *Namespace) NoOpen() bool { return ns.opts.Journal != nil && ns.opts.Jo
 // AwaitChanges returns when the changes that are under way now have reached the bucket, or failed.
 func (ns *Namespace) AwaitChanges(ctx context.Context) error { return ns.pathLocks.AwaitCurrent(ctx) }
 
-// HandOver follows the last operation. It leaves open files, with their changes, to the next server.
+// HandOver leaves the open files, with their changes, to the next server. No operation may follow it.
 func (ns *Namespace) HandOver() {
 	files := ns.Files.HandOver()
 	ns.stop()
@@ -188,7 +188,7 @@ func (ns *Namespace) stamp(r *record) *record {
 	return r
 }
 
-// takeUnrecorded takes each part after those that refer to it.
+// takeUnrecorded reads the nodes after the tables that refer to them, so that the record has every node that it names.
 func (ns *Namespace) takeUnrecorded(r *record) {
 	r.Intents = ns.intents.all()
 	ns.Files.TakeUnrecorded(&r.Files)

@@ -15,7 +15,7 @@ import (
 const (
 	// MinAttrLife keeps a TTL of 0 from costing a request each time the kernel checks a file's mode.
 	MinAttrLife = time.Second
-	// checkTimeout is how long fstat waits to hear whether a file has grown. What it knows is still true of that descriptor.
+	// checkTimeout is how long fstat waits to learn whether a file has grown. The old size is still true of the descriptor.
 	checkTimeout = time.Second
 )
 
@@ -38,8 +38,8 @@ func (ns *Namespace) Lookup(ctx context.Context, parent *nodes.Node, name string
 	}
 }
 
-// requiresBucket reports whether the kernel is asking about a file that it was told it could believe in. It
-// does that before O_EXCL and the like, which must go by the bucket. So must any lookup of a lock file.
+// requiresBucket reports whether a lookup must bypass the caches. That is so for a lock file, and for a file that the kernel
+// looks up although its own entry is still valid, which it does before O_EXCL and similar calls.
 func (ns *Namespace) requiresBucket(parent *nodes.Node, name string) bool {
 	if !ns.opts.ReadOnly && isLockFile(name) {
 		return true
@@ -80,10 +80,10 @@ func (ns *Namespace) lookUp(ctx context.Context, parent *nodes.Node, name string
 	}
 }
 
-// followIfOpen keeps a name with its open file across another client's append, so that tail -F sees one file.
+// followIfOpen keeps an open file's node after another client's append, so that tail -F sees one file.
 func (ns *Namespace) followIfOpen(ctx context.Context, n *nodes.Node, found index.Entry) {
 	if n != nil && !n.IsDir() && ns.Files.IsOpen(n) && !ns.Nodes.View(n).Covers(found.Version) {
-		_, _ = ns.Reader.Follow(ctx, n, found) // failing that, the name gets a new node
+		_, _ = ns.Reader.Follow(ctx, n, found) // If this fails, the name gets a new node.
 	}
 }
 
@@ -95,8 +95,8 @@ func (ns *Namespace) lookUpBucket(ctx context.Context, name string) (nodes.Info,
 	return ns.Nodes.AnswerBucket(v), nil
 }
 
-// child returns the node that an operation on a name acts on. The kernel has just looked the name
-// up, so a node that is known is believed, unless it is an invalidated directory. The caller forgets it once.
+// child returns the node that an operation on a name acts on, with one reference for the caller to forget. The kernel has just
+// looked the name up, so a known node is used without a request, unless it is an invalidated directory.
 func (ns *Namespace) child(ctx context.Context, parent *nodes.Node, name string) (*nodes.Node, error) {
 	known := ns.Nodes.Find(parent, name).Node
 	if known != nil && (!known.IsDir() || ns.Nodes.View(known).Fetched != 0) {
@@ -120,7 +120,7 @@ func (ns *Namespace) child(ctx context.Context, parent *nodes.Node, name string)
 	return found, nil
 }
 
-// GetAttr asks the bucket about a directory that has been invalidated, and about a file whose TTL has passed.
+// GetAttr returns a node's attributes. It asks the bucket about an invalidated directory, and a file whose TTL has passed.
 func (ns *Namespace) GetAttr(ctx context.Context, n *nodes.Node) (nodes.Info, error) {
 	v := ns.Nodes.View(n)
 	switch {
@@ -136,7 +136,8 @@ func (ns *Namespace) GetAttr(ctx context.Context, n *nodes.Node) (nodes.Info, er
 	return ns.Nodes.DescribeForKernel(n), nil
 }
 
-// recheckDir is for a kernel that cannot just expire a directory's name. It asks for the attributes before it goes through.
+// recheckDir looks an invalidated directory up again. Older kernels cannot expire a directory's name, but they ask for its
+// attributes before they resolve a path through it.
 func (ns *Namespace) recheckDir(ctx context.Context, n *nodes.Node, v *nodes.View) (nodes.Info, error) {
 	info, err := ns.lookUp(ctx, v.Parent, v.Name, false)
 	if err != nil {

@@ -15,8 +15,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// Create makes a file and opens it. If the bucket turns out to have the name, it gives nodes.ErrStale,
-// so that the kernel opens that instead, or bucket.ErrExists.
+// Create makes a file and opens it. If the bucket turns out to have the name, it returns bucket.ErrExists for O_EXCL, and
+// otherwise nodes.ErrStale, which makes the kernel open the existing file.
 func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner format.Owner) (nodes.Info, error) {
 	if n := ns.Files.WriterNode(f.Handle); n != nil {
 		return ns.Nodes.DescribeForKernel(n), ns.storeIfDue(n, f)
@@ -40,14 +40,14 @@ func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner forma
 	return info, ns.storeIfDue(ns.Nodes.Get(info.ID), f)
 }
 
-// isLockFile goes by the name. Its exclusive creator acts on having won before it closes the file, so the bucket
-// must decide at the open.
+// isLockFile recognises a lock file by its name. A program that creates one with O_EXCL assumes that it has the lock as soon as
+// the open returns, so the file must be stored at the open.
 func isLockFile(name string) bool {
 	name = strings.ToLower(name)
 	return strings.HasSuffix(name, "lock") || strings.HasSuffix(name, "lck")
 }
 
-// madeBy lets the maker of a node set its mode and times. Root may anyway.
+// madeBy shows a node's creator as its owner, so that they can set its mode and times. Root needs no such help.
 func (ns *Namespace) madeBy(info nodes.Info, maker format.Owner) nodes.Info {
 	if maker.UID > 0 && uint32(maker.UID) != info.UID {
 		info.UID = uint32(maker.UID)
@@ -56,12 +56,12 @@ func (ns *Namespace) madeBy(info nodes.Info, maker format.Owner) nodes.Info {
 	return info
 }
 
-// storeIfDue commits a file that has just been created and must not wait for its close, or takes its creation back.
+// storeIfDue commits a new file that must not wait for its close. If that fails, it undoes the creation.
 func (ns *Namespace) storeIfDue(n *nodes.Node, f openfile.NewFile) error {
 	if due := ns.opts.CreateEmpty || f.Exclusive && isLockFile(f.Name); !due {
 		return nil
 	}
-	ns.Record() // or the next server would take the object for another client's
+	ns.Record() // Otherwise the next server would take the object for another client's.
 	err := ns.Files.Sync(n)
 	if err == nil {
 		return nil
@@ -127,7 +127,7 @@ func (ns *Namespace) makeObject(ctx context.Context, parent *nodes.Node, name, b
 
 type storeFunc func(ctx context.Context, b bucket.Bucket, path string) (index.Stat, error)
 
-// make gives a node to what store puts under a new name. A directory's name ends in a slash.
+// make calls store to create a name in the bucket, and gives it a node. A directory's name ends in a slash.
 func (ns *Namespace) make(ctx context.Context, parent *nodes.Node, name string, owner format.Owner, store storeFunc) (nodes.Info, error) {
 	err := ns.checkName(parent, name)
 	if err != nil {

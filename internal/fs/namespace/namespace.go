@@ -1,9 +1,8 @@
 // Package namespace is the file system as the kernel sees it. Each operation is a few calls on the
 // parts below it, which own their state and their locks.
 //
-// Locks, in order: a claim (package claims), an upload.Writer's lock, then those of openfile, nodes and
-// the index. Only the first two are held across a request, and none across a call to the kernel that
-// could wait for it. This package's one lock, Journal.mu, comes after a Writer's and before those of the tables.
+// Locks, in order: a path lock, an upload.Writer's lock, Journal.mu, then those of openfile, nodes and the index. Only the first
+// two are held across a request, and none is held across a call to the kernel that could wait for it.
 package namespace
 
 import (
@@ -32,7 +31,7 @@ import (
 // prunePause lets the kernel's answers to one round of pruning arrive before the next.
 const prunePause = 10 * time.Millisecond
 
-// Errors of the operations, besides those of the packages below.
+// The operations return these errors as well as those of the packages below.
 var (
 	ErrBucketRoot  = errors.New("buckets cannot be made, removed or renamed")
 	ErrNoAttribute = errors.New("no such attribute")
@@ -53,24 +52,24 @@ type Kernel interface {
 
 // Options configures a Namespace.
 type Options struct {
-	Bucket  string // "" shows every bucket under the root
+	Bucket  string // If it is "", the root shows every bucket.
 	Attach  volume.Attach
 	Index   *index.Cache
 	Spooler *upload.Spooler
-	Journal *Journal // nil unless the mount is to outlive its server
+	Journal *Journal // It is nil unless the mount is to outlive its server.
 
 	UID, GID          uint32
 	FileMode, DirMode uint32
-	NodeBytes         int64 // the memory past which the kernel is asked to forget nodes
+	NodeBytes         int64 // Above this much memory, the kernel is asked to forget nodes.
 	ReadOnly          bool
 	CheckAtOpen       bool
 	StandardSymlinks  bool
-	CreateEmpty       bool // a new file is stored at once
-	// NoKernelEntries says that the kernel looks every name up, even one that it has just been told.
+	CreateEmpty       bool // A new file is stored at once.
+	// NoKernelEntries says that the kernel caches no names, and so looks each one up every time.
 	NoKernelEntries bool
 	Hidden          dirops.Hidden
 	RenameDirLimit  int
-	CommitInterval  time.Duration // for files open for appending; 0 is off
+	CommitInterval  time.Duration // Files that are open for appending are committed this often, or never if it is 0.
 	Log             *slog.Logger
 }
 
@@ -87,15 +86,15 @@ type Namespace struct {
 	pathLocks pathlock.Table
 	intents   intents
 	kernel    Kernel
-	started   chan struct{} // closed by Start
-	inherited *inheritance  // until Start
+	started   chan struct{} // Start closes it.
+	inherited *inheritance  // It is nil after Start.
 
-	ctx   context.Context // of the requests that outlive their callers
+	ctx   context.Context // Requests that outlive their callers use it.
 	stop  context.CancelFunc
 	tasks sync.WaitGroup
 }
 
-// New attaches the bucket of a static mount.
+// New returns a Namespace. For a mount of one bucket, it attaches that bucket.
 func New(ctx context.Context, opts Options) (*Namespace, error) {
 	ns := &Namespace{opts: opts, caches: opts.Index.Options(), started: make(chan struct{})}
 	ns.intents.open, ns.intents.inherited = map[Request]intent{}, map[Request]func() error{}
@@ -137,20 +136,20 @@ func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Re
 	return v, nil
 }
 
-// deliver waits for Start, since a notification of the bucket's may come first.
+// deliver passes a notice to the kernel. It waits for Start, since a bucket's notification may cause a notice before then.
 func (ns *Namespace) deliver(n notify.Notice) {
 	<-ns.started
 	ns.Record()
 	ns.kernel.Notify(n)
 }
 
-// closeBacking saves first, or the next server could give the kernel an ID that it no longer knows.
+// closeBacking records the closing first. Otherwise the next server could use an ID that the kernel no longer knows.
 func (ns *Namespace) closeBacking(id int32) {
 	ns.Record()
 	ns.kernel.CloseBacking(id)
 }
 
-// Start comes before the first operation.
+// Start restores an earlier server's state and starts the background tasks. It must precede the first operation.
 func (ns *Namespace) Start(kernel Kernel) {
 	ns.kernel = kernel
 	ns.restore()
@@ -161,7 +160,7 @@ func (ns *Namespace) Start(kernel Kernel) {
 			<-ns.Nodes.Changed(nodes.KernelCopyOf(dir)).Done()
 		}
 	}
-	go ns.prune() // not waited for, since the kernel may hold it up
+	go ns.prune() // Close does not wait for it, since the kernel may block it.
 	if ns.opts.CommitInterval > 0 {
 		ns.tasks.Go(ns.commitPeriodically)
 	}
@@ -209,8 +208,8 @@ func (ns *Namespace) Close() {
 	ns.Nodes.DrainNotices()
 }
 
-// uninterrupted returns the context of a change to the bucket. An interrupt must not leave that half
-// done, so it ends with its caller only if the caller has waited out an outage.
+// uninterrupted returns the context for a change to the bucket. An interrupt must not leave the change half done, so the context
+// ends with the caller's only if that has timed out during an outage.
 func (ns *Namespace) uninterrupted(caller context.Context) (ctx context.Context, done func()) {
 	ctx, cancel := context.WithCancelCause(ns.ctx)
 	stopWatching := context.AfterFunc(caller, func() {
@@ -230,7 +229,7 @@ func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
 	if dir.Volume == nil {
 		return ErrBucketRoot
 	}
-	if bucket.IsTemp(name) { // it could not be listed, and would be swept
+	if bucket.IsTemp(name) { // Such a name could not be listed, and would be deleted as a leftover.
 		return format.ErrBadName
 	}
 	return format.CheckName(dir.Path+name, dir.Volume.Folders)
@@ -244,8 +243,8 @@ func (ns *Namespace) ownerMetadata(owner format.Owner) map[string]string {
 	return metadata
 }
 
-// failed deals with the error of a change to some names, and returns the one for the caller. If the
-// names were not as the mount believed, that is nodes.ErrStale, so that the kernel looks them up and tries again.
+// failed invalidates the names that a failed change touched, and returns the error for the caller. After a conflict that is
+// nodes.ErrStale, so that the kernel looks the names up and tries again.
 func (ns *Namespace) failed(err error, names ...nodes.Change) error {
 	conflict := bucket.IsAny(err, bucket.ErrPrecondition, bucket.ErrNotFound, bucket.ErrExists)
 	mayHaveChanged := bucket.IsAny(err, bucket.ErrUnavailable, bucket.ErrPermission, dirops.ErrMovedInPart)

@@ -14,7 +14,7 @@ import (
 // OutsideChange is a report, perhaps late or repeated, that an object has been written, edited or removed.
 type OutsideChange struct {
 	Bucket, Object string
-	Written        bucket.VersionID // the version that the change made, or 0
+	Written        bucket.VersionID // This is the version that the change made, or 0.
 	Removed        bool
 }
 
@@ -24,7 +24,7 @@ func (ns *Namespace) Expire(c OutsideChange) {
 	if v == nil || c.Object == v.Root || !strings.HasPrefix(c.Object, v.Root) || strings.HasPrefix(c.Object, v.Root+bucket.TempDir) || bucket.IsTemp(c.Object) {
 		return
 	}
-	// A change of this mount's that is under way may be the earlier one, and yet be recorded later.
+	// A change that this mount is making may be older than c, and still reach the index later. So expire again after it.
 	ns.pathLocks.AfterRelease(c.Bucket+"/"+c.Object, func() { ns.expireObject(v, c) })
 	ns.expireObject(v, c)
 }
@@ -38,13 +38,13 @@ func (ns *Namespace) expireObject(v *volume.Volume, c OutsideChange) {
 	for c.Removed && !v.Folders && len(dir) > len(v.Root) {
 		dir, name = splitObject(dir)
 		if e, _ := v.Tree.Peek(dir, name); e.Kind == index.Dir && e.VersionID != 0 {
-			return // its placeholder keeps it, and all above it, in being
+			return // The placeholder proves that this directory, and all above it, still exist.
 		}
 		ns.expireName(v, dir, name)
 	}
 }
 
-// splitObject takes a directory's placeholder for a name in the directory above.
+// splitObject returns an object's directory and name. For a placeholder, they are those of the directory that it marks.
 func splitObject(object string) (dir, name string) {
 	return path.Split(strings.TrimSuffix(object, "/"))
 }

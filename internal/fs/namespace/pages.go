@@ -66,7 +66,7 @@ func (p volumePages) drop(c nodes.Change) {
 	}
 }
 
-// inheritPages has the rights renewed for the pages that an earlier server gave the kernel.
+// inheritPages notes the files whose pages an earlier server gave the kernel, so that the right to read them is checked again.
 func (ns *Namespace) inheritPages() {
 	for _, v := range ns.Nodes.OneFilePerDir() {
 		v.Volume.Content.NotePages(v.Path, v.Version)

@@ -30,7 +30,7 @@ func (ns *Namespace) volumesAt(names []string) (volumes []*volume.Volume, rest [
 	return volumes, names[1:]
 }
 
-// Resolve returns the volumes that a path lies in or above, and the rest of it. It does not look whether that exists.
+// Resolve returns the volumes that a path lies in or above, and the rest of the path. It does not check that the path exists.
 func (ns *Namespace) Resolve(ctx context.Context, where string) (volumes []*volume.Volume, inside string, err error) {
 	names := split(where)
 	if ns.opts.Bucket == "" && len(names) > 0 {
@@ -53,7 +53,7 @@ func (ns *Namespace) Invalidate(ctx context.Context, where string) {
 	}
 }
 
-// MostlyRead is told of a large object of which more than half has been read.
+// MostlyRead is called for a large object of which more than half has been read.
 func (ns *Namespace) MostlyRead(o *content.Object) {
 	if v := ns.volumeOf(o); v != nil {
 		v.Watcher.MostlyRead(o)

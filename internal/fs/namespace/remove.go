@@ -11,7 +11,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 )
 
-// Unlink gives nodes.ErrStale if another client has replaced the object, so that the kernel tries again.
+// Unlink returns nodes.ErrStale if another client has replaced the object, so that the kernel tries again.
 func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.Node, name string) error {
 	if wait := ns.inheritedOutcome(request); wait != nil {
 		return wait()
@@ -39,7 +39,7 @@ func (ns *Namespace) Unlink(ctx context.Context, request Request, parent *nodes.
 	return ns.unlink(changing, n, in, openfile.SetAside)
 }
 
-// resumeUnlink returns the rest of an unlink that an earlier server began.
+// resumeUnlink returns a function that finishes an unlink which an earlier server began.
 func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error) {
 	release, _ := ns.Files.LockPath(context.Background(), n)
 	endMove := ns.Nodes.BeginMove(n)
@@ -55,7 +55,7 @@ func (ns *Namespace) resumeUnlink(n *nodes.Node, in intent) (finish func() error
 	}
 }
 
-// finishRemoval is for an earlier server's intent that was saved in the middle of its recording. n may be nil.
+// finishRemoval completes an intent whose outcome the earlier server had put in the tables only in part. n may be nil.
 func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep openfile.Keep) {
 	if n != nil && !n.IsDir() && ns.Nodes.View(n).Fate == nodes.Live {
 		ns.Files.PrepareRemoval(ns.ctx, n, keep, in.Temp).Finish()
@@ -63,7 +63,7 @@ func (ns *Namespace) finishRemoval(n *nodes.Node, in intent, keep openfile.Keep)
 	ns.fulfilled(in.Request)
 }
 
-// unlink requires the node's claim, and follows BeginMove.
+// unlink deletes a file's object. The caller holds its path lock, and has called BeginMove.
 func (ns *Namespace) unlink(ctx context.Context, n *nodes.Node, in intent, keep openfile.Keep) error {
 	defer ns.fulfilled(in.Request)
 	v := ns.Nodes.View(n)
@@ -117,7 +117,7 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string)
 	defer done()
 	dir := ns.Nodes.ViewDir(n)
 	err = ns.dirsOf(dir.Volume).RemoveEmpty(changing, dir.Path, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
-	if errors.Is(err, bucket.ErrNotEmpty) { // or rm -r could never see what is in its way
+	if errors.Is(err, bucket.ErrNotEmpty) { // The listing must be refreshed, or rm -r would never see the remaining names.
 		ns.Nodes.Changed(nodes.ChangeIn(n, "", nodes.Listing))
 	}
 	if err != nil {

@@ -16,19 +16,19 @@ import (
 // renaming is one rename.
 type renaming struct {
 	*Namespace
-	node, target *nodes.Node // target is nil if the new name is free
-	to           *nodes.Node // the new directory
+	node, target *nodes.Node // The target is nil if the new name is free.
+	to           *nodes.Node // This is the new directory.
 	newName      string
 	intent       intent
-	keep         openfile.Keep // for the target's readers
+	keep         openfile.Keep // It keeps the target's content for its readers.
 
-	// Once the paths are claimed:
+	// These are set once the paths are locked.
 	source  nodes.View
 	newPath string
 }
 
-// Rename replaces what has the new name, if replace is set. It gives nodes.ErrStale if another client
-// has changed either name, so that the kernel looks both up and tries again.
+// Rename moves a file or directory, and replaces what has the new name if replace is set. It returns nodes.ErrStale if another
+// client has changed either name, so that the kernel looks both up and tries again.
 func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.Node, oldName string, to *nodes.Node, newName string, replace bool) error {
 	if wait := ns.inheritedOutcome(request); wait != nil {
 		return wait()
@@ -68,7 +68,7 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 	return r.run(ctx)
 }
 
-// resumeRename returns the rest of a rename that an earlier server began.
+// resumeRename returns a function that finishes a rename which an earlier server began.
 func (ns *Namespace) resumeRename(n, to *nodes.Node, in intent) (finish func() error) {
 	r := &renaming{Namespace: ns, node: n, target: ns.Nodes.Get(in.Target), to: to, newName: in.NewName, intent: in}
 	r.keep = openfile.Keep(openfile.Duplicate).Resuming()
@@ -83,7 +83,7 @@ func (ns *Namespace) resumeRename(n, to *nodes.Node, in intent) (finish func() e
 	}
 }
 
-// suffix ends the path of a directory.
+// suffix returns the slash that ends a directory's path, or "" for a file.
 func (r *renaming) suffix() string {
 	if r.node.IsDir() {
 		return "/"
@@ -107,7 +107,7 @@ func (r *renaming) prepare(replace bool) error {
 	return r.Files.SyncIfStored(r.node)
 }
 
-// begin claims both paths, and makes the readers of both nodes wait until end is called.
+// begin locks both paths, and makes the readers of both nodes wait until end is called.
 func (r *renaming) begin(ctx context.Context) (end func(), err error) {
 	release, err := r.pathLocks.Acquire(ctx, func() []string {
 		dir := r.Nodes.View(r.to)
@@ -118,7 +118,7 @@ func (r *renaming) begin(ctx context.Context) (end func(), err error) {
 		return nil, err
 	}
 	endMove := r.Nodes.BeginMove(r.node, r.target)
-	r.source = r.Nodes.View(r.node) // nothing can change it from here on
+	r.source = r.Nodes.View(r.node) // Nothing can change the node from here on.
 	return func() {
 		endMove()
 		release()
@@ -136,7 +136,7 @@ func (r *renaming) run(ctx context.Context) error {
 	return r.failed(err, oneName(r.source.Parent, r.source.Name), oneName(r.to, r.newName))
 }
 
-// intendMoving leaves r.intent as it is, where the stage says whether an earlier server had come so far.
+// intendMoving records that objects are about to move. It leaves r.intent.Stage alone, which says how far an earlier server got.
 func (r *renaming) intendMoving() {
 	moving := r.intent
 	moving.Stage = dirops.Moving
@@ -162,7 +162,7 @@ func (r *renaming) move(ctx context.Context) error {
 
 func (r *renaming) moveFile(ctx context.Context) (err error) {
 	neverStored := r.Files.NeverStored(r.node)
-	if !neverStored { // otherwise no object that anybody reads is moved
+	if !neverStored { // A file that was never stored has no object to move.
 		r.intendMoving()
 	}
 	var replaced *openfile.Removal
@@ -173,7 +173,7 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 	}
 	var moved *bucket.Object
 	if neverStored {
-		err = deleteObject(ctx, &r.source) // one that an earlier rename left for it to replace
+		err = deleteObject(ctx, &r.source) // An earlier rename may have left an object for it to replace.
 	} else {
 		move := bucket.Move{Name: r.source.Path, Version: r.source.Version, To: r.newPath, IfVersion: replacedVersion}
 		moved, err = r.dirsOf(r.source.Volume).MoveFile(ctx, move, r.source.Mtime, r.intent.Stage)

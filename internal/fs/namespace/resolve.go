@@ -22,9 +22,9 @@ var ErrBadLink = errors.New("a symlink that cannot be followed")
 
 // place is what a path leads to.
 type place struct {
-	names []string     // from the root of the mount, with no symlink among them
-	file  *index.Entry // nil for a directory
-	links int          // that were followed on the way
+	names []string     // The names start at the root of the mount, and none is a symlink.
+	file  *index.Entry // It is nil for a directory.
+	links int          // This many symlinks were followed on the way.
 }
 
 func (p place) path() string { return strings.Join(p.names, "/") }
@@ -32,7 +32,7 @@ func (p place) path() string { return strings.Join(p.names, "/") }
 // resolve walks a path from a directory as the kernel would, so ".." after a symlink starts from that link's target.
 func (w *Walk) resolve(ctx context.Context, from place, where string) (place, error) {
 	at := place{names: slices.Clone(from.names), links: from.links}
-	var link string // the last that was followed
+	var link string // This is the last symlink that was followed.
 	for rest := split(where); len(rest) > 0; {
 		name := rest[0]
 		rest = rest[1:]
@@ -100,7 +100,7 @@ func (w *Walk) dirAt(names []string) (v *volume.Volume, dir string) {
 	return v, dir
 }
 
-// lookUp gives bucket.ErrNotFound for an absent name. Without requests, a name that is not known passes for an empty directory.
+// lookUp returns bucket.ErrNotFound for an absent name. With Freshness Known, an unknown name counts as an empty directory.
 func (w *Walk) lookUp(ctx context.Context, parent []string, name string) (e index.Entry, err error) {
 	v, dir := w.dirAt(parent)
 	switch {
@@ -128,7 +128,7 @@ func (w *Walk) lookUp(ctx context.Context, parent []string, name string) (e inde
 // refreshes reports whether what the mount knows of v is to be asked again. Nothing in a snapshot changes.
 func (w *Walk) refreshes(v *volume.Volume) bool { return w.Freshness == Present && v.Snapshot == "" }
 
-// refresh asks about a name unless the bucket has answered for it since the walk began, and has the kernel follow.
+// refresh asks about a name, unless the bucket has answered since the walk began, and expires the kernel's copy if it differs.
 func (w *Walk) refresh(ctx context.Context, v *volume.Volume, dir, name string) (index.Found, error) {
 	shared, err, _ := w.refreshing.Do(v.Name+"/"+dir+name, func() (any, error) {
 		e, known := v.Tree.Peek(dir, name)

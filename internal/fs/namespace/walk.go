@@ -22,7 +22,7 @@ import (
 
 const (
 	linksAtOnce = 32
-	treesAtOnce = 4 // each is listed in parallel itself
+	treesAtOnce = 4 // Each is listed in parallel itself.
 )
 
 // Freshness says how recent the answers of a walk must be.
@@ -54,7 +54,7 @@ type WalkOptions struct {
 	// It returns the rest of it, from that root, if it leads back in.
 	Reenter func(outside string) (inside string, returns bool)
 	Visit   func(WalkedFile) error
-	// OnBadLink, if set, is told of each symlink in a tree that is dangling, denied, or an ErrBadLink. The walk goes on.
+	// OnBadLink, if set, is called for each symlink in a tree that is dangling, denied, or an ErrBadLink. The walk goes on.
 	OnBadLink func(link string, cause error)
 }
 
@@ -66,7 +66,7 @@ type Walk struct {
 	refreshing singleflight.Group
 
 	mu      sync.Mutex
-	reached map[[16]byte]struct{} // digests of names, since there may be tens of millions
+	reached map[[16]byte]struct{} // The keys are digests of names, since there may be tens of millions.
 }
 
 // NewWalk returns a Walk that has visited nothing.
@@ -91,13 +91,13 @@ func (r route) viaTo(below string) string {
 type foundLink struct {
 	dir  place
 	name string
-	via  string // the path that led to it
+	via  string // This path led to the symlink.
 }
 
-// pathWalk lists the tree at one path, then those that its symlinks lead to, and so on. It lists no directory for itself twice.
+// pathWalk lists the tree at one path, then the trees that its symlinks lead to, and so on. It starts from no directory twice.
 type pathWalk struct {
 	*Walk
-	roots map[string]bool // of the trees so far; it changes only between listings
+	roots map[string]bool // These are the roots of the trees so far. They change only between listings.
 
 	mu    sync.Mutex
 	links []foundLink
@@ -206,7 +206,7 @@ func (p *pathWalk) visitEntries(r route, v *volume.Volume, dir string, entries [
 		here.names = slices.Insert(here.names, 0, v.Name)
 	}
 	if root, _ := p.rootAbove(here.path()); root != r.path() {
-		return nil // it is part of another tree of this walk
+		return nil // It is part of another tree of this walk.
 	}
 	below := path.Join(here.names[len(r.names):]...)
 	for i := range entries {

@@ -16,19 +16,19 @@ const KernelTimeout = 100 * time.Millisecond
 // Extent says how much a Change touches.
 type Extent uint8
 
-// The extents.
+// These are the extents of a Change.
 const (
-	// OneName is what a name stands for.
+	// OneName covers the file or directory that a name stands for.
 	OneName Extent = iota
-	// WholeTree is that and all under it.
+	// WholeTree covers a name and all under it.
 	WholeTree
-	// Listing is the names in the directory, of which some may be unknown.
+	// Listing covers the set of names in the directory.
 	Listing
-	// Pages is the bytes that the kernel has cached of one file or, without a name, of each file in the directory.
+	// Pages covers the bytes that the kernel has cached of one file or, without a name, of each file in the directory.
 	Pages
-	// AllPages is those of every file under the directory.
+	// AllPages covers the cached bytes of every file in the volume.
 	AllPages
-	// kernelCopy is what the kernel has cached of one node: a file's pages or a directory's listing.
+	// kernelCopy covers what the kernel has cached of one node: a file's pages or a directory's listing.
 	kernelCopy
 )
 
@@ -37,7 +37,7 @@ type Change struct {
 	Volume *volume.Volume
 	// Name is in Dir. Without it, the change is to Dir itself.
 	Dir, Name string
-	// VersionID, if known, is the live one; a name that has it already is left alone. For Pages it is the one to drop.
+	// VersionID, if set, is the live version, and a name that already has it is left alone. For Pages it is the version to drop.
 	VersionID bucket.VersionID
 	Extent    Extent
 
@@ -83,16 +83,33 @@ func (t *Table) Outdated(n *Node) *notify.Ticket {
 // DrainNotices waits briefly for the notices that are still queued.
 func (t *Table) DrainNotices() { t.kernel.Drain() }
 
-// Disown takes the name from a file that cannot be stored, or whose object is gone, and gives it back to the bucket.
+// Disown takes the name from a file that cannot be stored, or whose object is gone. The next lookup asks the bucket.
 func (t *Table) Disown(n *Node, fate Fate) *notify.Ticket {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.disown(n, fate)
 }
 
+// FailReaders takes a Change of Pages that hold a wrong byte. Any descriptor of the file may have read that byte, and could read
+// on to the end from pages that others fetch. So the node fails from now on, and its name gets a new one.
+//
+// It reports false if it has only dropped the pages. A file that is open for writing keeps its node, and so its changes.
+func (t *Table) FailReaders(c Change) (condemned bool) {
+	t.Changed(c)
+	t.mu.Lock()
+	n := childOf(t.findDir(c.Volume, c.Dir), c.Name)
+	if n == nil || n.attrs.VersionID != c.VersionID || t.drafts[n] != nil {
+		t.mu.Unlock()
+		return false
+	}
+	notices := t.disown(n, Damaged)
+	t.mu.Unlock()
+	notices.Await(KernelTimeout)
+	return true
+}
+
 // The methods below require Table.mu.
 
-// disown is Disown.
 func (t *Table) disown(n *Node, fate Fate) *notify.Ticket {
 	attached := n.attached()
 	n.fate = max(n.fate, fate)
@@ -150,7 +167,7 @@ func childOf(parent *Node, name string) *Node {
 	return parent.dir.children[name]
 }
 
-// expiry is one Change being carried out.
+// expiry applies one Change, and collects its notices.
 type expiry struct {
 	*Table
 	at      index.Stamp
@@ -198,7 +215,7 @@ func (x *expiry) pages(c Change, child *Node) {
 		drop(child)
 	case c.parent == nil || c.Name != "":
 	case c.Extent == AllPages:
-		x.slots.each(func(n *Node) { // files that have lost their names are in no directory
+		x.slots.each(func(n *Node) { // Files that have lost their names are in no directory.
 			if n.volume() == c.Volume {
 				drop(n)
 			}
@@ -264,7 +281,7 @@ func (x *expiry) node(n *Node) {
 
 func (x *expiry) absence(dir *Node, name string) {
 	if _, noted := dir.dir.absent[name]; noted {
-		dir.dir.absent[name] = absence{} // it stays for allNames, in case the notice is left out
+		dir.dir.absent[name] = absence{} // The name stays for allNames, in case the queue overflows.
 	}
 	x.notices = append(x.notices, dir.fileNameNotice(name))
 }

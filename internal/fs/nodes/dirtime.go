@@ -9,7 +9,7 @@ import (
 )
 
 const (
-	// leastStep shows in a time that a program keeps as a float.
+	// leastStep is the smallest change that still shows when a program keeps the time as a float.
 	leastStep = int64(time.Millisecond)
 	// keptDirTimes is how many directories keep their times after the kernel has forgotten them.
 	keptDirTimes = 1 << 16
@@ -19,14 +19,14 @@ const (
 // change, since programs list a directory again only then. Table.mu guards it.
 type dirTime struct {
 	shown int64
-	// next is the time of another client's change, or 0. It waits until the directory is not open, since
-	// tar fails if the time moves while it reads.
+	// next is the time of another client's change, or 0. It is not shown while the directory is open, since tar fails if the time
+	// changes while it reads.
 	next    int64
 	readers int
-	notice  *notify.Ticket // of the last move to next, or nil
-	digest  uint64         // of the names in the last listing; 0 if unknown
-	// seenAt is when the mount first needed a time for the present subdirectories. Those of which the bucket
-	// has none share it, so that the order of lookups does not pass for the order of their making.
+	notice  *notify.Ticket // It follows the notice of the last change to shown, or is nil.
+	digest  uint64         // This is a hash of the names in the last listing, or 0 if they are unknown.
+	// seenAt is the time shown by the subdirectories for which the bucket has none. They share it, so that programs do not
+	// mistake the order of their lookups for the order of their creation.
 	seenAt int64
 }
 
@@ -36,7 +36,7 @@ type forgottenTime struct {
 	digest        uint64
 }
 
-// SetDirTime needs no claim.
+// SetDirTime sets the mtime that a directory shows. It needs no path lock.
 func (t *Table) SetDirTime(n *Node, mtime int64) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -64,7 +64,7 @@ func (t *Table) DirClosed(n *Node) {
 	t.showNextTime(n)
 }
 
-// Listed is told what a listing has found.
+// Listed moves a directory's time if a whole listing has found other names than the last one did.
 func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
 	t.mu.Lock()
 	n := t.findDir(v, dir)
@@ -86,7 +86,7 @@ func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
 
 // The methods below require Table.mu.
 
-// startTime is for a new node.
+// startTime chooses the time that a new directory node shows.
 func (t *Table) startTime(n *Node) {
 	own, above := &n.dir.time, &n.parent.dir.time
 	earlier, known := t.forgottenTimes.Peek(n.ino)
@@ -109,7 +109,7 @@ func (t *Table) rememberTime(n *Node) {
 	t.forgottenTimes.Add(n.ino, forgottenTime{stored: n.attrs.Mtime, shown: max(own.shown, own.next), digest: own.digest})
 }
 
-// followStoredTime comes before n takes the bucket's present time, which is 0 if that has none.
+// followStoredTime shows a change in the time that the bucket has for n, which is 0 if it has none. It precedes the update of n.
 func (t *Table) followStoredTime(n *Node, stored int64) {
 	before := n.attrs.Mtime
 	if stored == 0 || stored == before || before == 0 && stored < n.dir.time.shown {
@@ -119,15 +119,15 @@ func (t *Table) followStoredTime(n *Node, stored int64) {
 	t.showNextTime(n)
 }
 
-// touch is for a directory whose names this mount has changed.
+// touch moves the time of a directory whose names this mount has changed.
 func (t *Table) touch(n *Node) {
 	own := &n.dir.time
 	own.shown, own.next, own.digest = t.now(), 0, 0
 	t.markUnrecorded(n)
 }
 
-// namesDiffer is for one whose names another client has changed, at some time since it was last seen. The best
-// guess at that time is the newest of its files'. The present time would make an old checkpoint look the latest.
+// namesDiffer moves the time of a directory whose names another client has changed. The best guess at when that happened is the
+// time of its newest file. The present time would make an old checkpoint look like the latest.
 func (t *Table) namesDiffer(n *Node, newest int64) {
 	own := &n.dir.time
 	own.next = max(max(own.shown, own.next)+leastStep, min(newest, t.now()))

@@ -6,11 +6,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// Nothing here needs a claim.
+// The methods in this file need no path lock.
 
-// Grew carries a file from one version over to another that starts with the same bytes, and ends in
-// lastByte. The kernel has padded its copy of the old last page with zeros, so the new size shows only
-// once it has dropped that page, which is when shown is closed.
+// Grew moves a file to a version that starts with the same bytes and ends in lastByte. The kernel has padded its copy of the old
+// last page with zeros, so the new size is shown only after it has dropped that page. Then shown is closed.
 func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte) (shown <-chan struct{}, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -21,11 +20,11 @@ func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte
 	if to.Size == from.Size {
 		return t.showGrowth(n, from.Size), true
 	}
-	// A notice voids the reply to a request for attributes that is under way, such as that of a read at the old end.
+	// A notice makes the kernel ignore a reply with attributes that is under way, so the size is also sent as a notice.
 	return t.showGrowth(n, from.Size, notify.Notice{Kind: notify.LastByte, Node: uint64(n.id), Offset: to.Size - 1, Byte: lastByte}), true
 }
 
-// AwaitGrowth waits a moment for the new size of a file that has grown to show.
+// AwaitGrowth waits up to KernelTimeout for the kernel to learn the new size of a file that has grown.
 func (t *Table) AwaitGrowth(n *Node) {
 	t.mu.RLock()
 	shown := t.pendingSizes[n]
@@ -35,8 +34,8 @@ func (t *Table) AwaitGrowth(n *Node) {
 	}
 }
 
-// RollBack makes a file whose changes are lost stand for stored, under the same node. With version 0 it is empty.
-// The kernel has dropped the file's pages when shown is closed.
+// RollBack gives a file whose changes are lost the attributes of its stored object, under the same node. With version 0 the file
+// is empty. The kernel has dropped the file's pages when shown is closed.
 func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -46,7 +45,7 @@ func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
 	return shown
 }
 
-// Freeze keeps a file at its version until Thaw, if that is the given one and the kernel has been told its size.
+// Freeze keeps a file at a version until Thaw. It fails if the file has another version, or the kernel has an old size.
 func (t *Table) Freeze(n *Node, version bucket.VersionID) (frozen bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -66,7 +65,7 @@ func (t *Table) Thaw(n *Node) {
 
 // The methods below require Table.mu.
 
-// showGrowth sends the notices in then once the new size is given out.
+// showGrowth shows oldSize until the kernel has dropped the file's last page, and then posts the notices in then.
 func (t *Table) showGrowth(n *Node, oldSize int64, then ...notify.Notice) (shown <-chan struct{}) {
 	t.oldSizes[n] = oldSize
 	dropped, done := t.kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})

@@ -22,7 +22,7 @@ type page [pageSlots]atomic.Pointer[Node]
 type slots struct {
 	pages atomic.Pointer[[]*page]
 	free  []uint32
-	last  uint32 // the highest slot in use so far
+	last  uint32 // This is the highest slot that has been used.
 	made  ID
 	count int
 }
@@ -84,7 +84,7 @@ func (s *slots) each(visit func(*Node)) {
 	}
 }
 
-// resume follows the adding of an earlier server's nodes, of which there had been so many.
+// resume rebuilds the free list after an earlier server's nodes have been added. That server had made this many nodes.
 func (s *slots) resume(made ID) {
 	s.made = max(s.made, made)
 	s.each(func(n *Node) { s.last = n.id.slot() })

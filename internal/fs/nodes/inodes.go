@@ -10,11 +10,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// keptInodes is how many changed or renamed files, at least, keep their inode numbers after the kernel has forgotten them.
+// keptInodes is how many changed or renamed files keep their inode numbers after the kernel has forgotten them.
 const keptInodes = 1 << 17
 
-// inodes maps the number that follows from a name to the one that it has instead: a file keeps its
-// number through this mount's commits and renames. Table.mu guards it.
+// inodes maps the number that is derived from a name and version to the number that the file has instead. A file keeps its number
+// through this mount's commits and renames. Table.mu guards it.
 type inodes struct {
 	kept *simplelru.LRU[uint64, uint64]
 }
@@ -34,13 +34,13 @@ func (x *inodes) remember(n *Node) {
 }
 
 func (x *inodes) of(parent *directory, e *index.Entry) uint64 {
-	if e.Kind != index.Dir && e.VersionID == 0 { // a new file
+	if e.Kind != index.Dir && e.VersionID == 0 { // The file has not been stored yet.
 		return randomIno()
 	}
 	return x.get(naturalIno(parent, e.Name, e.Kind, e.VersionID))
 }
 
-// vacate keeps the next directory of a renamed one's old name from having the same number.
+// vacate gives the old name of a renamed directory a new number, so that a later directory of that name does not share one.
 func (x *inodes) vacate(n *Node) {
 	x.kept.Add(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno())
 }

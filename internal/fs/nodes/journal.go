@@ -12,20 +12,20 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// nodesPerRecord bounds the memory that saving all nodes takes.
+// nodesPerRecord bounds the memory that recording all nodes takes.
 const nodesPerRecord = 4096
 
 // Record is what the mount's next server needs of the table, or of a change to it.
 type Record struct {
-	Made     ID // how many nodes there have been
+	Made     ID // This many nodes have been made.
 	Nodes    []NodeRecord
 	Absences []AbsenceRecord
-	// These are recorded only for a server that takes over in good order.
+	// These are recorded only at a handover.
 	Inodes  map[uint64]uint64
 	Emptied []EmptiedRecord
 }
 
-// NodeRecord replaces any earlier one with its ID. Without lookups it has been forgotten.
+// NodeRecord replaces any earlier record with its ID. If Lookups is 0, the kernel has forgotten the node.
 type NodeRecord struct {
 	ID, Parent ID
 	Name       string
@@ -38,13 +38,13 @@ type NodeRecord struct {
 	Version    bucket.Version
 	Mtime      int64
 	Extra      *index.Extra
-	// Path is a directory's own, or that of the copy which stands in for an unlinked file.
+	// Path is a directory's own path, or the name of the temporary copy of an unlinked file.
 	Path string
 	// OldSize is one more than the size that a file shows while it grows, and otherwise 0.
 	OldSize       int64
 	PassedThrough bool
-	Creator       uint32 // as for MadeBy, or 0
-	// Mtime is the time that a directory shows. These are the bucket's, and the one that it is to show next.
+	Creator       uint32 // This is the user given to MadeBy, or 0.
+	// For a directory, Mtime is the time shown, StoredMtime is the bucket's, and NextMtime is the time to show next.
 	StoredMtime, NextMtime int64
 }
 
@@ -63,7 +63,7 @@ type unrecorded struct {
 	absences []AbsenceRecord
 }
 
-// markUnrecorded, markAbsenceUnrecorded and recorded require Table.mu.
+// markUnrecorded, markAbsenceUnrecorded and nodeRecord require Table.mu.
 
 func (t *Table) markUnrecorded(n *Node) {
 	if t.opts.OnUnrecorded != nil && !n.unrecorded {
@@ -150,13 +150,13 @@ func (t *Table) RecordForgotten() Record {
 	return s
 }
 
-// Inherited is the sum of what an earlier server has recorded. Its zero value is empty.
+// Inherited is the state that an earlier server's records add up to. Its zero value is empty.
 type Inherited struct {
-	sum   Record // without its nodes
+	sum   Record // Its Nodes are not used.
 	nodes map[ID]*NodeRecord
 }
 
-// Add takes what was recorded next.
+// Add applies the next record.
 func (in *Inherited) Add(s *Record) {
 	if in.nodes == nil {
 		in.nodes = map[ID]*NodeRecord{}
@@ -175,8 +175,8 @@ func (in *Inherited) Add(s *Record) {
 	}
 }
 
-// Restore fills a new table, which is then to be recorded whole. It tells the kernel what the earlier server may not have got to tell it.
-// volumes are the attached ones, by the names of their buckets.
+// Restore fills a new table, which must then be recorded whole. It posts the notices that the earlier server may not have
+// delivered. volumes holds the attached volumes, by the names of their buckets.
 func (t *Table) Restore(in *Inherited, volumes map[string]*volume.Volume) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -218,7 +218,7 @@ type restorer struct {
 	notices []notify.Notice
 }
 
-// node returns nil if a directory above was never recorded. Then the kernel has never been told of it.
+// node restores a node. It returns nil if a directory above was never recorded, in which case the kernel never had the node.
 func (r *restorer) node(id ID) *Node {
 	s := r.in.nodes[id]
 	if dir := r.dirs[id]; dir != nil || s == nil {
@@ -267,8 +267,8 @@ func (r *restorer) hold(n *Node, s *NodeRecord) {
 	}
 }
 
-// absence has the kernel drop an absent name, which costs a lookup and saves knowing when it expires.
-// The name is noted as well, in case this server dies before the kernel has been told.
+// absence makes the kernel drop an absent name. That costs a lookup, but the journal need not hold the name's expiry. The name is
+// noted as well, in case this server dies before the notice is delivered.
 func (r *restorer) absence(a AbsenceRecord) {
 	n := r.slots.get(a.Dir)
 	if n == nil || n.dir.children[a.Name] != nil {

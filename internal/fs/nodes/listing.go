@@ -10,11 +10,11 @@ import (
 
 // DirView is a directory at one moment.
 type DirView struct {
-	Volume         *volume.Volume // nil for the root of a dynamic mount
+	Volume         *volume.Volume // It is nil for the root of a dynamic mount.
 	Path           string
 	Ino, ParentIno uint64
-	ChangedAt      index.Stamp // a listing that began before this is out of date
-	MovedAt        index.Stamp // as in View
+	ChangedAt      index.Stamp // A listing that began before this is out of date.
+	MovedAt        index.Stamp // It has the same meaning as in View.
 }
 
 // ViewDir returns what is known of a directory.
@@ -44,12 +44,12 @@ func (t *Table) OwnNames(n *Node) []string {
 // DirEntry is a name in a listing. Its Info has ID 0 unless it holds a reference.
 type DirEntry struct {
 	Name string
-	Kind index.Kind // Absent if it is not known
+	Kind index.Kind // It is Absent if the kind is not known.
 	Ino  uint64
 	Info Info
 }
 
-// Batch turns names into directory entries, under one hold of the lock.
+// Batch turns many names into directory entries while the table is locked once.
 type Batch struct {
 	table   *Table
 	node    *Node
@@ -85,7 +85,7 @@ func (b Batch) Own(name string) (DirEntry, bool) {
 	return b.entryWithoutNode(index.Entry{Name: name, Stat: index.Stat{Kind: index.Dir}}), d.volume == nil || b.table.emptied.has(d, name)
 }
 
-// Remembered returns the entry of a name of which nothing else has been kept.
+// Remembered returns the entry of a name from a listing that the kernel has cached.
 func (b Batch) Remembered(name string) DirEntry {
 	d := b.node.dir
 	if n := d.children[name]; n != nil {

@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// The kernel may remember so many absent names, in one directory and in all. Each must be known here
-	// too, since only a name can be invalidated.
+	// These bound the absent names that the kernel may cache, in one directory and in all. Each must be known here too, since the
+	// kernel can only be told to drop them one by one.
 	maxAbsentInDir = 1024
 	maxAbsent      = 1 << 16
 	// createFollows is how soon after its lookup the kernel's request to create a file must come.
@@ -21,17 +21,17 @@ const (
 // absence is a name that the kernel has been told is missing.
 type absence struct {
 	fetched index.Stamp
-	// justAsked means that the bucket gave the last answer itself, and the kernel did not keep it. So a
-	// request to create the name that comes with no other lookup belongs to that very call.
+	// justAsked means that the last answer came straight from the bucket, and the kernel did not cache it. So if a request to
+	// create the name follows with no other lookup, it belongs to the same system call.
 	justAsked bool
 }
 
 // Known is what the table holds under a name.
 type Known struct {
-	Node   *Node // or nil
+	Node   *Node // It is nil if the name has no node.
 	Volume *volume.Volume
 	Dir    string
-	// Settled means that only this mount can say what the name stands for.
+	// Settled means that the bucket need not be asked: the node is a root, or has uncommitted changes.
 	Settled bool
 	Fresh   time.Duration
 }
@@ -69,7 +69,7 @@ func (t *Table) Answer(parent *Node, dir string, found index.Found) (Info, bool)
 	e, certain := d.recheck(found.Entry, found.Fetched)
 	before := d.children[e.Name]
 	n := t.adopt(parent, e)
-	if n != nil && n != before && n.dir != nil && e.Mtime == 0 { // it may be much newer than its siblings
+	if n != nil && n != before && n.dir != nil && e.Mtime == 0 { // A new directory may be much newer than its siblings.
 		n.dir.time.shown = max(n.dir.time.shown, min(found.Newest, t.now()))
 	}
 	if found.Contradicts || before != nil && n == nil {
@@ -107,9 +107,9 @@ func (t *Table) JustFoundAbsent(parent *Node, name string) bool {
 
 // The methods below require Table.mu.
 
-// recheck replaces an entry that a change may have overtaken since it was asked for.
+// recheck returns the index's newer entry in place of e, if the directory has changed since e was asked for.
 func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, certain bool) {
-	if e.Appendable { // a listing's size may lag behind one that the index has had
+	if e.Appendable { // A listing's size may lag behind one that the index has had.
 		known, _ := d.volume.Tree.Peek(d.path, e.Name)
 		e.Version = e.Merge(known.Version)
 	}
@@ -130,7 +130,7 @@ func (t *Table) adopt(parent *Node, e index.Entry) *Node {
 	case e.Kind == index.Dir:
 		t.emptied.confirm(parent.dir, e.Name, e.Fetched)
 	case e.Kind == index.Absent && (t.emptied.has(parent.dir, e.Name) || n != nil && len(t.draftsIn(n)) > 0):
-		e.Kind = index.Dir // it stays although the bucket holds nothing under it
+		e.Kind = index.Dir // It stays although the bucket holds nothing under it.
 	}
 	switch {
 	case n == nil:

@@ -31,14 +31,14 @@ func (t *Table) BeginMove(moved ...*Node) (end func()) {
 	}
 }
 
-// MovesOf returns the ends of the moves of n itself that are under way.
+// MovesOf returns a channel for each move of n itself that is under way. Each is closed when its move ends.
 func (t *Table) MovesOf(n *Node) []chan struct{} {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	return slices.Clone(t.moving[n])
 }
 
-// moveOf returns the end of the move of n or of a directory above it, or nil. It requires Table.mu.
+// moveOf returns the channel of a move of n or of a directory above it, or nil. It requires Table.mu.
 func (t *Table) moveOf(n *Node) chan struct{} {
 	for ; n != nil && len(t.moving) > 0; n = n.parent {
 		if moves := t.moving[n]; len(moves) > 0 {
@@ -48,7 +48,7 @@ func (t *Table) moveOf(n *Node) chan struct{} {
 	return nil
 }
 
-// ViewAtRest is View at a moment when this mount is not moving n.
+// ViewAtRest waits until this mount is not moving n, and returns its View.
 func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
 	for {
 		t.mu.RLock()
@@ -65,8 +65,8 @@ func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
 	}
 }
 
-// FileMoved follows the rename of a file's object. If the file has never been stored, moved is nil
-// and replaced is the version under its new name that its first commit is to replace.
+// FileMoved updates the table after the rename of a file. If the file has never been stored, moved is nil, and replaced is the
+// version under the new name that its first commit is to replace.
 func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replaced bucket.VersionID) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -77,7 +77,7 @@ func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replac
 		return
 	}
 	e := t.putInIndex(to, name, t.opts.Index.StatOf(moved))
-	if t.dirty(n) { // its owner and attributes are newer
+	if t.dirty(n) { // Its owner and attributes are newer.
 		e.Extra = n.attrs.Extra
 	}
 	t.carryOver(n, e)
@@ -86,11 +86,11 @@ func (t *Table) FileMoved(n, to *Node, name string, moved *bucket.Object, replac
 // Move is what became of one object when its directory was renamed.
 type Move struct {
 	From     bucket.Version
-	To       bucket.VersionID // its new version; 0 if it has not moved
-	Presumed bool             // as in bucket.Object
+	To       bucket.VersionID // This is the new version, or 0 if the object has not moved.
+	Presumed bool             // It has the same meaning as in bucket.Object.
 }
 
-// DirMoved follows the rename of a directory. The keys of moves are the objects' old names.
+// DirMoved updates the table after the rename of a directory. The keys of moves are the objects' old names.
 func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -125,7 +125,7 @@ func (t *Table) DirMoved(top, to *Node, name string, moves map[string]*Move) {
 		if n.dir != nil {
 			n.dir.path = newPath + strings.TrimPrefix(n.dir.path, oldPath)
 			n.dir.movedAt = x.at
-			x.allAbsences(n) // a name may have been missed while it moved
+			x.allAbsences(n) // A lookup may have missed a name while it moved.
 		}
 	})
 	t.kernel.Post(x.notices...)

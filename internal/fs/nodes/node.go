@@ -12,20 +12,20 @@ import (
 // Fate says what has become of a file's object.
 type Fate uint8
 
-// The fates.
+// These are the fates of a file.
 const (
-	Live       Fate = iota // as far as is known
-	Superseded             // another client has replaced or removed it
-	Unlinked               // this mount has
-	Abandoned              // the file had changes that could not be stored
-	Damaged                // its readers may have had bytes that did not match its checksum
+	Live       Fate = iota // The object exists, as far as the mount knows.
+	Superseded             // Another client has replaced or removed it.
+	Unlinked               // This mount has replaced or removed it.
+	Abandoned              // The file had changes that could not be stored.
+	Damaged                // Its readers may have had bytes that did not match its checksum.
 )
 
 // Node is a file, symlink or directory that the kernel knows. There may be millions, so it is small.
 // Table.mu guards its fields, except id and kind, which never change.
 type Node struct {
 	name    string
-	fetched index.Stamp // 0 if the bucket must be asked before the node is believed
+	fetched index.Stamp // It is 0 if the bucket must be asked before the node is used.
 	attrs   index.Attrs
 	parent  *Node
 	dir     *directory
@@ -36,24 +36,24 @@ type Node struct {
 	lookups    uint32
 	kind       index.Kind
 	fate       Fate
-	spared     uint8 // rounds of pruning to sit out, since the kernel kept it in the last
-	unrecorded bool  // it is in Table.unrecorded
+	spared     uint8 // Pruning skips the node for this many rounds, since the kernel kept it last time.
+	unrecorded bool  // It is in Table.unrecorded.
 }
 
 type directory struct {
-	volume    *volume.Volume // nil for the root of a dynamic mount
+	volume    *volume.Volume // It is nil for the root of a dynamic mount.
 	path      string
 	children  map[string]*Node
 	absent    map[string]absence
 	time      dirTime
-	changedAt index.Stamp // when what was known of its names last went out of date
-	movedAt   index.Stamp // when this mount last renamed it, or a directory above it
+	changedAt index.Stamp // What was known of its names last went out of date then.
+	movedAt   index.Stamp // This mount last renamed it, or a directory above it, then.
 }
 
-// ID never changes.
+// ID returns the node's ID, which never changes.
 func (n *Node) ID() ID { return n.id }
 
-// IsDir never changes.
+// IsDir reports whether the node is a directory, which never changes.
 func (n *Node) IsDir() bool { return n.kind == index.Dir }
 
 // LargeObject returns, without a lock, the object of a large file that has been read and has no writer.

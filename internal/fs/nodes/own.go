@@ -9,7 +9,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// The exported methods here record what this mount has done or learnt. They require the claim of the paths that changed.
+// The exported methods here apply what this mount has done or learnt. The caller holds the locks of the paths that changed.
 
 // Made gives a node to a directory, symlink or empty file that is now in the bucket.
 func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
@@ -24,8 +24,8 @@ func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
 	return t.hold(n)
 }
 
-// MadeBy shows a user as the owner of what they have just made, since the kernel lets only the owner set
-// its mode and times. It needs no claim.
+// MadeBy shows a user as the owner of what they have just made, since the kernel lets only the owner set its mode and times. It
+// needs no path lock.
 func (t *Table) MadeBy(n *Node, uid uint32) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -33,7 +33,7 @@ func (t *Table) MadeBy(n *Node, uid uint32) {
 	t.markUnrecorded(n)
 }
 
-// Created gives a node to a file that is not in the bucket yet. It needs no claim.
+// Created gives a node to a file that is not in the bucket yet. It needs no path lock.
 func (t *Table) Created(parent *Node, name string, extra *index.Extra, newDraft func(*Node) Draft) Info {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -56,7 +56,7 @@ func (t *Table) SetDraft(n *Node, draft Draft) {
 	}
 }
 
-// Stored follows a commit or a change of metadata.
+// Stored gives a node the object that a commit or a change of metadata has made.
 func (t *Table) Stored(n *Node, s index.Stat) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -64,7 +64,7 @@ func (t *Table) Stored(n *Node, s index.Stat) {
 	if n.attached() {
 		return
 	}
-	// The name had gone back to the bucket, which now holds this file after all.
+	// The node had been disowned, but the bucket now holds this file after all.
 	if n.parent.dir.children[n.name] == nil {
 		t.attach(n, n.parent, n.name)
 	}
@@ -80,8 +80,8 @@ func (t *Table) Annotated(n *Node, extra *index.Extra) {
 	t.markUnrecorded(n)
 }
 
-// Confirmed says that the bucket had s under the name of n at a stamp. It does nothing if n is of
-// another version by now or s has grown, and needs no claim.
+// Confirmed notes that the bucket had s under the name of n at a stamp. It does nothing if n has another version by now or s has
+// grown, and needs no path lock.
 func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -90,7 +90,7 @@ func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 	}
 }
 
-// Checksummed completes a version that came from a listing. It needs no claim.
+// Checksummed adds the checksum to a version that came from a listing. It needs no path lock.
 func (t *Table) Checksummed(n *Node, v bucket.Version) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -101,18 +101,18 @@ func (t *Table) Checksummed(n *Node, v bucket.Version) {
 	}
 }
 
-// Removed follows the deletion of a file's object, or of a directory.
+// Removed takes the name from a file or directory that this mount has deleted.
 func (t *Table) Removed(n *Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.removeFromIndex(n)
 	t.detach(n)
-	if n.dir != nil { // the next directory of that name has the same inode number
+	if n.dir != nil { // The next directory of that name has the same inode number.
 		t.creators.Remove(n.ino)
 	}
 }
 
-// MarkUnlinked follows Removed, or the rename that replaced n. Those who have the file open go on to read stand-in, if there is one.
+// MarkUnlinked is called after Removed, or after the rename that replaced n. Its readers go on with standIn, unless that is nil.
 func (t *Table) MarkUnlinked(n *Node, standIn *bucket.Object) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -124,7 +124,7 @@ func (t *Table) MarkUnlinked(n *Node, standIn *bucket.Object) {
 	t.markUnrecorded(n)
 }
 
-// DropCopy follows the last close of an unlinked file.
+// DropCopy forgets the temporary copy of an unlinked file.
 func (t *Table) DropCopy(n *Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

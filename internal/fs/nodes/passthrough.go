@@ -2,11 +2,11 @@ package nodes
 
 import "slices"
 
-// A mapping of a file in passthrough holds the cache file and the kernel's inode, but not its descriptor.
-// So the mount hears of the last close while the mapping lives on, and any node that has ever been
-// passed through may be mapped for as long as the kernel holds it.
+// A mapping of a file in passthrough holds the cache file and the kernel's inode, but not the descriptor. So the mount gets the
+// last close while the mapping still exists, and any node that has ever been passed through may be mapped for as long as the
+// kernel holds it.
 
-// NotePassedThrough needs no claim.
+// NotePassedThrough notes that n may be mapped from now on. It needs no path lock.
 func (t *Table) NotePassedThrough(n *Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -23,7 +23,7 @@ func (t *Table) MayBeMapped(n *Node) []*Node {
 	return slices.Clone(t.passedThrough[n.ino])
 }
 
-// Retire gives the name of n a new node with the same inode number. It needs no claim.
+// Retire gives the name of n a new node with the same inode number. It needs no path lock.
 func (t *Table) Retire(n *Node) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -6,7 +6,7 @@ import (
 )
 
 const (
-	// What a node takes besides its name, with its places in its parent's map and among the slots.
+	// A node takes this much memory besides its name, including its slot and its place in its parent's map.
 	fileBytes = 168
 	dirBytes  = fileBytes + 512
 	// sparedRounds keeps nodes that are in use from filling every round.
@@ -43,8 +43,8 @@ type Victim struct {
 	IsDir      bool
 }
 
-// Victims returns the oldest nodes, enough to get an eighth under the limit, or none if it is kept.
-// Large files that have been read come last, since their pages go with them.
+// Victims returns enough of the oldest nodes to get an eighth under the limit, or none if the table is within it. Large files
+// that have been read come last, since the kernel drops their pages with them.
 func (t *Table) Victims() []Victim {
 	type candidate struct {
 		rank ID

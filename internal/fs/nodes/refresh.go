@@ -6,11 +6,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// The methods here follow a command that has had the index ask the bucket again, no earlier than the stamp
-// since. They expire what the kernel holds and the index does not confirm. Unlike Changed, they leave the
-// index alone, so the next access needs no request, and the readers of unchanged files notice nothing.
+// The methods here are called after a command has refreshed the index, starting at the stamp since. They expire what the kernel
+// holds and the index does not confirm. Unlike Changed, they leave the index alone, so the next access needs no request, and the
+// readers of unchanged files notice nothing.
 
-// NameRefreshed is for the one name in dir that a lookup has found.
+// NameRefreshed checks the one name in dir that a lookup has found.
 func (t *Table) NameRefreshed(v *volume.Volume, dir string, found index.Found, since index.Stamp) *notify.Ticket {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -26,7 +26,7 @@ func (t *Table) NameRefreshed(v *volume.Volume, dir string, found index.Found, s
 	return t.kernel.Post(x.notices...)
 }
 
-// TreeRefreshed is for all that lies under dir.
+// TreeRefreshed checks all that lies under dir.
 func (t *Table) TreeRefreshed(v *volume.Volume, dir string, since index.Stamp) *notify.Ticket {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -51,7 +51,7 @@ func (t *Table) TreeRefreshed(v *volume.Volume, dir string, since index.Stamp) *
 	return t.kernel.Post(x.notices...)
 }
 
-// unlessConfirmed requires Table.mu.
+// unlessConfirmed expires a name, unless the index has confirmed it since the stamp. It requires Table.mu.
 func (x *expiry) unlessConfirmed(parent *Node, name string, since index.Stamp) {
 	d := parent.dir
 	e, known := d.volume.Tree.Peek(d.path, name)
@@ -67,7 +67,7 @@ func (x *expiry) unlessConfirmed(parent *Node, name string, since index.Stamp) {
 	}
 }
 
-// matches requires Table.mu.
+// matches reports whether e describes the node's object. It requires Table.mu.
 func (n *Node) matches(e index.Entry) bool {
 	return n.kind == e.Kind && (n.dir != nil || n.attrs.Covers(e.Version) && n.attrs.Mtime == e.Mtime)
 }

@@ -24,7 +24,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// ErrStale makes the kernel look a name up again, where the call began with a name.
+// ErrStale makes the kernel look a name up again, if the system call began with a name.
 var ErrStale = errors.New("the object was replaced or removed by another client")
 
 // Options configures a Table.
@@ -55,29 +55,29 @@ type Table struct {
 	root     *Node
 	tooLarge chan struct{}
 
-	mu       sync.RWMutex // guards the rest, and every node
+	mu       sync.RWMutex // It guards the rest, and every node.
 	slots    slots
 	bytes    int64
 	absences int
 	inodes   inodes
 	emptied  emptiedDirs
 	drafts   map[*Node]Draft
-	moving   map[*Node][]chan struct{} // each is closed when its move has ended
-	copies   map[*Node]string          // the temporary objects that unlinked files are read from
-	oldSizes map[*Node]int64           // shown until the kernel has dropped the last page of a file that grew
+	moving   map[*Node][]chan struct{} // Each is closed when its move has ended.
+	copies   map[*Node]string          // Unlinked files are read from these temporary objects.
+	oldSizes map[*Node]int64           // A file that grew shows this size until the kernel has dropped its last page.
 	// pendingSizes holds the files that have changed size, until a reply gives the kernel the new size. Each channel is
 	// closed once the kernel has dropped what it had cached.
 	pendingSizes map[*Node]<-chan struct{}
-	frozen       map[*Node]bool // read straight from a cache file, and so unable to change
+	frozen       map[*Node]bool // These files cannot follow an append, as while they are passed through.
 	unrecorded   unrecorded
-	// passedThrough are the files that the kernel has ever read so, by their inode numbers.
+	// passedThrough holds the nodes that have ever been passed through, by their inode numbers.
 	passedThrough map[uint64][]*Node
-	// These go by inode numbers too, so that they outlast the kernel's forgetting a node.
+	// These are keyed by inode number too, so that they remain after the kernel forgets a node.
 	creators       *simplelru.LRU[uint64, uint32]
 	forgottenTimes *simplelru.LRU[uint64, forgottenTime]
 }
 
-// New returns a table with only a root, which is that of v or, if v is nil, holds buckets.
+// New returns a table with only a root. That is the root of v or, if v is nil, a directory of buckets.
 func New(opts Options, v *volume.Volume) *Table {
 	t := &Table{
 		opts: opts, caches: opts.Index.Options(), tooLarge: make(chan struct{}, 1), emptied: emptiedDirs{names: map[dirKey]map[string]index.Stamp{}},
@@ -151,7 +151,7 @@ type Attr struct {
 // Info describes a node. As the answer to a lookup it holds a reference, and its ID is 0 if the name is absent.
 type Info struct {
 	ID    ID
-	Valid time.Duration // for how much longer it may be believed
+	Valid time.Duration // The kernel may cache the answer for this long.
 	Attr
 }
 
@@ -162,7 +162,7 @@ func (t *Table) Describe(n *Node) Info {
 	return t.describe(n)
 }
 
-// DescribeForKernel is Describe for a reply to the kernel.
+// DescribeForKernel is Describe for a reply. It notes that the kernel now has the size of a file that has grown.
 func (t *Table) DescribeForKernel(n *Node) Info {
 	t.mu.RLock()
 	info, pending := t.describe(n), t.pendingSizes[n] != nil
@@ -178,18 +178,18 @@ func (t *Table) DescribeForKernel(n *Node) Info {
 // View is a node at one moment.
 type View struct {
 	index.Entry
-	Volume *volume.Volume // nil for the root of a dynamic mount
+	Volume *volume.Volume // It is nil for the root of a dynamic mount.
 	Parent *Node
-	Dir    string // the parent's path
-	Path   string // of its object; a directory's ends in a slash
-	// MovedAt is when this mount last renamed a directory on the path. It tells a rename there and back from none.
+	Dir    string // This is the parent's path.
+	Path   string // This is the name of its object. A directory's ends in a slash.
+	// MovedAt is when this mount last renamed a directory on the path. It reveals even a rename that was later reversed.
 	MovedAt  index.Stamp
-	Copy     string // the temporary object that stands in for an unlinked file's
+	Copy     string // An unlinked file is read from this temporary object.
 	Fate     Fate
-	Attached bool // it still has its name
-	Top      bool // it is the root of the mount or of a bucket
-	Drafted  bool // it is open for writing
-	Frozen   bool // the kernel reads it straight from a cache file
+	Attached bool // It still has its name.
+	Top      bool // It is the root of the mount or of a bucket.
+	Drafted  bool // It is open for writing.
+	Frozen   bool // The kernel reads it straight from a cache file.
 }
 
 // Object returns where the stored bytes of a file or symlink are.
@@ -197,14 +197,14 @@ func (v *View) Object() *content.Object {
 	return v.Volume.Content.Object(cmp.Or(v.Copy, v.Path), v.Version)
 }
 
-// Unmoved reports whether a file has had the same version and size under the same path since an earlier view.
-// If not, it may be this mount's own doing that a request did not find its object.
+// Unmoved reports whether a file has had the same version and size under the same path since an earlier view. If not, a request
+// may have missed its object because of a change by this mount.
 func (v *View) Unmoved(earlier *View) bool {
 	return v.Path == earlier.Path && v.Copy == earlier.Copy && v.MovedAt == earlier.MovedAt &&
 		v.VersionID == earlier.VersionID && v.Size == earlier.Size && v.Appendable == earlier.Appendable
 }
 
-// FullPath is the node's path for package claims, which knows no buckets.
+// FullPath returns the node's path with its bucket's name in front, as path locks and URLs need it.
 func (v *View) FullPath() string { return v.Volume.Name + "/" + v.Path }
 
 // View returns what is known of n.
@@ -214,7 +214,7 @@ func (t *Table) View(n *Node) View {
 	return t.view(n)
 }
 
-// ViewForReading is View with the node's object, which it keeps at hand if the file is large.
+// ViewForReading is View with the node's object. It keeps a large file's object in the node, for LargeObject.
 func (t *Table) ViewForReading(n *Node) (View, *content.Object) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -249,7 +249,7 @@ func (t *Table) dirty(n *Node) bool {
 	return draft != nil && draft.Dirty()
 }
 
-// fresh returns for how much longer a node may be believed.
+// fresh returns for how much longer a node may be used without asking the bucket.
 func (t *Table) fresh(n *Node) time.Duration {
 	switch {
 	case n.isTop(), t.dirty(n):
@@ -360,7 +360,7 @@ func (t *Table) detach(n *Node) {
 	d := n.parent.dir
 	delete(d.children, n.name)
 	if len(d.children) == 0 {
-		d.children = nil // a map never shrinks
+		d.children = nil // A map never shrinks.
 	}
 	t.markUnrecorded(n)
 }

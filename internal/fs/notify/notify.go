@@ -1,8 +1,7 @@
 // Package notify is the one queue of what the kernel must be told to drop from its caches.
 //
-// The kernel makes a notice wait for operations that are under way, so an operation cannot deliver one
-// itself. The queue merges repeats, and delivers each node's notices apart from the others', so that
-// one that waits holds up no other.
+// The kernel makes a notice wait for operations that are under way, so an operation cannot deliver one itself. The queue merges
+// repeats, and delivers each node's notices in a lane of their own, so that a blocked notice delays no other node's.
 //
 // Locks: Queue.mu, which is held across no call. Post may be called with any lock held.
 package notify
@@ -14,26 +13,26 @@ import (
 )
 
 const (
-	// maxNames bounds the notices of names that wait. The other kinds are at most one for each node.
+	// maxNames bounds the queued notices of names. Each node has at most one notice of each other kind.
 	maxNames   = 1 << 16
 	maxWorkers = 64
-	// drainTimeout is how long Drain waits for a notice that the kernel is holding up.
+	// drainTimeout is how long Drain waits for a notice that the kernel is blocking.
 	drainTimeout = time.Second
 )
 
 // Kind is what a notice drops.
 type Kind uint8
 
-// The kinds of notice.
+// These are the kinds of notice.
 const (
 	// FileName makes the kernel look Name up again in the directory Node. It is for absent names too.
 	FileName Kind = iota
-	// DirName does that for a directory, which must stay usable for those who work in it.
+	// DirName does the same for a directory, which must stay usable as a working directory.
 	DirName
 	Attributes
 	// Content drops attributes, and a file's pages from Offset on or a directory's listing.
 	Content
-	// LastByte gives a file the size that ends with Byte, at Offset.
+	// LastByte stores Byte at Offset in the kernel's cache, which extends the file to that size.
 	LastByte
 )
 
@@ -53,11 +52,11 @@ func (n Notice) isName() bool { return n.Kind == FileName || n.Kind == DirName }
 
 // Ticket follows the notices of one Post.
 type Ticket struct {
-	left int // guarded by Queue.mu
+	left int // Queue.mu guards it.
 	done chan struct{}
 }
 
-// Done is closed when the kernel has acted on all of them.
+// Done is closed when the kernel has acted on all of the notices.
 func (t *Ticket) Done() <-chan struct{} { return t.done }
 
 // Wait waits for Done, or for the end of ctx.
@@ -102,12 +101,12 @@ type Queue struct {
 	allNames func() []Notice
 
 	mu       sync.Mutex
-	lanes    map[laneKey]lane // those that are ready or being served
+	lanes    map[laneKey]lane // It holds the lanes that are ready or being served.
 	ready    []laneKey
 	names    int
-	overflow []*Ticket // of the posts that lost notices; nil if none has
+	overflow []*Ticket // These posts had notices left out because the queue was full.
 	workers  int
-	idle     chan struct{} // closed when workers falls to 0
+	idle     chan struct{} // It is closed when workers falls to 0.
 }
 
 // New returns a Queue that passes notices to deliver. When it has had to leave some out, it delivers
@@ -116,7 +115,7 @@ func New(deliver func(Notice), allNames func() []Notice) *Queue {
 	return &Queue{deliver: deliver, allNames: allNames, lanes: map[laneKey]lane{}}
 }
 
-// Post never waits.
+// Post queues notices, and never waits.
 func (q *Queue) Post(notices ...Notice) *Ticket {
 	q.mu.Lock()
 	defer q.mu.Unlock()

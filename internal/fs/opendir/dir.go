@@ -30,7 +30,7 @@ type Table struct {
 	// onUnrecorded is called, under mu, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
 	onUnrecorded func()
 
-	mu         sync.Mutex // guards the rest, and every kernelListing
+	mu         sync.Mutex // It guards the rest, and every kernelListing.
 	dirs       map[Handle]*Dir
 	inKernel   map[*nodes.Node]*kernelListing
 	cursors    map[Handle]Cursor
@@ -50,25 +50,25 @@ type Dir struct {
 	table      *Table
 	handle     Handle
 	node       *nodes.Node
-	kernel     *kernelListing // nil unless the kernel may serve and keep the listing
-	remembered []string       // the names that the kernel held when this was opened
+	kernel     *kernelListing // It is nil unless the kernel may serve and keep the listing.
+	remembered []string       // The kernel had cached these names when the directory was opened.
 
-	mu     sync.Mutex // guards the rest
-	pass   *pass      // nil until the first read
+	mu     sync.Mutex // It guards the rest.
+	pass   *pass      // It is nil until the first read.
 	expiry *time.Timer
 }
 
 // pass is one reading of a directory from its start.
 type pass struct {
-	dir nodes.DirView // at the start
+	dir nodes.DirView // This was the directory at the start.
 	// own are the names that only this mount knows of. They come first, in order.
 	own         []string
-	listing     *index.Listing // nil for the root of a dynamic mount
-	firstListed int            // the position of the listing's first name
-	arrived     bool           // all its pages have, so a rename can no longer cut it short
+	listing     *index.Listing // It is nil for the root of a dynamic mount.
+	firstListed int            // This is the position of the listing's first name.
+	arrived     bool           // All pages have arrived, so a rename can no longer cut the listing short.
 }
 
-// Open sends no request. If cached is true, the kernel may serve and keep the listing.
+// Open opens a directory without a request. If cached is true, the kernel may serve and keep the listing.
 func (t *Table) Open(h Handle, n *nodes.Node) (cached bool) {
 	d := &Dir{table: t, handle: h, node: n}
 	t.nodes.DirOpened(n)
@@ -99,7 +99,7 @@ func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
 	return d
 }
 
-// Close ignores an unknown handle.
+// Close closes a directory. It ignores an unknown handle.
 func (t *Table) Close(h Handle) {
 	t.mu.Lock()
 	d := t.dirs[h]
@@ -134,7 +134,7 @@ type reply struct {
 	lookups bool
 }
 
-// Read passes entries from position on to sink, and none only at the end. With lookups, each may come with its node.
+// Read passes sink the entries from position on, which are none only at the end. With lookups, each may come with its node.
 func (d *Dir) Read(ctx context.Context, position int, lookups bool, sink Sink) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -178,7 +178,7 @@ func (d *Dir) beginPass() {
 	}
 }
 
-// beginPassAt is for a reader that has come so far with an earlier server, or by a seek.
+// beginPassAt starts a pass for a reader that has reached position with an earlier server, or by a seek.
 func (d *Dir) beginPassAt(ctx context.Context, position int) error {
 	d.beginPass()
 	err := d.align(ctx, position)
@@ -223,7 +223,7 @@ func (d *Dir) read(ctx context.Context, position int, r reply) error {
 	return nil
 }
 
-// checkUnmoved keeps a rename from passing for the end of a listing whose pages are still arriving.
+// checkUnmoved fails if the directory was renamed while its pages were arriving, since the listing would end too early.
 func (d *Dir) checkUnmoved(ctx context.Context) error {
 	_, done := d.pass.listing.Progress()
 	now, err := d.table.nodes.ViewAtRest(ctx, d.node)
@@ -243,7 +243,7 @@ func (d *Dir) addOwn(ctx context.Context, position int, r reply) (answered bool,
 			return true, nil
 		}
 		added, err := d.addOwnName(ctx, own[position], position+1, r)
-		if err != nil && answered { // the next call meets the error
+		if err != nil && answered { // The next call returns the error.
 			return true, nil
 		}
 		if err != nil {
@@ -275,7 +275,7 @@ func (d *Dir) addOwnName(ctx context.Context, name string, next int, r reply) (a
 	return added, nil
 }
 
-// addListed returns the entries that it has dealt with.
+// addListed adds listed entries to the reply until it is full, and returns those that it has added or skipped.
 func (d *Dir) addListed(entries []index.Entry, position int, r reply) (passed []index.Entry, answered bool) {
 	p := d.pass
 	started, _ := p.listing.Progress()

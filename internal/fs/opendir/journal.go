@@ -8,8 +8,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// Cursor says where the reader of an open directory is. With it the mount's next server can go on in a
-// listing of its own, in which the positions may differ. One with only a Handle says that there is nothing to keep.
+// Cursor says where the reader of an open directory is. It lets the mount's next server go on in a new listing, whose positions
+// may differ. A Cursor with only a Handle deletes the earlier one.
 type Cursor struct {
 	Handle Handle
 	// Own are the names that the pass began with. Whole is every position of a listing that the kernel may serve by itself.
@@ -21,7 +21,7 @@ type Cursor struct {
 	Names []string
 }
 
-// recordStart is for a reader that starts again.
+// recordStart records the cursor of a reader that starts from the beginning.
 func (d *Dir) recordStart(c Cursor) {
 	t := d.table
 	if t.onUnrecorded == nil {
@@ -44,7 +44,7 @@ func (d *Dir) cursorAt(position int) Cursor {
 	return Cursor{Handle: d.handle, First: position, Names: []string{before}}
 }
 
-// advance adds the entries that the reply can have held.
+// advance adds a reply's entries to its cursor, and records that.
 func (d *Dir) advance(c *Cursor, entries []index.Entry) {
 	t := d.table
 	if t.onUnrecorded == nil {
@@ -97,7 +97,7 @@ func (t *Table) RecordAll() []Cursor {
 	return slices.Collect(maps.Values(t.cursors))
 }
 
-// Restore takes what an earlier server recorded next.
+// Restore applies an earlier server's cursors, oldest first.
 func (t *Table) Restore(cursors []Cursor) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -107,7 +107,7 @@ func (t *Table) Restore(cursors []Cursor) {
 	t.unrecorded = nil
 }
 
-// align makes position stand, in a new pass, for what it stood for in the earlier server's. It requires Dir.mu.
+// align shifts a new pass so that position means the same name as it did for the earlier server. It requires Dir.mu.
 func (d *Dir) align(ctx context.Context, position int) error {
 	t, p := d.table, d.pass
 	t.mu.Lock()
@@ -120,7 +120,7 @@ func (d *Dir) align(ctx context.Context, position int) error {
 	if !known || p.listing == nil {
 		return nil
 	}
-	// A listing is not quite in the order of its names, so the name itself is looked for to the end.
+	// A listing is not strictly sorted, so the search for the name itself goes on to the end.
 	next, seen := -1, 0
 	for {
 		entries, err := p.listing.From(ctx, seen)

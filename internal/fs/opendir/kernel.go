@@ -13,8 +13,8 @@ type kernelState uint8
 
 const (
 	filling  kernelState = iota
-	complete             // it may be served until it expires or the directory changes
-	diverged             // its users no longer read the same listing, so the kernel must keep none
+	complete             // It may be served until it expires or the directory changes.
+	diverged             // Its users no longer read the same listing, so the kernel must keep none.
 )
 
 // kernelListing is the listing that the kernel caches for a directory. The kernel takes a position
@@ -24,7 +24,7 @@ type kernelListing struct {
 	// names lets a reader go on here when the kernel drops the listing half way.
 	names     []string
 	started   index.Stamp
-	changedAt index.Stamp // the directory's, then
+	changedAt index.Stamp // This was the directory's ChangedAt when the listing started.
 	users     int
 }
 
@@ -68,7 +68,7 @@ func (d *Dir) joinKernelListing() {
 // dropKernelListing returns once the kernel has dropped it, since the next reply must not be added to it.
 func (d *Dir) dropKernelListing() { <-d.table.nodes.Changed(nodes.KernelCopyOf(d.node)).Done() }
 
-// expireWith is for a reader that rewinds, and so never comes back to Open.
+// expireWith drops the kernel's listing when its TTL ends, since a reader that rewinds never calls Open again.
 func (d *Dir) expireWith(started index.Stamp) {
 	if d.expiry != nil {
 		d.expiry.Stop()
@@ -98,7 +98,7 @@ func (d *Dir) restartKernelListing() {
 	}
 }
 
-// endKernelListing comes before the empty reply after which the kernel takes its listing for whole.
+// endKernelListing is called before the empty reply that tells the kernel that its listing is complete.
 func (d *Dir) endKernelListing(ctx context.Context) {
 	k, p := d.kernel, d.pass
 	if k == nil {
@@ -110,7 +110,7 @@ func (d *Dir) endKernelListing(ctx context.Context) {
 	for i := range entries {
 		name := entries[i].Name
 		if p.isOwn(name) {
-			name = "" // it keeps its position
+			name = "" // It keeps its position.
 		}
 		names = append(names, name)
 	}

@@ -10,8 +10,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 )
 
-// Copy puts up to length bytes of from at the same offset in to, and returns how many. They stay in the
-// bucket. If that cannot be, it gives errors.ErrUnsupported, and the caller is to read and write them.
+// Copy copies up to length bytes of from to the same offset in to, within the bucket, and returns how many. If that is not
+// possible it returns errors.ErrUnsupported, and the caller must read and write them.
 func (t *Table) Copy(ctx context.Context, from, to *nodes.Node, off, length int64, by Process) (int64, error) {
 	source := t.Nodes.View(from)
 	length = min(length, source.Size-off)
@@ -20,7 +20,7 @@ func (t *Table) Copy(ctx context.Context, from, to *nodes.Node, off, length int6
 	if draft == nil || length <= 0 || source.Drafted || source.Volume != t.Nodes.View(to).Volume {
 		return 0, errors.ErrUnsupported
 	}
-	_, _, err := t.Reader.Object(ctx, from) // for its checksum
+	_, _, err := t.Reader.Object(ctx, from) // This fetches the checksum if a listing left it out.
 	if err != nil {
 		return 0, errors.ErrUnsupported
 	}
@@ -70,7 +70,7 @@ func (o *origin) Close() {
 	t.unregister(o.handle)
 }
 
-// detachCopies comes before a commit replaces the object that uncommitted copies refer to.
+// detachCopies makes the uncommitted copies of f download its bytes, since a commit is about to replace its object.
 func (t *Table) detachCopies(f *file) {
 	t.mu.RLock()
 	copies := maps.Clone(f.copies)

@@ -25,7 +25,7 @@ type BackingsRecord struct {
 	Closing []int32
 }
 
-// HandleRecord replaces any earlier one of its Handle. Without a Node it has been released.
+// HandleRecord replaces any earlier record of its Handle. If Node is 0, the handle has been released.
 type HandleRecord struct {
 	Handle Handle
 	Node   nodes.ID
@@ -35,12 +35,12 @@ type HandleRecord struct {
 	Loss   loss
 }
 
-// FileRecord replaces any earlier one of its Node.
+// FileRecord replaces any earlier record of its Node.
 type FileRecord struct {
 	Node    nodes.ID
 	State   state
 	Backing int32
-	// Unless the file is blank, these are recorded only for a server that takes over in good order.
+	// These are recorded only for a blank file, or at a handover.
 	Draft     *upload.Handover
 	ChangedBy []Process
 }
@@ -127,8 +127,8 @@ func (t *Table) RecordAll() (s Record) {
 	return s
 }
 
-// PrepareHandover gives ErrBusy while a file has changes that only an upload under way, or another file, holds.
-// Otherwise no file comes to have such changes until cancel is called.
+// PrepareHandover returns ErrBusy while some change is held only by an upload under way, or by another file. If it succeeds, no
+// file gets such a change until cancel is called.
 func (t *Table) PrepareHandover() (cancel func(), err error) {
 	cancel = t.Spooler.ExpectHandover()
 	if slices.ContainsFunc(t.filesIn(state.hasNamedDraft), func(open fileView) bool { return !open.draft.CanHandOver() }) {
@@ -138,12 +138,12 @@ func (t *Table) PrepareHandover() (cancel func(), err error) {
 	return cancel, nil
 }
 
-// HandOver follows the last operation, and ends every draft.
+// HandOver ends every draft, and returns a record of them. No operation may follow it.
 func (t *Table) HandOver() (s Record) {
 	for _, open := range t.filesIn(func(s state) bool { return s.hasNamedDraft() || s == scratch }) {
 		f, draft := open.file, open.draft
 		handover, err := draft.HandOver()
-		if err != nil { // the next server takes its changes for lost
+		if err != nil { // The next server will treat its changes as lost.
 			draft.Rescue(err)
 			continue
 		}
@@ -156,14 +156,14 @@ func (t *Table) HandOver() (s Record) {
 	return s
 }
 
-// Inherited is the sum of what an earlier server has recorded. Its zero value is empty.
+// Inherited is the state that an earlier server's records add up to. Its zero value is empty.
 type Inherited struct {
 	handles  map[Handle]HandleRecord
 	files    map[nodes.ID]FileRecord
 	backings BackingsRecord
 }
 
-// Add takes what was recorded next.
+// Add applies the next record.
 func (in *Inherited) Add(s *Record) {
 	if in.handles == nil {
 		in.handles, in.files = map[Handle]HandleRecord{}, map[nodes.ID]FileRecord{}
@@ -183,8 +183,8 @@ func (in *Inherited) Add(s *Record) {
 	}
 }
 
-// CloseLeftBackings closes the cache files that the earlier server left with the kernel and no file uses. Each would
-// keep its entry on the disk for good. newest is the last ID that the kernel has given out. It follows Restore.
+// CloseLeftBackings is called after Restore, with the last ID that the kernel has given out. It closes the cache files that the
+// earlier server left with the kernel and that no file uses. Each would otherwise keep its disk space for good.
 func (t *Table) CloseLeftBackings(in *Inherited, newest int32, closeBacking func(id int32)) {
 	used := map[int32]bool{}
 	t.mu.Lock()
@@ -203,7 +203,7 @@ func (t *Table) CloseLeftBackings(in *Inherited, newest int32, closeBacking func
 	}
 }
 
-// Restore fills a new table, once the nodes are back. It is then to be recorded whole.
+// Restore fills a new table, after the nodes have been restored. The table must then be recorded whole.
 func (t *Table) Restore(in *Inherited) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -238,8 +238,8 @@ func (t *Table) Restore(in *Inherited) {
 	t.unrecorded = unrecorded{}
 }
 
-// WriterNode returns the node that h is open to write, or nil. A handle that is open before its open has been
-// answered is an earlier server's. Releasing that would commit a file that has only been created or emptied.
+// WriterNode returns the node that h has open for writing, or nil. Create uses it to recognise a request that the kernel has resent to this
+// server. Releasing that handle to open it again would commit a file that has only been created or emptied.
 func (t *Table) WriterNode(h Handle) *nodes.Node {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -249,8 +249,8 @@ func (t *Table) WriterNode(h Handle) *nodes.Node {
 	return nil
 }
 
-// reserveAgain is for a copy that no recorded handle keeps, since those of Reserve are not recorded. The open
-// may still come, and only a last close removes the copy. It requires Table.mu.
+// reserveAgain keeps an unlinked file's copy that no recorded handle uses, since the handles of Reserve are not recorded. The
+// expected open may still come, and only a last close removes the copy. It requires Table.mu.
 func (t *Table) reserveAgain(n *nodes.Node) {
 	h := t.ownHandle()
 	t.register(h, n, Access{}, Nobody).state = unlinked

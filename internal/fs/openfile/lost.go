@@ -13,10 +13,10 @@ import (
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
-// When a file's changes die with the mount's server, the descriptors that it had then fail from there on. The file
-// itself goes back to what the bucket holds, under the same node, since the kernel keeps its locks by the node.
+// When a file's changes die with the mount's server, the descriptors that were open then fail from that point on. The file itself
+// goes back to what the bucket holds, under the same node, since the kernel keeps file locks by node.
 
-// rollBackPause is between two attempts to ask the bucket, and bounds the wait for the kernel to drop a file's pages.
+// rollBackPause is the time between two attempts to ask the bucket. It also bounds the wait for the kernel to drop pages.
 const rollBackPause = time.Second
 
 // ErrLost is for the writer of a file whose changes died with the mount's server.
@@ -42,7 +42,7 @@ func (t *Table) CheckReader(h Handle) error {
 	return nil
 }
 
-// CheckWriter gives ErrLost for a descriptor that may have made such changes.
+// CheckWriter returns ErrLost for a descriptor that may have made changes which are now lost.
 func (t *Table) CheckWriter(h Handle) error {
 	if l := t.lossOf(h); l == lostAppender || l == lostWriter {
 		return ErrLost
@@ -59,7 +59,8 @@ func (t *Table) lossOf(h Handle) loss {
 	return t.handles[h].loss
 }
 
-// hasLostWriter leaves appenders out, since a log is whole without its end, and must go on being rotated.
+// hasLostWriter reports whether a descriptor of n has lost its writes. It ignores appenders, since a log is usable without its
+// last lines, and its rotation must go on working.
 func (t *Table) hasLostWriter(n *nodes.Node) bool {
 	if t.lostHandles.Load() == 0 {
 		return false
@@ -74,7 +75,8 @@ func (t *Table) hasLostWriter(n *nodes.Node) bool {
 	return false
 }
 
-// RollBackLost follows Restore, and the resuming of the earlier server's renames. It comes before the first operation.
+// RollBackLost starts to roll the lost files back. It is called after the earlier server's renames have been resumed, and before
+// the first operation.
 func (t *Table) RollBackLost() {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
@@ -85,7 +87,7 @@ func (t *Table) RollBackLost() {
 			t.Nodes.Disown(n, nodes.Abandoned)
 		default:
 			earlier := t.Nodes.MovesOf(n)
-			endMove := t.Nodes.BeginMove(n) // opens wait for its end
+			endMove := t.Nodes.BeginMove(n) // Opens wait until this move ends.
 			go func() {
 				defer endMove()
 				for _, ended := range earlier {
@@ -114,7 +116,7 @@ func (t *Table) rollBack(f *file) {
 	}
 }
 
-// statAtRest gives errMoved if this mount has meanwhile renamed n, or a directory above it.
+// statAtRest asks for the object of n. It returns errMoved if this mount has meanwhile renamed n, or a directory above it.
 func (t *Table) statAtRest(n *nodes.Node) (*bucket.Object, error) {
 	view := func() (nodes.View, error) {
 		_, err := t.Nodes.ViewAtRest(t.ctx, t.Nodes.View(n).Parent)
@@ -132,7 +134,7 @@ func (t *Table) statAtRest(n *nodes.Node) (*bucket.Object, error) {
 	return live, cmp.Or(err, statErr)
 }
 
-// rollBackTo takes nil for no object.
+// rollBackTo gives a lost file the object live, which is nil if the bucket has none.
 func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 	stored := index.Stat{Kind: index.File}
 	if live != nil {
@@ -145,7 +147,7 @@ func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 		t.Nodes.Disown(f.node, nodes.Abandoned)
 		return
 	}
-	if live == nil { // the draft holds the name
+	if live == nil { // An empty draft keeps the name in its directory.
 		t.setDraft(f, t.Spooler.Create(v.Volume.Bucket, storedFile{t, f.node}, nil, false))
 	} else {
 		t.apply(f, rolledBack)
@@ -172,7 +174,7 @@ func (t *Table) failLostHandles() {
 	}
 }
 
-// noteLoss makes a descriptor count as no writer, so that it puts off no later commit.
+// noteLoss marks a descriptor as lost. It no longer counts as a writer, so that it delays no later commit.
 func (t *Table) noteLoss(h Handle, l loss) {
 	open := t.handles[h]
 	open.file.count(open.Access, -1)

@@ -10,7 +10,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 )
 
-// Open gives nodes.ErrStale for a node that no longer stands for its name.
+// Open registers a descriptor. It returns nodes.ErrStale for a node that no longer stands for its name.
 func (t *Table) Open(ctx context.Context, h Handle, n *nodes.Node, access Access, by Process) error {
 	if access.Write {
 		release, err := t.LockPath(ctx, n)
@@ -70,8 +70,8 @@ func (t *Table) admitUnlinked(f *file, v *nodes.View, access Access) error {
 	return nil
 }
 
-// admitWriter always asks the bucket: a commit would fail over a change that came before the open,
-// and a shell does not report that. It requires the node's claim.
+// admitWriter gives a file its draft, and requires its path lock. It always asks the bucket, since a change from before the open
+// would make the commit fail, and shells do not report a failed close.
 func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 	live, err := t.stat(ctx, f.node, v)
 	if err != nil {
@@ -92,15 +92,15 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 		return err
 	}
 	started := t.startDraftUnlessGrown(f, v, live)
-	if !started { // the kernel's second lookup gets the new size
+	if !started { // The kernel's second lookup gets the new size.
 		t.Nodes.AwaitGrowth(f.node)
 		return nodes.ErrStale
 	}
 	return nil
 }
 
-// startDraftUnlessGrown fails if a reader has followed another client's append since v, or so lately
-// that the kernel has the old size. The draft would lack the new bytes, or the kernel append over them.
+// startDraftUnlessGrown fails if the file has grown by another client's append since v, or so recently that the kernel has the
+// old size. The draft would lack the new bytes, or the kernel would append over them.
 func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) (started bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -108,7 +108,7 @@ func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) 
 	if !frozen {
 		return false
 	}
-	defer t.Nodes.Thaw(f.node) // a file with a draft does not grow
+	defer t.Nodes.Thaw(f.node) // A file with a draft does not grow.
 	if t.Nodes.View(f.node).Size != v.Size {
 		return false
 	}
@@ -148,7 +148,7 @@ func (t *Table) confirm(ctx context.Context, f *file, v nodes.View) error {
 		if err != nil || v.Covers(live.Version) {
 			return err
 		}
-		if t.find(f.node).state.uncommitted() { // its commit is landing, or will find the conflict
+		if t.find(f.node).state.uncommitted() { // Its commit is either landing now, or will find the conflict.
 			return nil
 		}
 		before := v
@@ -191,21 +191,18 @@ func (t *Table) Create(nf NewFile) nodes.Info {
 	return info
 }
 
-// Release closes a descriptor. The last writer's commits whatever no close has. It ignores an unknown handle.
+// Release closes a descriptor, and ignores an unknown handle. Releasing the last writer commits any remaining changes.
 func (t *Table) Release(h Handle) (err error) {
-	t.mu.RLock()
-	open := t.handles[h]
-	t.mu.RUnlock()
-	if open.Write {
-		release, _ := t.LockPath(context.Background(), open.file.node)
+	if n := t.WriterNode(h); n != nil {
+		release, _ := t.LockPath(context.Background(), n)
 		defer release()
-		err = t.releaseWriter(t.find(open.file.node))
+		err = t.releaseWriter(t.find(n))
 	}
 	t.unregister(h)
 	return err
 }
 
-// releaseWriter requires the node's claim.
+// releaseWriter commits and ends the draft if its last writer is leaving. It requires the file's path lock.
 func (t *Table) releaseWriter(open fileView) (err error) {
 	f, draft := open.file, open.draft
 	switch s := open.state; {
@@ -231,7 +228,7 @@ func (t *Table) releaseWriter(open fileView) (err error) {
 	return err
 }
 
-// settle makes the file's readers wait if its object may get a new version, or they would find the old one gone.
+// settle finishes an appendable object. Readers wait if that may give it a new version, or they would find the old one gone.
 func (t *Table) settle(f *file, draft *upload.Writer) {
 	if draft.Finalizes() {
 		endMove := t.Nodes.BeginMove(f.node)
@@ -269,7 +266,7 @@ func (t *Table) unregister(h Handle) {
 	if f.closed != nil {
 		close(f.closed)
 	}
-	if f.state.isLost() { // its name must not wait for a rollback, which may be waiting for the bucket
+	if f.state.isLost() { // Its name must not wait for a rollback, which may be waiting for the bucket.
 		t.Nodes.Disown(f.node, nodes.Abandoned).Await(nodes.KernelTimeout)
 	}
 	if f.state.isUnlinked() || f.state.isLost() {
@@ -278,7 +275,7 @@ func (t *Table) unregister(h Handle) {
 	}
 }
 
-// dropUnlinked frees what was kept for the descriptors of a file, and returns a wait for the bucket's part.
+// dropUnlinked frees a file's draft and temporary copy. The returned function waits for the copy's deletion.
 func (t *Table) dropUnlinked(n *nodes.Node, draft *upload.Writer) (wait func()) {
 	if draft != nil {
 		t.Nodes.SetDraft(n, nil)
@@ -293,8 +290,8 @@ func (t *Table) dropUnlinked(n *nodes.Node, draft *upload.Writer) (wait func()) 
 	return t.Spooler.CleanUp(func(ctx context.Context) { v.Volume.Bucket.Temps().Remove(ctx, v.Copy) })
 }
 
-// Forgotten drops the handles of a node that the kernel has forgotten. Once the kernel opens files by
-// itself, it sends no release for those from before. Nor does it for one whose reply died with an earlier server.
+// Forgotten drops the handles of a node that the kernel has forgotten. No release comes for a handle whose reply died with an
+// earlier server, nor for any once the kernel has begun to open files by itself.
 func (t *Table) Forgotten(n *nodes.Node) {
 	if !t.IsOpen(n) {
 		return

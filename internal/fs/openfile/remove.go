@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// closeLag is how long after a close its news may arrive: the kernel does not wait for it.
+	// closeLag is how long after a close its release may arrive, since the kernel sends that in the background.
 	closeLag = 10 * time.Millisecond
 	// openFollows is how long after its lookup an open may arrive, on a busy machine.
 	openFollows = 2 * time.Second
@@ -24,10 +24,10 @@ const (
 // ErrBusy is for the rename of a file whose start is only in an upload to its present name.
 var ErrBusy = errors.New("the file is being streamed under its present name")
 
-// ErrRemovedFileOpen is for the removal of a directory.
+// ErrRemovedFileOpen keeps a directory from being removed.
 var ErrRemovedFileOpen = errors.New("a removed file in it is still open, and cannot be copied to --temp-dir")
 
-// AwaitClose saves keeping a copy of a file that has only just been closed.
+// AwaitClose waits briefly for the release of a file that may just have been closed, so that a removal need not copy it.
 func (t *Table) AwaitClose(n *nodes.Node) {
 	t.mu.Lock()
 	f := t.files[n]
@@ -49,7 +49,7 @@ func (t *Table) NeverStored(n *nodes.Node) bool {
 	return draft != nil && draft.NeverStored()
 }
 
-// SyncIfStored commits a changed file whose object is older, which a rename would otherwise publish.
+// SyncIfStored commits a file before its rename, which would otherwise publish its older object under the new name.
 func (t *Table) SyncIfStored(n *nodes.Node) error {
 	switch open := t.find(n); {
 	case open.state.isLost() || t.hasLostWriter(n):
@@ -60,14 +60,14 @@ func (t *Table) SyncIfStored(n *nodes.Node) error {
 	return t.Sync(n)
 }
 
-// NotePresumed tells every draft of a bucket.Object.Presumed. That is rare, and costs them only their place in the cache.
+// NotePresumed keeps every draft out of the cache, after a rename whose result is a bucket.Object.Presumed. That is rare.
 func (t *Table) NotePresumed() {
 	for _, open := range t.filesIn(state.hasNamedDraft) {
 		open.draft.NotePresumed()
 	}
 }
 
-// KeepMovable lets the drafts at or under top be renamed, until release is called.
+// KeepMovable keeps the drafts at or under top from being tied to their present names, until release is called.
 func (t *Table) KeepMovable(top *nodes.View) (release func(), err error) {
 	var held []func()
 	release = func() {
@@ -95,11 +95,11 @@ type Removal struct {
 	node    *nodes.Node
 	temps   *bucket.Temps
 	object  *content.Object
-	standIn *bucket.Object // a copy for those who have the file open, or nil
+	standIn *bucket.Object // This is a copy for the file's open descriptors, or nil.
 }
 
-// PrepareRemoval requires the node's claim, and follows BeginMove. If no copy can be made, the file's
-// readers will get nodes.ErrStale. keep makes that copy under the name temp.
+// PrepareRemoval calls keep to copy an open file to the name temp. If that fails, the file's readers will get nodes.ErrStale. The
+// caller holds the file's path lock, and has called BeginMove.
 func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep Keep, temp string) *Removal {
 	v := t.Nodes.View(n)
 	r := &Removal{table: t, node: n, temps: v.Volume.Bucket.Temps(), object: v.Object()}
@@ -107,7 +107,7 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep Keep, te
 		return r
 	}
 	_, o, err := t.Reader.Object(ctx, n)
-	if bucket.Unless(err, bucket.ErrNotFound) == nil { // an earlier server may have made the copy
+	if bucket.Unless(err, bucket.ErrNotFound) == nil { // The object may be gone because an earlier server set it aside.
 		r.object = o
 		r.standIn, err = keep(ctx, v.Volume.Bucket, o, temp)
 	}
@@ -120,14 +120,14 @@ func (t *Table) PrepareRemoval(ctx context.Context, n *nodes.Node, keep Keep, te
 	return r
 }
 
-// Cancel is for a removal that has failed.
+// Cancel deletes the copy, after a removal has failed or if no descriptor needs it.
 func (r *Removal) Cancel() {
 	if r != nil && r.standIn != nil {
 		r.table.Spooler.CleanUp(func(ctx context.Context) { r.temps.Remove(ctx, r.standIn.Name) })
 	}
 }
 
-// Finish follows the removal of the object, before the move ends.
+// Finish switches the file's descriptors to the copy. It is called after the object's removal, and before the move ends.
 func (r *Removal) Finish() {
 	if r == nil {
 		return
@@ -153,8 +153,8 @@ func (r *Removal) Finish() {
 	r.Cancel()
 }
 
-// SpoolCopiesUnder comes before the removal of a directory. The copies of its removed files must not leave
-// its prefix, where other rights may hold, so their readers go on from the spool.
+// SpoolCopiesUnder moves the copies of a directory's removed files to the spool, so that the directory can be removed. They must
+// not move to another prefix, where other people may have the right to read them.
 func (t *Table) SpoolCopiesUnder(ctx context.Context, dir *nodes.Node) error {
 	for _, n := range t.Nodes.CopiedUnder(dir) {
 		v := t.Nodes.View(n)
@@ -183,8 +183,8 @@ func (t *Table) draftForReaders(n *nodes.Node, v *nodes.View) *upload.Writer {
 	return f.draft
 }
 
-// An open can lose a race with a rename over its name. The kernel then looks the name up again, but
-// only once. So that lookup keeps the file open itself, until the second open has had time to come.
+// An open can lose a race with a rename over its name. The kernel then looks the name up again, but only once. So that lookup
+// keeps the file open with Reserve, until the second open has had time to arrive.
 
 type nameInDir struct {
 	dir  *nodes.Node

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// releaseWait is how long a writer waits to hear that a file's readers have left, which the kernel reports late.
+	// releaseWait is how long a writer waits for the releases of a file's readers, which the kernel sends late.
 	releaseWait = time.Second
 	releasePoll = 2 * time.Millisecond
 )
@@ -21,8 +21,8 @@ const (
 // ErrPassedThrough refuses a writer whose changes the file's readers could not see.
 var ErrPassedThrough = errors.New("the file is open or mapped in passthrough; write under another name and rename, or close it first")
 
-// route is how the kernel reads through a descriptor. It fails an open whose route differs from that
-// of the node's other descriptors. A writer always goes through the page cache.
+// route is how the kernel reads through a descriptor. The kernel fails an open whose route differs from that of the node's other
+// descriptors. A writer always goes through the page cache.
 type route uint8
 
 const (
@@ -63,12 +63,12 @@ func (t *Table) PassedThrough() int {
 	return t.passedThrough
 }
 
-// excludePassthrough lets a writer go on only if nobody reads the file straight from the cache. It follows
-// the writer's registration, after which passthrough cannot begin.
+// excludePassthrough lets a writer go on only if nobody reads the file straight from the cache. It is called after the writer is
+// registered, so no new passthrough can begin.
 //
-// Only the kernel knows of a mapping whose descriptor is closed, and it shows that by holding on to the
-// node. The writer holds that node too, so it is first sent to a new one, with nodes.ErrStale. No lock
-// can be parted that way, since the old node has no descriptor by then.
+// Only the kernel knows of a mapping whose descriptor is closed, and it shows that by keeping the node. The writer keeps that
+// node too, so it is first sent to a new one with nodes.ErrStale. That cannot split a file's locks between two nodes, since the
+// old node has no descriptor by then.
 func (t *Table) excludePassthrough(ctx context.Context, f *file) error {
 	mayBeMapped := t.Nodes.MayBeMapped(f.node)
 	if !slices.Contains(mayBeMapped, f.node) {
@@ -94,7 +94,8 @@ func awaitReaders(ctx context.Context, left func() bool) error {
 	return nil
 }
 
-// retireIfUnread also keeps the new node from passthrough until the writer is back, since the kernel tries only once more.
+// retireIfUnread gives a file without readers a new node. That is not passed through before the writer's open arrives, since the
+// kernel retries only once.
 func (t *Table) retireIfUnread(f *file) (retired bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

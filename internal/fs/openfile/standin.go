@@ -10,7 +10,7 @@ import (
 // Keep makes the temporary object temp, with the content of one that is about to lose its name.
 type Keep func(ctx context.Context, b bucket.Bucket, o *content.Object, temp string) (*bucket.Object, error)
 
-// SetAside is a Keep for an object that is to be deleted, and may be gone when it returns.
+// SetAside is a Keep for an object that is about to be deleted. It may move the object instead of copying it.
 func SetAside(ctx context.Context, b bucket.Bucket, o *content.Object, temp string) (*bucket.Object, error) {
 	if can := b.Capabilities(); can.Copy || !can.AtomicMove {
 		return Duplicate(ctx, b, o, temp)
@@ -27,7 +27,7 @@ func Duplicate(ctx context.Context, b bucket.Bucket, o *content.Object, temp str
 	return adopt(b, kept, err)
 }
 
-// Resuming returns keep for a call that an earlier server may have begun. It takes that one's object if it is whole.
+// Resuming adapts keep to a call that an earlier server may have begun. It uses that server's copy if it is complete.
 func (keep Keep) Resuming() Keep {
 	return func(ctx context.Context, b bucket.Bucket, o *content.Object, temp string) (*bucket.Object, error) {
 		b.Temps().Inherit(bucket.Ref{Name: temp})

@@ -34,8 +34,8 @@ func (t *Table) SyncWhole() {
 	t.syncAll(func(f fileView) bool { return f.state == deferred || f.appenders > 0 && f.state == written })
 }
 
-// ReleaseAll follows an unmount, at which the kernel drops the releases that it has not delivered.
-// It leaves out a file whose writer cannot have closed it, which only a forced unmount allows.
+// ReleaseAll is called after an unmount, at which the kernel drops the releases that it has not delivered. It leaves out a file
+// whose writer cannot have closed it, which only a forced unmount allows.
 func (t *Table) ReleaseAll() {
 	handles := map[*file][]Handle{}
 	t.mu.RLock()
@@ -49,15 +49,14 @@ func (t *Table) ReleaseAll() {
 	for _, ofOneFile := range handles {
 		releasing.Go(func() {
 			for _, h := range ofOneFile {
-				_ = t.Release(h) // a failed commit logs its rescue
+				_ = t.Release(h) // A commit that fails logs where it has rescued the file.
 			}
 		})
 	}
 	releasing.Wait()
 }
 
-// Close follows the end of the table's context. It keeps on disk what has not been committed, before
-// it does anything that could wait.
+// Close is called after the table's context has ended. It rescues uncommitted changes before it does anything that could wait.
 func (t *Table) Close() {
 	named := t.filesIn(state.hasNamedDraft)
 	for _, open := range named {

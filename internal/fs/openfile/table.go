@@ -1,8 +1,8 @@
-// Package openfile holds the files that have descriptors, and decides when their changes are committed.
-// Each is in one state, and the table in state.go says what each event does to it.
+// Package openfile holds the files that have descriptors, and decides when their changes are committed. Each file is in one
+// state, which makes that decision. The table in state.go says what each event does to the state.
 //
-// Locks, in order: a claim on the file's path, its upload.Writer's lock, Table.mu, then that of package
-// nodes. The first two are held across requests.
+// Locks, in order: the file's path lock, its upload.Writer's lock, Table.mu, then that of package nodes. The first two are held
+// across requests.
 package openfile
 
 import (
@@ -46,14 +46,14 @@ type Access struct{ Write, Append bool }
 type Process uint32
 
 const (
-	// Unseen is any process that has no ID here.
+	// Unseen is any process outside the mount's PID namespace.
 	Unseen Process = 0
-	// Nobody is the maker of a change that no close is to commit: it waits for the last one.
+	// Nobody stands for no process. A change by Nobody is committed only when the last writer leaves.
 	Nobody Process = 1<<32 - 1
 )
 
-// Handle names an open descriptor. The caller chooses it, above 0 and below firstOwnHandle. One that comes
-// again belongs to an open that the kernel has resent, since an earlier server died before it replied.
+// Handle names an open descriptor. The caller chooses it, above 0 and below firstOwnHandle. A handle is repeated only if the
+// kernel resends an open, because an earlier server died before it replied.
 type Handle uint64
 
 // firstOwnHandle starts the handles that the table opens for itself, which the kernel never holds.
@@ -72,13 +72,13 @@ type file struct {
 	node                        *nodes.Node
 	state                       state
 	handles, writers, appenders int
-	draft                       *upload.Writer // from the first writer's open to the last one's close, or on if it is unlinked
-	// changedBy have changed the file since its last commit, so their close commits it.
+	draft                       *upload.Writer // It is nil exactly in the states readOnly, unlinked and lost.
+	// changedBy holds the processes that have changed the file since its last commit. A close by one of them commits it.
 	changedBy map[Process]bool
-	routes    [routeCount]int           // how many handles take each
-	backing   int32                     // the kernel's name for the cache file, while any handle is passed through
-	copies    map[Handle]*upload.Writer // drafts that refer to its object, by the handles that they hold
-	closed    chan struct{}             // made by whoever waits for the last close
+	routes    [routeCount]int           // It counts the handles that take each route.
+	backing   int32                     // This is the kernel's ID for the cache file, while any handle is passed through.
+	copies    map[Handle]*upload.Writer // These drafts copy its object. The keys are the handles that they hold.
+	closed    chan struct{}             // AwaitClose makes it, and the last release closes it.
 }
 
 func (f *file) count(access Access, n int) {
@@ -94,9 +94,9 @@ func (f *file) count(access Access, n int) {
 // Table is safe for concurrent use.
 type Table struct {
 	Options
-	ctx         context.Context // of commits, which an interrupt must not leave half done
+	ctx         context.Context // Commits use it, since an interrupt must not leave one half done.
 	ownHandles  atomic.Uint64
-	lostHandles atomic.Int64 // lets Check take no lock while there are none
+	lostHandles atomic.Int64 // While it is 0, CheckReader and CheckWriter take no lock.
 
 	mu            sync.RWMutex
 	files         map[*nodes.Node]*file
@@ -104,9 +104,9 @@ type Table struct {
 	unrecorded    unrecorded
 	contended     expectedOpens[nameInDir] // An open of each name has lost a race with a rename.
 	redirected    expectedOpens[uint64]    // A writer of each inode has been sent to a new node.
-	passedThrough int                      // files
-	lastBacking   int32                    // the latest ID of a cache file
-	closing       []int32                  // IDs that no file has any more, until the kernel has been told
+	passedThrough int                      // This many files are passed through.
+	lastBacking   int32                    // This is the latest ID of a cache file.
+	closing       []int32                  // No file has these IDs any more, but the kernel has yet to be told.
 }
 
 // New returns a Table whose commits end with ctx.

@@ -35,7 +35,7 @@ func (t *Table) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64, 
 	}
 }
 
-// draftToRead returns the draft of n if that has bytes which the stored object lacks, or has them all at hand.
+// draftToRead returns the draft of n if it has bytes that the stored object lacks, or has the whole file on disk.
 func (t *Table) draftToRead(n *nodes.Node) *upload.Writer {
 	if n.LargeObject() != nil {
 		return nil
@@ -69,8 +69,8 @@ func (t *Table) edit(ctx context.Context, n *nodes.Node, e event, by Process, ch
 	return err
 }
 
-// retryAfterMoves repeats a change that did not find the stored bytes because this mount was renaming or
-// removing the file. A change holds no claim, so that a long download keeps no rename waiting.
+// retryAfterMoves repeats a change that did not find the stored bytes because this mount was renaming or removing the file. A
+// change holds no path lock, so that a long download keeps no rename waiting.
 func (t *Table) retryAfterMoves(ctx context.Context, n *nodes.Node, change func() error) error {
 	for {
 		before := t.Nodes.View(n)
@@ -101,7 +101,7 @@ func (t *Table) noteChange(f *file, e event, by Process) {
 	}
 	f.changedBy[by] = true
 	t.apply(f, e)
-	if f.state.blank() { // the journal holds all of such a file
+	if f.state.blank() { // The journal holds all of a blank file, so each change must be recorded.
 		t.markUnrecorded(f)
 	}
 }
@@ -149,12 +149,12 @@ func (t *Table) EmptyBeforeOpen(ctx context.Context, n *nodes.Node, by Process) 
 	if err != nil {
 		return errors.Join(err, t.Release(h))
 	}
-	time.AfterFunc(openFollows, func() { _ = t.Release(h) }) // a failed commit logs its rescue
+	time.AfterFunc(openFollows, func() { _ = t.Release(h) }) // A commit that fails logs where it has rescued the file.
 	return nil
 }
 
-// Annotate makes a change of metadata part of the file's next commit, and reports false if none is due.
-// It requires the node's claim.
+// Annotate makes a change of metadata part of the file's next commit, and reports false if none is due. It requires the file's
+// path lock.
 func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by Process) (pending bool, err error) {
 	open := t.find(n)
 	if open.draft == nil {
@@ -169,16 +169,15 @@ func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by 
 	return true, nil
 }
 
-// Flush follows the close of any copy of a descriptor. It commits only for a process that has
-// changed the file: a child that merely inherited the descriptor must not publish half of it. Nor does
-// it commit a file that has only been created or emptied, if hasAnother says that the process has another descriptor
-// for writing, as a shell has after dup2.
+// Flush is called at the close of any copy of a descriptor. It commits only for a process that has changed the file, since a
+// child that merely inherited the descriptor must not publish half of it. Nor does it commit a blank file if hasAnother says that
+// the process has another descriptor for writing, as a shell has after dup2.
 func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	t.mu.RLock()
 	f := t.files[n]
 	due := f != nil && f.state.needsSync() && (by == Unseen || f.changedBy[by] || f.changedBy[Unseen])
 	empty := due && f.state.blank()
-	// An unseen process may have another too, and its object must not be emptied before it has been written.
+	// An unseen process may have another descriptor too, so its object must not be emptied before it has been written.
 	unsure := due && f.state == truncated && by == Unseen
 	t.mu.RUnlock()
 	if !due || unsure || empty && hasAnother() {
@@ -201,7 +200,7 @@ func (t *Table) Sync(n *nodes.Node) error {
 	return t.commit(open.file, open.draft)
 }
 
-// whyDropped returns an error if a file without changes had some that were never stored.
+// whyDropped returns an error if a file with nothing to commit once had changes that were never stored.
 func (t *Table) whyDropped(n *nodes.Node, s state) error {
 	switch {
 	case s.isLost():
@@ -212,7 +211,7 @@ func (t *Table) whyDropped(n *nodes.Node, s state) error {
 	return nil
 }
 
-// commit requires the node's claim.
+// commit sends a file's changes to the bucket. It requires the file's path lock.
 func (t *Table) commit(f *file, draft *upload.Writer) error {
 	t.detachCopies(f)
 	t.lockAndApply(f, commitBegan)
@@ -230,7 +229,7 @@ func (t *Table) commit(f *file, draft *upload.Writer) error {
 	return err
 }
 
-// storing records the objects that store publishes, and then frees what was cached of those that they replace.
+// storing gives the node each object that store publishes, and then frees what was cached of the objects that they replace.
 func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish)) {
 	var replaced []*content.Object
 	store(func(o *bucket.Object, current bool) {
@@ -258,7 +257,7 @@ func (t *Table) lockAndApply(f *file, e event) {
 	t.apply(f, e)
 }
 
-// syncAll commits the wanted files at once. A failure is logged, and met again at close.
+// syncAll commits the wanted files in parallel. A failure is logged, and the file's close tries again.
 func (t *Table) syncAll(wanted func(fileView) bool) {
 	var commits sync.WaitGroup
 	for _, open := range t.filesIn(state.uncommitted) {

@@ -1,7 +1,7 @@
 // Package pathlock orders the changes to a bucket that overlap.
 //
-// A lock is the sole right to change some paths, and all under those that end in a slash. PathLocks that
-// overlap are granted in the order in which they were asked for. One is held across requests.
+// A path lock is the sole right to change some paths, and everything under those that end in a slash. Locks that overlap are
+// granted in the order in which they were asked for. A path lock may be held across requests.
 //
 // Locks: Table.mu, which is held across no call.
 package pathlock
@@ -16,13 +16,13 @@ import (
 // Table is safe for concurrent use. Its zero value is empty.
 type Table struct {
 	mu    sync.Mutex
-	locks []*lock // granted and waiting, oldest first
+	locks []*lock // It holds the granted and the waiting locks, oldest first.
 }
 
 type lock struct {
 	paths    []string
 	released chan struct{}
-	after    []func() // guarded by Table.mu
+	after    []func() // Table.mu guards it.
 }
 
 // Covers reports whether inner is outer, or lies in the directory outer.
@@ -41,8 +41,7 @@ func (c *lock) overlaps(other *lock) bool {
 	return false
 }
 
-// Acquire waits for the paths that locate returns. It calls locate again after the wait, since a
-// rename may have come first.
+// Acquire locks the paths that locate returns. It calls locate again after the wait, since a rename may have come first.
 func (t *Table) Acquire(ctx context.Context, locate func() []string) (release func(), err error) {
 	for {
 		c := &lock{paths: locate(), released: make(chan struct{})}
@@ -87,7 +86,7 @@ func (t *Table) release(c *lock) {
 	close(c.released)
 }
 
-// AfterRelease has do called at the release of each lock that overlaps path now.
+// AfterRelease arranges for do to be called at the release of each lock that overlaps path now.
 func (t *Table) AfterRelease(path string, do func()) {
 	wanted := &lock{paths: []string{path}}
 	t.mu.Lock()

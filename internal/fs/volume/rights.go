@@ -17,7 +17,7 @@ const keptGrants = 1024
 // Right is what the commit of a file needs.
 type Right uint8
 
-// The rights.
+// These are the rights that a commit can need.
 const (
 	ToCreate Right = iota
 	ToReplace
@@ -28,19 +28,19 @@ type grant struct {
 	right Right
 }
 
-// NoteOutcome is told how a change to the bucket has ended.
+// NoteOutcome takes the result of a change to the bucket. After a refusal, every right must be confirmed again.
 func (v *Volume) NoteOutcome(err error) {
 	if !errors.Is(err, bucket.ErrPermission) {
 		return
 	}
-	none, _ := lru.New[grant, struct{}](keptGrants) // it fails only for a size below 1
+	none, _ := lru.New[grant, struct{}](keptGrants) // It fails only for a size below 1.
 	v.grants.Store(none)
 	if proofs := v.Content.Proofs; proofs != nil {
 		proofs.Refused(v.Root)
 	}
 }
 
-// CheckRights gives bucket.ErrPermission if a file could not be committed under name. Shells ignore the
+// CheckRights returns bucket.ErrPermission if a file could not be committed under name. Shells ignore the
 // result of close, so after one refusal the open must tell them. Rights can differ by prefix and be granted at
 // any time, so it asks the bucket, with requests that change nothing. Before any refusal it sends none.
 func (v *Volume) CheckRights(ctx context.Context, name string, right Right) error {

@@ -1,6 +1,6 @@
 // Package volume holds the buckets of a mount, and attaches each of them once.
 //
-// Locks: Set.mu, which is held across no call.
+// Locks: Set.mu, which is held across no request.
 package volume
 
 import (
@@ -22,14 +22,14 @@ import (
 type Volume struct {
 	Name string
 	bucket.Capabilities
-	Bucket   bucket.Bucket // for changes; nil for a snapshot
+	Bucket   bucket.Bucket // Changes go through it. It is nil for a snapshot.
 	Content  *content.Bucket
 	Tree     *index.Tree
 	Watcher  *prefetch.Watcher
-	Root     string // "" or "a/b/"
-	Snapshot string // the ID of the one that is mounted, or ""
+	Root     string // It has the form "" or "a/b/".
+	Snapshot string // This is the ID of the mounted snapshot, or "".
 
-	grants atomic.Pointer[lru.Cache[grant, struct{}]] // confirmed since the last refusal; nil before the first
+	grants atomic.Pointer[lru.Cache[grant, struct{}]] // These were confirmed since the last refusal. It is nil before the first.
 }
 
 // Scope is all that is mounted of the bucket.

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// How old a listing that was made ahead of a walk may be when the walk gets to it. Without a list
-	// cache that is little more than a slow request takes.
+	// These bound the age of a listing that was made ahead of a walk, when the walk gets to it. Without a list cache, the bound
+	// is little more than a slow request takes.
 	uncachedAheadLife = 500 * time.Millisecond
 	maxAheadLife      = 2 * time.Second
 	// After minWalkStreak directories have been entered in listing order, the next ones are listed
@@ -28,16 +28,16 @@ const (
 // Everything here requires Cache.mu.
 type walk struct {
 	visits *simplelru.LRU[string, *visit]
-	listed map[string]*Listing // made ahead, and not yet asked for
-	streak int                 // directories entered in listing order
-	last   Stamp               // when the latest was entered
-	gap    time.Duration       // the time from one to the next, smoothed
+	listed map[string]*Listing // These were listed ahead, and have not been asked for yet.
+	streak int                 // This many directories were entered in listing order.
+	last   Stamp               // The latest directory was entered then.
+	gap    time.Duration       // This is the smoothed time from one directory to the next.
 }
 
 // visit is a directory with subdirectories that a user has listed.
 type visit struct {
-	subdirs []string // sorted
-	next    int      // index of the subdirectory that a walk would enter next
+	subdirs []string // The names are sorted.
+	next    int      // A walk would enter the subdirectory at this index next.
 	entered int
 }
 
@@ -99,7 +99,7 @@ func (w *walk) enter(t *Tree, l *Listing) {
 
 // listNext lists what a depth-first walk that has just entered dir will come to next.
 func (w *walk) listNext(t *Tree, dir string) {
-	// A walk that does work in each directory would find listings made far ahead expired.
+	// If a walk does work in each directory, listings that were made far ahead would expire before it got to them.
 	window := min(1<<min(w.streak, 16), t.opts.ListAhead, int(t.aheadLife()/max(2*w.gap, time.Microsecond)))
 	for level := 0; ; level++ {
 		v, visited := w.visits.Get(dir)
@@ -135,7 +135,7 @@ func (w *walk) listAhead(t *Tree, dir string, factor int) {
 	})
 }
 
-// arrived is told of each page of a listing.
+// arrived is called for each page of a listing.
 func (w *walk) arrived(t *Tree, l *Listing, entries []Entry) {
 	switch {
 	case t.opts.ListAhead == 0:

@@ -75,7 +75,7 @@ func (c *Cache) Close() { c.stop() }
 type Stats struct {
 	Hits, Misses         int64
 	StatBytes, TypeBytes int64
-	Evictions            int64 // entries that lost their attributes
+	Evictions            int64 // This many entries have lost their attributes.
 }
 
 // Stats returns the counts since the mount began.
@@ -88,10 +88,10 @@ func (c *Cache) Stats() Stats {
 // TreeOptions describes a bucket.
 type TreeOptions struct {
 	Hierarchical bool
-	Hidden       string // a directory that listings leave out
-	// OnTemp, if set, is told of each temporary object that a listing leaves out. It must not wait.
+	Hidden       string // Listings leave this directory out.
+	// OnTemp, if set, is called for each temporary object that a listing leaves out. It must not wait.
 	OnTemp func(*bucket.Object)
-	// OnListed, if set, is told what a whole listing has found in dir.
+	// OnListed, if set, is called with what a whole listing has found in dir.
 	OnListed func(dir string, found Summary)
 }
 
@@ -101,12 +101,12 @@ type Tree struct {
 	TreeOptions
 	bucket bucket.Reader
 
-	// Guarded by Cache.mu.
+	// Cache.mu guards the rest.
 	dirs        map[string]*dir
 	watches     map[string][]*watch
 	changes     int64
-	lookups     map[string]*lookup               // under way, by path
-	latest      map[string]*Listing              // the newest open listing that a user asked for, by directory
+	lookups     map[string]*lookup               // These are under way, by path.
+	latest      map[string]*Listing              // It holds each directory's newest open listing that a user asked for.
 	own         *simplelru.LRU[uint64, struct{}] // These are the keys of this mount's latest writes.
 	walk        walk
 	fileLookups burst

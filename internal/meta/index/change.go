@@ -11,9 +11,9 @@ import (
 
 // watch is what has happened to a directory since a request about it was sent.
 type watch struct {
-	changed       map[string]Entry // by this mount
-	invalidatedAt Stamp            // no answer that was asked for before this may be kept
-	evicted       bool             // some of its names were evicted, so a listing cannot be replayed
+	changed       map[string]Entry // This mount has changed these names.
+	invalidatedAt Stamp            // No answer that was asked for before this may be kept.
+	evicted       bool             // Some of its names were evicted, so a listing cannot be replayed.
 }
 
 func (w *watch) invalidated() bool { return w.invalidatedAt != 0 }
@@ -48,7 +48,7 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	defer t.trim()
 	e := Entry{Name: name, Fetched: t.Stamp(), Stat: s}
 	t.noteChange(dir)
-	if s.VersionID != 0 && !s.Appendable { // others may add to one that is unfinalized
+	if s.VersionID != 0 && !s.Appendable { // Other clients may add to an appendable object under the same version.
 		t.own.Add(write{dir, name, s.VersionID}.key(), struct{}{})
 	}
 	for _, w := range t.watches[dir] {
@@ -110,7 +110,7 @@ func (t *Tree) ForgetDir(dir string) {
 func (t *Tree) ForgetTree(dir string) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.changes++ // a probe under way may tell of directories that nothing is known of yet
+	t.changes++ // A probe under way may tell of directories that nothing is known of yet.
 	paths := slices.Collect(maps.Keys(t.dirs))
 	paths = slices.AppendSeq(paths, maps.Keys(t.watches))
 	paths = slices.AppendSeq(paths, maps.Keys(t.latest))

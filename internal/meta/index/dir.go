@@ -15,11 +15,11 @@ const (
 	chunkOverhead = 320
 )
 
-// The parts of record.packed.
+// These are the parts of record.packed.
 const (
 	kindMask   = 0b00011
 	hasAttrs   = 0b00100
-	hasMtime   = 0b01000 // among its attributes, which may have been evicted
+	hasMtime   = 0b01000 // The attributes include a time, even if they have been evicted.
 	unmeasured = 0b10000
 	stampShift = 5
 )
@@ -36,8 +36,8 @@ func (r record) fetched() Stamp { return Stamp(r.packed >> stampShift) }
 type chunk struct {
 	dir     *dir
 	records []record
-	attrs   []Attrs // nil, or one for each record
-	heap    int64   // bytes that the records and attrs point to
+	attrs   []Attrs // It is nil, or has one element for each record.
+	heap    int64   // The records and attrs point to this many bytes.
 
 	tier         *tier
 	charged      int64
@@ -64,7 +64,7 @@ func (ch *chunk) heapOf(i int) int64 {
 type dir struct {
 	tree   *Tree
 	path   string
-	chunks []*chunk // at least one; a chunk is empty only if it is the only one
+	chunks []*chunk // There is at least one. A chunk is empty only if it is the only one.
 	// listed is the start of the last whole listing that a user asked for. It is zero once any name
 	// has been evicted or found to differ.
 	listed Stamp
@@ -94,7 +94,7 @@ func (d *dir) locate(name string) (c, i int, found bool) {
 	return c, i, found
 }
 
-// entry returns a record, and reports whether it is complete: a file's is not without its attributes.
+// entry returns record i, and reports whether it is complete. A file's entry is incomplete without its attributes.
 func (ch *chunk) entry(i int) (e Entry, complete bool) {
 	r := ch.records[i]
 	e = Entry{Name: r.name, Fetched: r.fetched(), Stat: Stat{Kind: r.kind(), Unmeasured: r.packed&unmeasured != 0}}

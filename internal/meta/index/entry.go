@@ -26,7 +26,7 @@ type Stamp int64
 // Stat is what a name stands for, and what is kept of its object.
 type Stat struct {
 	Kind Kind
-	// Unmeasured marks an unfinalized object that has only been listed, so that its size may lag.
+	// Unmeasured marks an appendable object that has only been listed, so its size may be out of date.
 	Unmeasured bool
 	Attrs
 }
@@ -34,13 +34,13 @@ type Stat struct {
 // Attrs is what is kept of an object. For a directory that is its placeholder, if it has one.
 type Attrs struct {
 	bucket.Version
-	Mtime int64  // nanoseconds since 1970; 0 for a directory of which the bucket has no time
-	Extra *Extra // nil for nearly every object
+	Mtime int64  // It counts nanoseconds since 1970, and is 0 for a directory of which the bucket has no time.
+	Extra *Extra // It is nil for nearly every object.
 }
 
-// Extra is immutable.
+// Extra holds the attributes that few objects have. It is immutable.
 type Extra struct {
-	Target string // of a symlink; "" if only its body says
+	Target string // This is a symlink's target, or "" if only the object's body has it.
 	Owner  format.Owner
 	Xattrs map[string]string
 }
@@ -52,7 +52,7 @@ type Entry struct {
 	Stat
 }
 
-// StatOf keeps what the mount's options make use of.
+// StatOf returns the parts of an object's description that the mount's options use.
 func (c *Cache) StatOf(o *bucket.Object) Stat {
 	s := Stat{Kind: File, Attrs: Attrs{Version: o.Version, Mtime: format.Mtime(o)}}
 	if len(o.Metadata) == 0 {
@@ -149,7 +149,7 @@ func (c *Cache) Left(fetched Stamp, ttl time.Duration) time.Duration {
 	return max(ttl-time.Duration(max(c.now()-fetched, 0)), 0)
 }
 
-// Fresh returns for how much longer e may be believed.
+// Fresh returns for how much longer e may be used without asking the bucket.
 func (c *Cache) Fresh(e *Entry) time.Duration {
 	switch {
 	case e.Kind == Absent:

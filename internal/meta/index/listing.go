@@ -20,7 +20,7 @@ const (
 // Purpose says whom a listing is for. Only a user's may be replayed from the list cache.
 type Purpose bool
 
-// The purposes.
+// These are the purposes of a listing.
 const (
 	Speculative Purpose = false
 	ForUser     Purpose = true
@@ -29,8 +29,8 @@ const (
 type listingState uint8
 
 const (
-	gathering listingState = iota // nothing has been sent, so any new reader may share it
-	idle                          // between pages
+	gathering listingState = iota // Nothing has been sent, so any new reader may share it.
+	idle                          // No page is being fetched.
 	fetching
 	finished
 )
@@ -42,21 +42,21 @@ type Listing struct {
 	dir    string
 	ctx    context.Context
 	cancel context.CancelFunc
-	pages  *pager.Pager // used only in the state fetching
+	pages  *pager.Pager // It is used only in the state fetching.
 
-	// Guarded by Cache.mu.
+	// Cache.mu guards the rest.
 	state         listingState
 	purpose       Purpose
 	readers       int
 	started       Stamp
-	watch         *watch // nil for a replay
+	watch         *watch // It is nil for a listing that is replayed from the cache.
 	entries       []Entry
-	maybeShadowed []Entry // files that a directory of a later page may yet shadow
+	maybeShadowed []Entry // A directory on a later page may yet take the name of one of these files.
 	placeholder   *bucket.Object
 	summary       Summary
 	wanted        int
-	progress      chan struct{} // closed when the state gathering or fetching ends
-	err           error         // of the last page
+	progress      chan struct{} // It is closed when the state gathering or fetching ends.
+	err           error         // The last page failed with this error.
 }
 
 // List starts a listing for a user, or shares one that is at least as fresh as the user may expect.
@@ -172,7 +172,7 @@ func (l *Listing) from(ctx context.Context, position, ahead int) ([]Entry, error
 	t := l.tree
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	l.err = nil // a failure that nobody waited for is worth another try
+	l.err = nil // A failure that nobody waited for is worth another try.
 	l.want(position + ahead)
 	for position >= len(l.entries) && l.state != finished {
 		if l.err != nil {

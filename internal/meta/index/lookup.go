@@ -22,9 +22,9 @@ type Found struct {
 // lookup is a question to the bucket, whose answer others may share.
 type lookup struct {
 	dir, name string
-	hint      Kind // what the name stood for when it was last seen
+	hint      Kind // The name had this kind when it was last seen.
 	started   Stamp
-	changes   int64 // the tree's, at the start
+	changes   int64 // This was Tree.changes at the start.
 	watch     *watch
 	done      chan struct{}
 	found     Found
@@ -61,7 +61,7 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 	if format.CheckName(format.ObjectName(dir, name), false) != nil || !format.Mappable(strings.TrimSuffix(name, format.ShadowSuffix)) {
 		return Found{Entry: Entry{Name: name, Fetched: t.Stamp()}}, nil
 	}
-	var began Stamp // no later than the first wait
+	var began Stamp // It is stamped before the first wait.
 	for {
 		t.mu.Lock()
 		known, complete := t.peek(dir, name)
@@ -87,7 +87,7 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 		outdated := l.err == nil && l.watch.invalidated()
 		abandoned := !own && errors.Is(l.err, context.Canceled)
 		if l.started < began && l.err == nil && t.Fresh(&l.found.Entry) == 0 {
-			// An absence may be fresh for less long than a file, so only the answer shows whether it can be shared.
+			// An absence may expire sooner than a file, so only the answer shows whether it can be shared.
 			outdated, after = true, began
 		}
 		if !outdated && !abandoned {

@@ -14,15 +14,15 @@ var digestSeed = maphash.MakeSeed()
 
 // Summary describes all that a listing has found.
 type Summary struct {
-	Digest uint64 // of the names
-	Newest int64  // the latest mtime
+	Digest uint64 // This is a hash of the names.
+	Newest int64  // This is the latest mtime.
 }
 
 // page is a part of a listing, as entries. Each slice is in the order of its objects' names.
 type page struct {
 	files, dirs []Entry
-	placeholder *bucket.Object // of the directory itself
-	reached     string         // the last name, within the directory
+	placeholder *bucket.Object // This is the placeholder of the listed directory itself.
+	reached     string         // This is the last name, relative to the directory.
 	last        bool
 }
 
@@ -151,7 +151,7 @@ func (l *Listing) emit(e Entry) {
 // finish forgets the names that the listing did not find.
 func (l *Listing) finish() {
 	l.state = finished
-	if l.purpose == ForUser { // one that was made ahead goes on watching, since a user may yet ask for it
+	if l.purpose == ForUser { // A speculative listing goes on watching, since a user may yet ask for it.
 		defer l.markListed()
 	}
 	if l.watch.invalidated() {
@@ -163,7 +163,7 @@ func (l *Listing) finish() {
 		d.removeIf(ch, func(r record) bool {
 			gone := r.fetched() < l.started && r.kind() != Absent
 			if gone {
-				d.listed = 0 // that earlier listing had the name
+				d.listed = 0 // That earlier listing had the name.
 			}
 			return gone
 		})

@@ -20,7 +20,7 @@ const (
 // answer is what the bucket says of a name.
 type answer struct {
 	Stat
-	below *bucket.Page // the first objects under a directory, if they had to be listed
+	below *bucket.Page // These are the first objects under a directory, if they had to be listed.
 	err   error
 }
 
@@ -32,7 +32,7 @@ func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
 	case strings.HasSuffix(name, format.ShadowSuffix):
 		return t.fetchShadowed(ctx, object)
 	case hint == File || hint == Symlink:
-		file := t.statFile(ctx, object)
+		file := t.stat(ctx, object, t.StatOf)
 		if file.err != nil || file.Kind != Absent {
 			return file
 		}
@@ -42,10 +42,10 @@ func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
 		if directory.err != nil || directory.Kind == Dir {
 			return directory
 		}
-		return t.statFile(ctx, object)
+		return t.stat(ctx, object, t.StatOf)
 	}
 	asFile := make(chan answer, 1)
-	go func() { asFile <- t.statFile(ctx, object) }()
+	go func() { asFile <- t.stat(ctx, object, t.StatOf) }()
 	directory := t.probe(ctx, object+"/")
 	file := <-asFile
 	mayOnlyGet := file.Kind != Absent && errors.Is(directory.err, bucket.ErrPermission)
@@ -57,7 +57,7 @@ func (t *Tree) fetch(ctx context.Context, dir, name string, hint Kind) answer {
 
 // fetchShadowed finds a file only while a directory has its name.
 func (t *Tree) fetchShadowed(ctx context.Context, object string) answer {
-	file := t.statFile(ctx, object)
+	file := t.stat(ctx, object, t.StatOf)
 	if file.err != nil {
 		return file
 	}
@@ -68,31 +68,17 @@ func (t *Tree) fetchShadowed(ctx context.Context, object string) answer {
 	return file
 }
 
-func (t *Tree) statFile(ctx context.Context, object string) answer {
+// stat asks for one object, and converts it with statOf.
+func (t *Tree) stat(ctx context.Context, object string, statOf func(*bucket.Object) Stat) answer {
 	o, err := t.bucket.Stat(ctx, object)
 	if err != nil {
-		return absentOrFailed(err)
+		return answer{err: bucket.Unless(err, bucket.ErrNotFound)}
 	}
-	return answer{Stat: t.StatOf(o)}
+	return answer{Stat: statOf(o)}
 }
 
-func (t *Tree) statPlaceholder(ctx context.Context, dir string) answer {
-	placeholder, err := t.bucket.Stat(ctx, dir)
-	if err != nil {
-		return absentOrFailed(err)
-	}
-	return answer{Stat: t.DirStat(placeholder)}
-}
-
-func absentOrFailed(err error) answer {
-	if errors.Is(err, bucket.ErrNotFound) {
-		return answer{}
-	}
-	return answer{err: err}
-}
-
-// probeByListing lists a short directory that a user has listed before, in place of a probe. That shows
-// whether its names have changed, which its mtime must tell programs that cache what they listed.
+// probeByListing lists a short directory that a user has listed before, in place of a probe. That shows whether its names have
+// changed, in which case its mtime must change too, for programs that cache their listings.
 func (t *Tree) probeByListing(ctx context.Context, dir string) answer {
 	t.mu.Lock()
 	d := t.dirs[dir]
@@ -126,18 +112,18 @@ func (t *Tree) probe(ctx context.Context, dir string) answer {
 	case t.Hierarchical:
 		created, err := t.bucket.StatFolder(ctx, dir)
 		if err != nil {
-			return absentOrFailed(err)
+			return answer{err: bucket.Unless(err, bucket.ErrNotFound)}
 		}
 		return answer{Stat: folderStat(created)}
 	case !t.opts.ImplicitDirs:
-		return t.statPlaceholder(ctx, dir)
+		return t.stat(ctx, dir, t.DirStat)
 	}
 	listed := t.listBelow(ctx, dir)
 	if !errors.Is(listed.err, bucket.ErrPermission) {
 		return listed
 	}
 	// A role that may only get objects still finds a placeholder. The lack of one proves nothing.
-	placeholder := t.statPlaceholder(ctx, dir)
+	placeholder := t.stat(ctx, dir, t.DirStat)
 	if placeholder.Kind == Dir {
 		return placeholder
 	}
@@ -207,7 +193,7 @@ func (t *Tree) recordDirs(top string, o *bucket.Object, previous string, at Stam
 	}
 }
 
-// recordName leaves a listed directory alone, since its listing may be replayed.
+// recordName adds a name to the index. It leaves a listed directory alone, since its listing may be replayed.
 func (t *Tree) recordName(dir, name string, s Stat, at Stamp) {
 	d := t.dir(dir)
 	if d.listed == 0 {

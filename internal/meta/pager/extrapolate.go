@@ -67,13 +67,13 @@ func newNotation(sample []string) notation {
 	for i := len(n.pattern) - 1; i >= 0; i-- {
 		alphabet := alphabetAt(sample, i)
 		switch {
-		case i < common && !strings.Contains(leading, last[i:i+1]): // a counter carries only into its own kind of digit
+		case i < common && !strings.Contains(leading, last[i:i+1]): // A counter carries only into its own kind of digit.
 			continue
 		case i < common:
 			alphabet = leading
 		case alphabet == "":
 			continue
-		case len(leading) > len(alphabet) && strings.HasPrefix(leading, alphabet): // a leading digit has not shown all its values
+		case len(leading) > len(alphabet) && strings.HasPrefix(leading, alphabet): // A leading digit has not shown all its values.
 			alphabet = leading
 		}
 		leading = alphabet

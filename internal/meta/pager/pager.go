@@ -25,26 +25,26 @@ type Page struct {
 	Prefixes []string
 	// FoldersCreated is as in bucket.Page.
 	FoldersCreated map[string]time.Time
-	Reached        string // the greatest name so far
+	Reached        string // This is the greatest name so far.
 	Last           bool
-	AskedAt        int64 // what the clock said just before its request was sent
+	AskedAt        int64 // The clock had this value just before the request was sent.
 }
 
 // Pager is one pass over a listing.
 type Pager struct {
 	bucket  bucket.Reader
 	clock   func() int64
-	ranges  []*nameRange // those that are left, in order
+	ranges  []*nameRange // These ranges are left, in order.
 	reached string
-	pages   int // full ones, so far
-	width   int // how many ranges to have
+	pages   int // This many full pages have been read.
+	width   int // This many ranges may be read at once.
 }
 
 // nameRange is a query with its next page, which may be on its way.
 type nameRange struct {
 	query   bucket.Query
 	askedAt int64
-	result  chan result // nil until the request is sent
+	result  chan result // It is nil until the request is sent.
 }
 
 type result struct {

@@ -19,7 +19,7 @@ var ErrOffline = errors.New("it is not cached, and the mount is offline")
 
 // view is a bucket as a snapshot found it. Only the objects' bytes come from the service.
 type view struct {
-	bucket.Reader // nil if offline
+	bucket.Reader // It is nil if the mount is offline.
 	snapshot      *Snapshot
 	log           *slog.Logger
 }
@@ -52,10 +52,10 @@ func (v *view) StatFolder(ctx context.Context, name string) (time.Time, error) {
 	return time.Time{}, err
 }
 
-// List gives a page the first name of the next for its token.
+// List uses the first name of the next page as a page's token.
 func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 	page, c := new(bucket.Page), v.from(max(q.Prefix, q.From, q.PageToken))
-	var found []*bucket.Object // objects are large, so they are copied once their number is known
+	var found []*bucket.Object // Objects are large, so they are copied once their number is known.
 	for room := cmp.Or(q.Limit, bucket.MaxPage); ; room-- {
 		o, err := c.Next(ctx)
 		if err != nil {
@@ -75,7 +75,7 @@ func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 		}
 		if folded {
 			page.Prefixes = append(page.Prefixes, q.Prefix+subdir+"/")
-			c.Seek(q.Prefix + subdir + "0") // the character after the slash
+			c.Seek(q.Prefix + subdir + "0") // "0" is the character after the slash.
 		}
 	}
 	page.Objects = slices.Grow(page.Objects, len(found))

@@ -10,7 +10,7 @@ import (
 
 // Difference is a path that two snapshots do not agree on. Old or New is nil if only the other has it.
 type Difference struct {
-	Path     string // under each snapshot's prefix
+	Path     string // It is relative to each snapshot's prefix.
 	Old, New *bucket.Object
 }
 
@@ -56,7 +56,7 @@ func Diff(ctx context.Context, older, newer *Snapshot, visit func(Difference) er
 	}
 }
 
-// include makes d about whichever of its old object and a new one comes first, or about both.
+// include adds a new object to d if their paths are equal. Otherwise d keeps only the object whose path comes first.
 func (d *Difference) include(path string, fresh *bucket.Object) {
 	switch {
 	case d.Old == nil || path < d.Path:

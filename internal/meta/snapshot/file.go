@@ -12,14 +12,14 @@ import (
 )
 
 const (
-	// A file in a bucket is read in pieces that hold dozens of blocks, since the next are often wanted next.
+	// A file in a bucket is read in pieces that hold dozens of blocks, since neighbouring blocks are often read together.
 	pieceBytes = 1 << 20
 	keptPieces = 16
 )
 
 // File is the bytes of a snapshot or a report, wherever they are.
 type File struct {
-	Name string // for messages
+	Name string // Messages use this name.
 	Size int64
 	// ReadAt fills p, which ends within the file.
 	ReadAt func(ctx context.Context, p []byte, off int64) error
@@ -42,7 +42,7 @@ func Local(file *os.File) (File, error) {
 
 // Remote describes one version of an object.
 func Remote(url string, b bucket.Reader, o *bucket.Object) File {
-	pieces, _ := lru.New[int64, []byte](keptPieces) // it fails only for a size below 1
+	pieces, _ := lru.New[int64, []byte](keptPieces) // It fails only for a size below 1.
 	return File{Name: url, Size: o.Size, ReadAt: func(ctx context.Context, p []byte, off int64) error {
 		for len(p) > 0 {
 			start := off / pieceBytes * pieceBytes

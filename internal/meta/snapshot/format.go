@@ -3,7 +3,7 @@
 //
 // A snapshot is data from outside, and every length in it is checked. docs/snapshots.md describes the file.
 //
-// Locks: keptBlock.turn is held while that block is read. The caches' own are held across no read.
+// Locks: keptBlock.lock is held while that block is read. The caches' own locks are held across no read.
 package snapshot
 
 import (
@@ -29,14 +29,14 @@ const (
 	// A block ends once it has reached either of these.
 	blockObjects = 1024
 	blockBytes   = 128 << 10
-	// What a block and the index may take, packed or not. The index of 100 million objects takes about 8 MiB.
+	// These bound a block and the index, packed or not. The index of 100 million objects takes about 8 MiB.
 	maxBlockBytes = 1 << 20
 	maxIndexBytes = 256 << 20
 	// maxMetadataBytes is far more than the service allows an object.
 	maxMetadataBytes = 64 << 10
 )
 
-// Why a file is refused.
+// These errors say why a file is refused.
 var (
 	ErrForeign = errors.New("not a snapshot")
 	ErrNewer   = errors.New("made by a newer version of Cistern")
@@ -49,7 +49,7 @@ type Info struct {
 	// ID follows from the bucket's name and the objects, so two snapshots of an unchanged tree share it.
 	ID           string    `json:"id"`
 	Bucket       string    `json:"bucket"`
-	Prefix       string    `json:"prefix"` // "" or "a/b/"
+	Prefix       string    `json:"prefix"` // It has the form "" or "a/b/".
 	Hierarchical bool      `json:"hierarchical"`
 	Created      time.Time `json:"created"`
 	Objects      int64     `json:"objects"`
@@ -81,7 +81,7 @@ func appendRecord(to []byte, o, before *bucket.Object) []byte {
 	to = appendText(binary.AppendUvarint(to, uint64(shared)), o.Name[shared:])
 	to = binary.AppendUvarint(to, uint64(o.Size))
 	to = binary.AppendVarint(to, int64(o.VersionID-before.VersionID))
-	to = binary.AppendVarint(to, o.Updated.UnixMicro()-int64(o.VersionID)) // the service's generations are such times
+	to = binary.AppendVarint(to, o.Updated.UnixMicro()-int64(o.VersionID)) // Cloud Storage's version IDs are such times, so this is small.
 	flags := uint64(len(o.Metadata)) << 1
 	if !o.HasCRC32C() {
 		to = binary.AppendUvarint(to, flags)
@@ -97,7 +97,7 @@ func appendRecord(to []byte, o, before *bucket.Object) []byte {
 	return to
 }
 
-// parser takes values from the start of some bytes. After one that is not there, all are zero, and bad is set.
+// parser takes values from the start of some bytes. Once a value is missing, bad is set and all later values are zero.
 type parser struct {
 	rest []byte
 	bad  bool

@@ -32,7 +32,7 @@ type shard struct {
 	*rowReader
 	manifest  *Manifest
 	delimiter rune
-	columns   []string // their names in lower case
+	columns   []string // The names are in lower case.
 	row       []string
 }
 
@@ -45,7 +45,7 @@ func readShard(ctx context.Context, file File, manifest *Manifest, tree *Info, v
 	}
 	for err == nil {
 		err = r.splitRow()
-		if err == nil && !r.isHeader() { // joined files have several
+		if err == nil && !r.isHeader() { // Files that were concatenated have several headers.
 			rows++
 			err = r.visitRow(tree, visit)
 		}
@@ -103,7 +103,7 @@ func parseTime(text string) (time.Time, error) {
 
 func (r *shard) isHeader() bool { return columnName(r.field("size")) == "size" }
 
-// splitRow takes spaces around an object's name for part of that, unless the row has them around its numbers too.
+// splitRow treats spaces around an object's name as part of the name, unless the row has them around its numbers too.
 func (r *shard) splitRow() (err error) {
 	r.row, err = r.split(r.delimiter, false)
 	if err != nil || len(r.row) != len(r.columns) || r.numbersHave(strings.HasPrefix) {
@@ -189,7 +189,7 @@ func (r *shard) object() (o *bucket.Object, badColumn string) {
 	if err != nil {
 		return nil, "updated"
 	}
-	if deleted := r.field("timedeleted"); deleted != "" { // a word such as NULL would otherwise hide a live object
+	if deleted := r.field("timedeleted"); deleted != "" { // A word such as NULL would otherwise hide a live object.
 		_, err = parseTime(deleted)
 	}
 	if err != nil {

@@ -39,7 +39,7 @@ func (w *Writer) addUnlessTemporary(o *bucket.Object) error {
 	return w.Add(o)
 }
 
-// addChecksums asks for those that a listing leaves out under a customer-managed key. A mount could not do that later.
+// addChecksums asks for the checksums that a listing has left out, since a mount of the snapshot could not do that later.
 func addChecksums(ctx context.Context, b bucket.Reader, objects []bucket.Object) error {
 	stats, ctx := errgroup.WithContext(ctx)
 	stats.SetLimit(statsAtOnce)

@@ -18,7 +18,7 @@ const maxManifestBytes = 16 << 20
 // Report is the files of one inventory report.
 type Report struct {
 	Files    []File
-	Manifest Manifest // empty for a file that is given by itself
+	Manifest Manifest // It is empty for a file that is given by itself.
 }
 
 // Manifest is what Cloud Storage writes beside the shards of a report.
@@ -37,7 +37,7 @@ type Manifest struct {
 	} `json:"report_config"`
 }
 
-// ReadManifest returns one that names all its shards.
+// ReadManifest parses a manifest, and checks that it names all its shards.
 func ReadManifest(ctx context.Context, file File) (Manifest, error) {
 	m := Manifest{Name: file.Name}
 	err := json.NewDecoder(io.LimitReader(asText(file.Reader(ctx)), maxManifestBytes)).Decode(&m)

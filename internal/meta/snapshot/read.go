@@ -17,7 +17,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 )
 
-// keptBlocks serve as many threads that each work in a directory of their own.
+// keptBlocks is how many blocks are cached, which is enough for as many threads that each work in their own directory.
 const keptBlocks = 64
 
 // Snapshot is an open snapshot. It is safe for concurrent use, and its errors name its file.
@@ -45,7 +45,7 @@ type blockInfo struct {
 // Open reads the index. The blocks are checked as they are read, or by Verify.
 func Open(ctx context.Context, file File) (*Snapshot, error) {
 	s := &Snapshot{file: file, decompressor: newDecompressor(maxBlockBytes)}
-	s.kept, _ = lru.New[int, *keptBlock](keptBlocks) // it fails only for a size below 1
+	s.kept, _ = lru.New[int, *keptBlock](keptBlocks) // It fails only for a size below 1.
 	err := s.checkHeader(ctx)
 	if err == nil {
 		err = s.readIndex(ctx)
@@ -114,7 +114,7 @@ func (s *Snapshot) readIndex(ctx context.Context) error {
 	return nil
 }
 
-// parseIndex wants blocks that fill the file up to end.
+// parseIndex requires that the blocks fill the file up to end.
 func (s *Snapshot) parseIndex(raw []byte, end int64) (valid bool) {
 	p := parser{rest: raw}
 	err := json.Unmarshal(p.text(maxBlockBytes), &s.Info)
@@ -198,7 +198,7 @@ func (s *Snapshot) readAndKeep(ctx context.Context, index int) ([]bucket.Object,
 type Cursor struct {
 	snapshot *Snapshot
 	block    func(ctx context.Context, index int) ([]bucket.Object, error)
-	next     int // the block after that of rest
+	next     int // This block follows the one that rest came from.
 	rest     []bucket.Object
 	from     string
 }

@@ -13,13 +13,13 @@ import (
 // maxRowBytes is many times a row with every column and the longest name.
 const maxRowBytes = 64 << 10
 
-// rowReader reads a CSV file a line at a time. No field of a report can hold a line break, so a stray quote cannot swallow the file.
+// rowReader reads a CSV file a line at a time. No field of a report holds a line break, so a stray quote affects only its line.
 type rowReader struct {
 	lines  *bufio.Scanner
-	number int  // of the current line
-	ended  bool // the current line has a line break after it
+	number int  // This is the number of the current line.
+	ended  bool // The current line has a line break after it.
 	line   bytes.Reader
-	fields *csv.Reader // of line
+	fields *csv.Reader // It reads from line.
 }
 
 func newRowReader(file io.Reader) (_ *rowReader, err error) {
@@ -79,7 +79,7 @@ func (r *rowReader) next() error {
 // split returns the fields of the current line, which last until its next call.
 func (r *rowReader) split(delimiter rune, spaced bool) ([]string, error) {
 	r.line.Reset(r.lines.Bytes())
-	r.fields.Comma, r.fields.TrimLeadingSpace = delimiter, spaced && delimiter != '\t' // that would take tabs for spaces
+	r.fields.Comma, r.fields.TrimLeadingSpace = delimiter, spaced && delimiter != '\t' // Trimming would remove tabs too.
 	fields, err := r.fields.Read()
 	if bad, ok := errors.AsType[*csv.ParseError](err); ok {
 		return nil, fmt.Errorf("line %d: %w", r.number, bad.Err)

@@ -67,7 +67,7 @@ func (s *sorter) endRun() error {
 		return err
 	}
 	s.runs = append(s.runs, file)
-	_ = os.Remove(file.Name()) // so that it goes with the process
+	_ = os.Remove(file.Name()) // The file then disappears when the process ends.
 	slices.SortFunc(s.objects, func(a, b *bucket.Object) int { return strings.Compare(a.Name, b.Name) })
 	run := NewWriter(file, Info{})
 	for _, o := range s.objects {

@@ -21,14 +21,14 @@ const idBytes = 16
 
 // Writer makes one snapshot. It keeps one block, and the index.
 type Writer struct {
-	out        *bufio.Writer // which remembers its first error
+	out        *bufio.Writer // It remembers its first error, so Flush reports that.
 	info       Info
 	digest     hash.Hash
 	compressor *zstd.Encoder
 	index      []byte
 	block      []byte
 	packed     []byte
-	count      int // of the objects in block
+	count      int // This many objects are in block.
 	last       bucket.Object
 	written    int64
 }
