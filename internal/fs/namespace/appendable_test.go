@@ -97,7 +97,7 @@ func TestFileCanBeStoredAsItIsCreated(t *testing.T) {
 	})
 }
 
-func TestSizeThatLagsInAListingIsNotBelieved(t *testing.T) {
+func TestSizeThatLagsInAListingIsNotUsed(t *testing.T) {
 	inAppendableWorld(t, "appendable", func(w *world) {
 		w.bucket.SizesLag = true
 		w.bucket.StoreUnfinalized("a", []byte("all of a"))

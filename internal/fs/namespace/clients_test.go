@@ -43,7 +43,7 @@ func TestFailedLookupIsNotTakenForAbsence(t *testing.T) {
 	})
 }
 
-func TestAbsenceIsBelievedForTheNegativeTTL(t *testing.T) {
+func TestAbsenceIsCachedForTheNegativeTTL(t *testing.T) {
 	inWorld(t, func(w *world) {
 		m := w.mount()
 		m.lacks("f")

@@ -15,7 +15,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
-// kill keeps the server from saving anything more.
+// kill keeps the server from recording anything more.
 func (m *mount) kill() {
 	synctest.Wait()
 	j := m.ns.opts.Journal

@@ -189,7 +189,7 @@ func (k *kernel) isRemoved(id nodes.ID) bool {
 // call is one attempt at a system call.
 type call struct {
 	*kernel
-	again bool // it believes no cached name
+	again bool // It uses no cached name.
 	used  []nodes.ID
 }
 

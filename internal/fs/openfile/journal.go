@@ -238,8 +238,8 @@ func (t *Table) Restore(in *Inherited) {
 	t.unrecorded = unrecorded{}
 }
 
-// WriterNode returns the node that h has open for writing, or nil. Create uses it to recognise a request that the kernel has resent to this
-// server. Releasing that handle to open it again would commit a file that has only been created or emptied.
+// WriterNode returns the node that h has open for writing, or nil. A resent open finds its handle this way, and must keep it:
+// releasing it to open it again would commit a file that has only been created or emptied.
 func (t *Table) WriterNode(h Handle) *nodes.Node {
 	t.mu.RLock()
 	defer t.mu.RUnlock()

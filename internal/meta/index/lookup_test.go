@@ -49,7 +49,7 @@ func TestNameInADirectoryThatThisMountMadeIsStillAskedFor(t *testing.T) {
 	})
 }
 
-func TestAbsenceIsBelievedForTheNegativeTTL(t *testing.T) {
+func TestAbsenceIsCachedForTheNegativeTTL(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.finds("", "f", Absent)
 		w.sent(2)
@@ -71,7 +71,7 @@ func TestListingOverridesAnOlderAbsence(t *testing.T) {
 	})
 }
 
-func TestEntryIsBelievedForTheTTLAndThenCostsOneRequest(t *testing.T) {
+func TestEntryIsCachedForTheTTLAndThenCostsOneRequest(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.store("f")
 		first := w.finds("", "f", File)
