@@ -2,7 +2,7 @@ package bucket
 
 import "testing"
 
-func TestSizeNeverShrinksWithinAGeneration(t *testing.T) {
+func TestSizeNeverShrinksWithinAVersion(t *testing.T) {
 	short, long := Version{VersionID: 1, Size: 1, Appendable: true}, Version{VersionID: 1, Size: 2, Appendable: true}
 	final, listed := Version{VersionID: 1, Size: 2, Checksum: 7, ChecksumKind: CRC32C}, Version{VersionID: 1, Size: 2}
 	other := Version{VersionID: 2, Size: 1, Appendable: true}

@@ -8,7 +8,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// Inode returns the inode number of a name in dir. It follows from the name and the generation, which
+// Inode returns the inode number of a name in dir. It follows from the name and the version, which
 // is 0 for a directory, so no memory is needed to keep it the same.
 func Inode(bucketName, dir, name string, id bucket.VersionID) uint64 {
 	var hash xxhash.Digest

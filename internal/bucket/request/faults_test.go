@@ -25,7 +25,7 @@ type rig struct {
 	server *gcssim.Server
 	stored *gcssim.Bucket
 	old    *gcssim.Object
-	source bucket.Ref
+	ref bucket.Ref
 	data   []byte // differs from the object's
 
 	retries int
@@ -44,7 +44,7 @@ func newRigOver(t *testing.T, grpc bool, stall time.Duration) *rig {
 	t.Cleanup(c.Close)
 	r := &rig{T: t, server: s, stored: s.HierarchicalBucket("data")}
 	r.old = r.stored.PutSynthetic("d/f", 4*chunk+1)
-	r.source, r.data = bucket.Ref{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation)}, r.old.Range(1, 4*chunk)
+	r.ref, r.data = bucket.Ref{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation)}, r.old.Range(1, 4*chunk)
 	r.API = retrying(c.Bucket("data"), func() { r.retries++ }, request.Policy{
 		Deadline: time.Minute, WriteDeadline: time.Minute, MaxSleep: time.Millisecond,
 		StallTimeout: stall, WriteStallTimeout: stall,
@@ -73,7 +73,7 @@ func (r *rig) isLive(o *bucket.Object, err error) {
 	r.Helper()
 	check(r.T, err)
 	if live := r.stored.Get(o.Name); live == nil || live.Generation != int64(o.VersionID) {
-		r.Errorf("got %+v, which is not the live generation", o)
+		r.Errorf("got %+v, which is not the live version", o)
 	}
 }
 
@@ -148,12 +148,12 @@ var calls = map[string]func(r *rig, arm func()){
 	"Compose": func(r *rig, arm func()) {
 		twice := bytes.Repeat(r.old.Bytes(), 2)
 		arm()
-		r.isLive(r.Compose(r.Context(), bucket.Target{Name: "d/f", IfVersion: bucket.VersionID(r.old.Generation)}, []bucket.Ref{r.source, r.source}, content(twice)))
+		r.isLive(r.Compose(r.Context(), bucket.Target{Name: "d/f", IfVersion: bucket.VersionID(r.old.Generation)}, []bucket.Ref{r.ref, r.ref}, content(twice)))
 		r.holds("d/f", twice)
 	},
 	"Patch": func(r *rig, arm func()) {
 		arm()
-		if o, err := r.Patch(r.Context(), bucket.Patch{Ref: r.source, Set: map[string]string{"k": "v"}}); err != nil || o.Metadata["k"] != "v" {
+		if o, err := r.Patch(r.Context(), bucket.Patch{Ref: r.ref, Set: map[string]string{"k": "v"}}); err != nil || o.Metadata["k"] != "v" {
 			r.Errorf("got %+v, %v", o, err)
 		}
 	},
@@ -164,7 +164,7 @@ var calls = map[string]func(r *rig, arm func()){
 	},
 	"Delete": func(r *rig, arm func()) {
 		arm()
-		if err := r.Delete(r.Context(), r.source); err != nil || r.stored.Get("d/f") != nil {
+		if err := r.Delete(r.Context(), r.ref); err != nil || r.stored.Get("d/f") != nil {
 			r.Errorf("got %v and objects %q", err, r.stored.Names())
 		}
 	},
@@ -304,7 +304,7 @@ func TestThrottledAttemptIsNoSuccess(t *testing.T) {
 	check(t, r.CreateFolder(ctx, "e/"))
 }
 
-func TestResumedReadNeverMixesGenerations(t *testing.T) {
+func TestResumedReadNeverMixesVersions(t *testing.T) {
 	r := newRig(t)
 	r.fail(gcssim.CutBody)
 	body, err := r.Read(t.Context(), bucket.Range{Name: "d/f", VersionID: bucket.VersionID(r.old.Generation), Length: r.old.Size})
@@ -314,6 +314,6 @@ func TestResumedReadNeverMixesGenerations(t *testing.T) {
 	check(t, body.Close())
 	wantErr(t, err, bucket.ErrNotFound)
 	if !bytes.HasPrefix(r.old.Bytes(), got) {
-		t.Error("got bytes of another generation")
+		t.Error("got bytes of another version")
 	}
 }

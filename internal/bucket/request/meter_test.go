@@ -43,12 +43,12 @@ func TestEveryCallIsCountedUnderItsOwnMethod(t *testing.T) {
 	check(t, err)
 
 	s.SetFaults(func(gcssim.Request) gcssim.Fault { return gcssim.Unavailable })
-	source, target, data := bucket.Ref{Name: "f"}, bucket.Target{Name: "g"}, bytes.NewReader(nil)
+	ref, target, data := bucket.Ref{Name: "f"}, bucket.Target{Name: "g"}, bytes.NewReader(nil)
 	for i, err := range []error{
 		errOf(b.Layout(ctx, "")), errOf(b.Stat(ctx, "f")), errOf(b.List(ctx, bucket.Query{})),
 		errOf(b.Put(ctx, target, data, bucket.Content{})), errOf(b.Compose(ctx, target, nil, bucket.Content{})),
-		errOf(b.Patch(ctx, bucket.Patch{Ref: source})), errOf(b.Move(ctx, bucket.Move{Name: source.Name, Version: bucket.Version{VersionID: source.VersionID}, To: "g"})),
-		b.Delete(ctx, source), errOf(b.StatFolder(ctx, "d/")), b.CreateFolder(ctx, "d/"), b.DeleteFolder(ctx, "d/"),
+		errOf(b.Patch(ctx, bucket.Patch{Ref: ref})), errOf(b.Move(ctx, bucket.Move{Name: ref.Name, Version: bucket.Version{VersionID: ref.VersionID}, To: "g"})),
+		b.Delete(ctx, ref), errOf(b.StatFolder(ctx, "d/")), b.CreateFolder(ctx, "d/"), b.DeleteFolder(ctx, "d/"),
 		b.RenameFolder(ctx, "d/", "e/"), errOf(u.Finish(ctx, data, bucket.Content{})), u.Send(ctx, data, 0),
 		errOf(b.Append(target, bucket.Version{}).Flush(ctx, data, 0, bucket.Leave)),
 	} {

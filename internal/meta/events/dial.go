@@ -19,8 +19,8 @@ const (
 	maxReplyBytes = 32 << 20
 )
 
-// Dialer makes a new connection, which hangUp ends.
-type Dialer func() (client pubsubpb.SubscriberClient, hangUp func(), err error)
+// Dialer makes a new connection, which closeConn ends.
+type Dialer func() (client pubsubpb.SubscriberClient, closeConn func(), err error)
 
 // Emulator connects without TLS, and so without credentials.
 func Emulator(address string) Dialer {

@@ -67,13 +67,13 @@ type Listener struct {
 	messages, malformed atomic.Int64
 
 	mu       sync.Mutex
-	trouble  error // nil while it is live
+	err      error // nil while it is live
 	polledAt time.Time
 }
 
 // Listen starts a Listener, which the caller closes.
 func Listen(ctx context.Context, opts Options) *Listener {
-	l := &Listener{opts: opts, subscription: newSubscription(&opts), done: make(chan struct{}), firstOutcome: make(chan error, 1), trouble: errNotYet}
+	l := &Listener{opts: opts, subscription: newSubscription(&opts), done: make(chan struct{}), firstOutcome: make(chan error, 1), err: errNotYet}
 	ctx, l.stop = context.WithCancel(context.WithoutCancel(ctx))
 	go l.run(ctx)
 	return l
@@ -119,7 +119,7 @@ type Stats struct {
 func (l *Listener) Stats() Stats {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return Stats{Subscription: l.subscription.name, Err: l.trouble, Messages: l.messages.Load(), Malformed: l.malformed.Load()}
+	return Stats{Subscription: l.subscription.name, Err: l.err, Messages: l.messages.Load(), Malformed: l.malformed.Load()}
 }
 
 func (l *Listener) run(ctx context.Context) {
@@ -141,7 +141,7 @@ func (l *Listener) run(ctx context.Context) {
 		failures++
 		mayBeRoutine := steady && status.Code(err) != codes.NotFound && status.Code(err) != codes.DeadlineExceeded && !errors.Is(err, errGap)
 		if !mayBeRoutine {
-			l.setTrouble(err)
+			l.setErr(err)
 			_ = gax.Sleep(ctx, pause.Pause())
 		}
 	}
@@ -151,48 +151,48 @@ func (l *Listener) unsubscribe(ctx context.Context) {
 	if l.subscription.topic == "" || l.subscription.state == absent {
 		return
 	}
-	client, hangUp, err := l.opts.Dial()
+	client, closeConn, err := l.opts.Dial()
 	if err == nil {
 		l.subscription.remove(ctx, client)
-		hangUp()
+		closeConn()
 	}
 }
 
-// setTrouble is called by one goroutine at a time.
-func (l *Listener) setTrouble(trouble error) {
+// setErr is called by one goroutine at a time.
+func (l *Listener) setErr(err error) {
 	before := l.Stats().Err
-	if (before == nil) != (trouble == nil) {
-		l.opts.OnState(trouble == nil)
+	if (before == nil) != (err == nil) {
+		l.opts.OnState(err == nil)
 	}
 	l.mu.Lock()
-	l.trouble = trouble
+	l.err = err
 	l.mu.Unlock()
 	first := errors.Is(before, errNotYet)
 	switch {
-	case trouble != nil && (before == nil || first):
-		l.opts.Log.Warn("notifications are not arriving, so metadata has the fallback TTL", "error", trouble)
-	case trouble == nil && before != nil:
+	case err != nil && (before == nil || first):
+		l.opts.Log.Warn("notifications are not arriving, so metadata has the fallback TTL", "error", err)
+	case err == nil && before != nil:
 		l.opts.Log.Info("notifications are arriving", "subscription", l.subscription.name)
 	}
 	if first {
-		l.firstOutcome <- trouble
+		l.firstOutcome <- err
 	}
 }
 
 // attempt receives on one connection until that fails, and reports whether it worked for a while.
 func (l *Listener) attempt(ctx context.Context) (steady bool, err error) {
-	client, hangUp, err := l.opts.Dial()
+	client, closeConn, err := l.opts.Dial()
 	if err != nil {
 		return false, err
 	}
-	defer hangUp()
+	defer closeConn()
 	ctx = metadata.AppendToOutgoingContext(ctx, "x-goog-request-params", "subscription="+l.subscription.name)
 	err = l.subscribe(ctx, client)
 	if err != nil {
 		return false, err
 	}
 	if errors.Is(l.Stats().Err, errNotYet) { // a new mount does not wait to see whether the stream lasts
-		l.setTrouble(nil)
+		l.setErr(nil)
 	}
 	start := time.Now()
 	tasks, ctx := errgroup.WithContext(ctx)
@@ -218,7 +218,7 @@ func (l *Listener) subscribe(ctx context.Context, client pubsubpb.SubscriberClie
 func (l *Listener) keepPolling(ctx context.Context, client pubsubpb.SubscriberClient) error {
 	err := gax.Sleep(ctx, steadyAfter)
 	for err == nil {
-		l.setTrouble(nil)
+		l.setErr(nil)
 		err = gax.Sleep(ctx, pollInterval)
 		if err == nil {
 			err = l.poll(ctx, client)
@@ -244,7 +244,7 @@ func (l *Listener) poll(ctx context.Context, client pubsubpb.SubscriberClient) e
 	defer l.mu.Unlock()
 	last := l.polledAt
 	l.polledAt = time.Now().Round(0) // the wall clock runs on while a machine is suspended
-	if l.trouble == nil && l.polledAt.Sub(last) > maxGap {
+	if l.err == nil && l.polledAt.Sub(last) > maxGap {
 		return errGap
 	}
 	return nil

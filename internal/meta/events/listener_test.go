@@ -141,7 +141,7 @@ func (p *pubSub) statesAfter(wait time.Duration, want ...bool) {
 	var got []bool
 	p.locked(func() { got, p.states = p.states, nil })
 	if !slices.Equal(got, want) {
-		p.Fatalf("the states were %v, want %v; the trouble is %v", got, want, p.listener.Stats().Err)
+		p.Fatalf("the states were %v, want %v; the error is %v", got, want, p.listener.Stats().Err)
 	}
 }
 

@@ -56,7 +56,7 @@ func newSubscription(opts *Options) *subscription {
 // needsNoEscape matches names that can stand in a filter as they are.
 var needsNoEscape = regexp.MustCompile(`^[\w./=-]+$`)
 
-// filter only saves traffic, so it leaves out what it cannot say plainly.
+// filter only reduces traffic, so it leaves out a name that would need escaping or is too long.
 func filter(bucket, prefix string) string {
 	byBucket := `attributes.bucketId = "` + bucket + `"`
 	byPrefix := byBucket + ` AND hasPrefix(attributes.objectId, "` + prefix + `")`

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"net/netip"
 	"net/url"
@@ -15,6 +16,8 @@ import (
 	"cloud.google.com/go/auth/httptransport"
 	"go.opentelemetry.io/contrib/detectors/gcp"
 	"go.opentelemetry.io/otel/sdk/resource"
+
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 )
 
 const cloudScope = "https://www.googleapis.com/auth/cloud-platform"
@@ -27,12 +30,12 @@ type destination struct {
 }
 
 // locate takes a URL, or a host that is reached by TLS unless it is this machine.
-func (e *Exporters) locate(ctx context.Context, endpoint, project string) (to destination, err error) {
+func (e *Exporters) locate(ctx context.Context, address, project string) (to destination, err error) {
 	to.project = cmp.Or(project, os.Getenv("GOOGLE_CLOUD_PROJECT"))
-	if endpoint == "" {
+	if address == "" {
 		return to, nil
 	}
-	to.url, err = parseEndpoint(endpoint)
+	to.url, err = parseAddress(address)
 	if err != nil || to.url.Scheme != "https" || !strings.HasSuffix(to.url.Hostname(), ".googleapis.com") {
 		return to, err
 	}
@@ -47,16 +50,14 @@ func (e *Exporters) locate(ctx context.Context, endpoint, project string) (to de
 	return to, nil
 }
 
-func parseEndpoint(endpoint string) (*url.URL, error) {
-	if strings.Contains(endpoint, "://") {
-		return url.Parse(endpoint)
-	}
-	u, err := url.Parse("https://" + endpoint)
+func parseAddress(address string) (*url.URL, error) {
+	u, err := endpoint.Parse(address, "https")
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("the endpoint is not valid; %w", err)
 	}
-	if ip, _ := netip.ParseAddr(u.Hostname()); ip.IsLoopback() || ip.IsUnspecified() || u.Hostname() == "localhost" {
-		u.Scheme = "http"
+	ip, _ := netip.ParseAddr(u.Hostname())
+	if ip.IsLoopback() || ip.IsUnspecified() || u.Hostname() == "localhost" {
+		return endpoint.Parse(address, "http")
 	}
 	return u, nil
 }

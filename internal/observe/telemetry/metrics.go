@@ -41,8 +41,8 @@ func (e *Exporters) startMetrics(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	source := renamed{bridge.NewMetricProducer(bridge.WithGatherer(e.opts.Metrics))}
-	reader := metric.NewPeriodicReader(exporter, metric.WithInterval(e.opts.MetricsInterval), metric.WithProducer(source))
+	producer := renamed{bridge.NewMetricProducer(bridge.WithGatherer(e.opts.Metrics))}
+	reader := metric.NewPeriodicReader(exporter, metric.WithInterval(e.opts.MetricsInterval), metric.WithProducer(producer))
 	provider := metric.NewMeterProvider(metric.WithReader(reader), metric.WithResource(e.resource(ctx, to)))
 	e.stops = append(e.stops, provider.Shutdown)
 	if e.opts.GRPCMetrics {

@@ -27,6 +27,8 @@ type Bucket struct {
 	SizesLag bool
 	// FinalizingRenumbers gives an object a new generation when it is finalized.
 	FinalizingRenumbers bool
+	// RedirectsAppends ends each append stream that has no routing token with a redirect that gives one.
+	RedirectsAppends bool
 	// ManagedFolders are listed, in a flat bucket too, to a caller who asks for folders.
 	ManagedFolders bool
 	// NoSoftDelete is reported in the bucket's description, and changes nothing else. Like the service, a new bucket has soft delete.

@@ -1,11 +1,18 @@
 package gcssim
 
 import (
+	"cmp"
 	"errors"
 	"hash/crc32"
 	"io"
 	"net/http"
 	"net/url"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/protoadapt"
 
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
@@ -21,6 +28,8 @@ type writeStream struct {
 	// One of these two says where the bytes go.
 	session *session
 	writer  *writer
+
+	redirect error // ends the stream, once it is set
 }
 
 // batch is what one such request has carried.
@@ -52,6 +61,7 @@ func (r rpc) write(requestKind, replyKind string) error {
 		c, reply := s.newCall(), pb.New(replyKind)
 		var b batch
 		err = c.run(Write, s.bucket, c.needing(MayCreate, func() { b = s.serve(c, m, reply) }))
+		err = cmp.Or(err, s.redirect)
 		if err == nil {
 			err = r.stream.SendMsg(reply.Proto())
 		}
@@ -203,6 +213,11 @@ func (s *writeStream) append(c *call, b batch, takeover bool, reply pb.Message) 
 		}
 		s.writer.generation = created.Generation
 	}
+	route := strings.Join(metadata.ValueFromIncomingContext(s.stream.Context(), "x-goog-request-params"), "&")
+	if c.bucket.RedirectsAppends && !strings.Contains(route, "routing_token="+routingToken) {
+		s.redirect = redirectTo(s.writer.generation)
+		return
+	}
 	o := s.extend(c, b, takeover)
 	if o != nil && c.breaksBody() {
 		c.breakOff()
@@ -214,6 +229,16 @@ func (s *writeStream) append(c *call, b batch, takeover bool, reply pb.Message) 
 	default:
 		reply.SetInt("persisted_size", o.Size)
 	}
+}
+
+const routingToken = "zone-a"
+
+// redirectTo tells the client to open its stream again, as one that appends to an object which now exists.
+func redirectTo(generation int64) error {
+	detail := pb.New("BidiWriteObjectRedirectedError").SetText("routing_token", routingToken).SetInt("generation", generation)
+	detail.Edit("write_handle").SetBytes("handle", []byte(routingToken))
+	redirect, _ := status.New(codes.Aborted, "The stream is redirected.").WithDetails(protoadapt.MessageV1Of(detail.Proto()))
+	return redirect.Err()
 }
 
 // extend returns the object with the batch added, or replies with an error.

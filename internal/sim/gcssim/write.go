@@ -48,14 +48,14 @@ func (c *call) create(a attrs, content Object) *Object {
 		c.fail(http.StatusBadRequest, "The name of a key must not include a version.")
 		return nil
 	}
-	claimed := a.CRC32C
+	stated := a.CRC32C
 	for hash := range strings.SplitSeq(strings.Join(c.r.Header.Values("X-Goog-Hash"), ","), ",") {
 		if sum, ok := strings.CutPrefix(strings.TrimSpace(hash), "crc32c="); ok {
-			claimed = sum
+			stated = sum
 		}
 	}
-	if actual := encodeCRC(o.CRC32C); claimed != "" && claimed != actual {
-		c.fail(http.StatusBadRequest, fmt.Sprintf("Provided CRC32C %q doesn't match calculated CRC32C %q.", claimed, actual))
+	if actual := encodeCRC(o.CRC32C); stated != "" && stated != actual {
+		c.fail(http.StatusBadRequest, fmt.Sprintf("Provided CRC32C %q doesn't match calculated CRC32C %q.", stated, actual))
 		return nil
 	}
 	c.bucket.mu.Lock()

@@ -105,8 +105,8 @@ func (b *Bucket) Compose(ctx context.Context, t bucket.Target, sources []bucket.
 	})
 }
 
-// source returns the live object, if it is that generation. It requires b.mu.
-func (b *Bucket) source(name string, generation bucket.VersionID) (*stored, error) {
+// liveVersion returns the live object, if it is that generation. It requires b.mu.
+func (b *Bucket) liveVersion(name string, generation bucket.VersionID) (*stored, error) {
 	live := b.objects[name]
 	if live == nil {
 		return nil, bucket.ErrNotFound
@@ -120,7 +120,7 @@ func (b *Bucket) source(name string, generation bucket.VersionID) (*stored, erro
 // Patch implements gcs.API.
 func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
 	return fetch(ctx, b, Request{Method: Patch, Name: p.Name}, func() (*bucket.Object, error) {
-		live, err := b.source(p.Name, p.VersionID)
+		live, err := b.liveVersion(p.Name, p.VersionID)
 		if err != nil {
 			return nil, err
 		}
@@ -164,7 +164,7 @@ func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 		if m.To == m.Name {
 			return nil, bucket.ErrInvalid
 		}
-		live, err := b.source(m.Name, m.VersionID)
+		live, err := b.liveVersion(m.Name, m.VersionID)
 		if err != nil {
 			return nil, err
 		}
@@ -183,7 +183,7 @@ func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 // Delete implements gcs.API.
 func (b *Bucket) Delete(ctx context.Context, s bucket.Ref) error {
 	return b.run(ctx, Request{Method: Delete, Name: s.Name}, func() error {
-		_, err := b.source(s.Name, s.VersionID)
+		_, err := b.liveVersion(s.Name, s.VersionID)
 		if err != nil {
 			return err
 		}

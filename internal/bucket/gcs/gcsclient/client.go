@@ -1,16 +1,16 @@
-// Package gcsclient implements gcs.API on Cloud Storage's HTTP APIs and, in the rpc files, on its gRPC API.
+// Package gcsclient implements gcs.API on Cloud Storage's HTTP APIs (the http files) and on its gRPC API (the rpc files).
 //
-// Every call makes one attempt, and its failure wraps one of package bucket's errors; trying
-// again is package retry's job. No error's text holds a token, a key or an upload session.
+// Every call makes one attempt, and its error wraps one of package bucket's. Package request repeats attempts.
+// No error's text holds a token, a key or the ID of an upload session.
 //
-// Downloads and appends go through Google's storage client, and the other calls through its generated
-// clients and messages. Listings and uploads are written out here, since the libraries' versions
-// allocate large structures for each object and buffers for each upload, and cannot resume at a chosen offset.
+// Requests are built here from Google's generated types, because Google's client repeats requests by its own rules, allocates a
+// buffer for each upload, and cannot resume at a chosen offset. Only the shared read streams in rpcshared.go use that client.
 //
-// Locks: each one here guards a few fields, and only source.mu is held across a call.
+// Locks: each one here guards a few fields, and only uploadData.mu is held across a call.
 package gcsclient
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
@@ -20,25 +20,24 @@ import (
 	"sync/atomic"
 	"time"
 
-	"cloud.google.com/go/storage"
 	"go.opentelemetry.io/otel/metric"
-	"google.golang.org/api/googleapi"
-	"google.golang.org/api/option"
-	raw "google.golang.org/api/storage/v1"
+
+	"google.golang.org/grpc/connectivity"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
-	jsonPath = "/storage/v1/"
+	jsonPath = "/storage/v1"
 	// fallbackTimeout is how long a client waits to hear that its endpoint does not speak gRPC.
 	fallbackTimeout = time.Second
 )
 
 // Options configure a Client. The zero value reaches Google with application default credentials.
-// Anonymous beats KeyFile, which beats TokenURL.
+// Anonymous overrides KeyFile, which overrides TokenURL.
 type Options struct {
 	Endpoint       string // the JSON API's root, by default in the credentials' universe; one with no path gets /storage/v1/
 	KeyFile        string
@@ -62,14 +61,9 @@ type Options struct {
 
 // Client holds the connections and credentials that the buckets of a mount share.
 type Client struct {
-	endpoint       *url.URL
-	billingProject string
+	root           *url.URL // of the JSON API
 	managedFolders bool
-	callOptions    []googleapi.CallOption
 	transport      *transport
-	http           *http.Client
-	storage        *storage.Client
-	api            *raw.Service
 
 	useGRPC bool
 	dial    func() (*channel, error) // it dials once
@@ -82,36 +76,14 @@ func NewClient(ctx context.Context, o Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	address, err := chooseEndpoint(ctx, o.Endpoint, t.tokens)
+	root, err := findRoot(ctx, o, t.tokens)
 	if err != nil {
 		return nil, err
 	}
-	if o.GRPC && o.Anonymous && o.Endpoint != "" && !strings.Contains(address, "://") {
-		address = "http://" + address // as in gcsfuse, where this names an emulator
-	}
-	endpoint, err := parseEndpoint(address)
-	if err != nil {
-		return nil, err
-	}
-	c := &Client{endpoint: endpoint, billingProject: o.BillingProject, managedFolders: o.ManagedFolders, transport: t}
-	c.http = &http.Client{Transport: t, Timeout: o.Timeout, CheckRedirect: noRedirect}
-	if o.BillingProject != "" {
-		c.callOptions = append(c.callOptions, googleapi.QueryParameter("userProject", o.BillingProject))
-	}
-	// The transport authenticates. Unless told not to, the libraries would look for credentials
-	// too, and probe the metadata server even for an anonymous mount.
-	opts := []option.ClientOption{
-		option.WithoutAuthentication(), option.WithHTTPClient(c.http), option.WithEndpoint(endpoint.String()),
-	}
-	if c.api, err = raw.NewService(ctx, opts...); err != nil {
-		return nil, fmt.Errorf("set up the storage client: %w", err)
-	}
-	if c.storage, err = storage.NewClient(ctx, opts...); err != nil {
-		return nil, fmt.Errorf("set up the storage client: %w", err)
-	}
-	c.storage.SetRetry(storage.WithPolicy(storage.RetryNever))
+	c := &Client{root: root, managedFolders: o.ManagedFolders, transport: t}
 	c.dial = sync.OnceValues(func() (*channel, error) {
-		ch, err := dialChannel(ctx, o, endpoint, t)
+		ordinary, direct := routes(o, root, t)
+		ch, err := newChannel(ctx, o, ordinary, direct)
 		c.dialled.Store(ch)
 		return ch, err
 	})
@@ -121,26 +93,49 @@ func NewClient(ctx context.Context, o Options) (*Client, error) {
 	return c, err
 }
 
+// findRoot uses the custom endpoint, or else the one in the universe of the credentials. Only the latter can need the metadata server.
+func findRoot(ctx context.Context, o Options, tokens *tokenCache) (*url.URL, error) {
+	address, scheme := o.Endpoint, "https"
+	if address == "" {
+		universe, err := universeOf(ctx, tokens)
+		if err != nil {
+			return nil, err
+		}
+		address = "storage." + universe
+	} else if o.GRPC && o.Anonymous {
+		scheme = "http" // In gcsfuse, this combination names an emulator.
+	}
+	u, err := endpoint.Parse(address, scheme)
+	if err != nil {
+		return nil, fmt.Errorf("--custom-endpoint cannot be %q; %w", address, err)
+	}
+	return &url.URL{Scheme: u.Scheme, Host: u.Host, Path: cmp.Or(strings.TrimSuffix(u.Path, "/"), jsonPath) + "/"}, nil
+}
+
 // prefersGRPC reports false if the endpoint turns gRPC away and answers HTTP, as an emulator or a proxy may.
-func (c *Client) prefersGRPC(ctx context.Context, insist bool) (bool, error) {
+func (c *Client) prefersGRPC(ctx context.Context, required bool) (bool, error) {
 	ch, err := c.dial()
-	if err != nil || insist {
+	if err != nil || required {
 		return true, err
 	}
 	ctx, cancel := context.WithTimeout(ctx, fallbackTimeout)
 	defer cancel()
-	if !ch.refused(ctx) {
+	if ch.awaitState(ctx, connectivity.Ready, connectivity.TransientFailure) != connectivity.TransientFailure {
 		return true, nil
 	}
-	req, err := http.NewRequestWithContext(ctx, http.MethodHead, c.endpoint.String(), http.NoBody)
+	req, err := http.NewRequestWithContext(ctx, http.MethodHead, c.root.String(), http.NoBody)
 	if err != nil {
 		return true, err
 	}
-	res, err := c.transport.base.RoundTrip(req)
-	if err != nil || !ch.refusedAgain(ctx) { // an outage, which may just have ended
+	res, err := c.transport.client.Do(req)
+	if err != nil { // The endpoint is down for HTTP too.
 		return true, nil
 	}
-	return false, res.Body.Close()
+	discard(res)
+	// An outage may just have ended, so gRPC gets the time for a few more attempts.
+	ctx, cancel = context.WithTimeout(ctx, 10*reconnect.BaseDelay)
+	defer cancel()
+	return ch.awaitState(ctx, connectivity.Ready) == connectivity.Ready, nil
 }
 
 // CheckCredentials fetches the token that the next request will use, unless the client is anonymous.
@@ -152,8 +147,8 @@ func (c *Client) CheckCredentials(ctx context.Context) error {
 	return nil
 }
 
-// CredentialsFault explains a request that has failed, if it had no token. While the source of tokens
-// is silent, the request's own error says only that it took too long.
+// CredentialsFault explains a request that has failed, if it had no token. While the provider of tokens
+// does not answer, the request's own error says only that it took too long.
 func (c *Client) CredentialsFault() error {
 	if c.transport.tokens == nil {
 		return nil
@@ -163,25 +158,6 @@ func (c *Client) CredentialsFault() error {
 
 // UsesGRPC reports whether Options.GRPC was set, and the endpoint did not turn it away.
 func (c *Client) UsesGRPC() bool { return c.useGRPC }
-
-// noRedirect keeps the token from following a redirect to another host.
-func noRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
-
-func parseEndpoint(text string) (*url.URL, error) {
-	withScheme := text
-	if !strings.Contains(text, "://") {
-		withScheme = "https://" + text
-	}
-	u, err := url.Parse(withScheme)
-	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-		return nil, fmt.Errorf("the endpoint %q is not an HTTP address; give --custom-endpoint one like http://localhost:4443%s", text, jsonPath)
-	}
-	path := strings.TrimSuffix(u.Path, "/") + "/"
-	if path == "/" {
-		path = jsonPath
-	}
-	return &url.URL{Scheme: u.Scheme, Host: u.Host, Path: path}, nil
-}
 
 // Probe asks what a bucket can do, by way of the directory dir.
 func (c *Client) Probe(ctx context.Context, name, dir string, runner *request.Runner) (bucket.Capabilities, error) {
@@ -201,47 +177,18 @@ func (c *Client) Bucket(name string) gcs.API { return c.knownBucket(name, gcs.La
 
 // knownBucket is Bucket for a caller that will not call Layout, since it knows the answer.
 func (c *Client) knownBucket(name string, layout gcs.Layout) gcs.API {
-	p := &place{name: name, managedFolders: c.managedFolders}
-	p.learn(layout)
+	info := &bucketInfo{name: name, managedFolders: c.managedFolders}
+	info.learn(layout)
 	if c.useGRPC {
-		return c.dialled.Load().open(p)
+		return &handle{info, c.dialled.Load().open(info), c.dial}
 	}
-	objects := c.endpoint.EscapedPath() + "b/" + url.PathEscape(name) + "/o"
-	origin := c.endpoint.Scheme + "://" + c.endpoint.Host
-	return &handle{Client: c, place: p, downloads: c.storage.Bucket(name), listURL: origin + objects, uploadURL: origin + "/upload" + objects}
+	return &handle{info, newHTTPProtocol(info, c.transport, c.root), c.dial}
 }
 
 // Close drops idle HTTP connections, and all of gRPC's. Calls under way are left to their contexts.
 func (c *Client) Close() {
-	c.transport.base.CloseIdleConnections()
+	c.transport.client.CloseIdleConnections()
 	if ch := c.dialled.Load(); ch != nil {
 		ch.close()
 	}
-}
-
-// handle is one bucket, over HTTP.
-type handle struct {
-	*Client
-	*place
-	downloads *storage.BucketHandle
-	listURL   string
-	uploadURL string
-}
-
-// Append has no counterpart in the HTTP APIs.
-func (h *handle) Append(t bucket.Target, from bucket.Version) bucket.Appender {
-	ch, err := h.dial()
-	if err != nil {
-		return &appender{failure: err}
-	}
-	return ch.open(h.place).Append(t, from)
-}
-
-// query starts the parameters of a request that is written out here.
-func (h *handle) query(fields string) url.Values {
-	q := url.Values{"fields": {fields}, "prettyPrint": {"false"}}
-	if h.billingProject != "" {
-		q.Set("userProject", h.billingProject)
-	}
-	return q
 }

@@ -131,8 +131,8 @@ func TestStatusesAreClassifiedAfterOneAttempt(t *testing.T) {
 func TestOnlyTheCallersDeadlineIsAContextError(t *testing.T) {
 	s := startServer(t)
 	s.SetFaults(always(gcssim.Stall))
-	impatient := newClient(t, gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true, Timeout: 10 * time.Millisecond})
-	for name, call := range calls(t.Context(), impatient.Bucket("data")) {
+	limited := newClient(t, gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true, Timeout: 10 * time.Millisecond})
+	for name, call := range calls(t.Context(), limited.Bucket("data")) {
 		if err := call(); !errors.Is(err, bucket.ErrUnavailable) || errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("%s past the client's timeout: got %v", name, err)
 		}

@@ -24,8 +24,8 @@ var writers = map[string]func(*testing.T, gcs.API, bucket.Target) (*bucket.Objec
 	"compose": func(t *testing.T, b gcs.API, target bucket.Target) (*bucket.Object, error) {
 		part, err := tryPut(t, b, bucket.Target{Name: "part", Attrs: bucket.Attrs{StorageClass: target.StorageClass}}, []byte("x"))
 		check(t, err)
-		defer func() { check(t, b.Delete(t.Context(), source(part))) }()
-		return b.Compose(t.Context(), target, []bucket.Ref{source(part)}, part.Content())
+		defer func() { check(t, b.Delete(t.Context(), part.Ref())) }()
+		return b.Compose(t.Context(), target, []bucket.Ref{part.Ref()}, part.Content())
 	},
 }
 
@@ -45,7 +45,7 @@ func testClassTimeAndKey(t *testing.T, b gcs.API) {
 func testComposeClasses(t *testing.T, b gcs.API) {
 	cold, err := tryPut(t, b, bucket.Target{Name: "cold", Attrs: bucket.Attrs{StorageClass: "COLDLINE"}}, nil)
 	check(t, err)
-	sources := []bucket.Ref{source(cold), source(put(t, b, "standard", nil))}
+	sources := []bucket.Ref{cold.Ref(), put(t, b, "standard", nil).Ref()}
 	_, err = b.Compose(t.Context(), bucket.Target{Name: "f"}, sources, bucket.Content{})
 	wantErr(t, err, bucket.ErrInvalid)
 	o, err := b.Compose(t.Context(), bucket.Target{Name: "f"}, sources[:1], bucket.Content{})
@@ -57,7 +57,7 @@ func testComposeClasses(t *testing.T, b gcs.API) {
 func testMetagenerationPrecondition(t *testing.T, b gcs.API) {
 	for name, write := range writers {
 		old := put(t, b, name, nil)
-		edited, err := b.Patch(t.Context(), bucket.Patch{Ref: source(old), Set: map[string]string{"k": "v"}})
+		edited, err := b.Patch(t.Context(), bucket.Patch{Ref: old.Ref(), Set: map[string]string{"k": "v"}})
 		check(t, err)
 		_, err = write(t, b, bucket.Target{Name: name, IfVersion: old.VersionID, IfAttrs: old.AttrsID})
 		wantErr(t, err, bucket.ErrPrecondition)
@@ -77,9 +77,9 @@ func testPatchHeaders(t *testing.T, b gcs.API) {
 		patch bucket.Patch
 		want  bucket.Attrs
 	}{
-		{bucket.Patch{Ref: source(o), Headers: &full, Set: full.Metadata}, full},
-		{bucket.Patch{Ref: source(o), Set: full.Metadata}, full},
-		{bucket.Patch{Ref: source(o), Headers: &bucket.Attrs{}}, cleared},
+		{bucket.Patch{Ref: o.Ref(), Headers: &full, Set: full.Metadata}, full},
+		{bucket.Patch{Ref: o.Ref(), Set: full.Metadata}, full},
+		{bucket.Patch{Ref: o.Ref(), Headers: &bucket.Attrs{}}, cleared},
 	} {
 		patched, err := b.Patch(t.Context(), step.patch)
 		check(t, err)
@@ -87,7 +87,7 @@ func testPatchHeaders(t *testing.T, b gcs.API) {
 			t.Errorf("got %+v, want %+v", patched.Attrs, step.want)
 		}
 	}
-	_, err := b.Patch(t.Context(), bucket.Patch{Ref: source(o), Headers: &bucket.Attrs{CustomTime: "2019-02-03T04:05:06Z"}})
+	_, err := b.Patch(t.Context(), bucket.Patch{Ref: o.Ref(), Headers: &bucket.Attrs{CustomTime: "2019-02-03T04:05:06Z"}})
 	wantErr(t, err, bucket.ErrInvalid)
 }
 

@@ -50,7 +50,7 @@ var conformance = map[string]func(*testing.T, gcs.API){
 	"patch headers":        testPatchHeaders,
 }
 
-// fakeLacks is where fake-gcs-server departs from the service. It has no folders either.
+// fakeLacks names the cases that do not apply to fake-gcs-server, and the feature that each needs. It has no folders either.
 var fakeLacks = map[string]string{
 	"abort":                "cancelling an upload",
 	"compose conditions":   "preconditions on compose",
@@ -109,12 +109,9 @@ func TestConformance(t *testing.T) {
 		}
 		t.Run("memory/flat/"+name, func(t *testing.T) { test(t, memoryBucket(false)) })
 		t.Run("memory/hierarchical/"+name, func(t *testing.T) { test(t, memoryBucket(true)) })
-		t.Run("fake-gcs-server/"+name, func(t *testing.T) {
-			if lack, ok := fakeLacks[name]; ok {
-				t.Skip("fake-gcs-server lacks " + lack)
-			}
-			test(t, fakeBucket(t))
-		})
+		if fakeLacks[name] == "" {
+			t.Run("fake-gcs-server/"+name, func(t *testing.T) { test(t, fakeBucket(t)) })
+		}
 	}
 }
 
@@ -226,7 +223,7 @@ func testOddNames(t *testing.T, b gcs.API) {
 		o, err := b.Stat(t.Context(), name)
 		check(t, err)
 		wantContent(t, b, o, []byte(name))
-		check(t, b.Delete(t.Context(), source(o)))
+		check(t, b.Delete(t.Context(), o.Ref()))
 	}
 }
 

@@ -60,7 +60,7 @@ func testAbort(t *testing.T, b gcs.API) {
 }
 
 func testCompose(t *testing.T, b gcs.API) {
-	sources := []bucket.Ref{source(put(t, b, "a", []byte("one "))), source(put(t, b, "b", []byte("two")))}
+	sources := []bucket.Ref{put(t, b, "a", []byte("one ")).Ref(), put(t, b, "b", []byte("two")).Ref()}
 	target := bucket.Target{Name: "c #", Attrs: bucket.Attrs{Metadata: map[string]string{"k": "v"}}}
 	o, err := b.Compose(t.Context(), target, sources, content([]byte("one two")))
 	check(t, err)
@@ -73,7 +73,7 @@ func testCompose(t *testing.T, b gcs.API) {
 }
 
 func testComposeConditions(t *testing.T, b gcs.API) {
-	a := source(put(t, b, "a", []byte("x")))
+	a := put(t, b, "a", []byte("x")).Ref()
 	_, err := b.Compose(t.Context(), bucket.Target{Name: "a"}, []bucket.Ref{a}, content([]byte("x")))
 	wantErr(t, err, bucket.ErrPrecondition)
 	a.VersionID++
@@ -85,7 +85,7 @@ func wantPatched(t *testing.T, b gcs.API, p bucket.Patch, want map[string]string
 	t.Helper()
 	old, err := tryPut(t, b, bucket.Target{Name: p.Name, Attrs: bucket.Attrs{Metadata: map[string]string{"a": "1", "b.c": "2"}}}, nil)
 	check(t, err)
-	p.Ref = source(old)
+	p.Ref = old.Ref()
 	o, err := b.Patch(t.Context(), p)
 	check(t, err)
 	if !maps.Equal(o.Metadata, want) || o.VersionID != old.VersionID {
@@ -121,13 +121,13 @@ func testMove(t *testing.T, b gcs.API) {
 }
 
 func testDelete(t *testing.T, b gcs.API) {
-	s := source(put(t, b, "f", nil))
+	s := put(t, b, "f", nil).Ref()
 	check(t, b.Delete(t.Context(), s))
 	wantErr(t, b.Delete(t.Context(), s), bucket.ErrNotFound)
 }
 
 func testChangePreconditions(t *testing.T, b gcs.API) {
-	stale := source(put(t, b, "f", nil))
+	stale := put(t, b, "f", nil).Ref()
 	stale.VersionID++
 	wantErr(t, b.Delete(t.Context(), stale), bucket.ErrPrecondition)
 	_, err := b.Patch(t.Context(), bucket.Patch{Ref: stale, Set: map[string]string{"k": "v"}})

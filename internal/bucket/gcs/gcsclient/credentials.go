@@ -20,6 +20,7 @@ import (
 	"cloud.google.com/go/auth/credentials"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 )
 
 const (
@@ -29,22 +30,22 @@ const (
 	maxTokenReply = 1 << 20
 )
 
-// tokenSource is somewhere to get a new token.
-type tokenSource struct {
+// tokenProvider is somewhere to get a new token.
+type tokenProvider struct {
 	name, cure string // for messages
 	// lastResort marks the metadata server, which is asked because no credentials were found on the machine.
 	lastResort bool
 	fetch      func(context.Context) (*auth.Token, error)
-	universe   func(context.Context) (string, error) // nil for a source that names none
+	universe   func(context.Context) (string, error) // nil for a provider that names none
 	holder     func(context.Context) string          // describes whose tokens they are, and may hold a secret
 }
 
-// credentialSource uses keyFile or, without one, application default credentials.
-func credentialSource(keyFile, scope string) (tokenSource, error) {
-	s := tokenSource{name: "the application default credentials", cure: loginCure}
+// credentialProvider uses keyFile or, without one, application default credentials.
+func credentialProvider(keyFile, scope string) (tokenProvider, error) {
+	s := tokenProvider{name: "the application default credentials", cure: loginCure}
 	find := defaultCredentials
 	if keyFile != "" {
-		s = tokenSource{name: "the key file " + keyFile, cure: keyFileCure}
+		s = tokenProvider{name: "the key file " + keyFile, cure: keyFileCure}
 		find = func(o *credentials.DetectOptions) (*auth.Credentials, error) { return keyFileCredentials(keyFile, o) }
 	}
 	// Loading again for each token gets past the library's cache, and picks up a rotated key.
@@ -126,13 +127,14 @@ func fileFault(err error) string {
 	return "is not a Google credentials file"
 }
 
-// urlSource gets tokens in OAuth 2 form from an HTTP server, perhaps on a Unix socket.
-func urlSource(address string) (tokenSource, error) {
-	s := tokenSource{name: "the token URL", cure: "check the server that --token-url names"}
+// urlProvider gets tokens in OAuth 2 form from an HTTP server, perhaps on a Unix socket.
+func urlProvider(address string) (tokenProvider, error) {
+	s := tokenProvider{name: "the token URL", cure: "check the server that --token-url names"}
 	holder := address + "\x00" + podAccount()
 	s.holder = func(context.Context) string { return holder }
 	t := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: idleTimeout}
 	u, err := url.Parse(address)
+	_, webErr := endpoint.Parse(address, "")
 	switch {
 	case err == nil && u.Scheme == "unix" && u.Host+u.Path != "":
 		t.Proxy = nil
@@ -143,7 +145,7 @@ func urlSource(address string) (tokenSource, error) {
 		if u.RawQuery != "" {
 			address += "?" + u.RawQuery
 		}
-	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
+	case webErr != nil:
 		return s, errors.New("the token URL is not valid; give --token-url one that starts with http://, https:// or unix://")
 	}
 	client := &http.Client{Transport: t}

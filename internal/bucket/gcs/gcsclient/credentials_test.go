@@ -84,8 +84,8 @@ func goodKeyFile(t *testing.T, tokens http.Handler) string {
 	return keyFile(t, string(encoded), serve(t, tokens.ServeHTTP))
 }
 
-// sources has each way to get a token, all leading to the given server.
-var sources = map[string]func(*testing.T, http.Handler) gcsclient.Options{
+// providers has each way to get a token, all leading to the given server.
+var providers = map[string]func(*testing.T, http.Handler) gcsclient.Options{
 	"key file": func(t *testing.T, tokens http.Handler) gcsclient.Options {
 		return gcsclient.Options{KeyFile: goodKeyFile(t, tokens)}
 	},
@@ -132,7 +132,7 @@ func wantAdvice(t *testing.T, err error, advice string) {
 }
 
 func TestTokenExpiresInMidRead(t *testing.T) {
-	for name, options := range sources {
+	for name, options := range providers {
 		t.Run(name, func(t *testing.T) {
 			var (
 				tokens issuer
@@ -161,7 +161,7 @@ func TestTokenExpiresInMidRead(t *testing.T) {
 }
 
 func TestRefusedCredentialsAreNotRetried(t *testing.T) {
-	for name, options := range sources {
+	for name, options := range providers {
 		t.Run(name, func(t *testing.T) {
 			tokens := &issuer{status: http.StatusBadRequest}
 			_, b := guarded(t, tokens, options(t, tokens))
@@ -175,7 +175,7 @@ func TestRefusedCredentialsAreNotRetried(t *testing.T) {
 func TestTokenServerOutageIsRetried(t *testing.T) {
 	busy := &issuer{status: http.StatusServiceUnavailable}
 	dead := http.HandlerFunc(func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
-	for _, o := range []gcsclient.Options{sources["token URL"](t, busy), sources["token URL"](t, dead), sources["key file"](t, busy)} {
+	for _, o := range []gcsclient.Options{providers["token URL"](t, busy), providers["token URL"](t, dead), providers["key file"](t, busy)} {
 		_, b := guarded(t, busy, o)
 		if _, err := b.Stat(t.Context(), "f"); !errors.Is(err, bucket.ErrUnavailable) || strings.Contains(err.Error(), secret) {
 			t.Errorf("got %v", err)
@@ -185,7 +185,7 @@ func TestTokenServerOutageIsRetried(t *testing.T) {
 
 func TestTokensThatNeverWorkArePermanent(t *testing.T) {
 	var tokens issuer
-	_, b := guarded(t, &tokens, sources["token URL"](t, &tokens))
+	_, b := guarded(t, &tokens, providers["token URL"](t, &tokens))
 	b = buckettest.Retrying(b, request.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
 	tokens.revoked.Store(100)
 	_, err := b.Stat(t.Context(), "f")
@@ -251,7 +251,7 @@ func TestBadCredentialsNameTheCure(t *testing.T) {
 func TestSilentMetadataServerMeansMissingCredentials(t *testing.T) {
 	ctx, giveUp := context.WithCancel(t.Context())
 	answer := make(chan struct{})
-	o := sources["metadata server"](t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	o := providers["metadata server"](t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		giveUp()
 		<-answer
 		new(issuer).ServeHTTP(w, r)

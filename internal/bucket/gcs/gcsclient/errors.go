@@ -13,14 +13,18 @@ import (
 	"regexp"
 	"strings"
 
-	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // maxDrain is the most that is read from an unwanted reply to keep its connection.
 const maxDrain = 64 << 10
+
+// errEmptyReply is for a success whose reply lacks the resource.
+var errEmptyReply = failf(bucket.ErrUnavailable, "%v: the reply is empty", bucket.ErrUnavailable)
 
 // failure is a classified error whose text is safe to show. It keeps no cause, since a cause
 // may hold a secret, or pass for an error of the caller's context.
@@ -37,10 +41,13 @@ func (f *failure) Error() string { return f.text }
 func (f *failure) Unwrap() error { return f.class }
 
 // classify turns any error from the libraries or the network into a failure,
-// unless the caller's context has ended.
+// unless the caller's data could not be read or its context has ended.
 func classify(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
+	}
+	if own, ok := errors.AsType[*dataError](err); ok {
+		return own
 	}
 	if ctx.Err() != nil {
 		return ctx.Err()
@@ -53,9 +60,6 @@ func classify(ctx context.Context, err error) error {
 	}
 	if reply, ok := errors.AsType[statusError](err); ok {
 		return rpcRefusal(reply.GRPCStatus())
-	}
-	if errors.Is(err, storage.ErrObjectNotExist) {
-		return failf(bucket.ErrNotFound, "no such object or generation (HTTP 404)")
 	}
 	if cert, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return failf(bucket.ErrInvalid, "%v", cert)
@@ -116,18 +120,66 @@ func hasStatus(err error, status int) bool {
 }
 
 // failed classifies err, which may be nil, and says what was being done.
-func (p *place) failed(ctx context.Context, verb, name string, err error) error {
+func (b *bucketInfo) failed(ctx context.Context, verb, name string, err error) error {
 	if err == nil {
 		return nil
 	}
-	return p.describe(verb, name, classify(ctx, err))
+	return b.describe(verb, name, classify(ctx, err))
 }
 
-func (p *place) describe(verb, name string, err error) error {
-	return fmt.Errorf("%s %q: %w", verb, "gs://"+p.name+"/"+name, err)
+func (b *bucketInfo) describe(verb, name string, err error) error {
+	return fmt.Errorf("%s %q: %w", verb, "gs://"+b.name+"/"+name, err)
 }
 
 func discard(res *http.Response) {
 	_, _ = io.CopyN(io.Discard, res.Body, maxDrain)
 	_ = res.Body.Close()
+}
+
+// statusError is the failure of a gRPC call, however the libraries have wrapped it.
+type statusError interface {
+	error
+	GRPCStatus() *status.Status
+}
+
+func rpcRefusal(reply *status.Status) error {
+	code, text := reply.Code(), sanitized(reply.Message())
+	class, lower := classOf(code), strings.ToLower(text)
+	switch {
+	case code == codes.Unauthenticated: // the channel deals with it if there was a token
+		return failf(bucket.ErrPermission, "the bucket is not public (gRPC %v); drop --anonymous-access", code)
+	case code == codes.Unavailable && strings.Contains(text, "tls: failed to verify certificate"):
+		class = bucket.ErrInvalid
+	case code != codes.InvalidArgument && code != codes.FailedPrecondition:
+	case strings.Contains(lower, "crc32c"), strings.Contains(lower, "checksum"): // it has no code of its own
+		class = bucket.ErrChecksum
+	}
+	return failf(class, "%v (gRPC %v: %s)", class, code, text)
+}
+
+func classOf(code codes.Code) error {
+	switch code {
+	case codes.NotFound:
+		return bucket.ErrNotFound
+	case codes.AlreadyExists:
+		return bucket.ErrExists
+	case codes.PermissionDenied:
+		return bucket.ErrPermission
+	case codes.FailedPrecondition:
+		return bucket.ErrPrecondition
+	case codes.DataLoss:
+		return bucket.ErrChecksum
+	case codes.ResourceExhausted:
+		return bucket.ErrNotApplied
+	case codes.Aborted, codes.Canceled, codes.DeadlineExceeded, codes.Internal, codes.Unavailable, codes.Unknown:
+		return bucket.ErrUnavailable
+	default:
+		return bucket.ErrInvalid
+	}
+}
+
+// hasCode reports whether err is an unclassified reply with that code.
+func hasCode(err error, code codes.Code) bool {
+	reply, ok := errors.AsType[statusError](err)
+	return ok && reply.GRPCStatus().Code() == code
 }

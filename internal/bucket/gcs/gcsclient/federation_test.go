@@ -112,7 +112,7 @@ func TestEndpointIsInTheUniverseOfAKeyFile(t *testing.T) {
 
 func TestEndpointIsInTheUniverseOfTheMachine(t *testing.T) {
 	var requests atomic.Int32
-	o := sources["metadata server"](t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	o := providers["metadata server"](t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if requests.Add(1) == 1 {
 			<-r.Context().Done() // it has yet to start
 			return
@@ -127,6 +127,6 @@ func TestEndpointIsInTheUniverseOfTheMachine(t *testing.T) {
 	}
 	wantEndpoint(t, o, "https://storage.cloud.invalid")
 	for _, status := range []int{http.StatusNotFound, http.StatusForbidden} {
-		wantEndpoint(t, sources["metadata server"](t, &issuer{status: status}), "https://storage.googleapis.com")
+		wantEndpoint(t, providers["metadata server"](t, &issuer{status: status}), "https://storage.googleapis.com")
 	}
 }

@@ -20,7 +20,7 @@ const podTokenFile = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 func (c *Client) Identity(ctx context.Context) string {
 	holder := "anonymous"
 	if tokens := c.transport.tokens; tokens != nil {
-		holder = tokens.source.holder(ctx)
+		holder = tokens.provider.holder(ctx)
 	}
 	sum := sha256.Sum256([]byte(holder))
 	return hex.EncodeToString(sum[:16])

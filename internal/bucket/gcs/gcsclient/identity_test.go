@@ -23,8 +23,8 @@ func TestIdentityFollowsTheHolderAndNotTheToken(t *testing.T) {
 	}
 	inPod := func(name string, _ int) string {
 		t.Setenv("KUBERNETES_SERVICE_HOST", "")
-		source, _ := urlSource("http://localhost/" + name)
-		return source.holder(t.Context())
+		provider, _ := urlProvider("http://localhost/" + name)
+		return provider.holder(t.Context())
 	}
 	for kind, holder := range map[string]func(string, int) string{"federated": federated, "key": account, "URL": inPod} {
 		if first := holder("a", 1); first != holder("a", 2) || first == holder("b", 1) {

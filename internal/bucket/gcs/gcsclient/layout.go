@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"sync/atomic"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -12,47 +11,55 @@ import (
 )
 
 const (
+	zonalLocation = "zone"
 	getPermission = "storage.objects.get"
 	// probeName is looked up only to see whether the lookup is allowed.
 	probeName = ".cistern-probe"
 )
 
-// place is what is known of a bucket, whichever protocol reaches it.
-type place struct {
+// bucketInfo is what is known of a bucket, whichever protocol reaches it.
+type bucketInfo struct {
 	name                string
 	managedFolders      bool
 	hierarchical, zonal atomic.Bool // learnt by Layout
 }
 
-func (p *place) learn(layout gcs.Layout) {
-	p.hierarchical.Store(layout.Hierarchical)
-	p.zonal.Store(layout.Zonal)
+func (b *bucketInfo) learn(layout gcs.Layout) {
+	b.hierarchical.Store(layout.Hierarchical)
+	b.zonal.Store(layout.Zonal)
 }
 
 // listsFolders reports whether a shallow listing is to ask for empty folders.
-func (p *place) listsFolders() bool { return p.managedFolders || p.hierarchical.Load() }
+func (b *bucketInfo) listsFolders() bool { return b.managedFolders || b.hierarchical.Load() }
 
-// protocol is the requests with which a place finds things out.
-type protocol interface {
-	gcs.API
-	fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error)
-	// heldPermissions returns those of the wanted ones that the caller has on the whole bucket.
-	heldPermissions(ctx context.Context, wanted []string) ([]string, error)
+// version drops the checksum of an unfinalized object, which may be that of fewer bytes. Other
+// buckets may leave the time of finalization out, so its absence counts only in a zonal one.
+func (b *bucketInfo) version(generation, size int64, crc objectCRC, finalized bool) bucket.Version {
+	v := bucket.Version{VersionID: bucket.VersionID(generation), Size: size}
+	switch {
+	case !finalized && b.zonal.Load():
+		v.Appendable = true
+	case crc.known:
+		v.Checksum, v.ChecksumKind = crc.sum, bucket.CRC32C
+	default: // as in a listing of objects under a customer-managed key
+		v.ChecksumKind = bucket.Withheld
+	}
+	return v
 }
 
-func (p *place) findLayout(ctx context.Context, via protocol, prefix string) (gcs.Layout, error) {
-	layout, err := via.fetchLayout(ctx, prefix)
+func (h *handle) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
+	layout, err := h.via.layout(ctx, prefix)
 	if err == nil {
-		p.learn(layout)
+		h.learn(layout)
 		return layout, nil
 	}
-	err = p.failed(ctx, "open", prefix, err)
+	err = h.failed(ctx, "open", prefix, err)
 	if unanswered(ctx, err) {
 		return gcs.Layout{}, err
 	}
 	// The call needs the right to list, and an emulator may not know it and say so with any status.
 	// A bucket that can be read all the same is taken to be flat.
-	return gcs.Layout{}, p.checkReadable(ctx, via, prefix)
+	return gcs.Layout{}, h.checkReadable(ctx, prefix)
 }
 
 // unanswered reports whether err says nothing about the bucket or the caller's rights.
@@ -61,15 +68,15 @@ func unanswered(ctx context.Context, err error) bool {
 }
 
 // checkReadable returns nil if the bucket exists and the caller may list or get objects under prefix.
-func (p *place) checkReadable(ctx context.Context, via protocol, prefix string) error {
-	_, listErr := via.List(ctx, bucket.Query{Prefix: prefix, Limit: 1})
+func (h *handle) checkReadable(ctx context.Context, prefix string) error {
+	_, listErr := h.List(ctx, bucket.Query{Prefix: prefix, Limit: 1})
 	if errors.Is(listErr, bucket.ErrNotFound) {
-		return failf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", p.name)
+		return failf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", h.name)
 	}
 	if !errors.Is(listErr, bucket.ErrPermission) {
 		return listErr
 	}
-	allowed, err := p.mayGet(ctx, via, prefix)
+	allowed, err := h.mayGet(ctx, prefix)
 	if allowed || err != nil {
 		return err
 	}
@@ -78,43 +85,18 @@ func (p *place) checkReadable(ctx context.Context, via protocol, prefix string) 
 
 // mayGet asks in two ways. The service refuses a lookup of a missing object to a caller who may not
 // list, while a test of permissions misses a right that is held under prefix only.
-func (p *place) mayGet(ctx context.Context, via protocol, prefix string) (bool, error) {
-	_, err := via.Stat(ctx, cmp.Or(prefix, probeName))
+func (h *handle) mayGet(ctx context.Context, prefix string) (bool, error) {
+	_, err := h.Stat(ctx, cmp.Or(prefix, probeName))
 	if unanswered(ctx, err) {
 		return false, err
 	}
 	if err == nil || errors.Is(err, bucket.ErrNotFound) {
 		return true, nil
 	}
-	held, err := via.heldPermissions(ctx, []string{getPermission})
-	err = p.failed(ctx, "open", prefix, err)
+	held, err := h.via.hasPermission(ctx, getPermission)
+	err = h.failed(ctx, "open", prefix, err)
 	if unanswered(ctx, err) {
 		return false, err
 	}
-	return slices.Contains(held, getPermission), nil
-}
-
-func (h *handle) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
-	return h.findLayout(ctx, h, prefix)
-}
-
-func (h *handle) fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error) {
-	call := h.api.Buckets.GetStorageLayout(h.name).Context(ctx)
-	if prefix != "" {
-		call.Prefix(prefix)
-	}
-	r, err := call.Do(h.callOptions...)
-	if err != nil || r == nil {
-		return gcs.Layout{}, cmp.Or(err, errEmptyReply)
-	}
-	hierarchical := r.HierarchicalNamespace != nil && r.HierarchicalNamespace.Enabled
-	return gcs.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == zonalLocation}, nil
-}
-
-func (h *handle) heldPermissions(ctx context.Context, wanted []string) ([]string, error) {
-	held, err := h.api.Buckets.TestIamPermissions(h.name, wanted).Context(ctx).Do(h.callOptions...)
-	if held == nil {
-		return nil, err
-	}
-	return held.Permissions, nil
+	return held, nil
 }

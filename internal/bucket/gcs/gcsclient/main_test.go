@@ -115,10 +115,6 @@ func content(data []byte) bucket.Content {
 	return bucket.Content{Size: int64(len(data)), CRC32C: crc32.Checksum(data, crc32.MakeTable(crc32.Castagnoli))}
 }
 
-func source(o *bucket.Object) bucket.Ref {
-	return bucket.Ref{Name: o.Name, VersionID: o.VersionID}
-}
-
 func tryPut(tb testing.TB, b gcs.API, target bucket.Target, data []byte) (*bucket.Object, error) {
 	return b.Put(tb.Context(), target, bytes.NewReader(data), content(data))
 }

@@ -29,11 +29,9 @@ type operation struct {
 
 func (op operation) empty() bool { return op.name == "" && !op.done }
 
-type poller func(ctx context.Context, name string) (operation, error)
-
-// await polls op until it is done. It rides out failed polls itself, since the operation goes
+// await polls op until it is done. It repeats failed polls itself, since the operation goes
 // on regardless and a caller could only ask for a second one.
-func await(ctx context.Context, op operation, poll poller) error {
+func (h *handle) await(ctx context.Context, op operation) error {
 	if op.empty() {
 		return errEmptyReply
 	}
@@ -46,7 +44,7 @@ func await(ctx context.Context, op operation, poll poller) error {
 		if err != nil {
 			return err
 		}
-		latest, err := poll.once(ctx, op.name)
+		latest, err := h.poll(ctx, op.name)
 		if err == nil {
 			op, failures = latest, 0
 			continue
@@ -66,15 +64,15 @@ func await(ctx context.Context, op operation, poll poller) error {
 	return failf(class, "%v (%s)", class, op.message)
 }
 
-func (poll poller) once(ctx context.Context, name string) (operation, error) {
+func (h *handle) poll(ctx context.Context, name string) (operation, error) {
 	limited, cancel := context.WithTimeout(ctx, pollTimeout)
 	defer cancel()
-	op, err := poll(limited, name)
+	op, err := h.via.poll(limited, name)
 	if err == nil && op.empty() {
 		err = errEmptyReply
 	}
 	err = classify(ctx, err)
-	if errors.Is(err, bucket.ErrNotApplied) { // true of the poll, but not of the rename
+	if errors.Is(err, bucket.ErrNotApplied) { // That is true of the poll, but not of the rename.
 		err = failf(bucket.ErrUnavailable, "%v", err)
 	}
 	return op, err

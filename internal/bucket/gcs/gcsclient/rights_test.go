@@ -20,7 +20,7 @@ func TestEachCallNeedsItsRights(t *testing.T) {
 		"stat":         {gcssim.MayGet, func(b gcs.API, o *bucket.Object) error { return failure(b.Stat(ctx, o.Name)) }, nil},
 		"stat missing": {gcssim.MayGet | gcssim.MayList, func(b gcs.API, _ *bucket.Object) error { return failure(b.Stat(ctx, "g")) }, bucket.ErrNotFound},
 		"list":         {gcssim.MayList, func(b gcs.API, _ *bucket.Object) error { return failure(b.List(ctx, bucket.Query{})) }, nil},
-		"delete":       {gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error { return b.Delete(ctx, source(o)) }, nil},
+		"delete":       {gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error { return b.Delete(ctx, o.Ref()) }, nil},
 		"read": {gcssim.MayGet, func(b gcs.API, o *bucket.Object) error {
 			return failure(tryRead(t, b, bucket.Range{Name: o.Name, VersionID: o.VersionID, Length: 1}))
 		}, nil},
@@ -31,10 +31,10 @@ func TestEachCallNeedsItsRights(t *testing.T) {
 			return failure(tryPut(t, b, bucket.Target{Name: o.Name, IfVersion: o.VersionID}, nil))
 		}, nil},
 		"compose": {gcssim.MayGet | gcssim.MayCreate, func(b gcs.API, o *bucket.Object) error {
-			return failure(b.Compose(ctx, bucket.Target{Name: "g"}, []bucket.Ref{source(o)}, o.Content()))
+			return failure(b.Compose(ctx, bucket.Target{Name: "g"}, []bucket.Ref{o.Ref()}, o.Content()))
 		}, nil},
 		"patch": {gcssim.MayUpdate, func(b gcs.API, o *bucket.Object) error {
-			return failure(b.Patch(ctx, bucket.Patch{Ref: source(o)}))
+			return failure(b.Patch(ctx, bucket.Patch{Ref: o.Ref()}))
 		}, nil},
 		"move": {gcssim.MayGet | gcssim.MayCreate | gcssim.MayDelete, func(b gcs.API, o *bucket.Object) error {
 			return failure(b.Move(ctx, bucket.Move{Name: o.Name, Version: o.Version, To: "g"}))

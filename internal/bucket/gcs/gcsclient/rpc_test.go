@@ -52,9 +52,9 @@ func TestGRPCGivesWayOnlyToAnEndpointThatSpeaksHTTPAlone(t *testing.T) {
 	httpOnly := serve(t, s.ServeHTTP)
 	for _, c := range []struct {
 		endpoint     string
-		insist, want bool
+		required, want bool
 	}{{s.Endpoint, false, true}, {stopped.Endpoint, false, true}, {httpOnly, false, false}, {httpOnly, true, true}} {
-		if got := newClient(t, gcsclient.Options{Endpoint: c.endpoint, Anonymous: true, GRPC: true, DirectPathOnly: c.insist}).UsesGRPC(); got != c.want {
+		if got := newClient(t, gcsclient.Options{Endpoint: c.endpoint, Anonymous: true, GRPC: true, DirectPathOnly: c.required}).UsesGRPC(); got != c.want {
 			t.Errorf("%+v: got %v", c, got)
 		}
 	}
@@ -62,7 +62,7 @@ func TestGRPCGivesWayOnlyToAnEndpointThatSpeaksHTTPAlone(t *testing.T) {
 
 func TestGRPCRenewsARefusedTokenAndNamesTheCure(t *testing.T) {
 	var tokens issuer
-	o := sources["token URL"](t, &tokens)
+	o := providers["token URL"](t, &tokens)
 	o.GRPC = true
 	s, b := guarded(t, &tokens, o)
 	b = buckettest.Retrying(b, request.Policy{MaxAttempts: 10, MaxSleep: time.Millisecond})
@@ -78,7 +78,7 @@ func TestGRPCRenewsARefusedTokenAndNamesTheCure(t *testing.T) {
 	wantAdvice(t, err, "--token-url")
 
 	refusing := &issuer{status: http.StatusBadRequest}
-	o = sources["key file"](t, refusing)
+	o = providers["key file"](t, refusing)
 	o.GRPC = true
 	_, b = guarded(t, refusing, o)
 	for _, call := range calls(t.Context(), b) {

@@ -2,20 +2,25 @@ package gcsclient
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
+	"net/url"
 
-	"cloud.google.com/go/storage"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
 const (
-	// maxWriterBuffer is what the library holds for one stream, and sends before it waits for a receipt.
-	maxWriterBuffer = 8 << 20
-	// A stream is replaced when a flush would fill its buffer this often.
-	outgrownFactor = 8
+	appendType   = "BidiWriteObjectRequest"
+	redirectType = "BidiWriteObjectRedirectedError"
+	// maxRedirects bounds one attempt. The service sends a redirect to route a stream to the object's zone.
+	maxRedirects = 5
 )
 
 var errOtherWriter = failf(bucket.ErrPrecondition, "%v: another writer has taken the object over", bucket.ErrPrecondition)
@@ -23,7 +28,8 @@ var errOtherWriter = failf(bucket.ErrPrecondition, "%v: another writer has taken
 // appender writes through a stream that it opens when needed. Before it takes its object over, it makes
 // sure that whatever is there beyond its last receipt is its own, since a takeover ends the other writer.
 type appender struct {
-	handle  *rpcHandle
+	handle  *handle // over rpc
+	rpc     *rpcProtocol
 	target  bucket.Target
 	held    bucket.Version // by the last receipt
 	sent    int64          // the service may hold this much
@@ -42,27 +48,20 @@ const (
 )
 
 type appendStream struct {
-	*storage.Writer
-	cancel context.CancelFunc
-	idles  bool // it has one of channel.idleWriters
-}
-
-func (h *rpcHandle) Append(t bucket.Target, from bucket.Version) bucket.Appender {
-	return &appender{handle: h, target: t, held: from, sent: from.Size, failure: checkName(t.Name)}
+	grpc.ClientStream
+	cancel    context.CancelFunc
+	staysOpen bool // it has one of channel.idleWriters
 }
 
 func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending) (bucket.Version, error) {
 	if a.failure != nil {
 		return a.held, a.failure
 	}
-	loan := &source{data: data}
-	err := a.flush(ctx, loan, end, then)
-	err = loan.end(ctx, err)
-	if err == nil {
-		return a.held, nil
+	body := &uploadData{data: data}
+	err := a.handle.run(ctx, "append to", a.target.Name, func() error { return body.release(a.flush(ctx, body, end, then)) })
+	if err != nil {
+		a.Abort()
 	}
-	a.Abort()
-	err = a.handle.describe("append to", a.target.Name, err)
 	if errors.Is(err, bucket.ErrPrecondition) {
 		a.failure = err
 	}
@@ -70,15 +69,49 @@ func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then 
 }
 
 func (a *appender) flush(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending) error {
-	if s := a.stream; s != nil && (then == bucket.Finalize || min(end-a.held.Size, maxWriterBuffer) > outgrownFactor*int64(s.ChunkSize)) {
-		a.Abort() // the library fixes both when a stream opens
-	}
 	if a.stream == nil {
 		err := a.catchUp(ctx, data, end)
-		if err != nil || a.holds(end, then) {
+		if err != nil {
 			return err
 		}
-		err = a.open(ctx, end, then == bucket.Finalize)
+	}
+	if a.holds(end, then) && (a.stream == nil || then == bucket.KeepOpen) {
+		return nil
+	}
+	redirect := pb.New(redirectType)
+	for range maxRedirects {
+		err := a.send(ctx, data, end, then, redirect)
+		if !isRedirect(err, redirect) {
+			return err
+		}
+		a.Abort()
+		if redirect.Has("generation") { // The object exists, even if this stream was to create it.
+			a.held.VersionID, a.held.Appendable = bucket.VersionID(redirect.Int("generation")), true
+		}
+	}
+	return failf(bucket.ErrUnavailable, "the service redirected the stream %d times", maxRedirects)
+}
+
+// isRedirect reports whether the service wants the stream opened elsewhere, and if so fills in redirect.
+func isRedirect(err error, redirect pb.Message) bool {
+	for _, detail := range status.Convert(err).Proto().GetDetails() {
+		if detail.UnmarshalTo(redirect.Proto()) == nil {
+			return redirect.Has("routing_token")
+		}
+	}
+	return false
+}
+
+// holds reports whether there is nothing left to send.
+func (a *appender) holds(end int64, then bucket.Ending) bool {
+	return a.held.VersionID != 0 && a.held.Size == end && (then != bucket.Finalize || !a.held.Appendable)
+}
+
+// send writes the bytes before end to the stream, which it opens if needed, and waits until they are stored.
+func (a *appender) send(ctx context.Context, data io.ReaderAt, end int64, then bucket.Ending, redirect pb.Message) (err error) {
+	first := pb.New(appendType)
+	if a.stream == nil {
+		first, err = a.open(ctx, redirect)
 		if err != nil {
 			return err
 		}
@@ -86,49 +119,101 @@ func (a *appender) flush(ctx context.Context, data io.ReaderAt, end int64, then 
 	s := a.stream
 	stopWatching := context.AfterFunc(ctx, s.cancel)
 	defer stopWatching()
-	if then == bucket.KeepOpen && !s.idles {
-		s.idles = a.handle.idleWriters.TryAcquire(1)
+	if then == bucket.KeepOpen && !s.staysOpen {
+		s.staysOpen = a.rpc.idleWriters.TryAcquire(1)
+	}
+	if then == bucket.Finalize {
+		a.doubt = mayHaveFinalized
 	}
 	a.sent = max(a.sent, end)
-	err := eachPiece(data, a.held.Size, end, func(piece []byte, _ int64) error {
-		_, err := s.Write(piece)
-		return err
+	err = sendContent(s, first, data, a.held.Size, end, func(last pb.Message) {
+		last.SetBool("flush", true).SetBool("state_lookup", true).SetBool("finish_write", then == bucket.Finalize)
 	})
 	if err != nil {
 		return err
 	}
-	if then == bucket.KeepOpen && s.idles {
-		_, err = s.Flush()
-	} else {
+	closing := then != bucket.KeepOpen || !s.staysOpen
+	if closing {
 		defer a.Abort()
-		err = s.Close()
+		_ = s.CloseSend()
 	}
-	if err != nil {
-		return err
-	}
-	return a.acknowledge(s.Attrs(), end, then)
+	return a.acknowledge(end, then, closing)
 }
 
-// holds reports whether there is nothing left to do.
-func (a *appender) holds(end int64, then bucket.Ending) bool {
-	return a.held.VersionID != 0 && a.held.Size == end && (then != bucket.Finalize || !a.held.Appendable)
-}
-
-func (a *appender) acknowledge(stored *storage.ObjectAttrs, end int64, then bucket.Ending) error {
-	if stored == nil && (a.held.VersionID == 0 || then == bucket.Finalize) {
-		return errEmptyReply
+// acknowledge reads replies until one covers end or, if the stream is closing, until there are no more.
+// The service may also report its progress unasked.
+func (a *appender) acknowledge(end int64, then bucket.Ending, closing bool) error {
+	stored := bucket.Version{VersionID: a.held.VersionID, Size: -1, Appendable: true}
+	for closing || stored.Size < end {
+		size, object, err := a.stream.receive()
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err != nil {
+			return err
+		}
+		stored.Size = size
+		stored.VersionID = cmp.Or(bucket.VersionID(object.Int("generation")), stored.VersionID)
+		if then == bucket.Finalize && object.Has("generation") {
+			stored = a.rpc.version(object.Int("generation"), size, checksumIn(object), true)
+		}
 	}
-	if stored != nil && stored.Size != end {
-		return failf(bucket.ErrUnavailable, "the service holds %d bytes, not %d", stored.Size, end)
+	if stored.VersionID == 0 || stored.Size != end || then == bucket.Finalize && stored.Appendable {
+		return failf(bucket.ErrUnavailable, "the service did not acknowledge exactly %d bytes", end)
 	}
-	a.held.Size, a.held.Appendable, a.doubt = end, then != bucket.Finalize, none
-	if stored != nil {
-		a.held.VersionID = bucket.VersionID(stored.Generation)
-	}
-	if then == bucket.Finalize {
-		a.held.Checksum, a.held.ChecksumKind = stored.CRC32C, bucket.CRC32C
-	}
+	a.held, a.doubt = stored, none
 	return nil
+}
+
+// open starts a stream, and returns the message with which its content is to begin. The stream outlasts ctx.
+func (a *appender) open(ctx context.Context, redirect pb.Message) (first pb.Message, err error) {
+	route := "appendable=true&bucket=" + pb.Buckets + url.QueryEscape(a.rpc.name)
+	if redirect.Has("routing_token") {
+		route += "&routing_token=" + redirect.Text("routing_token")
+	}
+	streaming, cancel := context.WithCancel(metadata.AppendToOutgoingContext(a.rpc.ctx, routingHeader, route))
+	stopWatching := context.AfterFunc(ctx, cancel)
+	defer stopWatching()
+	a.stream = &appendStream{cancel: cancel}
+	a.stream.ClientStream, err = a.rpc.data.NewStream(streaming, &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, pb.Service+"BidiWriteObject")
+	first = pb.New(appendType)
+	switch {
+	case err != nil:
+		return first, err
+	case a.held.VersionID != 0:
+		return first, a.takeOver(redirect)
+	}
+	a.doubt = mayHaveCreated
+	a.rpc.withSpec(first, a.target).Edit("write_object_spec").SetBool("appendable", true)
+	return first, nil
+}
+
+// takeOver makes the new stream the object's writer, and checks that the object ends where it is expected to.
+func (a *appender) takeOver(redirect pb.Message) error {
+	request := pb.New(appendType)
+	spec := request.Edit("append_object_spec").SetText("bucket", a.rpc.path).SetText("object", a.target.Name).SetInt("generation", int64(a.held.VersionID))
+	if redirect.Has("write_handle") {
+		spec.Edit("write_handle").SetBytes("handle", redirect.Child("write_handle").Bytes("handle"))
+	}
+	_ = a.stream.SendMsg(request.Proto()) // A failure shows in the reply.
+	size, _, err := a.stream.receive()
+	switch {
+	case err != nil, size == a.held.Size:
+		return err
+	case size > a.held.Size && size <= a.sent: // The bytes may be from an earlier stream.
+		return failf(bucket.ErrUnavailable, "the object grew while it was taken over")
+	}
+	return errOtherWriter
+}
+
+// receive waits for a reply that states a size. It also returns the object's description, which may be empty.
+func (s *appendStream) receive() (size int64, object pb.Message, err error) {
+	reply := pb.New("BidiWriteObjectResponse")
+	for err == nil && !reply.Has("persisted_size") && !reply.Has("resource") {
+		err = s.RecvMsg(reply.Proto())
+	}
+	object = reply.Child("resource")
+	return max(reply.Int("persisted_size"), object.Int("size")), object, err
 }
 
 // catchUp moves held to the object's end, if the bytes up to there are this appender's.
@@ -153,7 +238,7 @@ func (a *appender) catchUp(ctx context.Context, data io.ReaderAt, end int64) err
 func (a *appender) look(ctx context.Context) (live bucket.Version, err error) {
 	live = a.held
 	if a.doubt == none && live.VersionID != 0 {
-		live.Size, err = a.handle.measure(ctx, a.target.Name, live.VersionID)
+		live.Size, err = a.rpc.measure(ctx, a.target.Name, live.VersionID)
 	}
 	if a.doubt == none {
 		return live, err
@@ -176,7 +261,7 @@ func (a *appender) look(ctx context.Context) (live bucket.Version, err error) {
 }
 
 func (a *appender) compare(ctx context.Context, data io.ReaderAt, r bucket.Range) error {
-	body, err := a.handle.openChecked(ctx, r)
+	body, err := a.rpc.readObject(ctx, r)
 	if err != nil {
 		return err
 	}
@@ -191,55 +276,6 @@ func (a *appender) compare(ctx context.Context, data io.ReaderAt, r bucket.Range
 	})
 }
 
-func (a *appender) open(ctx context.Context, end int64, finalize bool) error {
-	// The library has a data race when its context ends during a takeover, so only its stream is broken then.
-	streaming, breakStream := withBreaker(a.handle.ctx)
-	streaming, cancel := context.WithCancel(streaming)
-	stopWatching := context.AfterFunc(ctx, breakStream)
-	defer stopWatching()
-	a.stream = &appendStream{cancel: func() {
-		cancel()
-		breakStream()
-	}}
-	object := a.handle.plain.Bucket(a.handle.name).Object(a.target.Name)
-	buffer := int(min(max(end-a.held.Size, bucket.SendAlignment), maxWriterBuffer))
-	if a.held.VersionID == 0 {
-		a.doubt = mayHaveCreated
-	}
-	if finalize {
-		a.doubt = mayHaveFinalized
-	}
-	if a.held.VersionID == 0 {
-		a.stream.Writer = create(streaming, object, a.target)
-		a.stream.ChunkSize, a.stream.FinalizeOnClose = buffer, finalize
-		return nil
-	}
-	w, size, err := object.Generation(int64(a.held.VersionID)).NewWriterFromAppendableObject(streaming, &storage.AppendableWriterOpts{ChunkSize: buffer, FinalizeOnClose: finalize})
-	a.stream.Writer = w
-	switch {
-	case err != nil, size == a.held.Size:
-		return err
-	case size > a.held.Size && size <= a.sent: // from an earlier stream, perhaps
-		return failf(bucket.ErrUnavailable, "the object grew while it was taken over")
-	}
-	return errOtherWriter
-}
-
-func create(ctx context.Context, object *storage.ObjectHandle, t bucket.Target) *storage.Writer {
-	conditions := storage.Conditions{DoesNotExist: t.IfVersion == 0, GenerationMatch: int64(t.IfVersion), MetagenerationMatch: int64(t.IfAttrs)}
-	w := object.If(conditions).NewWriter(ctx)
-	w.Append, w.ForceEmptyContentType = true, true
-	w.ObjectAttrs = storage.ObjectAttrs{
-		Name: t.Name, ContentType: t.ContentType, ContentEncoding: t.ContentEncoding, ContentLanguage: t.ContentLanguage,
-		ContentDisposition: t.ContentDisposition, CacheControl: t.CacheControl, CustomTime: customTime(t.Attrs),
-		StorageClass: t.StorageClass, KMSKeyName: t.KMSKey, Metadata: t.Metadata,
-	}
-	for _, g := range t.ACL {
-		w.ACL = append(w.ACL, storage.ACLRule{Entity: storage.ACLEntity(g.Entity), Role: storage.ACLRole(g.Role)})
-	}
-	return w
-}
-
 func (a *appender) Abort() {
 	s := a.stream
 	if s == nil {
@@ -247,7 +283,7 @@ func (a *appender) Abort() {
 	}
 	a.stream = nil
 	s.cancel()
-	if s.idles {
-		a.handle.idleWriters.Release(1)
+	if s.staysOpen {
+		a.rpc.idleWriters.Release(1)
 	}
 }

@@ -2,7 +2,8 @@ package gcsclient
 
 import (
 	"context"
-	"errors"
+	"slices"
+	"strings"
 	"time"
 
 	"cloud.google.com/go/iam/apiv1/iampb"
@@ -15,29 +16,25 @@ import (
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
-func (h *rpcHandle) controlAPI() controlpb.StorageControlClient {
+func (h *rpcProtocol) controlAPI() controlpb.StorageControlClient {
 	return controlpb.NewStorageControlClient(h.control)
 }
 
-func (h *rpcHandle) Layout(ctx context.Context, prefix string) (gcs.Layout, error) {
-	return h.findLayout(ctx, h, prefix)
-}
-
-func (h *rpcHandle) fetchLayout(ctx context.Context, prefix string) (gcs.Layout, error) {
+func (h *rpcProtocol) layout(ctx context.Context, prefix string) (gcs.Layout, error) {
 	r, err := h.controlAPI().GetStorageLayout(h.routed(ctx), &controlpb.GetStorageLayoutRequest{Name: h.path + "/storageLayout", Prefix: prefix})
 	return gcs.Layout{Hierarchical: r.GetHierarchicalNamespace().GetEnabled(), Zonal: r.GetLocationType() == zonalLocation}, err
 }
 
-func (h *rpcHandle) heldPermissions(ctx context.Context, wanted []string) ([]string, error) {
+func (h *rpcProtocol) hasPermission(ctx context.Context, permission string) (bool, error) {
 	reply := new(iampb.TestIamPermissionsResponse)
-	err := h.data.Invoke(h.routed(ctx), pb.Service+"TestIamPermissions", &iampb.TestIamPermissionsRequest{Resource: h.path, Permissions: wanted}, reply)
-	return reply.GetPermissions(), err
+	err := h.data.Invoke(h.routed(ctx), pb.Service+"TestIamPermissions", &iampb.TestIamPermissionsRequest{Resource: h.path, Permissions: []string{permission}}, reply)
+	return slices.Contains(reply.GetPermissions(), permission), err
 }
 
-func (h *rpcHandle) Terms(ctx context.Context) (gcs.Terms, error) {
+func (h *rpcProtocol) terms(ctx context.Context) (gcs.Terms, error) {
 	r, err := h.call(ctx, "GetBucket", pb.New("GetBucketRequest").SetText("name", h.path), "Bucket")
 	if err != nil {
-		return gcs.Terms{}, h.failed(ctx, "describe", "", err)
+		return gcs.Terms{}, err
 	}
 	retains := func(policy string) bool { return r.Child(policy).Child("retention_duration").Int("seconds") > 0 }
 	return gcs.Terms{
@@ -48,49 +45,48 @@ func (h *rpcHandle) Terms(ctx context.Context) (gcs.Terms, error) {
 	}, nil
 }
 
-func (h *rpcHandle) folderPath(name string) string { return h.path + "/folders/" + name }
+func (h *rpcProtocol) folderPath(name string) string { return h.path + "/folders/" + name }
 
-func (h *rpcHandle) StatFolder(ctx context.Context, name string) (time.Time, error) {
-	if checkName(name) != nil {
-		return time.Time{}, h.describe("stat folder", name, bucket.ErrNotFound)
-	}
+func (h *rpcProtocol) statFolder(ctx context.Context, name string) (time.Time, error) {
 	folder, err := h.controlAPI().GetFolder(h.routed(ctx), &controlpb.GetFolderRequest{Name: h.folderPath(name)})
-	return rpcCreateTime(folder), h.failed(ctx, "stat folder", name, err)
+	return createTime(folder), err
 }
 
-func (h *rpcHandle) CreateFolder(ctx context.Context, name string) error {
-	err := checkName(name)
-	if err == nil {
-		request := &controlpb.CreateFolderRequest{Parent: h.path, Folder: new(controlpb.Folder), FolderId: name, Recursive: true}
-		_, err = h.controlAPI().CreateFolder(h.routed(ctx), request)
+func (h *rpcProtocol) listFolders(ctx context.Context, q bucket.Query, created map[string]time.Time) (next string, err error) {
+	reply, err := h.controlAPI().ListFolders(h.routed(ctx), &controlpb.ListFoldersRequest{
+		Parent: h.path, Prefix: q.Prefix, Delimiter: "/", LexicographicStart: q.From, LexicographicEnd: q.Before, PageSize: int32(q.Limit), PageToken: q.PageToken,
+	})
+	for _, folder := range reply.GetFolders() {
+		created[strings.TrimPrefix(folder.GetName(), h.folderPath(""))] = createTime(folder)
 	}
-	return h.failed(ctx, "create folder", name, err)
+	return reply.GetNextPageToken(), err
 }
 
-func (h *rpcHandle) DeleteFolder(ctx context.Context, name string) error {
-	err := checkName(name)
-	if err == nil {
-		_, err = h.controlAPI().DeleteFolder(h.routed(ctx), &controlpb.DeleteFolderRequest{Name: h.folderPath(name)})
+// createTime is zero if the reply has none.
+func createTime(folder *controlpb.Folder) time.Time {
+	if folder.GetCreateTime() == nil {
+		return time.Time{}
 	}
-	if hasCode(err, codes.FailedPrecondition) { // the request has none but that the folder be empty
-		return h.describe("delete folder", name, bucket.ErrNotEmpty)
-	}
-	return h.failed(ctx, "delete folder", name, err)
+	return folder.GetCreateTime().AsTime()
 }
 
-func (h *rpcHandle) RenameFolder(ctx context.Context, from, to string) error {
-	err := errors.Join(checkName(from), checkName(to))
-	if err != nil {
-		return h.failed(ctx, "rename folder", from, err)
-	}
+func (h *rpcProtocol) createFolder(ctx context.Context, name string) error {
+	request := &controlpb.CreateFolderRequest{Parent: h.path, Folder: new(controlpb.Folder), FolderId: name, Recursive: true}
+	_, err := h.controlAPI().CreateFolder(h.routed(ctx), request)
+	return err
+}
+
+func (h *rpcProtocol) deleteFolder(ctx context.Context, name string) error {
+	_, err := h.controlAPI().DeleteFolder(h.routed(ctx), &controlpb.DeleteFolderRequest{Name: h.folderPath(name)})
+	return err
+}
+
+func (h *rpcProtocol) renameFolder(ctx context.Context, from, to string) (operation, error) {
 	op, err := h.controlAPI().RenameFolder(h.routed(ctx), &controlpb.RenameFolderRequest{Name: h.folderPath(from), DestinationFolderId: to})
-	if err == nil {
-		err = await(ctx, fromRPCOperation(op), h.poll)
-	}
-	return h.failed(ctx, "rename folder", from, err)
+	return fromRPCOperation(op), err
 }
 
-func (h *rpcHandle) poll(ctx context.Context, name string) (operation, error) {
+func (h *rpcProtocol) poll(ctx context.Context, name string) (operation, error) {
 	op, err := longrunningpb.NewOperationsClient(h.control).GetOperation(h.routed(ctx), &longrunningpb.GetOperationRequest{Name: name})
 	return fromRPCOperation(op), err
 }

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"slices"
 	"time"
 
-	"cloud.google.com/go/storage"
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/api/option"
 	"google.golang.org/api/option/internaloption"
@@ -20,6 +20,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/stats/opentelemetry"
+
+	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
 const (
@@ -34,7 +36,7 @@ const (
 	idleStreamsPerConn = 25
 )
 
-// reconnect is short, since package retry does the pausing.
+// reconnect is short, since package request pauses between attempts.
 var reconnect = backoff.Config{BaseDelay: 20 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second}
 
 // channel is the gRPC connections that the buckets of a mount share.
@@ -43,14 +45,8 @@ type channel struct {
 	stop          context.CancelFunc
 	data, control gtransport.ConnPool // one and the same, except with DirectPath
 	fallback      *directRoute        // data, if that chooses between DirectPath and the ordinary route; or nil
-	plain, bidi   *storage.Client
 	idleWriters   *semaphore.Weighted
 	readers       *sharedReaders
-}
-
-func dialChannel(ctx context.Context, o Options, endpoint *url.URL, t *transport) (*channel, error) {
-	ordinary, direct := routes(o, endpoint, t)
-	return newChannel(ctx, o, ordinary, direct)
 }
 
 // newChannel takes the options of each route. Those of DirectPath may be nil.
@@ -58,13 +54,9 @@ func newChannel(ctx context.Context, o Options, ordinary, direct []option.Client
 	conns := max(o.GRPCConns, 1)
 	ch := &channel{idleWriters: semaphore.NewWeighted(int64(conns * idleStreamsPerConn))}
 	ch.ctx, ch.stop = context.WithCancel(ctx)
-	ch.readers = newSharedReaders(ch.ctx, conns*idleStreamsPerConn)
 	err := ch.connect(o, ordinary, direct)
 	if err == nil {
-		ch.plain, err = ch.newStorageClient()
-	}
-	if err == nil {
-		ch.bidi, err = ch.newStorageClient(storage.WithGRPCBidiReads())
+		ch.readers, err = newSharedReaders(ch.ctx, ch.data, conns*idleStreamsPerConn)
 	}
 	if err != nil {
 		ch.close()
@@ -94,12 +86,12 @@ func (ch *channel) connect(o Options, ordinary, direct []option.ClientOption) er
 	return err
 }
 
-// open returns a handle on a bucket. The first bucket is also the one by which DirectPath is probed.
-func (ch *channel) open(p *place) *rpcHandle {
+// open returns the requests to a bucket. The first bucket is also the one by which DirectPath is probed.
+func (ch *channel) open(info *bucketInfo) *rpcProtocol {
 	if ch.fallback != nil {
-		ch.fallback.startWatching(ch.ctx, p.name)
+		ch.fallback.startWatching(ch.ctx, info.name)
 	}
-	return ch.bucket(p)
+	return &rpcProtocol{channel: ch, bucketInfo: info, path: pb.Buckets + info.name}
 }
 
 func routes(o Options, endpoint *url.URL, t *transport) (ordinary, direct []option.ClientOption) {
@@ -146,46 +138,15 @@ func dialOptions(o Options, h *headers) []option.ClientOption {
 	return opts
 }
 
-// newStorageClient turns off whatever would look for credentials, ask the metadata server or try again.
-func (ch *channel) newStorageClient(extra ...option.ClientOption) (*storage.Client, error) {
-	client, err := storage.NewGRPCClient(ch.ctx, append(extra,
-		gtransport.WithConnPool(ch.data), option.WithoutAuthentication(), storage.WithDisabledClientMetrics(), internaloption.EnableDirectPath(false))...)
-	if err != nil {
-		return nil, err
-	}
-	client.SetRetry(storage.WithPolicy(storage.RetryNever), storage.WithErrorFunc(func(error) bool { return false }))
-	return client, nil
-}
-
-// refused reports whether a connection fails before ctx ends.
-func (ch *channel) refused(ctx context.Context) bool {
+// awaitState connects, and returns the connection's state once that is one of wanted or ctx has ended.
+func (ch *channel) awaitState(ctx context.Context, wanted ...connectivity.State) connectivity.State {
 	conn := ch.control.Conn()
 	conn.Connect()
-	for state := conn.GetState(); state != connectivity.Ready; state = conn.GetState() {
-		if state == connectivity.TransientFailure {
-			return true
-		}
-		changed := conn.WaitForStateChange(ctx, state)
-		if !changed {
-			break
-		}
+	state := conn.GetState()
+	for !slices.Contains(wanted, state) && conn.WaitForStateChange(ctx, state) {
+		state = conn.GetState()
 	}
-	return false
-}
-
-// refusedAgain follows refused, and gives the connections the time for a few more tries.
-func (ch *channel) refusedAgain(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, 10*reconnect.BaseDelay)
-	defer cancel()
-	conn := ch.control.Conn()
-	conn.Connect()
-	for state := conn.GetState(); state != connectivity.Ready; state = conn.GetState() {
-		changed := conn.WaitForStateChange(ctx, state)
-		if !changed {
-			return true
-		}
-	}
-	return false
+	return state
 }
 
 func (ch *channel) close() {

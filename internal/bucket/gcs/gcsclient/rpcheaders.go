@@ -81,7 +81,7 @@ func (h *headers) unary(ctx context.Context, method string, request, reply any, 
 }
 
 func (h *headers) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	ctx, t, err := h.prepare(breakable(ctx), method, h.billingProject)
+	ctx, t, err := h.prepare(ctx, method, h.billingProject)
 	if err != nil {
 		return nil, err
 	}

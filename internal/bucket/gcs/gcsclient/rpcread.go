@@ -3,119 +3,105 @@ package gcsclient
 import (
 	"context"
 	"errors"
-	"hash/crc32"
 	"io"
 
-	"cloud.google.com/go/storage"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
 // errDamaged is worth another attempt, since none of the damaged bytes has been passed on.
 var errDamaged = failf(bucket.ErrUnavailable, "a message of the download did not match its checksum")
 
-func (h *rpcHandle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	err := checkName(r.Name)
-	if err != nil {
-		return nil, h.describe("read", r.Name, err)
-	}
-	body, err := h.open(ctx, r)
-	if err != nil {
-		return nil, h.failed(ctx, "read", r.Name, err)
-	}
-	return &download{ctx: ctx, place: h.place, name: r.Name, body: body, left: r.Length}, nil
-}
-
-func (h *rpcHandle) open(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	if shared := h.readers.find(h, r); shared != nil {
+func (h *rpcProtocol) read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
+	if shared := h.readers.find(h.name, r); shared != nil {
 		body, err := shared.read(ctx, r)
 		if !errors.Is(err, errStreamEnded) {
 			return body, err
 		}
 	}
-	if h.zonal.Load() {
-		return h.openChecked(ctx, r)
-	}
-	// As over HTTP, the caller checks what it assembles. The library would pass damaged bytes on before its error.
-	body, err := h.plain.Bucket(h.name).Object(r.Name).Generation(int64(r.VersionID)).NewRangeReader(ctx, r.Offset, r.Length, storage.WithDisableReaderChecksum())
-	if err != nil {
-		return nil, err
-	}
-	if body.Remain() < r.Length { // by a size that may lag, if nobody has asked for the layout
-		_ = body.Close()
-		return h.openChecked(ctx, r)
-	}
-	return body, nil
+	return h.readObject(ctx, r)
 }
 
-// checkedBody verifies each message before it yields any of it, since an unfinalized object has no
-// other checksum. Unlike the library's reader, it does not stop at a size that may lag.
-type checkedBody struct {
-	stream  grpc.ClientStream
-	cancel  context.CancelFunc
-	reply   pb.Message // the latest
-	pending []byte
+// rpcBody is the content of one ReadObject call.
+type rpcBody struct {
+	stream grpc.ClientStream
+	cancel context.CancelFunc
+	reply  pb.ReadReply // the latest
+	left   int64        // bytes that have yet to arrive
+	// verify is set for a zonal bucket, whose unfinalized objects have no checksum but those of the messages.
+	// Elsewhere the caller checks what it assembles, as it does over HTTP.
+	verify bool
 }
 
-func (h *rpcHandle) openChecked(ctx context.Context, r bucket.Range) (*checkedBody, error) {
+// readObject returns once the first message has arrived.
+func (h *rpcProtocol) readObject(ctx context.Context, r bucket.Range) (*rpcBody, error) {
 	request := pb.New("ReadObjectRequest").SetText("bucket", h.path).SetText("object", r.Name).SetInt("generation", int64(r.VersionID))
 	request.SetInt("read_offset", r.Offset).SetInt("read_limit", r.Length)
 	ctx, cancel := context.WithCancel(h.routed(ctx))
-	stream, err := h.data.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, pb.Service+"ReadObject")
-	if err != nil {
-		cancel()
-		return nil, err
+	stream, err := h.data.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, pb.Service+"ReadObject", pb.ReadReplies())
+	body := &rpcBody{stream: stream, cancel: cancel, left: r.Length, verify: h.zonal.Load()}
+	if err == nil {
+		_ = stream.SendMsg(request.Proto()) // A failure shows in the reply.
+		err = body.receive()
 	}
-	_ = stream.SendMsg(request.Proto()) // its failure shows in the reply
-	_ = stream.CloseSend()
-	body := &checkedBody{stream: stream, cancel: cancel}
-	err = body.receive()
-	if span := body.reply.Child("content_range"); err == nil && body.reply.Has("content_range") && span.Int("end")-span.Int("start") < r.Length {
-		err = errRangeMissing(r)
+	if err == nil && body.reply.Has("content_range") {
+		if span := body.reply.Child("content_range"); span.Int("end")-span.Int("start") < r.Length {
+			err = errRangeMissing(r)
+		}
 	}
 	if err != nil {
-		cancel()
+		_ = body.Close()
 		return nil, err
 	}
 	return body, nil
 }
 
-func (b *checkedBody) receive() error {
-	b.reply = pb.New("ReadObjectResponse")
-	err := b.stream.RecvMsg(b.reply.Proto())
+func (b *rpcBody) receive() error {
+	err := b.stream.RecvMsg(&b.reply)
 	if err != nil {
+		b.reply.Free()
 		return err
 	}
-	data := b.reply.Child("checksummed_data")
-	if sum, known := data.CRC32C(); known && sum != crc32.Checksum(data.Bytes("content"), castagnoli) {
+	var sum uint32
+	for _, piece := range b.reply.Content {
+		b.left -= int64(len(piece))
+		if b.verify {
+			sum = checksum.Extend(sum, piece)
+		}
+	}
+	if want, known := b.reply.Child("checksummed_data").CRC32C(); b.verify && known && sum != want {
+		b.reply.Free()
 		return errDamaged
 	}
-	b.pending = data.Bytes("content")
+	if b.left == 0 && len(b.reply.Content) > 0 { // Reading the status keeps the call from being counted as cancelled.
+		_ = b.stream.RecvMsg(new(pb.ReadReply))
+	}
 	return nil
 }
 
-func (b *checkedBody) Read(p []byte) (int, error) {
-	for len(b.pending) == 0 {
+func (b *rpcBody) Read(p []byte) (int, error) {
+	for len(b.reply.Content) == 0 {
 		err := b.receive()
 		if err != nil {
 			return 0, err
 		}
 	}
-	n := copy(p, b.pending)
-	b.pending = b.pending[n:]
+	n, _ := b.reply.Content.Read(p) // Its only error is the end of this message.
 	return n, nil
 }
 
-func (b *checkedBody) Close() error {
+func (b *rpcBody) Close() error {
 	b.cancel()
+	b.reply.Free()
 	return nil
 }
 
-func (h *rpcHandle) measure(ctx context.Context, name string, generation bucket.VersionID) (int64, error) {
-	body, err := h.openChecked(ctx, bucket.Range{Name: name, VersionID: generation, Offset: -1})
+func (h *rpcProtocol) measure(ctx context.Context, name string, generation bucket.VersionID) (int64, error) {
+	body, err := h.readObject(ctx, bucket.Range{Name: name, VersionID: generation, Offset: -1})
 	if hasCode(err, codes.OutOfRange) || errors.Is(err, io.EOF) {
 		return 0, nil
 	}
@@ -125,5 +111,5 @@ func (h *rpcHandle) measure(ctx context.Context, name string, generation bucket.
 	defer body.Close()
 	start, stated := body.reply.Child("content_range").Int("start"), body.reply.Child("metadata").Int("size")
 	n, err := io.Copy(io.Discard, body)
-	return max(start+n, stated), err // storage-testbench states no range for such a read
+	return max(start+n, stated), err // storage-testbench states no range for such a read.
 }

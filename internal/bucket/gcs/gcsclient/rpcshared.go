@@ -11,6 +11,9 @@ import (
 
 	"cloud.google.com/go/storage"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"google.golang.org/api/option"
+	"google.golang.org/api/option/internaloption"
+	gtransport "google.golang.org/api/transport/grpc"
 	"google.golang.org/grpc/codes"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -29,6 +32,7 @@ var errStreamEnded = errors.New("the shared stream has ended")
 // spares its ranges the service's lookup and access check.
 type sharedReaders struct {
 	ctx     context.Context
+	client  *storage.Client
 	refused atomic.Bool // the endpoint has no such streams
 
 	mu      sync.Mutex
@@ -50,17 +54,24 @@ type sharedReader struct {
 	lastEnd int64
 }
 
-func newSharedReaders(ctx context.Context, most int) *sharedReaders {
-	readers, _ := simplelru.NewLRU(most, func(_ readerKey, r *sharedReader) { r.cancel() }) // it fails only for a size below 1
-	return &sharedReaders{ctx: ctx, readers: readers}
+// newSharedReaders turns off whatever in Google's client would look for credentials, ask the metadata server or repeat a call.
+func newSharedReaders(ctx context.Context, pool gtransport.ConnPool, most int) (*sharedReaders, error) {
+	client, err := storage.NewGRPCClient(ctx, storage.WithGRPCBidiReads(), gtransport.WithConnPool(pool),
+		option.WithoutAuthentication(), storage.WithDisabledClientMetrics(), internaloption.EnableDirectPath(false))
+	if err != nil {
+		return nil, err
+	}
+	client.SetRetry(storage.WithPolicy(storage.RetryNever), storage.WithErrorFunc(func(error) bool { return false }))
+	readers, err := simplelru.NewLRU(most, func(_ readerKey, r *sharedReader) { r.cancel() })
+	return &sharedReaders{ctx: ctx, client: client, readers: readers}, err
 }
 
 // find returns an open stream for r, or nil. The second random read of a generation opens one, and does not wait for it.
-func (s *sharedReaders) find(h *rpcHandle, r bucket.Range) *sharedReader {
+func (s *sharedReaders) find(bucketName string, r bucket.Range) *sharedReader {
 	if r.Offset == 0 || r.Length > maxSharedRange || s.refused.Load() {
 		return nil
 	}
-	key := readerKey{h.name, r.Name, r.VersionID}
+	key := readerKey{bucketName, r.Name, r.VersionID}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	reader, seen := s.readers.Get(key)
@@ -75,7 +86,7 @@ func (s *sharedReaders) find(h *rpcHandle, r bucket.Range) *sharedReader {
 		reader.idle.Reset(sharedIdleTime)
 	} else if random {
 		reader.idle = time.AfterFunc(sharedIdleTime, reader.cancel)
-		go s.keepOpen(reader, h.bidi.Bucket(h.name).Object(r.Name).Generation(int64(r.VersionID)))
+		go s.keepOpen(reader, s.client.Bucket(bucketName).Object(r.Name).Generation(int64(r.VersionID)))
 	}
 	// A range past the size that the stream knows would end it.
 	if stream := reader.stream.Load(); stream == nil || reader.lastEnd > stream.Attrs.Size {

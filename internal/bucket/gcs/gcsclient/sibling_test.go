@@ -16,7 +16,7 @@ func TestSiblingKeepsItsToken(t *testing.T) {
 			t.Fatal(err)
 		}
 		var fetched int
-		s.tokens.source.fetch = func(context.Context) (*auth.Token, error) {
+		s.tokens.provider.fetch = func(context.Context) (*auth.Token, error) {
 			fetched++
 			return &auth.Token{Value: "token", Expiry: time.Now().Add(time.Hour)}, nil
 		}

@@ -26,7 +26,7 @@ var (
 )
 
 // explain classifies a failed fetch. The libraries' own messages quote replies, so none is kept.
-func (s tokenSource) explain(err error) error {
+func (s tokenProvider) explain(err error) error {
 	if known, ok := errors.AsType[*failure](err); ok {
 		return known
 	}
@@ -51,7 +51,7 @@ func (s tokenSource) explain(err error) error {
 	return failf(bucket.ErrNotApplied, "%s (%s)", s.noToken(), fault)
 }
 
-func (s tokenSource) noToken() string {
+func (s tokenProvider) noToken() string {
 	if s.lastResort {
 		return "found no Google credentials on this machine, and got no token from " + s.name
 	}

@@ -33,7 +33,7 @@ type token struct {
 // tokenCache keeps a token until it expires or is refused. The auth library's own cache cannot
 // be told of a refusal, and makes callers wait for it whatever their contexts say.
 type tokenCache struct {
-	source   tokenSource
+	provider tokenProvider
 	reuse    bool
 	current  atomic.Pointer[token]
 	refusals atomic.Int32
@@ -43,11 +43,11 @@ type tokenCache struct {
 
 func newTokenCache(o Options, scope string) (*tokenCache, error) {
 	if o.KeyFile == "" && o.TokenURL != "" {
-		source, err := urlSource(o.TokenURL)
-		return &tokenCache{source: source, reuse: o.ReuseToken}, err
+		provider, err := urlProvider(o.TokenURL)
+		return &tokenCache{provider: provider, reuse: o.ReuseToken}, err
 	}
-	source, err := credentialSource(o.KeyFile, scope)
-	return &tokenCache{source: source, reuse: true}, err
+	provider, err := credentialProvider(o.KeyFile, scope)
+	return &tokenCache{provider: provider, reuse: true}, err
 }
 
 func (c *tokenCache) cached() *token {
@@ -76,9 +76,9 @@ func (c *tokenCache) fetch() (*token, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), tokenTimeout)
 	defer cancel()
-	fresh, err := c.source.fetch(ctx)
+	fresh, err := c.provider.fetch(ctx)
 	if err != nil {
-		err = c.source.explain(err)
+		err = c.provider.explain(err)
 	}
 	c.outcome.Store(&err)
 	if err != nil {
@@ -95,11 +95,11 @@ func (c *tokenCache) fetch() (*token, error) {
 	return t, nil
 }
 
-// fault says why the source has given no token, or is nil if its last answer was one.
+// fault says why the provider has given no token, or is nil if its last answer was one.
 func (c *tokenCache) fault() error {
 	outcome := c.outcome.Load()
 	if outcome == nil {
-		return c.source.explain(context.DeadlineExceeded)
+		return c.provider.explain(context.DeadlineExceeded)
 	}
 	return *outcome
 }
@@ -118,7 +118,7 @@ func (c *tokenCache) refused(t *token) error {
 	c.refusals.CompareAndSwap(t.refusals, min(t.refusals+1, maxRefusals))
 	c.current.CompareAndSwap(t, nil)
 	if t.refusals+1 >= maxRefusals {
-		return failf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.source.name, c.source.cure)
+		return failf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.provider.name, c.provider.cure)
 	}
 	return failf(bucket.ErrNotApplied, "Cloud Storage refused the access token (HTTP 401)")
 }

@@ -3,12 +3,13 @@ package gcsclient
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net"
 	"net/http"
 	"net/netip"
 	"time"
 
-	"cloud.google.com/go/storage"
+	raw "google.golang.org/api/storage/v1"
 )
 
 const (
@@ -17,9 +18,9 @@ const (
 	idleTimeout      = 90 * time.Second
 )
 
-// transport adds the headers that every request carries.
+// transport sends HTTP requests, with the headers that each must carry.
 type transport struct {
-	base           *http.Transport
+	client         *http.Client
 	dialer         *net.Dialer
 	tokens         *tokenCache // nil for anonymous access
 	userAgent      string
@@ -43,7 +44,7 @@ func newTransport(o Options) (*transport, error) {
 	var protocols http.Protocols
 	protocols.SetHTTP1(true)
 	protocols.SetHTTP2(o.HTTP2)
-	t := &transport{dialer: dialer, userAgent: o.UserAgent, billingProject: o.BillingProject, base: &http.Transport{
+	base := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
 		DialContext:         dialer.DialContext,
 		Protocols:           &protocols,
@@ -54,24 +55,15 @@ func newTransport(o Options) (*transport, error) {
 		DisableCompression:  true,
 		// Without pings, every retry would go to the same dead connection.
 		HTTP2: &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second},
-	}}
+	}
+	client := &http.Client{Transport: base, Timeout: o.Timeout, CheckRedirect: noRedirect}
+	t := &transport{client: client, dialer: dialer, userAgent: o.UserAgent, billingProject: o.BillingProject}
 	if o.Anonymous {
 		return t, nil
 	}
 	var err error
-	t.tokens, err = newTokenCache(o, storage.ScopeFullControl) // changing metadata needs no less
+	t.tokens, err = newTokenCache(o, raw.DevstorageFullControlScope) // Changing metadata requires this scope.
 	return t, err
-}
-
-func (t *transport) RoundTrip(original *http.Request) (*http.Response, error) {
-	if reopensDownload(original) {
-		return nil, errCutBody
-	}
-	res, err := t.send(original)
-	if err == nil && original.Header.Get("Range") != "" {
-		adaptDownload(res)
-	}
-	return res, err
 }
 
 // Authorize gives a request that others pass on to the service the headers that the client's own have.
@@ -99,22 +91,27 @@ func (t *transport) authorize(ctx context.Context, h http.Header) (*token, error
 	return token, nil
 }
 
-func (t *transport) send(original *http.Request) (*http.Response, error) {
-	req := new(*original)
-	req.Header = original.Header.Clone()
-	token, err := t.authorize(req.Context(), req.Header)
-	if err != nil {
-		if req.Body != nil {
-			_ = req.Body.Close()
-		}
-		return nil, err
+// noRedirect keeps the token from following a redirect to another host.
+func noRedirect(*http.Request, []*http.Request) error { return http.ErrUseLastResponse }
+
+// send returns the reply whatever its status, except that the refusal of a token is an error.
+func (t *transport) send(ctx context.Context, r httpRequest) (*http.Response, error) {
+	if r.length == 0 {
+		r.body = http.NoBody
 	}
-	if token == nil {
-		return t.base.RoundTrip(req)
-	}
-	res, err := t.base.RoundTrip(req)
+	req, err := http.NewRequestWithContext(ctx, r.method, r.url, r.body)
 	if err != nil {
 		return nil, err
+	}
+	req.ContentLength = r.length
+	maps.Copy(req.Header, r.header)
+	token, err := t.authorize(ctx, req.Header)
+	if err != nil {
+		return nil, err
+	}
+	res, err := t.client.Do(req)
+	if err != nil || token == nil {
+		return res, err
 	}
 	if res.StatusCode == http.StatusUnauthorized {
 		discard(res)

@@ -16,26 +16,16 @@ const (
 	universePause   = 200 * time.Millisecond
 )
 
-// chooseEndpoint returns the custom endpoint, or else the one in the universe of the credentials.
-// Only the latter can need the metadata server. An anonymous client has no tokens.
-func chooseEndpoint(ctx context.Context, custom string, tokens *tokenCache) (string, error) {
-	if custom != "" {
-		return custom, nil
-	}
-	universe, err := universeOf(ctx, tokens)
-	return "storage." + universe, err
-}
-
 func universeOf(ctx context.Context, tokens *tokenCache) (string, error) {
-	if tokens == nil || tokens.source.universe == nil {
+	if tokens == nil || tokens.provider.universe == nil {
 		return defaultUniverse, nil
 	}
-	return tokens.source.awaitUniverse(ctx)
+	return tokens.provider.awaitUniverse(ctx)
 }
 
 // awaitUniverse waits out a metadata server that is slow to start, since a wrong guess would send
 // the tokens to another cloud.
-func (s tokenSource) awaitUniverse(ctx context.Context) (string, error) {
+func (s tokenProvider) awaitUniverse(ctx context.Context) (string, error) {
 	limited, cancel := context.WithTimeout(ctx, tokenTimeout)
 	defer cancel()
 	for limited.Err() == nil {

@@ -2,7 +2,9 @@ package gcsclient
 
 import (
 	"context"
+	"errors"
 	"io"
+	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -13,6 +15,8 @@ type session interface {
 	send(ctx context.Context, data io.ReaderAt, start, end int64, whole *bucket.Content) (receipt, error)
 	status(ctx context.Context) (receipt, error)
 	cancel(ctx context.Context)
+	// id is a secret, since anyone who has it can write the object.
+	id() string
 }
 
 // receipt is what the service holds of an upload.
@@ -23,7 +27,7 @@ type receipt struct {
 
 // upload is a resumable upload. It remembers enough that a failed call can simply be repeated.
 type upload struct {
-	place   *place
+	handle  *handle
 	name    string
 	session session
 	receipt
@@ -31,28 +35,26 @@ type upload struct {
 }
 
 func (u *upload) Send(ctx context.Context, data io.ReaderAt, end int64) error {
-	return u.advance(ctx, data, end, nil)
+	return u.handle.failed(ctx, "upload", u.name, u.advance(ctx, data, end, nil))
 }
 
 func (u *upload) Finish(ctx context.Context, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
-	err := u.advance(ctx, data, c.Size, &c)
-	if err != nil {
-		return nil, err
-	}
-	o, err := verified(u.result, c)
-	return o, u.place.failed(ctx, "upload", u.name, err)
+	return u.handle.write(ctx, "upload", u.name, c, func() (*bucket.Object, error) {
+		err := u.advance(ctx, data, c.Size, &c)
+		return u.result, err
+	})
 }
 
 // advance sends the bytes before end and, given the whole content, commits.
 func (u *upload) advance(ctx context.Context, data io.ReaderAt, end int64, whole *bucket.Content) error {
-	loan := &source{data: data}
+	body := &uploadData{data: data}
 	var err error
 	if u.unsure {
 		err = u.acknowledge(u.session.status(ctx))
 	}
 	for err == nil && u.result == nil && (whole != nil || u.stored < end) {
 		before := u.stored
-		err = u.acknowledge(u.session.send(ctx, loan, u.stored, max(end, u.stored), whole))
+		err = u.acknowledge(u.session.send(ctx, body, u.stored, max(end, u.stored), whole))
 		if err == nil && u.result == nil && u.stored == before {
 			err = failf(bucket.ErrUnavailable, "the service kept none of the bytes sent")
 		}
@@ -60,12 +62,12 @@ func (u *upload) advance(ctx context.Context, data io.ReaderAt, end int64, whole
 	if err == nil && whole == nil && u.result != nil {
 		err = failf(bucket.ErrInvalid, "the service committed the upload before its end")
 	}
-	err = loan.end(ctx, err)
+	err = classify(ctx, body.release(err))
 	u.unsure = err != nil
-	if err != nil {
-		return u.place.describe("upload", u.name, err)
+	if known, ok := errors.AsType[*failure](err); ok && u.session.id() != "" { // A reply may quote the ID.
+		return failf(known.class, "%s", strings.ReplaceAll(known.text, u.session.id(), "…"))
 	}
-	return nil
+	return err
 }
 
 func (u *upload) acknowledge(r receipt, err error) error {

@@ -126,10 +126,12 @@ func TestFlushOnAnOpenStreamIsOneRequestForTheNewBytes(t *testing.T) {
 func TestAppendsSurviveAFaultInAnyRequest(t *testing.T) {
 	data := random(4000)
 	for _, fault := range []gcssim.Fault{gcssim.Unavailable, gcssim.Stall, gcssim.LoseReply, gcssim.CutBody, gcssim.FlipByte} {
-		for step := range 10 {
-			t.Run(fmt.Sprint(fault, " in request ", step), func(t *testing.T) {
+		for i := range 20 {
+			step, redirects := i/2, i%2 == 1
+			t.Run(fmt.Sprint(fault, " in request ", step, ", redirects ", redirects), func(t *testing.T) {
 				t.Parallel()
 				s, b := zonalBucket(t, true)
+				s.Bucket("data").RedirectsAppends = redirects
 				seen := -1
 				s.SetFaults(func(gcssim.Request) gcssim.Fault {
 					if seen++; seen != step {

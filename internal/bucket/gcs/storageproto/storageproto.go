@@ -35,6 +35,9 @@ func New(name string) Message {
 	return Message{kind.New()}
 }
 
+// Blank returns an empty message of the same type.
+func (m Message) Blank() Message { return Message{m.m.New()} }
+
 // Proto returns the message as gRPC takes it.
 func (m Message) Proto() proto.Message { return m.m.Interface() }
 
