@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-// Failures are classified once, at the edge, by wrapping one of these.
+// A store classifies each failure by wrapping one of these.
 var (
 	ErrNotFound     = errors.New("not found")
 	ErrPermission   = errors.New("permission denied")
@@ -22,6 +22,21 @@ var (
 	// ErrTryPlain comes with the refusal of an upload that had a base or several streams. One without them may be allowed.
 	ErrTryPlain = errors.New("making the object from parts")
 )
+
+// Error is a failure of one of those classes, with a text of its own. It keeps no cause, since a cause
+// may hold a secret, or be mistaken for an error of the caller's context.
+type Error struct {
+	Class error
+	Text  string
+}
+
+// Errorf returns an *Error.
+func Errorf(class error, format string, args ...any) error {
+	return &Error{class, fmt.Sprintf(format, args...)}
+}
+
+func (e *Error) Error() string { return e.Text }
+func (e *Error) Unwrap() error { return e.Class }
 
 // Unless returns err, or nil if err is one of the harmless ones.
 func Unless(err error, harmless ...error) error {

@@ -64,7 +64,7 @@ func (v Version) MayMatch(other Version) bool {
 	return v.Size == other.Size && (!comparable || v.Checksum == other.Checksum)
 }
 
-// Merge returns v, with what an earlier sight of the same version knew better: a checksum that a
+// Merge returns v, with what an earlier description of the same version adds: a checksum that a
 // listing left out, or a size that the service's figure lags behind.
 func (v Version) Merge(earlier Version) Version {
 	if earlier.Covers(v) && (earlier.Size > v.Size && v.Appendable || earlier.Size == v.Size && earlier.hasChecksum() && !v.hasChecksum()) {
@@ -114,7 +114,7 @@ func (m Move) FindResult(ctx context.Context, stat func(context.Context, string)
 	if Unless(err, ErrNotFound) != nil {
 		return nil, err
 	}
-	if source != nil && source.VersionID == m.VersionID { // so a like object at the destination is another client's
+	if source != nil && source.VersionID == m.VersionID { // The move has not happened, so a matching object at the destination is another client's.
 		return nil, refusal
 	}
 	live, err := stat(ctx, m.To)

@@ -26,7 +26,7 @@ func sameType(a, b string) bool {
 	return a == b
 }
 
-// IsDefaultType reports whether a content type is one that is given for want of a better.
+// IsDefaultType reports whether a content type is one that tools give when they know no specific type.
 func IsDefaultType(contentType string) bool {
 	return contentType == "" || contentType == "application/octet-stream" || contentType == "text/plain; charset=utf-8"
 }

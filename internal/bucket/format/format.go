@@ -59,7 +59,7 @@ func storedMtime(o *bucket.Object) (_ time.Time, stored bool) {
 	return time.Time{}, false
 }
 
-// SetMtime sets the time, and removes those that other tools have stored, which they would go on believing.
+// SetMtime sets the time, and removes those that other tools have stored, which those tools would otherwise keep using.
 func SetMtime(metadata map[string]string, nanos int64) {
 	metadata[KeyMtime] = MtimeText(nanos)
 	delete(metadata, KeyUnixMtime)

@@ -10,7 +10,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 )
 
-// Stamped returns a target whose metadata holds a time, unless it has one. That tells the object from another client's like one.
+// Stamped returns a target whose metadata holds a time, unless it has one. The time tells the object apart from another client's with the same content.
 func Stamped(name string, metadata map[string]string, now time.Time) bucket.Target {
 	all := map[string]string{KeyMtime: MtimeText(Nanos(now))}
 	maps.Copy(all, metadata)

@@ -13,7 +13,7 @@ import (
 )
 
 // Reliable returns api with each request made through runner. A change whose reply was lost may have taken
-// effect, and its repeat then fails against its own result. So the bucket is asked before such a failure is believed.
+// effect, and its repeat then fails against its own result. So it looks at the bucket before it reports such a failure.
 func Reliable(api API, runner *request.Runner) API { return &reliable{api, runner} }
 
 type reliable struct {
@@ -96,13 +96,18 @@ func (r *reliable) Move(ctx context.Context, m bucket.Move) (*bucket.Object, err
 	return m.FindResult(ctx, r.lookUp, refusal)
 }
 
-func (r *reliable) Delete(ctx context.Context, ref bucket.Ref) error {
-	call := r.Writing(metrics.DeleteObject, ref.Name)
-	err := call.Run(ctx, func(ctx context.Context) error { return r.once.Delete(ctx, ref) })
-	if call.MayBeOwn(err, bucket.ErrNotFound, bucket.ErrPrecondition) { // that generation is gone either way
+// ensure makes a change that has no result. After a lost reply, an error among alreadyDone shows that the change holds.
+func ensure(ctx context.Context, call *request.Call, attempt func(context.Context) error, alreadyDone ...error) error {
+	err := call.Run(ctx, attempt)
+	if call.MayBeOwn(err, alreadyDone...) {
 		return nil
 	}
 	return err
+}
+
+func (r *reliable) Delete(ctx context.Context, ref bucket.Ref) error {
+	attempt := func(ctx context.Context) error { return r.once.Delete(ctx, ref) }
+	return ensure(ctx, r.Writing(metrics.DeleteObject, ref.Name), attempt, bucket.ErrNotFound, bucket.ErrPrecondition)
 }
 
 func (r *reliable) StatFolder(ctx context.Context, name string) (time.Time, error) {
@@ -110,21 +115,13 @@ func (r *reliable) StatFolder(ctx context.Context, name string) (time.Time, erro
 }
 
 func (r *reliable) CreateFolder(ctx context.Context, name string) error {
-	call := r.Writing(metrics.CreateFolder, name)
-	err := call.Run(ctx, func(ctx context.Context) error { return r.once.CreateFolder(ctx, name) })
-	if call.MayBeOwn(err, bucket.ErrExists) {
-		return nil
-	}
-	return err
+	attempt := func(ctx context.Context) error { return r.once.CreateFolder(ctx, name) }
+	return ensure(ctx, r.Writing(metrics.CreateFolder, name), attempt, bucket.ErrExists)
 }
 
 func (r *reliable) DeleteFolder(ctx context.Context, name string) error {
-	call := r.Writing(metrics.DeleteFolder, name)
-	err := call.Run(ctx, func(ctx context.Context) error { return r.once.DeleteFolder(ctx, name) })
-	if call.MayBeOwn(err, bucket.ErrNotFound) {
-		return nil
-	}
-	return err
+	attempt := func(ctx context.Context) error { return r.once.DeleteFolder(ctx, name) }
+	return ensure(ctx, r.Writing(metrics.DeleteFolder, name), attempt, bucket.ErrNotFound)
 }
 
 func (r *reliable) RenameFolder(ctx context.Context, from, to string) error {

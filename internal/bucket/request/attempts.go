@@ -58,7 +58,7 @@ type Call struct {
 	deadline, stall time.Duration
 	since           time.Time // the start, or the last progress
 	failures        int       // since then
-	unsure          bool      // an attempt ended without a verdict, and may have taken effect
+	unsure          bool      // an attempt ended without an answer, and may have taken effect
 	backoff         gax.Backoff
 }
 
@@ -98,7 +98,8 @@ func (c *Call) again(ctx context.Context, err error) error {
 	}
 	pause, limit := c.backoff.Pause(), c.runner.MaxAttempts
 	if limit > 0 && c.failures >= limit || pause >= c.timeLeft() {
-		return &gaveUpError{attempts: c.failures, after: time.Since(c.since), last: err}
+		// This does not wrap err, since what is known of the last attempt need not be true of the call.
+		return bucket.Errorf(bucket.ErrUnavailable, "gave up after attempt %d and %v: %v", c.failures, time.Since(c.since).Round(time.Millisecond), err)
 	}
 	stalled := errors.Is(err, errStalled)
 	if stalled {
@@ -117,19 +118,6 @@ func (c *Call) interrupt(ctx context.Context) error {
 	c.unsure = false
 	return context.Cause(ctx)
 }
-
-// gaveUpError is a plain bucket.ErrUnavailable: what is known of the last attempt need not be true of the call.
-type gaveUpError struct {
-	attempts int
-	after    time.Duration
-	last     error
-}
-
-func (e *gaveUpError) Error() string {
-	return fmt.Sprintf("gave up after attempt %d and %v: %v", e.attempts, e.after.Round(time.Millisecond), e.last)
-}
-
-func (e *gaveUpError) Unwrap() error { return bucket.ErrUnavailable }
 
 func (c *Call) reportRetry(err error, stalled bool) {
 	c.runner.Metrics.Retry(stalled)

@@ -118,10 +118,7 @@ func (d *reader) drop(cause error) {
 
 func (d *reader) Close() error {
 	if d.body != nil {
-		_ = d.body.Close()
-		d.runner.Metrics.ReaderClosed()
-		d.body = nil
-		d.watch.stop()
+		d.drop(fs.ErrClosed)
 	}
 	d.err = fs.ErrClosed
 	return nil

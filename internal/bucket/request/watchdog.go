@@ -11,7 +11,7 @@ type watchdog struct {
 	ctx    context.Context
 	cancel context.CancelCauseFunc
 	timer  *time.Timer
-	grace  time.Duration // what each sign of progress earns
+	grace  time.Duration // allowed after each sign of progress
 	health *Health
 }
 
@@ -31,15 +31,10 @@ func (w *watchdog) moved() {
 	w.health.alive()
 }
 
-// stop ends an attempt that has no outcome.
-func (w *watchdog) stop() {
-	w.timer.Stop()
-	w.cancel(nil)
-}
-
 // end finishes the attempt and returns its error, which is errStalled if the watchdog caused it.
 func (w *watchdog) end(err error) error {
-	w.stop()
+	w.timer.Stop()
+	w.cancel(nil)
 	if errors.Is(err, context.Canceled) && errors.Is(context.Cause(w.ctx), errStalled) {
 		err = errStalled
 	}

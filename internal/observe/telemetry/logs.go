@@ -24,25 +24,7 @@ func (e *Exporters) startLogs(ctx context.Context) error {
 	}
 	provider := log.NewLoggerProvider(log.WithProcessor(log.NewBatchProcessor(exporter)), log.WithResource(e.resource(ctx, to)))
 	local := e.opts.Log.Handler()
-	exported := atLevelOf{Handler: printable{otelslog.NewHandler(serviceName, otelslog.WithLoggerProvider(provider))}, local: local}
+	exported := printable{Handler: otelslog.NewHandler(serviceName, otelslog.WithLoggerProvider(provider)), local: local}
 	e.Log, e.stops = slog.New(slog.NewMultiHandler(local, exported)), append(e.stops, provider.Shutdown)
 	return nil
-}
-
-// atLevelOf exports only the lines that the local log takes.
-type atLevelOf struct {
-	slog.Handler
-	local slog.Handler
-}
-
-func (h atLevelOf) Enabled(ctx context.Context, level slog.Level) bool {
-	return h.local.Enabled(ctx, level)
-}
-
-func (h atLevelOf) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return atLevelOf{h.Handler.WithAttrs(attrs), h.local}
-}
-
-func (h atLevelOf) WithGroup(name string) slog.Handler {
-	return atLevelOf{h.Handler.WithGroup(name), h.local}
 }

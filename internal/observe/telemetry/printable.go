@@ -9,7 +9,14 @@ import (
 
 // printable escapes the text of exported log lines, since a viewer may act on control
 // characters, and an invalid byte would keep the whole batch from being encoded.
-type printable struct{ slog.Handler }
+type printable struct {
+	slog.Handler
+	local slog.Handler // Only the lines that this takes are exported.
+}
+
+func (h printable) Enabled(ctx context.Context, level slog.Level) bool {
+	return h.local.Enabled(ctx, level)
+}
 
 func (h printable) Handle(ctx context.Context, r slog.Record) error {
 	escaped := slog.NewRecord(r.Time, r.Level, logging.Printable(r.Message), r.PC)
@@ -20,10 +27,12 @@ func (h printable) Handle(ctx context.Context, r slog.Record) error {
 }
 
 func (h printable) WithAttrs(attrs []slog.Attr) slog.Handler {
-	return printable{h.Handler.WithAttrs(printableAttrs(attrs))}
+	return printable{h.Handler.WithAttrs(printableAttrs(attrs)), h.local}
 }
 
-func (h printable) WithGroup(name string) slog.Handler { return printable{h.Handler.WithGroup(name)} }
+func (h printable) WithGroup(name string) slog.Handler {
+	return printable{h.Handler.WithGroup(name), h.local}
+}
 
 func printableAttrs(attrs []slog.Attr) []slog.Attr {
 	escaped := make([]slog.Attr, len(attrs))

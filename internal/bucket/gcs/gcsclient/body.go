@@ -54,7 +54,7 @@ func (u *uploadData) release(requestErr error) error {
 }
 
 func errRangeMissing(r bucket.Range) error {
-	return failf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
+	return bucket.Errorf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
 }
 
 // download yields exactly the bytes that were asked for, or an error.
@@ -76,7 +76,7 @@ func (d *download) Read(p []byte) (int, error) {
 		return n, nil
 	}
 	if errors.Is(err, io.EOF) {
-		err = failf(bucket.ErrUnavailable, "the download ended early")
+		err = bucket.Errorf(bucket.ErrUnavailable, "the download ended early")
 	}
 	return n, d.handle.failed(d.ctx, "read", d.name, err)
 }

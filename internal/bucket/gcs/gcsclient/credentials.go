@@ -24,15 +24,15 @@ import (
 )
 
 const (
-	loginCure   = "run `gcloud auth application-default login`, pass --key-file, or pass --anonymous-access for a public bucket"
-	keyFileCure = "give --key-file the JSON key of an active service account"
+	loginAdvice   = "run `gcloud auth application-default login`, pass --key-file, or pass --anonymous-access for a public bucket"
+	keyFileAdvice = "give --key-file the JSON key of an active service account"
 
 	maxTokenReply = 1 << 20
 )
 
-// tokenProvider is somewhere to get a new token.
+// tokenProvider fetches new tokens.
 type tokenProvider struct {
-	name, cure string // for messages
+	name, advice string // for messages
 	// lastResort marks the metadata server, which is asked because no credentials were found on the machine.
 	lastResort bool
 	fetch      func(context.Context) (*auth.Token, error)
@@ -42,10 +42,10 @@ type tokenProvider struct {
 
 // credentialProvider uses keyFile or, without one, application default credentials.
 func credentialProvider(keyFile, scope string) (tokenProvider, error) {
-	s := tokenProvider{name: "the application default credentials", cure: loginCure}
+	s := tokenProvider{name: "the application default credentials", advice: loginAdvice}
 	find := defaultCredentials
 	if keyFile != "" {
-		s = tokenProvider{name: "the key file " + keyFile, cure: keyFileCure}
+		s = tokenProvider{name: "the key file " + keyFile, advice: keyFileAdvice}
 		find = func(o *credentials.DetectOptions) (*auth.Credentials, error) { return keyFileCredentials(keyFile, o) }
 	}
 	// Loading again for each token gets past the library's cache, and picks up a rotated key.
@@ -95,10 +95,10 @@ func defaultCredentials(options *credentials.DetectOptions) (*auth.Credentials, 
 		return creds, nil
 	}
 	if path := os.Getenv("GOOGLE_APPLICATION_CREDENTIALS"); path != "" {
-		return nil, failf(bucket.ErrPermission, "GOOGLE_APPLICATION_CREDENTIALS names %s, which %s; correct it, or unset it and %s",
-			path, fileFault(err), loginCure)
+		return nil, bucket.Errorf(bucket.ErrPermission, "GOOGLE_APPLICATION_CREDENTIALS names %s, which %s; correct it, or unset it and %s",
+			path, describeFileError(err), loginAdvice)
 	}
-	return nil, failf(bucket.ErrPermission, "found no usable Google credentials; %s", loginCure)
+	return nil, bucket.Errorf(bucket.ErrPermission, "found no usable Google credentials; %s", loginAdvice)
 }
 
 func keyFileCredentials(path string, options *credentials.DetectOptions) (*auth.Credentials, error) {
@@ -114,13 +114,13 @@ func keyFileCredentials(path string, options *credentials.DetectOptions) (*auth.
 		creds, err = credentials.NewCredentialsFromJSON(file.Type, data, options)
 	}
 	if err != nil {
-		return nil, failf(bucket.ErrPermission, "the key file %s %s; %s", path, fileFault(err), keyFileCure)
+		return nil, bucket.Errorf(bucket.ErrPermission, "the key file %s %s; %s", path, describeFileError(err), keyFileAdvice)
 	}
 	return creds, nil
 }
 
-// fileFault leaves out a parser's message, which may quote the file.
-func fileFault(err error) string {
+// describeFileError leaves out a parser's message, which may quote the file.
+func describeFileError(err error) string {
 	if pathErr, ok := errors.AsType[*fs.PathError](err); ok {
 		return fmt.Sprintf("cannot be read (%v)", pathErr.Err)
 	}
@@ -129,7 +129,7 @@ func fileFault(err error) string {
 
 // urlProvider gets tokens in OAuth 2 form from an HTTP server, perhaps on a Unix socket.
 func urlProvider(address string) (tokenProvider, error) {
-	s := tokenProvider{name: "the token URL", cure: "check the server that --token-url names"}
+	s := tokenProvider{name: "the token URL", advice: "check the server that --token-url names"}
 	holder := address + "\x00" + podAccount()
 	s.holder = func(context.Context) string { return holder }
 	t := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: idleTimeout}

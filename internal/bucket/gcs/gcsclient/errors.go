@@ -24,23 +24,9 @@ import (
 const maxDrain = 64 << 10
 
 // errEmptyReply is for a success whose reply lacks the resource.
-var errEmptyReply = failf(bucket.ErrUnavailable, "%v: the reply is empty", bucket.ErrUnavailable)
+var errEmptyReply = bucket.Errorf(bucket.ErrUnavailable, "%v: the reply is empty", bucket.ErrUnavailable)
 
-// failure is a classified error whose text is safe to show. It keeps no cause, since a cause
-// may hold a secret, or pass for an error of the caller's context.
-type failure struct {
-	class error
-	text  string
-}
-
-func failf(class error, format string, args ...any) error {
-	return &failure{class, fmt.Sprintf(format, args...)}
-}
-
-func (f *failure) Error() string { return f.text }
-func (f *failure) Unwrap() error { return f.class }
-
-// classify turns any error from the libraries or the network into a failure,
+// classify turns any error from the libraries or the network into a *bucket.Error,
 // unless the caller's data could not be read or its context has ended.
 func classify(ctx context.Context, err error) error {
 	if err == nil {
@@ -52,7 +38,7 @@ func classify(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	if known, ok := errors.AsType[*failure](err); ok {
+	if known, ok := errors.AsType[*bucket.Error](err); ok {
 		return known
 	}
 	if reply, ok := errors.AsType[*googleapi.Error](err); ok {
@@ -62,12 +48,12 @@ func classify(ctx context.Context, err error) error {
 		return rpcRefusal(reply.GRPCStatus())
 	}
 	if cert, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return failf(bucket.ErrInvalid, "%v", cert)
+		return bucket.Errorf(bucket.ErrInvalid, "%v", cert)
 	}
 	if request, ok := errors.AsType[*url.Error](err); ok {
 		err = request.Err // the URL may be an upload session
 	}
-	return failf(bucket.ErrUnavailable, "%v: %v", bucket.ErrUnavailable, err)
+	return bucket.Errorf(bucket.ErrUnavailable, "%v: %v", bucket.ErrUnavailable, err)
 }
 
 func transientStatus(status int) bool {
@@ -83,7 +69,7 @@ func refusal(reply *googleapi.Error) error {
 	case transientStatus(status), status == http.StatusConflict: // on an object, a race with another change
 		class = bucket.ErrUnavailable
 	case status == http.StatusUnauthorized: // the transport deals with it if there was a token
-		return failf(bucket.ErrPermission, "the bucket is not public (HTTP 401); drop --anonymous-access")
+		return bucket.Errorf(bucket.ErrPermission, "the bucket is not public (HTTP 401); drop --anonymous-access")
 	case status == http.StatusForbidden:
 		class = bucket.ErrPermission
 	case status == http.StatusNotFound, status == http.StatusGone:
@@ -93,7 +79,7 @@ func refusal(reply *googleapi.Error) error {
 	case strings.Contains(strings.ToLower(text), "match calculated crc32c"): // it has no code of its own
 		class = bucket.ErrChecksum
 	}
-	return failf(class, "%v (HTTP %d: %s)", class, reply.Code, text)
+	return bucket.Errorf(class, "%v (HTTP %d: %s)", class, reply.Code, text)
 }
 
 // secrets matches what a server or proxy may echo from a request.
@@ -147,14 +133,14 @@ func rpcRefusal(reply *status.Status) error {
 	class, lower := classOf(code), strings.ToLower(text)
 	switch {
 	case code == codes.Unauthenticated: // the channel deals with it if there was a token
-		return failf(bucket.ErrPermission, "the bucket is not public (gRPC %v); drop --anonymous-access", code)
+		return bucket.Errorf(bucket.ErrPermission, "the bucket is not public (gRPC %v); drop --anonymous-access", code)
 	case code == codes.Unavailable && strings.Contains(text, "tls: failed to verify certificate"):
 		class = bucket.ErrInvalid
 	case code != codes.InvalidArgument && code != codes.FailedPrecondition:
 	case strings.Contains(lower, "crc32c"), strings.Contains(lower, "checksum"): // it has no code of its own
 		class = bucket.ErrChecksum
 	}
-	return failf(class, "%v (gRPC %v: %s)", class, code, text)
+	return bucket.Errorf(class, "%v (gRPC %v: %s)", class, code, text)
 }
 
 func classOf(code codes.Code) error {

@@ -60,7 +60,7 @@ type handle struct {
 // address something else, and JSON would repair the last into another name.
 func checkName(name string) error {
 	if name == "" || name == "." || name == ".." || !utf8.ValidString(name) {
-		return failf(bucket.ErrInvalid, "%q is not a valid object name", name)
+		return bucket.Errorf(bucket.ErrInvalid, "%q is not a valid object name", name)
 	}
 	return nil
 }
@@ -87,7 +87,7 @@ func (h *handle) write(ctx context.Context, verb, name string, want bucket.Conte
 		return nil, err
 	}
 	if o.Size != want.Size || o.HasCRC32C() && o.Checksum != want.CRC32C {
-		return nil, h.describe(verb, name, failf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
+		return nil, h.describe(verb, name, bucket.Errorf(bucket.ErrChecksum, "%v: generation %d has %d bytes with CRC32C %08x, not %d with %08x",
 			bucket.ErrChecksum, o.VersionID, o.Size, o.Checksum, want.Size, want.CRC32C))
 	}
 	return o, nil
@@ -104,7 +104,7 @@ func (h *handle) Stat(ctx context.Context, name string) (*bucket.Object, error) 
 	}
 	size, err := h.via.measure(ctx, name, o.VersionID)
 	if errors.Is(classify(ctx, err), bucket.ErrNotFound) { // The generation is gone, but the name may have another.
-		err = failf(bucket.ErrNotApplied, "the object changed while it was measured")
+		err = bucket.Errorf(bucket.ErrNotApplied, "the object changed while it was measured")
 	}
 	if err != nil {
 		return nil, h.failed(ctx, "stat", name, err)

@@ -65,7 +65,7 @@ func (h *httpProtocol) listFolders(ctx context.Context, q bucket.Query, created 
 // conflictMeans gives the status 409 the meaning that it has in one call about a folder.
 func conflictMeans(class, err error) error {
 	if hasStatus(err, http.StatusConflict) {
-		return failf(class, "%v", class)
+		return bucket.Errorf(class, "%v", class)
 	}
 	return err
 }

@@ -66,7 +66,7 @@ func (h *httpProtocol) startUpload(ctx context.Context, t bucket.Target) (sessio
 	}
 	location, err := res.Location()
 	if err != nil {
-		return nil, failf(bucket.ErrInvalid, "the reply names no upload session")
+		return nil, bucket.Errorf(bucket.ErrInvalid, "the reply names no upload session")
 	}
 	return &httpSession{h, location}, nil
 }
@@ -111,7 +111,7 @@ func parseReceipt(header string) (receipt, error) {
 	}
 	last, err := strconv.ParseInt(strings.TrimPrefix(header, "bytes=0-"), 10, 64)
 	if err != nil {
-		return receipt{}, failf(bucket.ErrInvalid, "the service acknowledged the range %q", header)
+		return receipt{}, bucket.Errorf(bucket.ErrInvalid, "the service acknowledged the range %q", header)
 	}
 	return receipt{stored: last + 1}, nil
 }

@@ -71,7 +71,7 @@ func unanswered(ctx context.Context, err error) bool {
 func (h *handle) checkReadable(ctx context.Context, prefix string) error {
 	_, listErr := h.List(ctx, bucket.Query{Prefix: prefix, Limit: 1})
 	if errors.Is(listErr, bucket.ErrNotFound) {
-		return failf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", h.name)
+		return bucket.Errorf(bucket.ErrNotFound, "the bucket %q does not exist; check its name", h.name)
 	}
 	if !errors.Is(listErr, bucket.ErrPermission) {
 		return listErr

@@ -61,7 +61,7 @@ func (h *handle) await(ctx context.Context, op operation) error {
 	if errors.Is(class, bucket.ErrNotApplied) {
 		class = bucket.ErrUnavailable
 	}
-	return failf(class, "%v (%s)", class, op.message)
+	return bucket.Errorf(class, "%v (%s)", class, op.message)
 }
 
 func (h *handle) poll(ctx context.Context, name string) (operation, error) {
@@ -73,7 +73,7 @@ func (h *handle) poll(ctx context.Context, name string) (operation, error) {
 	}
 	err = classify(ctx, err)
 	if errors.Is(err, bucket.ErrNotApplied) { // That is true of the poll, but not of the rename.
-		err = failf(bucket.ErrUnavailable, "%v", err)
+		err = bucket.Errorf(bucket.ErrUnavailable, "%v", err)
 	}
 	return op, err
 }

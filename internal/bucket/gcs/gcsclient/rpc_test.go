@@ -51,7 +51,7 @@ func TestGRPCGivesWayOnlyToAnEndpointThatSpeaksHTTPAlone(t *testing.T) {
 	stopped.Close()
 	httpOnly := serve(t, s.ServeHTTP)
 	for _, c := range []struct {
-		endpoint     string
+		endpoint       string
 		required, want bool
 	}{{s.Endpoint, false, true}, {stopped.Endpoint, false, true}, {httpOnly, false, false}, {httpOnly, true, true}} {
 		if got := newClient(t, gcsclient.Options{Endpoint: c.endpoint, Anonymous: true, GRPC: true, DirectPathOnly: c.required}).UsesGRPC(); got != c.want {
@@ -60,7 +60,7 @@ func TestGRPCGivesWayOnlyToAnEndpointThatSpeaksHTTPAlone(t *testing.T) {
 	}
 }
 
-func TestGRPCRenewsARefusedTokenAndNamesTheCure(t *testing.T) {
+func TestGRPCRenewsARefusedTokenAndGivesAdvice(t *testing.T) {
 	var tokens issuer
 	o := providers["token URL"](t, &tokens)
 	o.GRPC = true

@@ -23,7 +23,7 @@ const (
 	maxRedirects = 5
 )
 
-var errOtherWriter = failf(bucket.ErrPrecondition, "%v: another writer has taken the object over", bucket.ErrPrecondition)
+var errOtherWriter = bucket.Errorf(bucket.ErrPrecondition, "%v: another writer has taken the object over", bucket.ErrPrecondition)
 
 // appender writes through a stream that it opens when needed. Before it takes its object over, it makes
 // sure that whatever is there beyond its last receipt is its own, since a takeover ends the other writer.
@@ -89,7 +89,7 @@ func (a *appender) flush(ctx context.Context, data io.ReaderAt, end int64, then 
 			a.held.VersionID, a.held.Appendable = bucket.VersionID(redirect.Int("generation")), true
 		}
 	}
-	return failf(bucket.ErrUnavailable, "the service redirected the stream %d times", maxRedirects)
+	return bucket.Errorf(bucket.ErrUnavailable, "the service redirected the stream %d times", maxRedirects)
 }
 
 // isRedirect reports whether the service wants the stream opened elsewhere, and if so fills in redirect.
@@ -159,7 +159,7 @@ func (a *appender) acknowledge(end int64, then bucket.Ending, closing bool) erro
 		}
 	}
 	if stored.VersionID == 0 || stored.Size != end || then == bucket.Finalize && stored.Appendable {
-		return failf(bucket.ErrUnavailable, "the service did not acknowledge exactly %d bytes", end)
+		return bucket.Errorf(bucket.ErrUnavailable, "the service did not acknowledge exactly %d bytes", end)
 	}
 	a.held, a.doubt = stored, none
 	return nil
@@ -201,7 +201,7 @@ func (a *appender) takeOver(redirect pb.Message) error {
 	case err != nil, size == a.held.Size:
 		return err
 	case size > a.held.Size && size <= a.sent: // The bytes may be from an earlier stream.
-		return failf(bucket.ErrUnavailable, "the object grew while it was taken over")
+		return bucket.Errorf(bucket.ErrUnavailable, "the object grew while it was taken over")
 	}
 	return errOtherWriter
 }

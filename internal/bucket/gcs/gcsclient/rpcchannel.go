@@ -75,7 +75,7 @@ func (ch *channel) connect(o Options, ordinary, direct []option.ClientOption) er
 		return nil
 	}
 	route := &directRoute{ordinary: control, onChange: o.OnDirectPath, suspected: make(chan struct{}, 1)}
-	route.direct, err = dialPool(ch.ctx, o, direct, route.noteFailure)
+	route.direct, err = dialPool(ch.ctx, o, direct, route.noteEnd)
 	switch {
 	case err != nil:
 	case o.DirectPathOnly:

@@ -21,7 +21,7 @@ import (
 const (
 	// directProbeTimeout leaves most of the default retry deadline for the ordinary route.
 	directProbeTimeout = 10 * time.Second
-	// directProbeAttempts keeps one passing error of the service's from being taken for a blocked route.
+	// directProbeAttempts keeps one transient error from being taken for a blocked route.
 	directProbeAttempts = 3
 	// The least time between probes, after one that has succeeded and after one that has failed.
 	directWorksPause  = time.Second
@@ -45,9 +45,9 @@ func (r *directRoute) current() gtransport.ConnPool {
 	return r.ordinary
 }
 
-// noteFailure is told of each call over DirectPath that fails.
-func (r *directRoute) noteFailure(call context.Context, err error) {
-	stalled := errors.Is(context.Cause(call), bucket.ErrUnavailable)
+// noteEnd is told how each call over DirectPath ends, and asks for a probe if the route may be blocked.
+func (r *directRoute) noteEnd(call context.Context, err error) {
+	stalled := err != nil && errors.Is(context.Cause(call), bucket.ErrUnavailable)
 	if stalled || hasCode(err, codes.Unavailable) || hasCode(err, codes.DeadlineExceeded) {
 		select {
 		case r.suspected <- struct{}{}:
@@ -111,7 +111,7 @@ func (c *Client) CheckDirectPath(ctx context.Context, bucketName string) error {
 	if err == nil || ctx.Err() != nil {
 		return ctx.Err()
 	}
-	return failf(bucket.ErrUnavailable, "the bucket %q cannot be reached by DirectPath (%v); open that route, or drop --grpc-path-strategy=direct-path-only", bucketName, err)
+	return bucket.Errorf(bucket.ErrUnavailable, "the bucket %q cannot be reached by DirectPath (%v); open that route, or drop --grpc-path-strategy=direct-path-only", bucketName, err)
 }
 
 func (r *directRoute) Conn() *grpc.ClientConn { return r.current().Conn() }

@@ -49,8 +49,8 @@ func (h *headers) prepare(ctx context.Context, method, billingProject string) (c
 	return context.WithValue(ctx, tokenKey{}, t), t, err
 }
 
-// judge tells the cache what the service thought of a token.
-func (h *headers) judge(t *token, err error) error {
+// noteOutcome tells the cache whether the service accepted a token.
+func (h *headers) noteOutcome(t *token, err error) error {
 	switch {
 	case t == nil:
 	case hasCode(err, codes.Unauthenticated):
@@ -67,7 +67,7 @@ func (h *headers) unary(ctx context.Context, method string, request, reply any, 
 		if err != nil {
 			return err
 		}
-		return h.judge(t, invoke(ctx, method, request, reply, conn, opts...))
+		return h.noteOutcome(t, invoke(ctx, method, request, reply, conn, opts...))
 	}
 	// The service does not take a billing project for a long-running operation, so gcsfuse sends none.
 	// If a bucket whose requester pays does refuse the call without one, nothing has been done yet.
@@ -89,17 +89,17 @@ func (h *headers) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.
 	if err != nil || t == nil {
 		return stream, err
 	}
-	return &judgedStream{ClientStream: stream, headers: h, token: t}, nil
+	return &tokenStream{ClientStream: stream, headers: h, token: t}, nil
 }
 
-type judgedStream struct {
+type tokenStream struct {
 	grpc.ClientStream
 	headers *headers
 	token   *token
 }
 
-func (s *judgedStream) RecvMsg(m any) error {
-	return s.headers.judge(s.token, s.ClientStream.RecvMsg(m))
+func (s *tokenStream) RecvMsg(m any) error {
+	return s.headers.noteOutcome(s.token, s.ClientStream.RecvMsg(m))
 }
 
 func (h *headers) tokenFor(ctx context.Context) (*token, error) {

@@ -22,9 +22,9 @@ const (
 // connPool is a gtransport.ConnPool that adds a connection when all are busy. gRPC would
 // otherwise queue the further calls, where they would pass for stalled ones.
 type connPool struct {
-	ctx       context.Context
-	options   []option.ClientOption
-	onFailure func(call context.Context, err error)
+	ctx     context.Context
+	options []option.ClientOption
+	onEnd   func(call context.Context, err error)
 	// Calls are spread over the first least connections. The others take only the overflow, so that gRPC can close them when idle.
 	least, most int
 	turn        atomic.Uint32
@@ -32,15 +32,13 @@ type connPool struct {
 	growing     sync.Mutex
 }
 
-// countedConn is one connection. It counts by interceptors, which also see the calls that a library makes on it directly.
 type countedConn struct {
-	gtransport.ConnPool
-	onFailure func(call context.Context, err error)
-	calls     atomic.Int32
+	gtransport.ConnPool // of one connection
+	calls               atomic.Int32
 }
 
-func dialPool(ctx context.Context, o Options, options []option.ClientOption, onFailure func(context.Context, error)) (*connPool, error) {
-	p := &connPool{ctx: ctx, options: options, onFailure: onFailure, least: max(o.GRPCConns, 1), most: maxPoolConns}
+func dialPool(ctx context.Context, o Options, options []option.ClientOption, onEnd func(context.Context, error)) (*connPool, error) {
+	p := &connPool{ctx: ctx, options: options, onEnd: onEnd, least: max(o.GRPCConns, 1), most: maxPoolConns}
 	if o.MaxConns > 0 {
 		p.most = min(p.most, o.MaxConns)
 	}
@@ -55,15 +53,12 @@ func dialPool(ctx context.Context, o Options, options []option.ClientOption, onF
 }
 
 // add requires p.growing, once the pool is shared.
-func (p *connPool) add() (_ *countedConn, err error) {
-	c := &countedConn{onFailure: p.onFailure}
-	counting := []option.ClientOption{
-		option.WithGRPCDialOption(grpc.WithChainUnaryInterceptor(c.unary)), option.WithGRPCDialOption(grpc.WithChainStreamInterceptor(c.stream)),
-	}
-	c.ConnPool, err = gtransport.DialPool(p.ctx, slices.Concat(counting, p.options)...)
+func (p *connPool) add() (*countedConn, error) {
+	conn, err := gtransport.DialPool(p.ctx, p.options...)
 	if err != nil {
 		return nil, err
 	}
+	c := &countedConn{ConnPool: conn}
 	p.conns.Store(new(append(slices.Clip(*p.conns.Load()), c)))
 	return c, nil
 }
@@ -85,23 +80,26 @@ func (p *connPool) choose() (chosen *countedConn, busy bool) {
 	return chosen, true
 }
 
-func (p *connPool) Conn() *grpc.ClientConn {
+// next returns the connection for a new call, which it adds if needed.
+func (p *connPool) next() *countedConn {
 	chosen, busy := p.choose()
 	if !busy {
-		return chosen.Conn()
+		return chosen
 	}
 	p.growing.Lock()
 	defer p.growing.Unlock()
 	chosen, busy = p.choose()
 	if !busy || p.Num() >= p.most || p.ctx.Err() != nil {
-		return chosen.Conn()
+		return chosen
 	}
 	added, err := p.add()
 	if err != nil { // the call can still wait for its turn
-		return chosen.Conn()
+		return chosen
 	}
-	return added.Conn()
+	return added
 }
+
+func (p *connPool) Conn() *grpc.ClientConn { return p.next().Conn() }
 
 func (p *connPool) Num() int { return len(*p.conns.Load()) }
 
@@ -115,35 +113,31 @@ func (p *connPool) Close() (err error) {
 	return err
 }
 
-func (p *connPool) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
-	return p.Conn().Invoke(ctx, method, request, reply, opts...)
-}
-
-func (p *connPool) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return p.Conn().NewStream(ctx, desc, method, opts...)
-}
-
-func (c *countedConn) finish(ctx context.Context, err error) {
-	c.calls.Add(-1)
-	if err != nil {
-		c.onFailure(ctx, err)
+// begin counts a call on a connection until end is called. Later calls of end do nothing.
+func (p *connPool) begin(ctx context.Context) (c *countedConn, end func(error)) {
+	c = p.next()
+	c.calls.Add(1)
+	var once sync.Once
+	return c, func(err error) {
+		once.Do(func() {
+			c.calls.Add(-1)
+			p.onEnd(ctx, err)
+		})
 	}
 }
 
-func (c *countedConn) unary(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	c.calls.Add(1)
-	err := invoke(ctx, method, request, reply, conn, opts...)
-	c.finish(ctx, err)
+func (p *connPool) Invoke(ctx context.Context, method string, request, reply any, opts ...grpc.CallOption) error {
+	c, end := p.begin(ctx)
+	err := c.Invoke(ctx, method, request, reply, opts...)
+	end(err)
 	return err
 }
 
-func (c *countedConn) stream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	c.calls.Add(1)
-	var once sync.Once // a stream that fails to open may or may not have got as far as gRPC
-	finish := func(err error) { once.Do(func() { c.finish(ctx, err) }) }
-	stream, err := open(ctx, desc, conn, method, append(slices.Clip(opts), grpc.OnFinish(finish))...)
-	if err != nil {
-		finish(err)
+func (p *connPool) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	c, end := p.begin(ctx)
+	stream, err := c.NewStream(ctx, desc, method, append(slices.Clip(opts), grpc.OnFinish(end))...)
+	if err != nil { // The call may have failed before gRPC saw the option.
+		end(err)
 	}
 	return stream, err
 }

@@ -14,7 +14,7 @@ import (
 )
 
 // errDamaged is worth another attempt, since none of the damaged bytes has been passed on.
-var errDamaged = failf(bucket.ErrUnavailable, "a message of the download did not match its checksum")
+var errDamaged = bucket.Errorf(bucket.ErrUnavailable, "a message of the download did not match its checksum")
 
 func (h *rpcProtocol) read(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
 	if shared := h.readers.find(h.name, r); shared != nil {

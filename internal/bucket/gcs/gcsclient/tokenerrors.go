@@ -27,28 +27,28 @@ var (
 
 // explain classifies a failed fetch. The libraries' own messages quote replies, so none is kept.
 func (s tokenProvider) explain(err error) error {
-	if known, ok := errors.AsType[*failure](err); ok {
+	if known, ok := errors.AsType[*bucket.Error](err); ok {
 		return known
 	}
 	status, body := tokenReply(err)
 	if transientStatus(status) {
-		return failf(bucket.ErrNotApplied, "no token from %s (HTTP %d)", s.name, status)
+		return bucket.Errorf(bucket.ErrNotApplied, "no token from %s (HTTP %d)", s.name, status)
 	}
 	if status != 0 {
 		detail := ""
 		if code := oauthCode.FindStringSubmatch(body); code != nil {
 			detail = ", " + code[1]
 		}
-		return failf(bucket.ErrPermission, "%s (HTTP %d%s); %s", s.noToken(), status, detail, s.cure)
+		return bucket.Errorf(bucket.ErrPermission, "%s (HTTP %d%s); %s", s.noToken(), status, detail, s.advice)
 	}
-	fault := networkFault(err)
+	reason := describeNetworkError(err)
 	switch {
-	case fault == "":
-		return failf(bucket.ErrPermission, "%s (no usable reply); %s", s.noToken(), s.cure)
+	case reason == "":
+		return bucket.Errorf(bucket.ErrPermission, "%s (no usable reply); %s", s.noToken(), s.advice)
 	case s.lastResort: // this may be no machine of Google's at all
-		return failf(bucket.ErrNotApplied, "%s (%s); %s", s.noToken(), fault, s.cure)
+		return bucket.Errorf(bucket.ErrNotApplied, "%s (%s); %s", s.noToken(), reason, s.advice)
 	}
-	return failf(bucket.ErrNotApplied, "%s (%s)", s.noToken(), fault)
+	return bucket.Errorf(bucket.ErrNotApplied, "%s (%s)", s.noToken(), reason)
 }
 
 func (s tokenProvider) noToken() string {
@@ -75,8 +75,8 @@ func tokenReply(err error) (status int, body string) {
 	return 0, ""
 }
 
-// networkFault describes a failure of the network without quoting the server. It returns "" for any other error.
-func networkFault(err error) string {
+// describeNetworkError describes a failure of the network without quoting the server. It returns "" for any other error.
+func describeNetworkError(err error) string {
 	if e, ok := errors.AsType[*net.OpError](err); ok {
 		return e.Error()
 	}

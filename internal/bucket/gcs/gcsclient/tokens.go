@@ -118,9 +118,9 @@ func (c *tokenCache) refused(t *token) error {
 	c.refusals.CompareAndSwap(t.refusals, min(t.refusals+1, maxRefusals))
 	c.current.CompareAndSwap(t, nil)
 	if t.refusals+1 >= maxRefusals {
-		return failf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.provider.name, c.provider.cure)
+		return bucket.Errorf(bucket.ErrPermission, "Cloud Storage refuses the tokens from %s; %s", c.provider.name, c.provider.advice)
 	}
-	return failf(bucket.ErrNotApplied, "Cloud Storage refused the access token (HTTP 401)")
+	return bucket.Errorf(bucket.ErrNotApplied, "Cloud Storage refused the access token (HTTP 401)")
 }
 
 func (c *tokenCache) accepted() {

@@ -41,5 +41,5 @@ func (s tokenProvider) awaitUniverse(ctx context.Context) (string, error) {
 	if ctx.Err() != nil {
 		return "", ctx.Err()
 	}
-	return "", failf(bucket.ErrUnavailable, "found no Google credentials on this machine, and the metadata server does not answer; try again, or %s", s.cure)
+	return "", bucket.Errorf(bucket.ErrUnavailable, "found no Google credentials on this machine, and the metadata server does not answer; try again, or %s", s.advice)
 }

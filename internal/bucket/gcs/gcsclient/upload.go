@@ -56,16 +56,16 @@ func (u *upload) advance(ctx context.Context, data io.ReaderAt, end int64, whole
 		before := u.stored
 		err = u.acknowledge(u.session.send(ctx, body, u.stored, max(end, u.stored), whole))
 		if err == nil && u.result == nil && u.stored == before {
-			err = failf(bucket.ErrUnavailable, "the service kept none of the bytes sent")
+			err = bucket.Errorf(bucket.ErrUnavailable, "the service kept none of the bytes sent")
 		}
 	}
 	if err == nil && whole == nil && u.result != nil {
-		err = failf(bucket.ErrInvalid, "the service committed the upload before its end")
+		err = bucket.Errorf(bucket.ErrInvalid, "the service committed the upload before its end")
 	}
 	err = classify(ctx, body.release(err))
 	u.unsure = err != nil
-	if known, ok := errors.AsType[*failure](err); ok && u.session.id() != "" { // A reply may quote the ID.
-		return failf(known.class, "%s", strings.ReplaceAll(known.text, u.session.id(), "…"))
+	if known, ok := errors.AsType[*bucket.Error](err); ok && u.session.id() != "" { // A reply may quote the ID.
+		return bucket.Errorf(known.Class, "%s", strings.ReplaceAll(known.Text, u.session.id(), "…"))
 	}
 	return err
 }
@@ -75,7 +75,7 @@ func (u *upload) acknowledge(r receipt, err error) error {
 		return err
 	}
 	if r.result == nil && r.stored < u.stored { // the caller may have dropped those bytes
-		return failf(bucket.ErrInvalid, "the service holds %d bytes, having acknowledged %d", r.stored, u.stored)
+		return bucket.Errorf(bucket.ErrInvalid, "the service holds %d bytes, having acknowledged %d", r.stored, u.stored)
 	}
 	u.receipt = r
 	return nil

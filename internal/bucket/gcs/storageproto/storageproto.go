@@ -19,8 +19,6 @@ const (
 	Service = "/google.storage.v2.Storage/"
 	// Buckets starts the resource name of each bucket.
 	Buckets = "projects/_/buckets/"
-	// MaxChunk is the most content that one message carries.
-	MaxChunk = 2 << 20
 )
 
 // Message is one message. A field that is not set reads as zero, as do the fields of such a field.
