@@ -2,7 +2,10 @@ package reading
 
 import (
 	"context"
+	"strconv"
 	"time"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
@@ -23,24 +26,12 @@ func MayGrow(v *nodes.View) bool {
 }
 
 // Check asks the bucket what has become of a file, in the background, and brings its node up to date.
-// Callers share one check. The channel is closed at its end, whatever the outcome.
-func (r *Reader) Check(n *nodes.Node) <-chan struct{} {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	done := r.checks[n]
-	if done != nil {
-		return done
-	}
-	done = make(chan struct{})
-	r.checks[n] = done
-	go func() {
+// Callers share one check. The channel yields one empty result when that has ended, whatever the outcome.
+func (r *Reader) Check(n *nodes.Node) <-chan singleflight.Result {
+	return r.checks.DoChan(strconv.FormatUint(uint64(n.ID()), 10), func() (any, error) {
 		r.check(n)
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		delete(r.checks, n)
-		close(done)
-	}()
-	return done
+		return nil, nil
+	})
 }
 
 func (r *Reader) check(n *nodes.Node) {
@@ -63,7 +54,7 @@ func (r *Reader) check(n *nodes.Node) {
 	}
 }
 
-// Follow carries n over to the version that now has its name, if that is proven to start with the bytes of the old.
+// Follow moves n to the version that now has its name, if that is proven to start with the bytes of the old.
 func (r *Reader) Follow(ctx context.Context, n *nodes.Node, newer index.Entry) (followed bool, err error) {
 	old := r.nodes.View(n)
 	if !MayGrow(&old) || newer.Kind != index.File || newer.Fetched < old.Fetched || newer.Size < old.Size {

@@ -1,7 +1,5 @@
 // Package reading reads the stored object of a node, wherever that is by now: this mount may have
 // renamed or committed it, and another client may have appended to it.
-//
-// Locks: Reader.mu, which is held across no call.
 package reading
 
 import (
@@ -9,7 +7,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"sync"
+
+	"golang.org/x/sync/singleflight"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
@@ -20,16 +19,14 @@ var errDamaged = fmt.Errorf("the file must be opened again: %w", bucket.ErrCheck
 
 // Reader is safe for concurrent use.
 type Reader struct {
-	ctx   context.Context // of checks, which outlive a caller that does not wait
-	nodes *nodes.Table
-
-	mu     sync.Mutex
-	checks map[*nodes.Node]chan struct{} // closed when the check has ended
+	ctx    context.Context // of checks, which outlive a caller that does not wait
+	nodes  *nodes.Table
+	checks singleflight.Group // by node ID
 }
 
 // New returns a Reader whose checks end with ctx.
 func New(ctx context.Context, table *nodes.Table) *Reader {
-	return &Reader{ctx: ctx, nodes: table, checks: map[*nodes.Node]chan struct{}{}}
+	return &Reader{ctx: ctx, nodes: table}
 }
 
 // Object returns a node's object, with its checksum even if a listing left that out.
@@ -60,7 +57,7 @@ func (r *Reader) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64,
 	if o := n.LargeObject(); o != nil && off > 0 && end < o.Size {
 		err := o.Read(ctx, buf, off, result)
 		if err == nil {
-			return r.stillSound(n, o)
+			return r.checkUndamaged(n, o)
 		}
 		if !errors.Is(err, bucket.ErrNotFound) {
 			return err
@@ -72,7 +69,7 @@ func (r *Reader) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64,
 		}
 		err := o.Read(ctx, buf, off, result)
 		if err == nil {
-			err = r.stillSound(n, o)
+			err = r.checkUndamaged(n, o)
 		}
 		if err == nil && end >= o.Size {
 			v.Volume.Watcher.Finished(v.Dir, o, result.FromDisk)
@@ -81,8 +78,9 @@ func (r *Reader) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64,
 	})
 }
 
-// stillSound fails a read that overlapped the finding of damage. Its own bytes are right, but they could complete a reader's wrong ones.
-func (r *Reader) stillSound(n *nodes.Node, o *content.Object) error {
+// checkUndamaged fails a read during which the file was found to be damaged. The read's own bytes are right,
+// but its success could let a reader finish a file whose earlier bytes were wrong.
+func (r *Reader) checkUndamaged(n *nodes.Node, o *content.Object) error {
 	if !o.Small() && n.LargeObject() == nil && r.nodes.View(n).Fate == nodes.Damaged {
 		return errDamaged
 	}
@@ -104,7 +102,7 @@ func (r *Reader) Readlink(ctx context.Context, n *nodes.Node) ([]byte, error) {
 	return target, r.ReadAt(ctx, n, target, 0)
 }
 
-// Hold returns the cache file that holds all of a generation of n, or nil. The caller closes it.
+// Hold returns the cache file that has all of one version of n, or nil. The caller closes it.
 func (r *Reader) Hold(ctx context.Context, n *nodes.Node) (file *os.File, version bucket.VersionID, err error) {
 	err = r.retry(ctx, n, func(_ *nodes.View, o *content.Object) (err error) {
 		version = o.VersionID

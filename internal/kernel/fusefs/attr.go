@@ -35,7 +35,7 @@ func fillAttr(out *fuse.Attr, a *nodes.Attr) {
 	}
 }
 
-// attrLife makes the kernel ask about an open file again, which may have grown. Of anything else only the name can go stale.
+// attrLife is limited only for a file, which may grow while it is open. For anything else, only the name can go stale.
 func attrLife(info *nodes.Info) time.Duration {
 	if info.Kind != index.File {
 		return forever
@@ -57,14 +57,13 @@ func (fs *fileSystem) fillEntry(out *fuse.EntryOut, info *nodes.Info) {
 
 func (fs *fileSystem) Lookup(interrupt <-chan struct{}, in *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	var absent bool
-	status := fs.serve(opLookup, interrupt, in, func(c call) error {
-		info, err := fs.ns.Lookup(c.caller, c.node, name)
-		fs.fillEntry(out, &info)
+	status := fs.serveEntry(opLookup, interrupt, in, out, func(c *call) (nodes.Info, error) {
+		info, err := fs.ns.Lookup(c, c.node, name)
 		absent = err == nil && info.ID == 0
 		if absent {
-			return refusal(syscall.ENOENT)
+			err = refusal(syscall.ENOENT)
 		}
-		return err
+		return info, err
 	})
 	if absent && fs.onLinux() { // an entry without a node, which the kernel can cache
 		return fuse.OK
@@ -80,29 +79,28 @@ func (fs *fileSystem) Forget(id, lookups uint64) {
 	fs.ops[opForget].Done(start, 0)
 }
 
-func (fs *fileSystem) GetAttr(interrupt <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
-	return fs.serve(opGetAttr, interrupt, &in.InHeader, func(c call) error {
-		info, err := fs.ns.GetAttr(c.caller, c.node)
-		fillAttrOut(out, &info)
+// serveAttr is serve for a request whose reply is a node's attributes.
+func (fs *fileSystem) serveAttr(o op, interrupt <-chan struct{}, in *fuse.InHeader, out *fuse.AttrOut, handle func(*call) (nodes.Info, error)) fuse.Status {
+	return fs.serve(o, interrupt, in, func(c *call) error {
+		info, err := handle(c)
+		out.SetTimeout(attrLife(&info))
+		fillAttr(&out.Attr, &info.Attr)
 		return err
 	})
 }
 
-func fillAttrOut(out *fuse.AttrOut, info *nodes.Info) {
-	out.SetTimeout(attrLife(info))
-	fillAttr(&out.Attr, &info.Attr)
+func (fs *fileSystem) GetAttr(interrupt <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
+	return fs.serveAttr(opGetAttr, interrupt, &in.InHeader, out, func(c *call) (nodes.Info, error) { return fs.ns.GetAttr(c, c.node) })
 }
 
 func (fs *fileSystem) SetAttr(interrupt <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	return fs.serve(opSetAttr, interrupt, &in.InHeader, func(c call) error {
+	return fs.serveAttr(opSetAttr, interrupt, &in.InHeader, out, func(c *call) (nodes.Info, error) {
 		err := c.setAttr(in)
-		info := fs.ns.Nodes.Describe(c.node)
-		fillAttrOut(out, &info)
-		return err
+		return fs.ns.Nodes.Describe(c.node), err
 	})
 }
 
-func (c call) setAttr(in *fuse.SetAttrIn) error {
+func (c *call) setAttr(in *fuse.SetAttrIn) error {
 	ns, by := c.fs.ns, c.process(0)
 	if size, ok := in.GetSize(); ok {
 		fh, _ := in.GetFh()
@@ -125,7 +123,7 @@ func (c call) setAttr(in *fuse.SetAttrIn) error {
 	if t, ok := in.GetMTime(); ok && in.Valid&fuse.FATTR_SIZE == 0 {
 		mtime = new(format.Nanos(t))
 	}
-	return ns.SetAttr(c.caller, c.node, mtime, owner, by)
+	return ns.SetAttr(c, c.node, mtime, owner, by)
 }
 
 // StatFs reports a petabyte free, since a bucket has no limit and programs check before they write.

@@ -12,15 +12,14 @@ const residentReadBytes = 16 << 20
 
 // readBuffers bounds the memory that go-fuse allocates for replies. It gives each read a buffer of up to a megabyte,
 // which one that waits for the bucket never uses. The number of reads cannot be limited instead: those that wait
-// would then hold up the ones that the cache can answer.
+// would then delay the ones that the cache can answer.
 type readBuffers struct{ bytes atomic.Int64 }
 
-// heldBuffers counts for the whole process, whose memory it is.
-var heldBuffers readBuffers
+// replyBuffers counts for the whole process, whose memory it is.
+var replyBuffers readBuffers
 
-// hold is called before a read, and release after its reply has been sent.
-
-func (b *readBuffers) hold(buf []byte) {
+// acquire is called before a read, and release after its reply has been sent.
+func (b *readBuffers) acquire(buf []byte) {
 	total := b.bytes.Add(int64(len(buf)))
 	if total > residentReadBytes {
 		dropPages(buf)

@@ -23,7 +23,7 @@ func residentBytes(t *testing.T, buffers [][]byte) (total int) {
 }
 
 func TestCrowdOfReadsTakesBoundedMemory(t *testing.T) {
-	var held readBuffers
+	var counted readBuffers
 	var buffers [][]byte
 	fill := func(buf []byte) { copy(buf, bytes.Repeat([]byte{1}, len(buf))) }
 	for range 3 * residentReadBytes / maxTransfer {
@@ -34,7 +34,7 @@ func TestCrowdOfReadsTakesBoundedMemory(t *testing.T) {
 		t.Cleanup(func() { _ = unix.Munmap(buf) })
 		_ = unix.Madvise(buf, unix.MADV_NOHUGEPAGE) // a huge page would bring its neighbours back
 		fill(buf)
-		held.hold(buf)
+		counted.acquire(buf)
 		buffers = append(buffers, buf)
 	}
 	if got := residentBytes(t, buffers); got != residentReadBytes {
@@ -42,7 +42,7 @@ func TestCrowdOfReadsTakesBoundedMemory(t *testing.T) {
 	}
 	for _, buf := range buffers {
 		fill(buf)
-		held.release(buf, true)
+		counted.release(buf, true)
 	}
 	if got := residentBytes(t, buffers); got > residentReadBytes+maxTransfer {
 		t.Errorf("reads that have been answered take %d bytes", got)

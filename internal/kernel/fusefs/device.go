@@ -3,9 +3,11 @@ package fusefs
 import (
 	"os"
 	"slices"
-	"strconv"
 
+	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/kernel/proc"
 )
 
 // cloneRequest is FUSE_DEV_IOC_CLONE, which is _IOR(229, 0, uint32_t).
@@ -18,14 +20,8 @@ func isDevice(fd int) bool {
 }
 
 // openDevices returns this process's descriptors of /dev/fuse, which is how go-fuse's can be found.
-func openDevices() (fds []int) {
-	entries, _ := os.ReadDir("/proc/self/fd")
-	for _, e := range entries {
-		if fd, _ := strconv.Atoi(e.Name()); isDevice(fd) {
-			fds = append(fds, fd)
-		}
-	}
-	return fds
+func openDevices() []int {
+	return slices.DeleteFunc(proc.OwnDescriptors(), func(fd int) bool { return !isDevice(fd) })
 }
 
 // newDevice returns the descriptor that is not among others, or -1.
@@ -47,17 +43,20 @@ func duplicate(fd int) *os.File {
 	return os.NewFile(uintptr(copied), device)
 }
 
-// clone returns another way to the connection of fd, or nil. When its last copy is closed, the kernel
-// fails the requests that were read through it and not answered.
-func clone(fd int) *os.File {
-	fresh, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil
+// shareDevice returns another descriptor of fd's connection, or nil. For a kernel that cannot resend requests, it makes
+// a clone. When a clone's last copy is closed, the kernel fails the requests that a dead server had read through it.
+func (fs *fileSystem) shareDevice(fd int) *os.File {
+	if fs.offers(fuse.CAP_HAS_RESEND) {
+		return duplicate(fd)
 	}
-	err = unix.IoctlSetPointerInt(fresh, cloneRequest, fd)
+	clone, err := unix.Open(device, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		_ = unix.Close(fresh)
-		return nil
+		return duplicate(fd)
 	}
-	return os.NewFile(uintptr(fresh), device)
+	err = unix.IoctlSetPointerInt(clone, cloneRequest, fd)
+	if err != nil {
+		_ = unix.Close(clone)
+		return duplicate(fd)
+	}
+	return os.NewFile(uintptr(clone), device)
 }

@@ -18,10 +18,10 @@ const (
 )
 
 func (fs *fileSystem) OpenDir(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
-	return fs.serve(opOpenDir, interrupt, &in.InHeader, func(c call) error {
+	return fs.serve(opOpenDir, interrupt, &in.InHeader, func(c *call) error {
 		h := opendir.Handle(c.newHandle())
 		cached := fs.ns.Dirs.Open(h, c.node)
-		// Without KEEP_CACHE this open would drop the listing under another reader.
+		// Without KEEP_CACHE this open would drop the cached listing while another process reads it.
 		out.Fh, out.OpenFlags = uint64(h), fuse.FOPEN_KEEP_CACHE
 		if cached {
 			out.OpenFlags |= fuse.FOPEN_CACHE_DIR
@@ -31,36 +31,34 @@ func (fs *fileSystem) OpenDir(interrupt <-chan struct{}, in *fuse.OpenIn, out *f
 }
 
 func (fs *fileSystem) ReleaseDir(in *fuse.ReleaseIn) {
-	fs.serve(opReleaseDir, nil, &in.InHeader, func(call) error {
+	fs.serve(opReleaseDir, nil, &in.InHeader, func(*call) error {
 		fs.ns.Dirs.Close(opendir.Handle(in.Fh))
 		return nil
 	})
 }
 
 func (fs *fileSystem) ReadDir(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	return fs.serve(opReadDir, interrupt, &in.InHeader, func(c call) error {
-		return c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size)})
-	})
+	return fs.readDir(opReadDir, interrupt, in, out)
 }
 
 func (fs *fileSystem) ReadDirPlus(interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
-	return fs.serve(opReadDirPlus, interrupt, &in.InHeader, func(c call) error {
-		return c.readDir(in, &entrySink{fs: fs, list: out, size: int(in.Size), plus: true})
-	})
+	return fs.readDir(opReadDirPlus, interrupt, in, out)
 }
 
-func (c call) readDir(in *fuse.ReadIn, sink *entrySink) error {
-	ns := c.fs.ns
-	if in.Offset < dots {
-		dir := ns.Nodes.ViewDir(c.node)
-		entries := [dots]fuse.DirEntry{{Name: ".", Ino: dir.Ino, Off: 1}, {Name: "..", Ino: dir.ParentIno, Off: 2}}
-		for _, e := range entries[in.Offset:] {
-			e.Mode = syscall.S_IFDIR
-			sink.add(e)
+func (fs *fileSystem) readDir(o op, interrupt <-chan struct{}, in *fuse.ReadIn, out *fuse.DirEntryList) fuse.Status {
+	return fs.serve(o, interrupt, &in.InHeader, func(c *call) error {
+		sink := &entrySink{fs: fs, list: out, size: int(in.Size), plus: o == opReadDirPlus}
+		if in.Offset < dots {
+			dir := fs.ns.Nodes.ViewDir(c.node)
+			entries := [dots]fuse.DirEntry{{Name: ".", Ino: dir.Ino, Off: 1}, {Name: "..", Ino: dir.ParentIno, Off: 2}}
+			for _, e := range entries[in.Offset:] {
+				e.Mode = syscall.S_IFDIR
+				sink.add(e)
+			}
 		}
-	}
-	position := int(min(max(in.Offset, dots)-dots, 1<<40))
-	return ns.Dirs.Get(opendir.Handle(in.Fh), c.node).Read(c.caller, position, sink.plus, sink)
+		position := int(min(max(in.Offset, dots)-dots, 1<<40))
+		return fs.ns.Dirs.Get(opendir.Handle(in.Fh), c.node).Read(c, position, sink.plus, sink)
+	})
 }
 
 // entrySink fills one reply.

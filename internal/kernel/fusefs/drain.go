@@ -4,12 +4,13 @@ import (
 	"fmt"
 	"os"
 	"runtime"
-	"strconv"
 	"time"
 	"unsafe"
 
 	"golang.org/x/sys/cpu"
 	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/kernel/proc"
 )
 
 // wakePause is how often the threads that wait for a request are woken during a drain.
@@ -26,9 +27,7 @@ func (s *Server) Drain() error {
 		return fmt.Errorf("cannot stop reading the kernel's requests, which needs seccomp: %w", err)
 	}
 	for {
-		threads, _ := os.ReadDir("/proc/self/task")
-		for _, thread := range threads {
-			id, _ := strconv.Atoi(thread.Name())
+		for _, id := range proc.OwnThreads() {
 			_ = unix.Tgkill(os.Getpid(), id, unix.SIGURG)
 		}
 		select {
@@ -62,12 +61,12 @@ func failReads(fd int) error {
 		return err
 	}
 	program := &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
-	stubborn, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(program)))
+	otherThread, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(program)))
 	switch {
 	case errno != 0:
 		return errno
-	case stubborn != 0:
-		return fmt.Errorf("thread %d has another filter", stubborn)
+	case otherThread != 0:
+		return fmt.Errorf("thread %d has another filter", otherThread)
 	}
 	return nil
 }

@@ -1,5 +1,5 @@
-// Package fusefs translates between the kernel's FUSE protocol and a namespace. It chooses the
-// errno of each failure, and how much of the reading the kernel does by itself.
+// Package fusefs mounts a namespace, and translates between it and the kernel's FUSE protocol.
+// It chooses the errno of each failure.
 //
 // Locks: each one here guards a few fields, and is held across no call.
 package fusefs
@@ -18,6 +18,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/kernel/backing"
+	"github.com/cistern-fs/cistern/internal/kernel/proc"
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 	"github.com/cistern-fs/cistern/internal/observe/waits"
@@ -62,6 +65,19 @@ var opNames = [...]string{
 	opRelease: "ReleaseFileHandle", opReadlink: "ReadSymlink", opOther: "Others",
 }
 
+// repeatable reports whether the kernel may send a failed request again within the same system call.
+func (o op) repeatable() bool {
+	return o == opLookup || o == opGetAttr || o == opOpen || o == opRead || o == opReadDir || o == opReadDirPlus
+}
+
+// cause is what a request of this kind usually waits on.
+func (o op) cause() waits.Cause {
+	if o == opWrite || o == opSync || o == opFlush {
+		return waits.Uploads
+	}
+	return waits.Bucket
+}
+
 // fileSystem answers what it does not implement with ENOSYS, after which the kernel stops asking.
 type fileSystem struct {
 	fuse.RawFileSystem
@@ -75,17 +91,20 @@ type fileSystem struct {
 	trace   bool
 	point   MountPoint
 
-	paths   readPaths
-	outages outages
-	threads *lru.Cache[uint32, seenThread]
+	opener      backing.Opener
+	readerFlags uint32                         // for a file that is opened to read, and is not passed through
+	timeouts    *lru.Cache[attempt, time.Time] // when a request last failed in an outage
+	threads     *lru.Cache[proc.Thread, seenThread]
 }
 
-func newFileSystem(ns *namespace.Namespace, opts Options) *fileSystem {
+func newFileSystem(point MountPoint, ns *namespace.Namespace, opts Options) *fileSystem {
 	fs := &fileSystem{
-		RawFileSystem: fuse.NewDefaultRawFileSystem(), ns: ns, opts: opts,
+		RawFileSystem: fuse.NewDefaultRawFileSystem(), ns: ns, opts: opts, point: point,
 		trace: opts.Log.Enabled(context.Background(), logging.LevelTrace),
 	}
-	fs.threads, _ = lru.New[uint32, seenThread](keptThreads) // it fails only for a size below 1
+	fs.opener = backing.Opener{Namespace: ns, Register: fs.register, MountedReadOnly: point.MountedReadOnly, Log: opts.Log}
+	fs.timeouts, _ = lru.New[attempt, time.Time](maxThreads) // it fails only for a size below 1
+	fs.threads, _ = lru.New[proc.Thread, seenThread](maxThreads)
 	for i, name := range opNames {
 		fs.ops[i] = opts.Metrics.Op(name)
 	}
@@ -96,53 +115,64 @@ func (fs *fileSystem) Init(server *fuse.Server) {
 	fs.server, fs.offered = server, server.KernelSettings().Flags64()
 }
 
-// start follows Init, once the server's descriptor leads to the kernel.
-func (fs *fileSystem) start() {
-	fs.paths.init(fs)
+// start is called after Init, once the server's descriptor is connected to the kernel.
+func (fs *fileSystem) start(deviceNumber string) *Server {
+	_, errno := fs.register(-1) // the kernel checks privilege before it looks at the descriptor
+	policy := readpath.Choose(fs.opts.Settings, readpath.Kernel{
+		Passthrough: fs.offers(fuse.CAP_PASSTHROUGH), NoOpen: fs.offers(fuse.CAP_NO_OPEN_SUPPORT), DirectMmap: fs.offers(fuse.CAP_DIRECT_IO_ALLOW_MMAP),
+		Privileged: errno == syscall.EBADF, Release: proc.KernelRelease(), AvoidReclaim: proc.BecomeIOFlusher,
+		MountedByParent: fs.point.byParent, OpensEnded: fs.ns.NoOpen(),
+	})
+	fs.readerFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_NOFLUSH
+	if policy.DirectIO {
+		fs.readerFlags |= fuse.FOPEN_DIRECT_IO
+	} else if fs.opts.DirectReads {
+		fs.opts.Log.Warn("--experimental-o-direct is ignored, since it would break mmap before Linux 6.6")
+	}
+	fs.opener.Start(policy)
 	fs.ns.Start(fs)
+	return &Server{Device: deviceNumber, fs: fs, served: make(chan struct{})}
 }
 
-// onLinux is false under gVisor, which offers no atomic O_TRUNC as every Linux does. It also takes no negative entry.
-func (fs *fileSystem) onLinux() bool { return fs.offered&fuse.CAP_ATOMIC_O_TRUNC != 0 }
+func (fs *fileSystem) offers(capability uint64) bool { return fs.offered&capability != 0 }
+
+// onLinux is false under gVisor, which takes no negative entry. Every Linux offers atomic O_TRUNC, and gVisor does not.
+func (fs *fileSystem) onLinux() bool { return fs.offers(fuse.CAP_ATOMIC_O_TRUNC) }
 
 func (fs *fileSystem) node(id uint64) *nodes.Node { return fs.ns.Nodes.Get(nodes.ID(id)) }
 
-// call is one request, while it is being served.
-type call struct {
-	*caller
-	op     op
-	node   *nodes.Node
-	start  time.Time
-	unique uint64
-}
-
 // serve runs the handler of a request, and counts and logs it.
-func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, handle func(call) error) fuse.Status {
-	c := call{op: o, node: fs.node(h.NodeId), start: time.Now(), unique: h.Unique}
-	if c.node == nil { // a server before this one died before it had recorded the node
+func (fs *fileSystem) serve(o op, interrupt <-chan struct{}, h *fuse.InHeader, handle func(*call) error) fuse.Status {
+	r := request{op: o, unique: h.Unique, node: fs.node(h.NodeId), start: time.Now(), interrupt: interrupt, cause: o.cause()}
+	if r.node == nil { // an earlier server died before it had recorded the node
 		return fuse.Status(syscall.ESTALE)
 	}
-	c.caller = newCaller(fs, interrupt, request{thread: fs.thread(h), node: h.NodeId, start: c.start, repeatable: o.repeatable(), cause: o.cause()})
+	if !fs.point.byParent { // otherwise the ID may be one of another PID namespace
+		r.thread = proc.Thread(h.Pid)
+	}
+	c := calls.Get().(*call)
+	c.request, c.fs, c.reportedUntil = r, fs, r.start
+	defer c.release()
 	err := c.run(handle)
-	if o == opRelease || o == opReleaseDir {
-		fs.ns.RecordLater()
-	} else {
+	awaited := o != opRelease && o != opReleaseDir // the kernel sends those in the background
+	if awaited {
 		fs.ns.Record()
+	} else {
+		fs.ns.RecordLater()
 	}
 	errno := errnoOf(err)
 	took := fs.ops[o].Done(c.start, errno)
-	if took >= waits.Least && o != opRelease && o != opReleaseDir { // nobody waits for those
-		c.noteWait(c.node, c.foundCause, c.start.Add(took))
+	if awaited && took >= waits.Least {
+		c.reportWait(c.cause, c.start.Add(took))
 	}
 	if level := levelOf(errno); level > logging.LevelTrace || fs.trace {
 		c.log(level, err)
 	}
-	c.release()
 	return fuse.Status(errno)
 }
 
 // run puts the handler's requests under a span, if calls are traced.
-func (c call) run(handle func(call) error) error {
+func (c *call) run(handle func(*call) error) error {
 	tracer := c.fs.opts.Metrics.Tracer
 	if tracer == nil {
 		return c.explain(handle(c))
@@ -160,10 +190,10 @@ func (c call) run(handle func(call) error) error {
 const resent = 1 << 63
 
 // newHandle returns a number that no other request of this mount has, under any of its servers.
-func (c call) newHandle() uint64 { return c.unique &^ resent }
+func (c *call) newHandle() uint64 { return c.unique &^ resent }
 
 // newFileHandle first releases what an earlier server opened for the same request, unless that is a writer.
-func (c call) newFileHandle() openfile.Handle {
+func (c *call) newFileHandle() openfile.Handle {
 	h := openfile.Handle(c.newHandle())
 	if c.unique&resent != 0 && c.fs.ns.Files.WriterNode(h) == nil {
 		_ = c.fs.ns.Files.Release(h)
@@ -171,13 +201,8 @@ func (c call) newFileHandle() openfile.Handle {
 	return h
 }
 
-// repeatable reports whether the kernel may send the request again, within one call, after it has failed.
-func (o op) repeatable() bool {
-	return o == opLookup || o == opGetAttr || o == opOpen || o == opRead || o == opReadDir || o == opReadDirPlus
-}
-
-func (c call) log(level slog.Level, err error) {
-	log := c.fs.opts.Log.With("op", opNames[c.op], "path", c.fs.ns.URL(c.node), "pid", c.thread, "took", time.Since(c.start))
+func (c *call) log(level slog.Level, err error) {
+	log := c.fs.opts.Log.With("op", opNames[c.op], "path", c.fs.ns.URL(c.node), "pid", uint32(c.thread), "took", time.Since(c.start))
 	if err != nil {
 		log.Log(context.Background(), level, "a file system call failed", "error", err)
 	} else {

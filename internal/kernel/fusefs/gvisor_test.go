@@ -41,7 +41,7 @@ func unmounted(t *testing.T, b *buckettest.Bucket, offered uint64) *fileSystem {
 		t.Fatal(err)
 	}
 	t.Cleanup(ns.Close)
-	fs := newFileSystem(ns, Options{Metrics: set, Waits: new(waits.Recorder), Log: log})
+	fs := newFileSystem(MountPoint{}, ns, Options{Metrics: set, Waits: new(waits.Recorder), Log: log})
 	fs.offered = offered
 	return fs
 }

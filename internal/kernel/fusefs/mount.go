@@ -47,7 +47,7 @@ type Options struct {
 	// DiskWorks reports whether the file cache's disk is in use.
 	DiskWorks func() bool
 	Type      string // what follows "fuse." in the mount table
-	// Deadline is how long a call waits in an outage, and Outage says since when there has been one.
+	// Deadline is how long a call waits in an outage, and Outage returns when the present one began.
 	Deadline time.Duration
 	Outage   func() (since time.Time, failing bool)
 	// NoKernelEntries makes the kernel look every name up, so that TTLs follow the namespace's clock alone.
@@ -61,14 +61,12 @@ type Options struct {
 type Server struct {
 	Device string // MAJOR:MINOR, or "" if unknown
 	fs     *fileSystem
-	point  MountPoint
 	served chan struct{} // closed when Serve returns
 }
 
 // Mount attaches ns to the kernel. Calls wait until Serve.
 func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, error) {
-	fs := newFileSystem(ns, opts)
-	fs.point = point
+	fs := newFileSystem(point, ns, opts)
 	direct, viaHelper := mountOptions(opts)
 	others := slices.DeleteFunc(openDevices(), func(fd int) bool { return point.byParent && fd == point.fd })
 	err := error(unix.EPERM)
@@ -88,8 +86,7 @@ func Mount(point MountPoint, ns *namespace.Namespace, opts Options) (*Server, er
 	}
 	fs.fd = newDevice(others)
 	fs.device = duplicate(fs.fd)
-	fs.start()
-	s := &Server{Device: point.deviceNumber(), fs: fs, point: point, served: make(chan struct{})}
+	s := fs.start(point.deviceNumber())
 	s.tuneKernel(&direct)
 	return s, nil
 }
@@ -105,7 +102,7 @@ func mountOptions(opts Options) (direct, viaHelper fuse.MountOptions) {
 	o := fuse.MountOptions{
 		FsName: opts.Source, Name: opts.Type, AllowOther: opts.AllowOther,
 		MaxWrite: maxTransfer, MaxReadAhead: int(opts.MaxReadAhead),
-		// Any limit on the requests under way would let those that wait for the bucket hold up the rest.
+		// Any limit on the requests under way would let those that wait for the bucket delay the rest.
 		MaxBackground:       cmp.Or(opts.MaxBackground, math.MaxUint16),
 		CongestionThreshold: cmp.Or(opts.CongestionThreshold, opts.MaxBackground*3/4, congestionThreshold),
 		// With ENODATA in place of ENOSYS, ls -l would send a request for each file.
@@ -185,16 +182,19 @@ func (fs *fileSystem) connected() bool {
 
 // Attached reports whether the mount is known to be on its directory still.
 func (s *Server) Attached() bool {
-	return !s.point.byParent && s.point.deviceNumber() == s.Device
+	return !s.fs.point.byParent && s.fs.point.deviceNumber() == s.Device
 }
 
 // Detach hides the mount. Serve returns once its last file is closed.
 func (s *Server) Detach() error {
 	if !s.Attached() {
-		return nil // its parent's to remove, or already gone
+		return nil // it is gone already, or the process that made it will remove it
 	}
-	return mounttable.Unmount(s.point.path, true)
+	return mounttable.Unmount(s.fs.point.path, true)
 }
 
 // ReadPath returns how the kernel reads cached files, and why.
-func (s *Server) ReadPath() (readpath.Path, string) { return s.fs.paths.current() }
+func (s *Server) ReadPath() (readpath.Path, string) {
+	policy := s.fs.opener.Policy()
+	return policy.Path, policy.Reason
+}

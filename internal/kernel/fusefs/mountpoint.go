@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/kernel/proc"
 )
 
 const (
@@ -39,7 +40,7 @@ func Prepare(name string, log *slog.Logger) (MountPoint, error) {
 		if err != nil || !isDevice(fd) {
 			return MountPoint{}, fmt.Errorf("%s is not an open descriptor of %s; pass one that has been mounted, or name a directory", name, device)
 		}
-		return MountPoint{path: name, byParent: true, fd: fd, device: deviceBehind(fd)}, nil
+		return MountPoint{path: name, byParent: true, fd: fd, device: proc.FUSEDevice(fd)}, nil
 	}
 	if err := unix.Access(device, unix.R_OK|unix.W_OK); errors.Is(err, unix.ENOENT) {
 		return MountPoint{}, fmt.Errorf("%[1]s is missing; run modprobe fuse, or start the container with --device %[1]s", device)
@@ -58,7 +59,7 @@ func Prepare(name string, log *slog.Logger) (MountPoint, error) {
 	return MountPoint{path: dir}, nil
 }
 
-// MountedByParent returns the descriptor that name stands for, or nil if it is a directory's.
+// MountedByParent returns the descriptor that name stands for, or nil if name is a directory.
 func MountedByParent(name string) (*os.File, error) {
 	if !strings.HasPrefix(name, descriptorPrefix) {
 		return nil, nil
@@ -91,7 +92,7 @@ func vacate(name string, log *slog.Logger) (string, error) {
 		} else if err != nil {
 			return "", fmt.Errorf("cannot mount on %w", err)
 		}
-		if place.Mount.Dir != place.Path || !place.Mount.IsFUSE() {
+		if !place.IsFUSEMountPoint() {
 			return place.Path, nil
 		}
 		if !isDead(place.Path) {
@@ -106,12 +107,9 @@ func vacate(name string, log *slog.Logger) (string, error) {
 
 // LiveMountAt returns the FUSE mount on the directory name, unless there is none or its process has died.
 func LiveMountAt(name string) (entry mounttable.Entry, found bool) {
-	table, err := mounttable.Read()
-	if err != nil {
-		return entry, false
-	}
+	table, _ := mounttable.Read() // without it, no mount is found
 	place, err := table.Locate(name)
-	return place.Mount, err == nil && place.Mount.Dir == place.Path && place.Mount.IsFUSE() && !isDead(place.Path)
+	return place.Mount, err == nil && place.IsFUSEMountPoint() && !isDead(place.Path)
 }
 
 // isDead uses statfs, which the kernel never answers from a cache.
@@ -154,12 +152,4 @@ func (p MountPoint) deviceNumber() string {
 	}
 	table, _ := mounttable.Read()
 	return table[p.path].Device
-}
-
-func deviceBehind(fd int) string {
-	info, _ := os.ReadFile("/proc/self/fdinfo/" + strconv.Itoa(fd))
-	if _, rest, ok := strings.Cut(string(info), "fuse_connection:"); ok {
-		return "0:" + strings.Fields(rest)[0]
-	}
-	return ""
 }

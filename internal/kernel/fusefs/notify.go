@@ -3,6 +3,7 @@ package fusefs
 import (
 	"encoding/binary"
 	"slices"
+	"syscall"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -16,7 +17,7 @@ const pruneBatch = 4096
 // The exported methods here implement namespace.Kernel. They fail only for what the kernel has dropped already.
 
 func (fs *fileSystem) Notify(n notify.Notice) {
-	canExpire := fs.device != nil && fs.offered&fuse.CAP_HAS_EXPIRE_ONLY != 0
+	canExpire := fs.device != nil && fs.offers(fuse.CAP_HAS_EXPIRE_ONLY)
 	switch {
 	case n.Kind == notify.Attributes:
 		fs.server.InodeNotify(n.Node, -1, 0)
@@ -26,7 +27,7 @@ func (fs *fileSystem) Notify(n notify.Notice) {
 		fs.server.InodeNotifyStoreCache(n.Node, n.Offset, []byte{n.Byte})
 	case canExpire:
 		fs.expireEntry(n.Node, n.Name)
-	case n.Kind == notify.FileName: // dropping a directory's entry would cut off those who work in it
+	case n.Kind == notify.FileName: // dropping a directory's entry would break the processes whose working directory it is
 		fs.server.EntryNotify(n.Node, n.Name)
 	}
 }
@@ -59,12 +60,16 @@ func (fs *fileSystem) NewestBacking() int32 {
 		return 0
 	}
 	defer unix.Close(fd)
-	id, errno := fs.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(fd)})
+	id, errno := fs.register(fd)
 	if errno != 0 {
 		return 0
 	}
 	fs.CloseBacking(id)
 	return id
+}
+
+func (fs *fileSystem) register(fd int) (int32, syscall.Errno) {
+	return fs.server.RegisterBackingFd(&fuse.BackingMap{Fd: int32(fd)})
 }
 
 func (fs *fileSystem) CloseBacking(id int32) { _ = fs.server.UnregisterBackingFd(id) }

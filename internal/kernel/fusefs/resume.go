@@ -21,56 +21,38 @@ type Connection struct {
 	Device   string
 }
 
-// Point returns where the connection is mounted, without a look at that place: nobody may be there to answer.
+// Point returns where the connection is mounted. It does not look at the directory, since no server may be running.
 func (c *Connection) Point() MountPoint {
 	return MountPoint{path: c.Path, byParent: c.ByParent, fd: -1, device: c.Device}
 }
 
 // Share returns the connection, and a descriptor that keeps it alive. The caller closes that.
 func (s *Server) Share() (*Connection, *os.File, error) {
-	kept := shareDevice(s.fs.fd, s.fs.server.KernelSettings())
+	kept := s.fs.shareDevice(s.fs.fd)
 	if kept == nil {
 		return nil, nil, errors.New("cannot find this process's descriptor of " + device + "; mount /proc")
 	}
 	first, err := binary.Append(nil, binary.NativeEndian, s.fs.server.KernelSettings())
-	return &Connection{Init: first, Path: s.point.path, ByParent: s.point.byParent, Device: s.Device}, kept, err
-}
-
-func canResend(kernel *fuse.InitIn) bool { return kernel.Flags64()&fuse.CAP_HAS_RESEND != 0 }
-
-// shareDevice clones the descriptor for a kernel that cannot resend, so that the calls which a dead
-// server had taken fail, and do not wait for ever.
-func shareDevice(fd int, kernel *fuse.InitIn) *os.File {
-	if !canResend(kernel) {
-		cloned := clone(fd)
-		if cloned != nil {
-			return cloned
-		}
-	}
-	return duplicate(fd)
+	return &Connection{Init: first, Path: s.fs.point.path, ByParent: s.fs.point.byParent, Device: s.Device}, kept, err
 }
 
 // Resume is Mount for a connection whose last server has ended. It closes kept.
 func Resume(c *Connection, kept *os.File, ns *namespace.Namespace, opts Options) (*Server, error) {
 	defer kept.Close()
-	fs := newFileSystem(ns, opts)
-	fs.point = c.Point()
+	fs := newFileSystem(c.Point(), ns, opts)
 	err := fs.replayInit(c.Init)
+	if err == nil {
+		fs.device = fs.shareDevice(int(kept.Fd()))
+		err = unix.Dup3(int(fs.device.Fd()), fs.fd, unix.O_CLOEXEC)
+	}
 	if err != nil {
 		return nil, fmt.Errorf("cannot take over the mount on %s: %w", c.Path, err)
 	}
-	kernel := fs.server.KernelSettings()
-	fs.device = shareDevice(int(kept.Fd()), kernel)
-	err = unix.Dup3(int(fs.device.Fd()), fs.fd, unix.O_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("cannot take over the mount on %s: %w", c.Path, err)
-	}
-	if canResend(kernel) {
+	if fs.offers(fuse.CAP_HAS_RESEND) {
 		// It fails only if the mount is gone, which Serve then finds.
 		_ = binary.Write(fs.device, binary.NativeEndian, fuse.OutHeader{Length: uint32(binary.Size(fuse.OutHeader{})), Status: -fuse.NOTIFY_RESEND})
 	}
-	fs.start()
-	return &Server{Device: c.Device, fs: fs, point: c.Point(), served: make(chan struct{})}, nil
+	return fs.start(c.Device), nil
 }
 
 // replayInit makes a server on a socket that holds the kernel's first request, since the kernel sends that only once.

@@ -3,12 +3,14 @@
 package mounttable
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"maps"
 	"os"
 	"os/exec"
 	"path"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -43,7 +45,7 @@ func Read() (Table, error) {
 	}
 	t := Table{}
 	for _, m := range mounts {
-		e := Entry{Dir: m.Mountpoint, Root: m.Root, Type: m.FSType, Device: fmt.Sprintf("%d:%d", m.Major, m.Minor)}
+		e := Entry{Dir: m.Mountpoint, Root: m.Root, Type: m.FSType, Device: deviceOf(m)}
 		for option := range strings.SplitSeq(m.VFSOptions, ",") {
 			if id, ok := strings.CutPrefix(option, "user_id="); ok {
 				e.Owner, _ = strconv.Atoi(id)
@@ -52,6 +54,31 @@ func Read() (Table, error) {
 		t[e.Dir] = e
 	}
 	return t, nil
+}
+
+func deviceOf(m *mountinfo.Info) string { return fmt.Sprintf("%d:%d", m.Major, m.Minor) }
+
+// IsReadOnly looks for the file system whose device is MAJOR:MINOR in the mount table of every process
+// that can be seen. It reports false if that is writable, or is in none of them.
+func IsReadOnly(device string) bool {
+	others, _ := filepath.Glob("/proc/[0-9]*")
+	seen := map[string]bool{}
+	for _, process := range append([]string{"/proc/self"}, others...) {
+		namespace, err := os.Readlink(process + "/ns/mnt") // another user's process hides this, but not its table
+		if err == nil && seen[namespace] {
+			continue
+		}
+		seen[namespace] = true
+		text, _ := os.ReadFile(process + "/mountinfo")
+		found, _ := mountinfo.GetMountsFromReader(bytes.NewReader(text), func(m *mountinfo.Info) (skip, stop bool) {
+			return deviceOf(m) != device, deviceOf(m) == device
+		})
+		if len(found) > 0 {
+			// These are the options of the file system. A read-only bind mount says nothing of the others.
+			return slices.Contains(strings.Split(found[0].VFSOptions, ","), "ro")
+		}
+	}
+	return false
 }
 
 // RootOf returns a directory at which the root of a FUSE device shows, or "".
@@ -85,10 +112,13 @@ func (p Place) Inside() string {
 	return strings.TrimPrefix(path.Join(p.Mount.Root, strings.TrimPrefix(p.Path, p.Mount.Dir)), "/")
 }
 
+// IsFUSEMountPoint reports whether the place is the very directory on which a FUSE file system is mounted.
+func (p Place) IsFUSEMountPoint() bool { return p.Mount.Dir == p.Path && p.Mount.IsFUSE() }
+
 // Locate follows symlinks until name enters a FUSE mount, and takes the rest as it is written.
 func (t Table) Locate(name string) (Place, error) {
 	at, _, err := t.follow(name, func(string) bool { return false })
-	return Place{Mount: t.holder(at), Path: at}, err
+	return Place{Mount: t.mountOf(at), Path: at}, err
 }
 
 // Enter follows name until it enters the file system of a FUSE device. It returns the rest as it is written, from the root of that.
@@ -113,7 +143,7 @@ func (t Table) follow(name string, arrived func(dir string) bool) (at, rest stri
 		var part string
 		part, rest, _ = strings.Cut(rest, "/")
 		next := path.Join(at, part)
-		if len(next) <= len(at) || t.holder(next).IsFUSE() {
+		if len(next) <= len(at) || t.mountOf(next).IsFUSE() {
 			at = next
 			continue
 		}
@@ -134,7 +164,7 @@ func (t Table) follow(name string, arrived func(dir string) bool) (at, rest stri
 	return at, rest, nil
 }
 
-func (t Table) holder(name string) Entry {
+func (t Table) mountOf(name string) Entry {
 	for ; name != "/"; name = path.Dir(name) {
 		if e, ok := t[name]; ok {
 			return e

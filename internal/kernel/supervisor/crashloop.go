@@ -4,8 +4,8 @@ import "time"
 
 const (
 	maxCrashes = 10
-	// A server that fails by itself within steadyLife of its start counts towards a crash loop. One that
-	// is killed has more likely met a user, or another process's want of memory, and counts only within killedLife.
+	// A server that fails by itself within steadyLife of its start counts towards a crash loop. SIGKILL more
+	// likely comes from a user or from a shortage of memory, so it counts only within killedLife.
 	steadyLife = time.Minute
 	killedLife = 250 * time.Millisecond
 
@@ -16,7 +16,7 @@ const (
 // crashLoop counts the servers in a row that have not lasted.
 type crashLoop struct{ crashes int }
 
-// died takes for how long a server served, and returns the pause before the next, unless it is time to give up.
+// died is told how long a server served. It returns the pause before the next one, and whether to give up instead.
 func (l *crashLoop) died(served time.Duration, killed bool) (pause time.Duration, giveUp bool) {
 	if served >= steadyLife || killed && served >= killedLife {
 		l.crashes = 0

@@ -17,7 +17,7 @@ const (
 	maxMessageFiles = 2
 )
 
-// kind is what a message says. A supervisor outlives upgrades, so every later server must speak these.
+// kind is the type of a message. A supervisor outlives upgrades, so every later server must understand these.
 type kind string
 
 const (
@@ -36,7 +36,7 @@ const (
 	failed   kind = "failed"   // Text says why
 	upgrade  kind = "upgrade"  // Text is the new program's path
 	declined kind = "declined" // the server goes on after all
-	left     kind = "left"     // the server has saved its state, and reads no more requests
+	left     kind = "left"     // the server has recorded its state, and reads no more requests
 )
 
 type message struct {
@@ -86,8 +86,8 @@ func (l link) send(m message) error {
 	return err
 }
 
-// say is for a message whose loss means that the other end has died, which its reader finds out.
-func (l link) say(k kind, text string) { _ = l.send(message{Kind: k, Text: text}) }
+// notify ignores the error of a send. That means that the other end has died, which the next receive reports.
+func (l link) notify(k kind, text string) { _ = l.send(message{Kind: k, Text: text}) }
 
 func (l link) receive() (m message, err error) {
 	text, rights := make([]byte, maxMessageBytes), make([]byte, maxMessageFiles*unix.CmsgSpace(4))

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/cistern-fs/cistern/internal/kernel/proc"
 )
 
 const (
@@ -27,18 +29,19 @@ const (
 type process struct {
 	link
 	os       *os.Process
-	messages chan message // closed when the process has died, and all that it said has been taken
+	program  *os.File
+	messages chan message // closed when the process has died, and its last message has been received
 	status   syscall.WaitStatus
 }
 
-// startProcess returns once the program has accepted the mount's settings and saved state. It then waits to begin.
+// startProcess returns once the program has accepted the mount's settings and journal. The process then waits to begin.
 func (s *supervisor) startProcess(program *os.File) (*process, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, err
 	}
 	theirs := os.NewFile(uintptr(pair[1]), "link")
-	p := &process{messages: make(chan message)}
+	p := &process{program: program, messages: make(chan message)}
 	p.link, err = newLink(os.NewFile(uintptr(pair[0]), "link"))
 	if err != nil {
 		return nil, errors.Join(err, theirs.Close())
@@ -59,7 +62,7 @@ func (s *supervisor) startProcess(program *os.File) (*process, error) {
 	return p, nil
 }
 
-// serverEnvironment leaves systemd to the supervisor. With PWD, a server could look at its own mount.
+// serverEnvironment omits NOTIFY_SOCKET, since only the supervisor talks to systemd, and PWD, which may lie in the mount.
 func serverEnvironment() []string {
 	kept := slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		return strings.HasPrefix(entry, "NOTIFY_SOCKET=") || strings.HasPrefix(entry, "PWD=")
@@ -76,7 +79,7 @@ func (p *process) prepare(order message) error {
 	case m, alive := <-p.messages:
 		switch {
 		case !alive:
-			return fmt.Errorf("it %s before it was ready", p.fate())
+			return fmt.Errorf("it %s before it was ready", p.describeExit())
 		case m.Kind != ready:
 			return errors.New(m.Text)
 		}
@@ -86,7 +89,7 @@ func (p *process) prepare(order message) error {
 	}
 }
 
-// follow passes on what the process says, until it has died.
+// follow passes on the process's messages until it has died.
 func (p *process) follow() {
 	defer close(p.messages)
 	dead := make(chan struct{})
@@ -118,7 +121,8 @@ func (p *process) awaitDeath() syscall.WaitStatus {
 	}()
 	poll := time.NewTicker(deathPoll)
 	defer poll.Stop()
-	for seenDying := false; ; seenDying = dying(p.os.Pid) {
+	first := proc.Thread(p.os.Pid)
+	for seenDying := false; ; seenDying = first.BeingKilled() || first.Exited() {
 		select {
 		case status := <-reaped:
 			return status
@@ -130,17 +134,8 @@ func (p *process) awaitDeath() syscall.WaitStatus {
 	}
 }
 
-// dying reports whether a process will run no more of its own code. However it ends, each thread gets SIGKILL.
-func dying(pid int) bool {
-	status, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/status")
-	_, rest, _ := strings.Cut(string(status), "\nSigPnd:\t")
-	mask, _, _ := strings.Cut(rest, "\n")
-	pending, _ := strconv.ParseUint(mask, 16, 64)
-	return pending&(1<<(unix.SIGKILL-1)) != 0 || strings.Contains(string(status), "\nState:\tZ")
-}
-
-// fate follows the end of messages.
-func (p *process) fate() string {
+// describeExit says how the process ended. It is called after messages has been closed.
+func (p *process) describeExit() string {
 	if p.status.Signaled() {
 		return "was ended by " + unix.SignalName(p.status.Signal())
 	}

@@ -24,11 +24,11 @@ type Server struct {
 	Settings json.RawMessage
 	Journal  journal.Files
 
-	// From Begin on:
+	// Begin sets the following fields.
 	History    History
 	Connection *fusefs.Connection // nil if the mount is yet to be made
 	Device     *os.File           // of Connection, or one that another process has mounted, or nil
-	// Stop, Hurry and Gone end when the mount is to stop, to do so at once, and when the supervisor has died.
+	// Stop ends when the mount is to stop, Hurry when it is to stop at once, and Gone when the supervisor has died.
 	Stop, Hurry, Gone context.Context
 
 	link    link
@@ -52,7 +52,7 @@ func Join() (*Server, error) {
 
 // Begin says that this program can serve the mount, and returns when the server before it has ended.
 func (s *Server) Begin() error {
-	s.link.say(ready, "")
+	s.link.notify(ready, "")
 	m, err := s.link.receive()
 	if err != nil {
 		return errGone
@@ -65,14 +65,12 @@ func (s *Server) Begin() error {
 	s.Stop, askStop = context.WithCancel(context.Background())
 	s.Hurry, askHurry = context.WithCancel(context.Background())
 	s.Gone, noteGone = context.WithCancel(context.Background())
-	go func() {
-		defer noteGone()
-		s.listen(askStop, askHurry)
-	}()
+	go s.listen(askStop, askHurry, noteGone)
 	return nil
 }
 
-func (s *Server) listen(askStop, askHurry func()) {
+func (s *Server) listen(askStop, askHurry, noteGone func()) {
+	defer noteGone()
 	for {
 		m, err := s.link.receive()
 		switch {
@@ -91,7 +89,7 @@ func (s *Server) listen(askStop, askHurry func()) {
 // Serving says that the mount works. The first server calls share for what the supervisor is to keep.
 func (s *Server) Serving(share func() (*fusefs.Connection, *os.File, error)) error {
 	if s.Connection != nil {
-		s.link.say(serving, "")
+		s.link.notify(serving, "")
 		return nil
 	}
 	connection, device, err := share()
@@ -103,15 +101,15 @@ func (s *Server) Serving(share func() (*fusefs.Connection, *os.File, error)) err
 }
 
 // Stopping says that the mount is ending, so that no server is to follow.
-func (s *Server) Stopping() { s.link.say(stopping, "") }
+func (s *Server) Stopping() { s.link.notify(stopping, "") }
 
 // Fail says why this process is about to exit.
-func (s *Server) Fail(cause error) { s.link.say(failed, cause.Error()) }
+func (s *Server) Fail(cause error) { s.link.notify(failed, cause.Error()) }
 
 // Upgrade has the supervisor start another program, and calls leave once that is ready. If leave succeeds,
 // the other takes over. Calls must not overlap.
 func (s *Server) Upgrade(program string, leave func() error) error {
-	s.link.say(upgrade, program)
+	s.link.notify(upgrade, program)
 	select {
 	case <-s.Gone.Done():
 		return errGone
@@ -122,9 +120,9 @@ func (s *Server) Upgrade(program string, leave func() error) error {
 	}
 	err := leave()
 	if err != nil {
-		s.link.say(declined, "")
+		s.link.notify(declined, "")
 		return err
 	}
-	s.link.say(left, "")
+	s.link.notify(left, "")
 	return nil
 }

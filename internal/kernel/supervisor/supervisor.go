@@ -24,12 +24,12 @@ var ErrCrashLoop = errors.New("the mount's server keeps failing")
 // Options configures a supervisor.
 type Options struct {
 	Argv     []string
-	Settings json.RawMessage
-	Device   *os.File // mounted by another process, or nil
+	Settings json.RawMessage // for each server
+	Device   *os.File        // mounted by another process, or nil
 	Stdout   *os.File
 	// OnMounted is called once the mount works, and OnStopping when it begins to end.
 	OnMounted, OnStopping func()
-	// NextStop follows the end of Run's context, and returns one that ends at the next request to stop.
+	// NextStop is called when Run's context has ended. It returns a context that ends at the next request to stop.
 	NextStop func() (context.Context, context.CancelFunc)
 }
 
@@ -59,30 +59,30 @@ func Run(ctx context.Context, opts Options) (err error) {
 	hurried := make(chan struct{})
 	s.stopAsked, s.hurryAsked = ctx.Done(), hurried
 	stopWatching := context.AfterFunc(ctx, func() {
-		impatient, cancel := opts.NextStop()
+		secondStop, cancel := opts.NextStop()
 		defer cancel()
-		<-impatient.Done()
+		<-secondStop.Done()
 		close(hurried)
 	})
 	defer stopWatching()
-	return s.run(ctx)
+	return s.runServers(ctx)
 }
 
-func (s *supervisor) run(ctx context.Context) error {
+func (s *supervisor) runServers(ctx context.Context) error {
 	var next *process
 	for {
-		t := s.serve(next)
-		next = t.successor
+		r := s.serve(next)
+		next = r.successor
 		switch {
-		case t.phase == handedOver:
-			s.previous, s.program = s.program, t.newProgram
+		case r.phase == handedOver:
+			s.previous, s.program = s.program, next.program
 			s.history.Cause, s.history.UpgradeError = "it was upgraded", ""
 		case s.connection == nil && ctx.Err() != nil:
 			return ctx.Err()
-		case s.connection == nil, t.phase == ending:
-			return t.err
+		case s.connection == nil, r.phase == ending:
+			return r.err
 		default:
-			err := s.recoverFrom(t)
+			err := s.recoverFrom(r)
 			if err != nil {
 				return err
 			}
@@ -90,19 +90,19 @@ func (s *supervisor) run(ctx context.Context) error {
 	}
 }
 
-// recoverFrom follows the death of a server, and returns when the next may start.
-func (s *supervisor) recoverFrom(t *term) error {
+// recoverFrom is called when a server has died, and returns when the next may start.
+func (s *supervisor) recoverFrom(r *run) error {
 	s.history.Restarts++
-	s.history.Cause = t.err.Error()
+	s.history.Cause = r.err.Error()
 	if s.previous != nil {
 		_ = s.program.Close()
-		s.program, s.previous, s.history.UpgradeError = s.previous, nil, t.err.Error()
+		s.program, s.previous, s.history.UpgradeError = s.previous, nil, r.err.Error()
 		return nil
 	}
-	pause, giveUp := s.loop.died(t.served, t.killed)
+	pause, giveUp := s.loop.died(r.served, r.killed)
 	if giveUp {
 		return fmt.Errorf("%w: %d in a row did not last, and the last time %w; %s is left dead, so unmount it or mount over it",
-			ErrCrashLoop, maxCrashes, t.err, s.connection.Path)
+			ErrCrashLoop, maxCrashes, r.err, s.connection.Path)
 	}
 	time.Sleep(pause)
 	return nil
