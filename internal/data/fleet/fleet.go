@@ -15,7 +15,6 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"net/url"
 	"os"
 	"sync"
 	"sync/atomic"
@@ -23,6 +22,8 @@ import (
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 )
 
 // maxRejected is how many damaged objects are remembered.
@@ -83,7 +84,7 @@ func New(ctx context.Context, opts Options) (*Fleet, error) {
 	f.rejected, _ = lru.New[object, struct{}](maxRejected) // it fails only for a size below 1
 	f.unserved, _ = lru.New[string, time.Time](maxUnserved)
 	for _, text := range opts.URLs {
-		u, err := url.Parse(text)
+		u, err := endpoint.Parse(text, "https")
 		if err != nil {
 			return nil, err
 		}

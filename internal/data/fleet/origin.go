@@ -5,9 +5,10 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
-	"net/url"
 	"os"
 	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
 )
 
 const (
@@ -23,12 +24,12 @@ type origin struct {
 }
 
 func (c NodeConfig) locateOrigin() (origin, error) {
-	endpoint, err := parseEndpoint(c.Endpoint)
-	if err != nil {
-		return origin{}, err
+	u, err := endpoint.Parse(c.Endpoint, "https")
+	if err != nil || !plainHost.MatchString(u.Hostname()) {
+		return origin{}, fmt.Errorf("--custom-endpoint cannot be %q; %w", c.Endpoint, endpoint.ErrInvalid)
 	}
-	name := endpoint.Hostname()
-	o := origin{Scheme: endpoint.Scheme, Host: endpoint.Host, ServerName: name, Address: net.JoinHostPort(name, portOf(endpoint))}
+	name := u.Hostname()
+	o := origin{Scheme: u.Scheme, Host: u.Host, ServerName: name, Address: net.JoinHostPort(name, portOf(u))}
 	if name == "localhost" || net.ParseIP(name) != nil {
 		return o, nil
 	}
@@ -42,18 +43,6 @@ func (c NodeConfig) locateOrigin() (origin, error) {
 		return origin{}, errors.New(resolvConf + " names no DNS server that nginx can use; give --dns-server")
 	}
 	return o, nil
-}
-
-func parseEndpoint(text string) (*url.URL, error) {
-	address := strings.TrimSpace(text)
-	if !strings.Contains(address, "://") {
-		address = "https://" + address
-	}
-	u, err := url.Parse(address)
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || !plainHost.MatchString(u.Hostname()) {
-		return nil, fmt.Errorf("--custom-endpoint cannot be %q; use HOST:PORT or an http:// or https:// URL", text)
-	}
-	return u, nil
 }
 
 // nameservers returns the servers in the text of a resolv.conf that nginx can use.
