@@ -34,7 +34,7 @@ const (
 
 // Dirs changes the directories of one bucket.
 type Dirs struct {
-	bucket.Bucket
+	Bucket bucket.Bucket
 	Hidden Hidden
 	Log    *slog.Logger
 }

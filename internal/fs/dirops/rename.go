@@ -59,7 +59,7 @@ func (r *Rename) Renamed(name string) string { return r.To + strings.TrimPrefix(
 // Run returns what became of each object, by its old name. The context planning can cancel the rename until objects begin to
 // move. After that, only the context moving can.
 func (r *Rename) Run(planning, moving context.Context) (map[string]*nodes.Move, error) {
-	if r.Capabilities().Folders {
+	if r.Bucket.Capabilities().Folders {
 		return r.renameFolder(moving)
 	}
 	lock, objects, err := r.lock(planning, moving)
@@ -183,7 +183,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 	}
 	if err != nil {
 		r.Log.Error("a directory was moved only in part; each object is under at least one of its two names",
-			"bucket", r.Name(), "from", r.From, "to", r.To, "error", err)
+			"bucket", r.Bucket.Name(), "from", r.From, "to", r.To, "error", err)
 		// The cause is not wrapped, since the kernel would retry the rename after a conflict.
 		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
 	}
@@ -192,16 +192,16 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 
 // MoveFile renames an object whose file has mtime. In the stage Moving, an earlier server may have done that already.
 func (d Dirs) MoveFile(ctx context.Context, m bucket.Move, mtime int64, stage Stage) (*bucket.Object, error) {
-	moved, err := d.Move(ctx, m)
+	moved, err := d.Bucket.Move(ctx, m)
 	if stage == Moving && bucket.IsAny(err, bucket.ErrNotFound, bucket.ErrPrecondition) {
-		moved, err = m.FindResult(ctx, d.Stat, err)
+		moved, err = m.FindResult(ctx, d.Bucket.Stat, err)
 	}
 	if err != nil {
 		return nil, err
 	}
 	corrected, err := format.AfterRename(ctx, d.Bucket, moved, m.Name, mtime)
 	if err != nil { // The file is safe by now.
-		d.Log.Warn("the file is renamed, but its time or content type could not be set", "bucket", d.Name(), "object", moved.Name, "error", err)
+		d.Log.Warn("the file is renamed, but its time or content type could not be set", "bucket", d.Bucket.Name(), "object", moved.Name, "error", err)
 		return moved, nil
 	}
 	return corrected, nil
