@@ -25,7 +25,7 @@ type rig struct {
 	server *gcssim.Server
 	stored *gcssim.Bucket
 	old    *gcssim.Object
-	ref bucket.Ref
+	ref    bucket.Ref
 	data   []byte // differs from the object's
 
 	retries int

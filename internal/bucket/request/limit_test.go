@@ -36,7 +36,7 @@ func TestBucketsShareTheCallRate(t *testing.T) {
 	for perSec, want := range map[float64]time.Duration{10: 2 * time.Second, 0.5: 58 * time.Second, 0: 0, -1: 0} {
 		synctest.Test(t, func(t *testing.T) {
 			l, start := request.NewLimits(perSec, 0), time.Now()
-			buckets := []gcs.API{limited(l, instant{}), limited(l, instant{})}
+			buckets := []gcs.API{limited(l), limited(l)}
 			for i := range 30 {
 				if err := buckets[i%2].Delete(t.Context(), bucket.Ref{}); err != nil {
 					t.Fatal(err)
@@ -68,7 +68,7 @@ func TestWaitingForBytesIsNotAStall(t *testing.T) {
 
 func TestWaitEndsWithTheContext(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, start := limited(request.NewLimits(0.01, 0), instant{}), time.Now()
+		b, start := limited(request.NewLimits(0.01, 0)), time.Now()
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
 		if first, second := b.Delete(ctx, bucket.Ref{}), b.Delete(ctx, bucket.Ref{}); first != nil || !errors.Is(second, context.DeadlineExceeded) {
@@ -94,7 +94,7 @@ func neverAwaited() bool { return false }
 
 func TestReaderGetsTheWholeRate(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := limited(request.NewLimits(0, 10_000), instant{})
+		b := limited(request.NewLimits(0, 10_000))
 		for range 20 {
 			go download(bucket.InBackground(t.Context(), neverAwaited), b, 100_000)
 		}
@@ -112,7 +112,7 @@ func TestReaderGetsTheWholeRate(t *testing.T) {
 
 func TestBackgroundDownloadsShareWhatIsLeft(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, totals := limited(request.NewLimits(0, 10_000), instant{}), make(chan int)
+		b, totals := limited(request.NewLimits(0, 10_000)), make(chan int)
 		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Second)
 		defer cancel()
 		for range 10 {
@@ -128,7 +128,7 @@ func TestBackgroundDownloadsShareWhatIsLeft(t *testing.T) {
 
 func TestBackgroundCallIsPromotedOnceAwaited(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b := limited(request.NewLimits(100, 0), instant{})
+		b := limited(request.NewLimits(100, 0))
 		go func() { // takes the whole rate
 			for t.Context().Err() == nil {
 				_ = b.Delete(t.Context(), bucket.Ref{})
@@ -148,7 +148,7 @@ func TestBackgroundCallIsPromotedOnceAwaited(t *testing.T) {
 
 func TestWaitEndsWithTheCause(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		b, cause := limited(request.NewLimits(0.01, 0), instant{}), errors.New("interrupted")
+		b, cause := limited(request.NewLimits(0.01, 0)), errors.New("interrupted")
 		ctx, cancel := context.WithTimeoutCause(t.Context(), time.Second, cause)
 		defer cancel()
 		if err := b.Delete(ctx, bucket.Ref{}); err != nil {
@@ -166,6 +166,6 @@ func within(limits request.Limits, api gcs.API, policy request.Policy) gcs.API {
 	return gcs.Reliable(api, &request.Runner{Policy: policy, Limits: limits, Metrics: metrics.New(), Log: slog.New(slog.DiscardHandler)})
 }
 
-func limited(limits request.Limits, api gcs.API) gcs.API {
-	return within(limits, api, request.Policy{})
+func limited(limits request.Limits) gcs.API {
+	return within(limits, instant{}, request.Policy{})
 }

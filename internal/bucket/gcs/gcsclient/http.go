@@ -77,7 +77,7 @@ func call[Reply any](ctx context.Context, h *httpProtocol, method, path string, 
 	if err != nil {
 		return nil, err
 	}
-	return decode[Reply](h.send(ctx, request))
+	return decode[Reply](h.send(ctx, request)) //nolint:bodyclose // decode closes it
 }
 
 // remove sends a DELETE, whose reply has no body.

@@ -42,7 +42,7 @@ func (h *httpProtocol) put(ctx context.Context, t bucket.Target, data io.ReaderA
 	head := "--" + boundary + "\r\nContent-Type: " + jsonType + "\r\n\r\n" + string(attrs) +
 		"\r\n--" + boundary + "\r\nContent-Type: " + mediaType(t) + "\r\n\r\n"
 	tail := "\r\n--" + boundary + "--\r\n"
-	return h.fromResource(decode[raw.Object](h.send(ctx, httpRequest{
+	return h.fromResource(decode[raw.Object](h.send(ctx, httpRequest{ //nolint:bodyclose // decode closes it
 		method: http.MethodPost, url: h.uploadTo(t, "multipart"),
 		header: http.Header{"Content-Type": {"multipart/related; boundary=" + boundary}},
 		body:   io.MultiReader(strings.NewReader(head), io.NewSectionReader(data, 0, c.Size), strings.NewReader(tail)),
