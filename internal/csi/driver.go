@@ -39,14 +39,14 @@ type driver struct {
 	registered   atomic.Bool
 	releasing    sync.Mutex           // held while pins are released, so that no new volume pins meanwhile
 	upgradeTried map[volume]time.Time // within upgradeRetry; only maintain uses it
+	warming      sync.Map             // the set of volumes that this run of the plugin has begun to warm
 
-	mu      sync.Mutex
-	locked  map[volume]chan struct{} // closed when the volume is unlocked
-	warming map[volume]bool          // this run of the plugin has begun to warm it
+	mu     sync.Mutex
+	locked map[volume]chan struct{} // closed when the volume is unlocked
 }
 
 func newDriver(ctx context.Context, o options, log *slog.Logger) (d *driver, err error) {
-	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), locked: map[volume]chan struct{}{}, warming: map[volume]bool{}, upgradeTried: map[volume]time.Time{}}
+	d = &driver{opts: o, log: log, ctx: ctx, relay: newLogRelay(os.Stdout), locked: map[volume]chan struct{}{}, upgradeTried: map[volume]time.Time{}}
 	d.metrics = newDriverMetrics(d)
 	for _, dir := range []string{o.runDir, o.tempDir, o.cacheDir} {
 		if !filepath.IsAbs(dir) {

@@ -49,7 +49,7 @@ func (d *driver) maintainVolume(ctx context.Context, v volume) {
 		err = d.remove(ctx, v, r.Target)
 	case r.State == published:
 		err = errors.Join(d.reportOOMKills(v, r), d.upgrade(ctx, v, r))
-		if !d.hasBegunWarming(v) {
+		if _, begun := d.warming.Load(v); !begun {
 			err = errors.Join(err, d.startWarming(ctx, v, r))
 		}
 	}

@@ -202,7 +202,7 @@ func (p *publication) remount(ctx context.Context, dead *record) {
 	if err != nil {
 		p.log.Error("the volume could not be mounted again", "volume", dead.String(), "error", err)
 	}
-	p.setWarming(p.volume, false)
+	p.warming.Delete(p.volume)
 }
 
 // blockTarget replaces a dead mount with one that refuses writes, which would otherwise go to the node's disk.

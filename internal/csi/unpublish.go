@@ -75,7 +75,7 @@ func (d *driver) remove(ctx context.Context, v volume, target string) error {
 	if r != nil && r.State != starting {
 		d.log.Info("unpublished", "volume", r.String())
 	}
-	d.setWarming(v, false)
+	d.warming.Delete(v)
 	return os.RemoveAll(v.dir)
 }
 

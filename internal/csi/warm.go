@@ -19,7 +19,7 @@ const releaseTimeout = 5 * time.Second
 
 // startWarming returns once the downloads have begun, or have been refused.
 func (d *driver) startWarming(ctx context.Context, v volume, r *record) error {
-	d.setWarming(v, true)
+	d.warming.Store(v, true)
 	d.releasePins(ctx, r)
 	client := r.client()
 	if len(r.Warm)+len(r.Pin) == 0 || client == nil {
@@ -60,28 +60,12 @@ func (d *driver) warm(client *control.Client, v volume, name string, request con
 		case err == nil:
 			d.log.Info("warmed", "volume", name, "paths", request.Paths, "pinned", request.Pin)
 		case errors.Is(err, control.ErrEnded): // if another server follows, so does another try
-			d.setWarming(v, false)
+			d.warming.Delete(v)
 		case d.ctx.Err() == nil:
 			d.log.Error("the volume was not warmed in full", "volume", name, "error", err)
 		}
 	}()
 	return begun
-}
-
-func (d *driver) setWarming(v volume, begun bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if begun {
-		d.warming[v] = true
-	} else {
-		delete(d.warming, v)
-	}
-}
-
-func (d *driver) hasBegunWarming(v volume) bool {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return d.warming[v]
 }
 
 // pinOwners includes the volumes whose record cannot be read, since they may have pins.

@@ -11,6 +11,7 @@ import (
 	"regexp"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -95,7 +96,7 @@ type Mount struct {
 	// Options are the remaining -o words, in order. Some, such as noatime,
 	// are flags of mount(2) rather than part of its data.
 	Options  []string
-	ReadPath ReadPath
+	ReadPath readpath.Path
 	// WritablePassthroughFrom is the least size of a file that a writable mount passes through. It may be Unlimited.
 	WritablePassthroughFrom int64
 	ListCacheTTL            time.Duration
@@ -207,17 +208,6 @@ const (
 	HTTP1 Protocol = "http1"
 	HTTP2 Protocol = "http2"
 	GRPC  Protocol = "grpc"
-)
-
-// ReadPath is the way the kernel reads cached files.
-type ReadPath string
-
-// The values of --kernel-read-path.
-const (
-	ReadPathAuto        ReadPath = "auto"
-	ReadPathPassthrough ReadPath = "passthrough"
-	ReadPathNoOpen      ReadPath = "no-open"
-	ReadPathPageCache   ReadPath = "page-cache"
 )
 
 // MountPrefetch says whether the whole tree is listed when it is mounted.

@@ -4,6 +4,8 @@ import (
 	"math"
 	"os"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 )
 
 func fileSystemOptions(d *draft) []option {
@@ -90,7 +92,7 @@ func kernelOptions(d *draft) []option {
 	return []option{
 		{
 			flag: "kernel-read-path", key: "file-system.kernel-read-path", def: "auto", own: true,
-			value: into(&d.Mount.ReadPath, oneOf(ReadPathAuto, ReadPathPassthrough, ReadPathNoOpen, ReadPathPageCache)),
+			value: into(&d.Mount.ReadPath, oneOf(readpath.Auto, readpath.Passthrough, readpath.NoOpen, readpath.PageCache)),
 			help:  "How the kernel reads cached files: `auto`, `passthrough`, `no-open` or `page-cache`.",
 		},
 		{

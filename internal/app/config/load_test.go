@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -67,7 +68,7 @@ func TestDefault(t *testing.T) {
 			Deadline: time.Minute, MaxSleep: 30 * time.Second, Multiplier: 2,
 			ReadStall: 3 * time.Second, WriteDeadline: 2 * time.Minute, WriteStall: 10 * time.Second,
 		},
-		Mount: Mount{ReadPath: ReadPathAuto, WritablePassthroughFrom: 64 * mib},
+		Mount: Mount{ReadPath: readpath.Auto, WritablePassthroughFrom: 64 * mib},
 		FileSystem: FileSystem{
 			UID: uint32(os.Getuid()), GID: uint32(os.Getgid()), FileMode: 0o644, DirMode: 0o755,
 			ImplicitDirs: true, HNS: true, StandardSymlinks: true, RemoveHidden: true, RenameDirLimit: 200000,

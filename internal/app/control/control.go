@@ -21,14 +21,14 @@ type Service interface {
 	// Status reports once or, for a watch, until ctx ends.
 	Status(ctx context.Context, r StatusRequest, report func(Status)) error
 	Warm(ctx context.Context, r WarmRequest, report func(Progress)) error
-	Invalidate(ctx context.Context, r PathsRequest)
+	Invalidate(ctx context.Context, r PathsRequest) error
 	// Unpin and Evict report once, with the files and bytes that they have acted on.
 	Unpin(ctx context.Context, r PathsRequest, report func(Progress)) error
 	Evict(ctx context.Context, r PathsRequest, report func(Progress)) error
 	// Pins reports each pin under the paths or, with no paths, each that the mount's cache holds.
 	Pins(ctx context.Context, r PathsRequest, report func(Pin)) error
 	// KeepPins removes the pins of every owner that r leaves out. Those without an owner stay.
-	KeepPins(ctx context.Context, r OwnersRequest, report func(Progress)) error
+	KeepPins(ctx context.Context, r OwnersRequest) error
 	// Upgrade returns once the mount has been handed to another program.
 	Upgrade(ctx context.Context, r UpgradeRequest) error
 	Describe() Description

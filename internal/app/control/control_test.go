@@ -41,7 +41,7 @@ func (echo) Warm(ctx context.Context, r WarmRequest, report func(Progress)) erro
 	return nil
 }
 
-func (echo) Invalidate(context.Context, PathsRequest) {}
+func (echo) Invalidate(context.Context, PathsRequest) error { return nil }
 
 func (echo) Upgrade(context.Context, UpgradeRequest) error { return nil }
 
@@ -51,7 +51,7 @@ func (echo) Pins(context.Context, PathsRequest, func(Pin)) error { return nil }
 
 func (echo) Evict(context.Context, PathsRequest, func(Progress)) error { return nil }
 
-func (echo) KeepPins(context.Context, OwnersRequest, func(Progress)) error { return nil }
+func (echo) KeepPins(context.Context, OwnersRequest) error { return nil }
 
 func (echo) Describe() Description { return Description{} }
 

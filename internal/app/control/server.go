@@ -144,17 +144,12 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 	mux := http.NewServeMux()
 	mux.Handle("POST /status", streamed(service.Status))
 	mux.Handle("POST /warm", streamed(service.Warm))
-	mux.Handle("POST /invalidate", streamed(func(ctx context.Context, r PathsRequest, _ func(Progress)) error {
-		service.Invalidate(ctx, r)
-		return nil
-	}))
+	mux.Handle("POST /invalidate", withoutReports(service.Invalidate))
 	mux.Handle("POST /unpin", streamed(service.Unpin))
 	mux.Handle("POST /pins", streamed(service.Pins))
-	mux.Handle("POST /keep-pins", streamed(service.KeepPins))
+	mux.Handle("POST /keep-pins", withoutReports(service.KeepPins))
 	mux.Handle("POST /evict", streamed(service.Evict))
-	mux.Handle("POST /upgrade", streamed(func(ctx context.Context, r UpgradeRequest, _ func(Progress)) error {
-		return service.Upgrade(ctx, r)
-	}))
+	mux.Handle("POST /upgrade", withoutReports(service.Upgrade))
 	mux.HandleFunc("GET /description", func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(service.Describe())
 	})
@@ -173,6 +168,10 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 
 type request interface {
 	StatusRequest | WarmRequest | PathsRequest | OwnersRequest | UpgradeRequest
+}
+
+func withoutReports[R request](serve func(context.Context, R) error) http.HandlerFunc {
+	return streamed(func(ctx context.Context, r R, _ func(Progress)) error { return serve(ctx, r) })
 }
 
 func streamed[R request, T reported](serve func(context.Context, R, func(T)) error) http.HandlerFunc {

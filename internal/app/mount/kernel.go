@@ -59,7 +59,7 @@ func (m *Mount) kernelOptions() fusefs.Options {
 	given := &m.cfg.Mount
 	opts := fusefs.Options{
 		Settings: readpath.Settings{
-			Want: readpath.Path(given.ReadPath), ReadOnly: given.ReadOnly, DirectReads: given.DirectReads, WritablePassthroughFrom: given.WritablePassthroughFrom,
+			Want: given.ReadPath, ReadOnly: given.ReadOnly, DirectReads: given.DirectReads, WritablePassthroughFrom: given.WritablePassthroughFrom,
 			CheckAtOpen: m.cfg.FileSystem.StrongConsistency, StopLoadAtClose: m.cfg.FileCache.StopLoadAtClose,
 		},
 		Source: cmp.Or(m.target.Bucket, "cistern"), Type: cmp.Or(m.opts.Type, "cistern"), Words: given.Options, AllowOther: given.AllowOther,
@@ -80,9 +80,4 @@ func (m *Mount) kernelOptions() fusefs.Options {
 		opts.StackedCache = m.disk.Stacked()
 	}
 	return opts
-}
-
-func (m *Mount) readPath() (name, reason string) {
-	current, reason := m.server.ReadPath()
-	return string(current), reason
 }

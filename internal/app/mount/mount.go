@@ -21,6 +21,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/kernel/fusefs"
+	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 	"github.com/cistern-fs/cistern/internal/kernel/supervisor"
 	"github.com/cistern-fs/cistern/internal/meta/events"
 	"github.com/cistern-fs/cistern/internal/meta/index"
@@ -169,7 +170,8 @@ func (m *Mount) build(ctx context.Context) (err error) {
 	m.service = &service.Service{
 		Target: m.target, Config: m.cfg, Version: m.opts.Version, MountPoint: m.point.String(), Started: started, Loads: m.loads(), ListMemory: m.limits.lists,
 		Namespace: m.ns, Index: m.index, Content: m.content, Spooler: m.spooler, Disk: m.disk, Fleet: m.fleet, Listener: m.listener,
-		Metrics: m.metrics, Waits: &m.waits, ReadPath: m.readPath, Reentry: m.point.Reentry, Supervisor: m.supervisorStatus,
+		Metrics: m.metrics, Waits: &m.waits, Reentry: m.point.Reentry, Supervisor: m.supervisorStatus,
+		ReadPath: func() (readpath.Path, string) { return m.server.ReadPath() },
 	}
 	m.service.RegisterMetrics()
 	return nil

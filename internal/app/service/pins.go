@@ -78,7 +78,7 @@ func (s *Service) inBucket(path string) string {
 }
 
 // KeepPins implements control.Service.
-func (s *Service) KeepPins(_ context.Context, r control.OwnersRequest, _ func(control.Progress)) error {
+func (s *Service) KeepPins(_ context.Context, r control.OwnersRequest) error {
 	if s.Disk == nil || s.Disk.Stats().Pinned.Files == 0 {
 		return nil
 	}

@@ -63,7 +63,7 @@ func (s *Service) Warm(ctx context.Context, r control.WarmRequest, report func(c
 		return fmt.Errorf("there is no shard %d of %d; they count from 0", r.Shard, r.Shards)
 	}
 	if s.Disk == nil && !r.MetadataOnly && (s.Fleet == nil || r.Pin) {
-		return errors.New("this mount has no file cache; mount with --cache-dir, or warm with --metadata-only")
+		return fmt.Errorf("%w, or warm with --metadata-only", errNoCache)
 	}
 	w := &warming{
 		Service: s, asked: r, wanted: map[objectName]*content.Object{}, fleetOnly: map[objectName]*content.Object{}, routes: map[objectName][]string{},
@@ -266,6 +266,9 @@ func (w *warming) loadOne(ctx context.Context, o *content.Object) error {
 	progress := func(bytes int64) { w.locked(func() { w.progress.LoadedBytes += bytes }) }
 	if w.fleetOnly[objectName{o.Bucket, o.Name}] != nil {
 		return o.FillFleet(ctx, progress)
+	}
+	if w.Config.Offline && o.Cached() < o.Size {
+		return errors.New("it is not cached, and the mount is offline")
 	}
 	needsFill := w.Fleet != nil && o.Cached() > 0
 	err := o.Load(ctx, progress)
