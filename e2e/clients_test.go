@@ -18,6 +18,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
+	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 func TestShellAndTouchMakeOneObjectWithOneWrite(t *testing.T) {
@@ -105,13 +106,13 @@ func TestExclusiveCreationGoesByTheBucket(t *testing.T) {
 
 // passedThrough returns a descriptor that the kernel serves from a cache file of a writable mount.
 func (w *world) passedThrough(o *gcssim.Object) (*mounted, *os.File) {
-	needRoot(w.t)
-	m := w.mount(w.cached, forever, "--writable-passthrough-min-size-mb=1")
-	if s := m.status(); strings.Contains(s.ReadPathReason, "needs Linux") {
-		w.t.Skipf("%s", s.ReadPathReason)
-	}
-	w.eventually("the file is passed through", func() bool { return m.servesUnseen(o) })
-	return m, m.open(o.Name, os.O_RDONLY)
+	w.t.Helper()
+	m := w.mountWithPassthrough("--writable-passthrough-min-size-mb=1")
+	m.awaitPassthrough(o)
+	mounttest.DropPages(m.Path(o.Name))
+	file := m.open(o.Name, os.O_RDONLY)
+	w.want(m.bypassedBy(func() { w.readsAt(file, mib, o.Range(mib, kib)) }), "the descriptor is not passed through")
+	return m, file
 }
 
 // openCacheFile returns the one file in the cache that can hold so many bytes. It stays readable after its eviction.

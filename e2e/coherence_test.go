@@ -84,7 +84,7 @@ func TestReadAloneFollowsAnotherClientsAppendToACachedLog(t *testing.T) {
 	w := newWorld(t)
 	log := bytes.Repeat([]byte("a line\n"), 200_000)
 	w.bucket.Put("log", log)
-	m := w.needPassthrough("--kernel-read-path=passthrough")
+	m := w.mountWithPassthrough(readOnly, "--kernel-read-path=passthrough")
 	w.run(w.command("warm", m.Path("log")))
 	reader := m.open("log", os.O_RDONLY)
 	w.same("the log", value(io.ReadAll(reader)), log)

@@ -75,7 +75,7 @@ func TestStreamGoesOnAfterAnOutage(t *testing.T) {
 	w.stored("f", data)
 }
 
-func TestAppendIsSentWholeIfComposeIsRefused(t *testing.T) {
+func TestAppendIsSentWholeIfTheBucketRefusesToJoinObjects(t *testing.T) {
 	w := newWorld(t)
 	old := w.bucket.Put("log", noise(1, 3*mib)).Bytes()
 	m := w.mount()

@@ -203,3 +203,13 @@ func TestDashboardAsksForRealMetrics(t *testing.T) {
 		}
 	}
 }
+
+func TestReadOnlyVolumePassesCachedFilesThrough(t *testing.T) {
+	needPassthrough(t)
+	p := newPlugin(t)
+	o, request := p.bucket.PutSynthetic("model", 2*mib), p.inline("reader", nil)
+	request.Readonly = true
+	m := p.publish(request)
+	m.usesReadPath("passthrough")
+	m.awaitPassthrough(o)
+}

@@ -13,11 +13,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
-const impatient = "--read-stall-min-req-timeout=200ms"
+const shortStallTimeout = "--read-stall-min-req-timeout=200ms"
 
 func TestReadsRideOutEveryTransientFault(t *testing.T) {
 	w := newWorld(t)
-	m := w.mount(w.cached, impatient)
+	m := w.mount(w.cached, shortStallTimeout)
 	for i, fault := range []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled, gcssim.CutBody, gcssim.Stall, gcssim.StallBody} {
 		w.every(3, gcssim.Read, fault)
 		m.reads(w.bucket.PutSynthetic(string(rune('a'+i)), 5000), w.bucket.PutSynthetic(string(rune('A'+i)), 3*mib))
@@ -81,6 +81,7 @@ func TestOutage(t *testing.T) {
 }
 
 func TestWaitingCallerCanBeKilledButIsNotInterrupted(t *testing.T) {
+	t.Parallel()
 	for name, kind := range map[string]gcssim.Kind{"read": gcssim.Read, "lookup": gcssim.Stat} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)

@@ -103,7 +103,7 @@ func TestFleetDownloadsOnceForAllMounts(t *testing.T) {
 		w.want(s.BypassedBytes == 0 && s.Bytes >= total, "a mount says %+v", s)
 	}
 
-	replaced := w.bucket.Put("a b", []byte("another generation"))
+	replaced := w.bucket.Put("a b", []byte("another version"))
 	mounts[1].invalidate("")
 	mounts[1].reads(replaced)
 
@@ -294,4 +294,14 @@ func TestFleetCommandsRefuseBadInput(t *testing.T) {
 	w.refuses(w.command("demo --fleet", w.dir), "usage: cistern demo")
 	w.refuses(w.command("fleet config --listen=8443"), "--max-size-mb")
 	w.refuses(w.command("fleet status https://cache/path"), "without paths")
+}
+
+func TestMountReadsDirectlyABucketThatItsNodeDoesNotServe(t *testing.T) {
+	w := newWorld(t)
+	node, dir := w.startNode("node"), w.newMountPoint()
+	w.server.Bucket("public").Put("f", []byte("content"))
+	m := w.start(w.command(w.connection(), "--foreground --fleet-cache="+node.Address, "public", dir), dir)
+	m.holds("f", []byte("content"))
+	w.want(m.status().Fleet.Nodes[0].Up && strings.Contains(m.Log(), "--bucket"), "the mount blames the node, or does not explain: %s", m.Log())
+	w.refuses(w.command("warm", dir), "--bucket")
 }

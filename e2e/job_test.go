@@ -108,12 +108,10 @@ func TestCopyStaysInTheBucket(t *testing.T) {
 
 func TestServingLoadsShardsAtOpen(t *testing.T) {
 	w := newWorld(t)
-	needRoot(t)
+	needPassthrough(t)
 	shards := w.fill("m/model-%d-of-2.safetensors", 2, 9*mib)
 	m := w.mount(w.cached, readOnly, "--profile=aiml-serving")
-	if s := m.status(); s.ReadPath != "passthrough" {
-		t.Skip(s.ReadPathReason)
-	}
+	m.usesReadPath("passthrough")
 	m.reads(shards[0])
 	w.want(w.server.Settle().Downloaded == 18*mib, "the other shard was not fetched")
 	m.reads(shards[1])
@@ -124,9 +122,9 @@ func TestServingLoadsShardsAtOpen(t *testing.T) {
 func TestHeadCanLeaveTheRestOfAFileAlone(t *testing.T) {
 	w := newWorld(t)
 	w.server.SetShape(gcssim.Regional)
-	w.fill("f%d", 4, 256*mib)
+	w.fill("f%d", 2, 256*mib)
 	m := w.mount(w.cached, readOnly, "--file-cache-stop-load-at-close")
 	w.shell(`head -c 100 "$1"/f*`, m.Dir)
 	s := w.server.Settle()
-	w.want(s.Downloaded < 512*mib, "it cost %v", s)
+	w.want(s.Downloaded < 256*mib, "it cost %v", s)
 }

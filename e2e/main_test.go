@@ -5,6 +5,7 @@ package e2e
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"io"
@@ -12,6 +13,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"syscall"
@@ -33,7 +35,7 @@ const (
 	requireVariable = "CISTERN_REQUIRE_MOUNTS"
 	// clockVariable names a file that holds how far the program's clock is ahead.
 	clockVariable = "CISTERN_TEST_CLOCK"
-	// failVariable is "STEP MANNER": that call to the spool's disk, counted from 1, fails so.
+	// failVariable is "STEP MANNER". It makes that call to the spool's disk, counted from 1, fail in that manner.
 	failVariable = "CISTERN_TEST_FAIL"
 	failMark     = "failing on purpose:"
 )
@@ -52,7 +54,7 @@ func TestMain(m *testing.M) {
 	if role := roles[filepath.Base(os.Args[0])]; role != nil {
 		os.Exit(role())
 	}
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "25", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "4"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "25", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "6"} {
 		must(flag.Set(name, value))
 	}
 	install()
@@ -72,18 +74,22 @@ func value[T any](v T, err error) T {
 	return v
 }
 
+// install puts this binary on the PATH under the name of each role.
 func install() {
 	binDir = value(os.MkdirTemp("", "cistern-test-"))
 	must(os.Chmod(binDir, 0o755))
 	program := filepath.Join(binDir, "cistern")
-	must(os.WriteFile(program, value(os.ReadFile(value(os.Executable()))), 0o755))
+	self := value(os.Executable())
+	if os.Link(self, program) != nil { // It may be on another file system.
+		must(os.WriteFile(program, value(os.ReadFile(self)), 0o755))
+	}
 	for name := range roles {
 		if name != "cistern" {
 			must(os.Link(program, filepath.Join(binDir, name)))
 		}
 	}
 	must(os.Setenv("PATH", binDir+":"+os.Getenv("PATH")))
-	must(os.Setenv("GORACE", "halt_on_error=1 atexit_sleep_ms=0"))
+	must(os.Setenv("GORACE", os.Getenv("GORACE")+" halt_on_error=1 atexit_sleep_ms=0"))
 }
 
 func runProgram() int {
@@ -149,7 +155,8 @@ func askSocket() int {
 	return 0
 }
 
-// need skips a test for want of something, unless skips are forbidden.
+// need skips a test if err says that the machine lacks something, or fails it if requireVariable is set.
+// No other function may skip a test.
 func need(t tester, what string, err error) {
 	t.Helper()
 	if err != nil && os.Getenv(requireVariable) != "" {
@@ -173,6 +180,32 @@ func needRoot(t tester) {
 	if os.Geteuid() != 0 {
 		need(t, "root", os.ErrPermission)
 	}
+}
+
+// olderThan returns an error if the kernel is older than a version of Linux.
+func olderThan(major, minor int) error {
+	var name unix.Utsname
+	must(unix.Uname(&name))
+	release, running := unix.ByteSliceToString(name.Release[:]), make([]int, 2)
+	value(fmt.Sscanf(release, "%d.%d", &running[0], &running[1]))
+	if slices.Compare(running, []int{major, minor}) < 0 {
+		return fmt.Errorf("the kernel is %s, which is older than %d.%d", release, major, minor)
+	}
+	return nil
+}
+
+// passthroughObstacle returns why this machine cannot pass files through. It does not ask a mount,
+// because one that had lost passthrough could then excuse itself.
+func passthroughObstacle() error {
+	if os.Geteuid() != 0 {
+		return errors.New("the tests do not run as root")
+	}
+	return olderThan(6, 9)
+}
+
+func needPassthrough(t tester) {
+	t.Helper()
+	need(t, "passthrough", passthroughObstacle())
 }
 
 func needTools(t tester, names ...string) {

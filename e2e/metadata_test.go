@@ -32,6 +32,7 @@ func TestChangeShowsOnlyAfterTheTTL(t *testing.T) {
 }
 
 func TestTTLOfZeroAsksAtEveryOpen(t *testing.T) {
+	t.Parallel()
 	for _, mode := range []string{"", readOnly, readOnly + " --kernel-read-path=no-open"} {
 		t.Run(mode, func(t *testing.T) {
 			w := newWorld(t)
@@ -66,7 +67,7 @@ func TestEndlessTTLLooksAgainOnlyForDataThatIsGone(t *testing.T) {
 	fresh := w.bucket.PutSynthetic("f", 200)
 	step(1000 * time.Hour)
 	w.want(m.stat("f").Size() == 100, "the old size was forgotten")
-	_, _ = os.ReadFile(m.Path("f")) // ESTALE, if it was opened as the old generation
+	_, _ = os.ReadFile(m.Path("f")) // ESTALE, if it was opened as the old version
 	m.reads(fresh)
 }
 
@@ -201,6 +202,7 @@ func TestMetadataPrefetchOnMount(t *testing.T) {
 }
 
 func TestInvalidateReachesTheKernel(t *testing.T) {
+	t.Parallel()
 	for _, path := range []string{"", "d", "d/sub"} {
 		t.Run(path, func(t *testing.T) {
 			w := newWorld(t)

@@ -6,7 +6,7 @@ import (
 	"testing"
 )
 
-// These are the shrunk failures of TestModel.
+// Each test here is a failure that TestModel has found, reduced to its fewest steps.
 
 func TestInvalidatedDirectoryThatIsGoneFreesItsName(t *testing.T) {
 	w := newWorld(t)

@@ -10,7 +10,6 @@ import (
 	"path"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -29,10 +28,10 @@ var (
 	// Sizes lie around the edges of a page, a block, a small file, an append and a streamed file.
 	sizes = rapid.OneOf(rapid.IntRange(0, 9000), rapid.IntRange(0, 9000), rapid.IntRange(0, 300*kib),
 		rapid.SampledFrom([]int{0, 1, 4096, 128 * kib, mib, mib + 1, 2*mib + 5, 3 * mib, 9 * mib}))
-	payload = sync.OnceValue(func() []byte { return noise(0, 10*mib) })
 )
 
-// machine runs the same operations on a mount and on a tree.
+// machine runs the same operations on a mount and on a tree. In its actions, Skip is rapid's:
+// it draws another action, and does not skip the test.
 type machine struct {
 	*mounted
 	tree         *tree
@@ -51,7 +50,7 @@ func TestModel(t *testing.T) {
 		w := makeWorld(t, m.hierarchical)
 		w.bucket.PageSize, w.bucket.Descending = rapid.SampledFrom([]int{0, 2}).Draw(t, "page"), rapid.Bool().Draw(t, "descending")
 		w.protocol = rapid.SampledFrom([]string{"http1", "grpc"}).Draw(t, "protocol")
-		w.bucket.Zonal = m.hierarchical && rapid.Bool().Draw(t, "zonal")
+		w.bucket.Zonal = m.hierarchical && rapid.Bool().Draw(t, "appendable")
 		w.bucket.SizesLag = w.bucket.Zonal
 		choose := func(label string, flags ...string) string {
 			m.flags = append(m.flags, rapid.SampledFrom(flags).Draw(t, label))
@@ -70,6 +69,9 @@ func TestModel(t *testing.T) {
 			"-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache")
 		supervision := choose("supervision", "", "", "", supervised)
 		m.mounted = w.mount(m.flags...)
+		if strings.HasSuffix(mode, "=passthrough") && slices.Contains(m.flags, w.cached) && passthroughObstacle() == nil {
+			m.usesReadPath("passthrough")
+		}
 
 		actions := map[string]func(*rapid.T){
 			"": m.checkBucket, "look": m.look, "walk": m.walk, "open to read": m.openToRead, "pread": m.pread, "close": m.close,

@@ -129,7 +129,7 @@ func (t *tree) rename(from, to string) {
 	}
 }
 
-// changeOutside is another client's write or, with no data, its delete.
+// changeOutside records that another client has written an object, or has deleted it if data is nil.
 func (t *tree) changeOutside(name string, data []byte, implicitDirs bool) {
 	old := t.nodes[name]
 	if t.earlier[name] = append(t.earlier[name], nil); old != nil {
@@ -160,7 +160,7 @@ func (t *tree) hollow() []string {
 	})
 }
 
-// refresh is the end of every TTL.
+// refresh updates the tree as if every TTL had ended.
 func (t *tree) refresh() {
 	for _, dir := range t.hollow() {
 		delete(t.nodes, dir)

@@ -158,7 +158,7 @@ func (p *plugin) refusesToPublish(req *csi.NodePublishVolumeRequest, words strin
 
 func errOf[T any](_ T, err error) error { return err }
 
-// leftNothing wants no state, and no process that names this world.
+// leftNothing checks that no volume's state remains, and that no process still serves one of this test's pods.
 func (p *plugin) leftNothing() {
 	p.t.Helper()
 	left := value(filepath.Glob(p.path("run/volumes/*")))

@@ -11,6 +11,7 @@ import (
 )
 
 func TestReadAheadFetchesEachByteOnceInFewRequests(t *testing.T) {
+	t.Parallel()
 	const size, chunk = 64 * mib, 128 * kib
 	stretch := func(m *mounted, o *gcssim.Object, file *os.File, from, to, step int64) {
 		for off := from; off < to; off += step {

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -31,39 +32,72 @@ func (m *mounted) awaitSealed() {
 	})
 }
 
-// servesUnseen reports whether the kernel reads an object that is not in its page cache without asking.
-func (m *mounted) servesUnseen(o *gcssim.Object) bool {
+// bypassedBy reports whether an action sends no read to the mount.
+func (m *mounted) bypassedBy(action func()) bool {
 	before := m.status().FileCache
-	m.rereads(o)
+	action()
 	after := m.status().FileCache
 	return after.Hits+after.Misses == before.Hits+before.Misses
 }
 
-// needPassthrough returns a mount that has it.
-func (w *world) needPassthrough(flags ...string) *mounted {
-	needRoot(w.t)
-	m := w.mount(append(flags, w.cached, readOnly, forever)...)
-	if s := m.status(); strings.Contains(s.ReadPathReason, "needs Linux") {
-		w.t.Skipf("%s", s.ReadPathReason)
-	}
+// passesThrough reports whether the kernel reads an object that is not in the mount's page cache without asking the mount.
+func (m *mounted) passesThrough(o *gcssim.Object) bool {
+	return m.bypassedBy(func() { m.rereads(o) })
+}
+
+func (m *mounted) awaitPassthrough(o *gcssim.Object) {
+	m.t.Helper()
+	m.eventually(o.Name+" is passed through", func() bool { return m.passesThrough(o) })
+}
+
+func (m *mounted) usesReadPath(want string) {
+	m.t.Helper()
+	s := m.status()
+	m.want(s.ReadPath == want, "the read path is %s, want %s: %s", s.ReadPath, want, s.ReadPathReason)
+}
+
+// mountWithPassthrough returns a mount with a file cache, and fails unless that has chosen passthrough.
+func (w *world) mountWithPassthrough(flags ...string) *mounted {
+	w.t.Helper()
+	needPassthrough(w.t)
+	m := w.mount(append(flags, w.cached, forever)...)
+	m.usesReadPath("passthrough")
 	return m
 }
 
 func TestEveryWayToReadOnEveryKernelPath(t *testing.T) {
-	for _, flags := range []string{
-		"", "-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache", "-o ro --experimental-o-direct",
+	t.Parallel()
+	for name, c := range map[string]struct{ flags, path string }{
+		"writable":    {},
+		"direct":      {flags: "-o ro --experimental-o-direct"},
+		"passthrough": {"-o ro --kernel-read-path=passthrough", "passthrough"},
+		"no-open":     {"-o ro --kernel-read-path=no-open", "no-open"},
+		"page-cache":  {"-o ro --kernel-read-path=page-cache", "page-cache"},
 	} {
-		t.Run(flags, func(t *testing.T) {
+		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)
-			m := w.mount(w.cached, flags)
+			if c.path == "passthrough" {
+				needPassthrough(t)
+			}
+			m := w.mount(w.cached, c.flags)
 			for way, read := range waysToRead {
 				for _, size := range []int64{1, mib, 3*mib + 17} {
-					o := w.bucket.PutSynthetic(way+string(rune('a'+size%26)), size)
+					o := w.bucket.PutSynthetic(fmt.Sprint(way, size), size)
 					w.same(way+", cold", read(m, o.Name), o.Bytes())
 					m.awaitSealed()
+					// Direct reads go to the mount, since the cache's file system may refuse them.
+					passedThrough := c.path == "passthrough" && size > diskcache.SmallSize && way != "O_DIRECT"
+					if passedThrough {
+						m.awaitPassthrough(o)
+					}
 					mounttest.DropPages(m.Path(o.Name))
-					w.same(way+", cached", read(m, o.Name), o.Bytes())
+					bypassed := m.bypassedBy(func() { w.same(way+", cached", read(m, o.Name), o.Bytes()) })
+					w.want(bypassed || !passedThrough, "%s was not passed through", way)
 				}
+			}
+			if c.path != "" {
+				m.usesReadPath(c.path)
+				w.says(w.run(w.command("status", m.Dir)), "Kernel path  "+c.path+": ")
 			}
 		})
 	}
@@ -72,18 +106,19 @@ func TestEveryWayToReadOnEveryKernelPath(t *testing.T) {
 func TestPassthroughServesSealedFilesAndOutlivesTheirEviction(t *testing.T) {
 	w := newWorld(t)
 	o := w.bucket.PutSynthetic("f", 4*mib)
-	m := w.needPassthrough()
+	m := w.mountWithPassthrough(readOnly)
 	early := m.open("f", os.O_RDONLY)
 	m.reads(o)
 	m.awaitSealed()
-	w.want(!m.servesUnseen(o), "a file with a cached handle cannot be passed through")
+	w.want(!m.passesThrough(o), "a file with a cached handle cannot be passed through")
 	w.ok(early.Close())
-	w.eventually("the file is passed through", func() bool { return m.servesUnseen(o) })
+	m.awaitPassthrough(o)
 
 	file := m.open("f", os.O_RDONLY)
 	value(diskcache.Clear(context.Background(), w.path("cache")))
 	m.reads(o, w.bucket.PutSynthetic("other", 2*mib))
-	w.same("an evicted file", value(io.ReadAll(file)), o.Bytes())
+	bypassed := m.bypassedBy(func() { w.same("an evicted file", value(io.ReadAll(file)), o.Bytes()) })
+	w.want(bypassed, "the evicted file is no longer passed through")
 }
 
 func TestPassthroughToACacheOnAnOverlay(t *testing.T) {
@@ -93,15 +128,15 @@ func TestPassthroughToACacheOnAnOverlay(t *testing.T) {
 	w.shell(`cd "$1"; mkdir cache layers/lower layers/upper layers/work
 		mount -t overlay overlay -o lowerdir=layers/lower,upperdir=layers/upper,workdir=layers/work cache`, w.dir)
 	t.Cleanup(func() { w.ok(unix.Unmount(w.path("cache"), unix.MNT_DETACH)) })
-	o, m := w.bucket.PutSynthetic("f", 4*mib), w.needPassthrough()
-	w.eventually("the file is passed through", func() bool { return m.servesUnseen(o) })
+	o, m := w.bucket.PutSynthetic("f", 4*mib), w.mountWithPassthrough(readOnly)
+	m.awaitPassthrough(o)
 }
 
 func TestSmallFilesSwitchToNoOpenOnceNothingIsPassedThrough(t *testing.T) {
 	w := newWorld(t)
 	small, large := w.fill("s%03d", 300, 100), w.bucket.PutSynthetic("large", 2*mib)
-	m := w.needPassthrough()
-	w.eventually("the file is passed through", func() bool { return m.servesUnseen(large) })
+	m := w.mountWithPassthrough(readOnly)
+	m.awaitPassthrough(large)
 	held := m.open("large", os.O_RDONLY)
 	m.reads(small...)
 	m.reads(large)
@@ -135,10 +170,8 @@ func TestWithoutPrivilegeTheNextBestPathIsTakenAndLogged(t *testing.T) {
 func TestDirectReadsAlwaysReachTheMountAndSeeItsWrites(t *testing.T) {
 	w := newWorld(t)
 	o := w.bucket.PutSynthetic("f", 2*mib)
+	need(t, "mmap of files that are read directly", olderThan(6, 6))
 	m := w.mount(w.cached, "--experimental-o-direct")
-	if strings.Contains(m.Log(), "Linux 6.6") {
-		t.Skip("the kernel is too old")
-	}
 	reader := m.open("f", os.O_RDONLY)
 	for want := range int64(3) {
 		s := m.status().FileCache
@@ -149,7 +182,8 @@ func TestDirectReadsAlwaysReachTheMountAndSeeItsWrites(t *testing.T) {
 	w.readsAt(reader, mib, []byte("changed"))
 }
 
-func TestReadNeverMixesGenerations(t *testing.T) {
+func TestReadNeverMixesVersions(t *testing.T) {
+	t.Parallel()
 	for _, flags := range []string{"", "-o ro --kernel-read-path=no-open"} {
 		t.Run(flags, func(t *testing.T) {
 			w := newWorld(t)

@@ -89,7 +89,7 @@ func TestRescuedFilesHoldBackNewWritesUntilTheyAreDropped(t *testing.T) {
 	refused := m.create("contested", noise(1, 2*mib))
 	w.bucket.Put("contested", []byte("theirs"))
 	w.fails(refused.Close(), syscall.ESTALE)
-	w.eventually("the mount lets go of it", func() bool { return len(w.spooled("spool")) == 0 })
+	w.eventually("the spool file is removed", func() bool { return len(w.spooled("spool")) == 0 })
 
 	w.fails(os.WriteFile(m.Path("next"), noise(2, 2*mib), 0o644), syscall.ENOSPC)
 	w.want(strings.Contains(m.Log(), "rescued files take 2.0 MiB"), "the log does not name the cause")

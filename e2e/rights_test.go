@@ -44,6 +44,7 @@ func TestOneReadableObjectOpensNoOther(t *testing.T) {
 }
 
 func TestRightEndsWhateverTheKernelHasCached(t *testing.T) {
+	t.Parallel()
 	revoke := func(w *world) { w.bucket.AllowToken("user", "", gcssim.MayList) }
 	for name, c := range map[string]struct {
 		flags string

@@ -18,7 +18,7 @@ type serverKey struct{}
 // an empty directory mnt, and these commands:
 //
 //	put NAME BYTES   stores an object
-//	requests N       wants N requests since the last count; - wants any number
+//	requests N       checks that N requests have arrived since the last count; - accepts any number
 func TestScripts(t *testing.T) {
 	t.Parallel()
 	needFUSE(t)

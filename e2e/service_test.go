@@ -116,6 +116,7 @@ func TestMountThatIsFinishingAnswersNoCommand(t *testing.T) {
 }
 
 func TestForcedUnmountPublishesNothingAndLeavesNoCopy(t *testing.T) {
+	t.Parallel()
 	needRoot(t)
 	for name, flags := range map[string]int{"busy": unix.MNT_FORCE, "detached": unix.MNT_FORCE | unix.MNT_DETACH} {
 		t.Run(name, func(t *testing.T) {

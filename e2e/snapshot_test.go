@@ -18,7 +18,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-// snapshot saves a tree, and returns the flag that mounts it.
+// snapshot saves a snapshot of a tree, and returns the flag that mounts it.
 func (w *world) snapshot(tree, file string, flags ...string) string {
 	w.t.Helper()
 	w.run(w.command("snapshot create", w.connection(), strings.Join(flags, " "), tree, file))

@@ -1,15 +1,16 @@
 package e2e
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
+	"math"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -42,11 +43,11 @@ func writing(flags int, data []byte) func(*mounted) error {
 	}
 }
 
-func scenes() map[string]scene {
+var scenes = sync.OnceValue(func() map[string]scene {
 	type files = map[string][]byte
-	old, small, streamed := noise(1, 2*mib), noise(2, 100), noise(3, 9*mib)
+	old, small, other, streamed := noise(1, 2*mib), noise(2, 100), noise(3, 5000), noise(4, 9*mib)
 	rename := func(m *mounted) error { return os.Rename(m.Path("d"), m.Path("e")) }
-	tree, moved := files{"d/a": small, "d/s/b": old}, files{"e/a": small, "e/s/b": old}
+	tree, moved := files{"d/a": small, "d/s/b": other}, files{"e/a": small, "e/s/b": other}
 	return map[string]scene{
 		"download": {before: files{"f": old}, after: files{"f": old}, act: func(m *mounted) error {
 			got, err := os.ReadFile(m.Path("f"))
@@ -54,70 +55,93 @@ func scenes() map[string]scene {
 			m.want(err != nil || len(got) == len(old), "the read ended after %d bytes", len(got))
 			return err
 		}},
-		"commit":          {before: files{"f": old}, after: files{"f": small}, act: writing(os.O_TRUNC, small)},
-		"streamed commit": {before: files{"f": old}, after: files{"f": streamed}, act: writing(os.O_TRUNC, streamed)},
+		"commit":          {before: files{"f": other}, after: files{"f": small}, act: writing(os.O_TRUNC, small)},
+		"streamed commit": {before: files{"f": other}, after: files{"f": streamed}, act: writing(os.O_TRUNC, streamed)},
 		"edit":            {before: files{"f": old}, after: files{"f": slices.Concat(small, old[100:])}, act: writing(0, small)},
 		"append":          {before: files{"f": old}, after: files{"f": slices.Concat(old, small)}, act: writing(os.O_APPEND, small)},
 		"rename":          {before: tree, after: moved, act: rename},
 		"folder rename":   {before: tree, after: moved, act: rename, hierarchical: true},
 	}
-}
+})
+
+// never is a step that no action reaches.
+const never = math.MaxInt32
 
 var requestFaults = map[string]gcssim.Fault{"refused": gcssim.Forbidden, "reply lost": gcssim.LoseReply, "killed": gcssim.None}
 
 func TestFailureAtEveryRequest(t *testing.T) {
+	t.Parallel()
 	for title, s := range scenes() {
-		for manner, fault := range requestFaults {
-			t.Run(title+"/"+manner, func(t *testing.T) {
-				t.Parallel()
-				for step, reached := 1, true; reached; step++ {
-					t.Run(fmt.Sprint(step), func(t *testing.T) {
-						reached = false
-						w := s.stage(t)
-						m, seen := w.mount(w.cached), atomic.Int64{}
-						w.server.SetFaults(func(gcssim.Request) gcssim.Fault {
-							if seen.Add(1) != int64(step) {
-								return gcssim.None
-							}
-							if manner == "killed" {
-								m.Signal(syscall.SIGKILL)
-							}
-							return fault
-						})
-						err := s.act(m)
-						w.server.SetFaults(nil)
-						reached = seen.Load() >= int64(step)
-						w.want(err == nil || reached && fault != gcssim.LoseReply, "the action failed: %v", err)
-						s.judge(m, err, reached && manner == "killed")
+		t.Run(title, func(t *testing.T) {
+			t.Parallel()
+			requests := s.failRequest(t, never, "")
+			if requests == 0 {
+				t.Fatal("the action sent no request")
+			}
+			for manner := range requestFaults {
+				for step := 1; step <= requests; step++ {
+					t.Run(fmt.Sprint(manner, "/", step), func(t *testing.T) {
+						t.Parallel()
+						s.failRequest(t, step, manner)
 					})
 				}
-			})
-		}
+			}
+		})
 	}
 }
 
-func TestFailureAtEverySpoolCall(t *testing.T) {
-	for _, title := range []string{"commit", "streamed commit", "edit", "append"} {
-		for _, manner := range []string{"ENOSPC", "EIO", "kill"} {
-			t.Run(title+"/"+manner, func(t *testing.T) {
-				t.Parallel()
-				s := scenes()[title]
-				for step, reached := 1, true; reached; step++ {
-					t.Run(fmt.Sprint(step), func(t *testing.T) {
-						reached = false
-						w := s.stage(t)
-						w.env = []string{fmt.Sprint(failVariable, "=", step, " ", manner)}
-						m := w.mount(w.cached)
-						w.env = nil
-						err := s.act(m)
-						reached = strings.Contains(m.Log(), failMark)
-						w.want(reached || err == nil && step > 2, "the action had %d steps and gave %v", step-1, err)
-						s.judge(m, err, reached && manner == "kill")
-					})
-				}
-			})
+// failRequest runs the action while one of its requests goes wrong, and returns how many it has sent.
+func (s scene) failRequest(t *testing.T, step int, manner string) (requests int) {
+	w, fault := s.stage(t), requestFaults[manner]
+	m, seen := w.mount(w.cached), atomic.Int64{}
+	w.server.SetFaults(func(gcssim.Request) gcssim.Fault {
+		if seen.Add(1) != int64(step) {
+			return gcssim.None
 		}
+		if manner == "killed" {
+			m.Signal(syscall.SIGKILL)
+		}
+		return fault
+	})
+	err := s.act(m)
+	w.server.SetFaults(nil)
+	requests = int(seen.Load())
+	reached := requests >= step
+	w.want(err == nil || reached && fault != gcssim.LoseReply, "the action failed: %v", err)
+	s.judge(m, err, reached && manner == "killed")
+	return requests
+}
+
+func TestFailureAtEverySpoolCall(t *testing.T) {
+	t.Parallel()
+	for _, title := range []string{"commit", "streamed commit", "edit", "append"} {
+		t.Run(title, func(t *testing.T) {
+			t.Parallel()
+			s := scenes()[title]
+			for step, reached := 1, true; reached; step++ {
+				for _, manner := range []string{"ENOSPC", "EIO", "kill"} {
+					reached = false
+					t.Run(fmt.Sprint(manner, "/", step), func(t *testing.T) { reached = s.failSpoolCall(t, step, manner) })
+					if !reached {
+						break
+					}
+				}
+			}
+		})
 	}
+}
+
+// failSpoolCall runs the action while one of its calls to the spool's disk fails, and reports whether it has made that call.
+func (s scene) failSpoolCall(t *testing.T, step int, manner string) (reached bool) {
+	w := s.stage(t)
+	w.env = []string{fmt.Sprint(failVariable, "=", step, " ", manner)}
+	m := w.mount(w.cached)
+	w.env = nil
+	err := s.act(m)
+	reached = strings.Contains(m.Log(), failMark)
+	w.want(reached || err == nil && step > 2, "the action had %d steps and gave %v", step-1, err)
+	s.judge(m, err, reached && manner == "kill")
+	return reached
 }
 
 func (s scene) stage(t *testing.T) *world {
@@ -129,7 +153,7 @@ func (s scene) stage(t *testing.T) *world {
 	return w
 }
 
-// judge wants each file whole, old or new, and new if the action succeeded. Nothing else may stay.
+// judge checks that each file is wholly old or wholly new, that it is new if the action succeeded, and that nothing else remains.
 func (s scene) judge(m *mounted, err error, killed bool) {
 	m.t.Helper()
 	if killed {
@@ -142,18 +166,14 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 	}
 	before, after := slices.Sorted(maps.Keys(s.before)), slices.Sorted(maps.Keys(s.after))
 	for i, name := range after {
-		holds := func(name string, want []byte) bool {
-			o := m.bucket.Get(name)
-			return o != nil && bytes.Equal(o.Bytes(), want)
-		}
-		if holds(name, s.after[name]) {
+		if hasContent(m.bucket.Get(name), s.after[name]) {
 			if err != nil { // the kernel can be told only once the call has failed
 				m.eventually("the mount sees what a failed call did", func() bool { return unix.Access(m.Path(name), 0) == nil })
 			}
 			m.holds(name, s.after[name])
 			continue
 		}
-		m.want(err != nil && holds(before[i], s.before[before[i]]), "%q is lost or torn, and the action gave %v", name, err)
+		m.want(err != nil && hasContent(m.bucket.Get(before[i]), s.before[before[i]]), "%q is lost or torn, and the action gave %v", name, err)
 		m.holds(before[i], s.before[before[i]])
 	}
 	m.unmount()

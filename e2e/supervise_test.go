@@ -44,13 +44,16 @@ func inodeNumber(info os.FileInfo) uint64 { return info.Sys().(*syscall.Stat_t).
 
 func TestOpenFilesOutliveTheServer(t *testing.T) {
 	eitherWay(t, func(w *world, replace func(*mounted)) {
-		small, large := w.bucket.PutSynthetic("d/e/small", 3*kib), w.bucket.PutSynthetic("d/large", 6*mib)
+		small, large := w.bucket.PutSynthetic("d/e/small", 3*kib), w.bucket.PutSynthetic("d/large", 3*mib)
 		others := w.fill("other%d", 20, 5*kib)
-		for _, flags := range []string{"", readOnly, readOnly + " " + w.cached, readOnly + " --kernel-read-path=no-open"} {
+		for _, flags := range []string{"", readOnly, readOnly + " --kernel-read-path=no-open", readOnly + " " + w.cached} {
+			cached := strings.Contains(flags, w.cached)
 			m := w.mount(supervised, forever, flags)
 			m.reads(small, large)
-			if strings.Contains(flags, w.cached) {
+			if cached {
+				needPassthrough(w.t)
 				m.awaitCached(small, large)
+				m.awaitPassthrough(large)
 			}
 			file, big, dir := m.open(small.Name, os.O_RDONLY), m.open(large.Name, os.O_RDONLY), m.open("d/e", os.O_RDONLY)
 			before := inodeNumber(m.stat(small.Name))
@@ -60,8 +63,11 @@ func TestOpenFilesOutliveTheServer(t *testing.T) {
 				mounttest.DropPages(m.Path(small.Name))
 				mounttest.DropPages(m.Path(large.Name))
 				m.readsAt(file, 0, small.Bytes())
-				m.readsAt(big, 5*mib, large.Range(5*mib, kib))
-				m.reads(large) // a second open, while the first may be passed through
+				bypassed := m.bypassedBy(func() {
+					m.readsAt(big, 2*mib, large.Range(2*mib, kib))
+					m.reads(large) // This opens the file a second time.
+				})
+				m.want(bypassed || !cached, "the cached file is no longer passed through")
 				relative, err := os.ReadFile(fmt.Sprintf("/proc/self/fd/%d/small", dir.Fd()))
 				m.ok(err)
 				m.same("a file under an open directory", relative, small.Bytes())
@@ -90,7 +96,7 @@ func TestListingGoesOnWithTheNextServer(t *testing.T) {
 	})
 }
 
-func TestWriterHearsOfChangesThatDiedWithTheServer(t *testing.T) {
+func TestWriterGetsAnErrorForChangesThatWereLostWithTheServer(t *testing.T) {
 	w := newWorld(t)
 	w.bucket.Put("old", []byte("stored"))
 	m := w.mount(supervised)

@@ -31,6 +31,7 @@ var tools = map[string]struct{ work, check string }{
 const sameTree = `diff -r --no-dereference "$1" "$2/t"; test "$(stat -c %y "$1/a/b/large")" = "$(stat -c %y "$2/t/a/b/large")"`
 
 func TestTools(t *testing.T) {
+	t.Parallel()
 	for name, tool := range tools {
 		t.Run(name, func(t *testing.T) {
 			needTools(t, name)

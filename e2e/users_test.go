@@ -9,6 +9,7 @@ import (
 )
 
 func TestAnotherUserCannotBlockAMountByTakingItsDirectory(t *testing.T) {
+	t.Parallel()
 	needRoot(t)
 	for _, script := range []string{`ln -s "$1/target" cistern-0`, `mkdir -m 777 cistern-0`, `touch cistern-0`} {
 		w := makeWorld(t, false)

@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -42,7 +43,7 @@ type tester interface {
 	Failed() bool
 }
 
-// world is a server with one bucket, and a directory for mounts of it.
+// world is what one test owns: a server with one bucket, and a directory for mounts of it.
 type world struct {
 	t        tester
 	server   *gcssim.Server
@@ -204,7 +205,7 @@ func (w *world) same(what string, got, want []byte) {
 func (w *world) eventually(what string, done func() bool) {
 	w.t.Helper()
 	for since := time.Now(); !done(); time.Sleep(2 * time.Millisecond) {
-		w.want(time.Since(since) < 30*time.Second, "waited in vain until %s", what)
+		w.want(time.Since(since) < 30*time.Second, "timed out waiting until %s", what)
 	}
 }
 
@@ -212,7 +213,27 @@ func (w *world) stored(name string, want []byte) {
 	w.t.Helper()
 	o := w.bucket.Get(name)
 	w.want(o != nil, "%q is not in the bucket, which has %q", name, w.bucket.Names())
-	w.same(name+" in the bucket", o.Bytes(), want)
+	if !hasContent(o, want) {
+		w.same(name+" in the bucket", o.Bytes(), want)
+	}
+}
+
+// expected is a writer that accepts only these bytes, in order.
+type expected []byte
+
+func (e *expected) Write(p []byte) (int, error) {
+	rest, ok := bytes.CutPrefix(*e, p)
+	if !ok {
+		return 0, errors.New("the bytes differ")
+	}
+	*e = rest
+	return len(p), nil
+}
+
+// hasContent compares an object with data in place, because large copies are slow under the race detector.
+func hasContent(o *gcssim.Object, data []byte) bool {
+	want := expected(data)
+	return o != nil && o.Size == int64(len(data)) && o.WriteRange(&want, 0, o.Size) == nil
 }
 
 func (w *world) holdsOnly(names ...string) {
@@ -220,6 +241,7 @@ func (w *world) holdsOnly(names ...string) {
 	w.want(slices.Equal(w.bucket.Names(), names), "the bucket holds %q, want %q", w.bucket.Names(), names)
 }
 
+// silent fails if the bucket has had a request since its counts were last taken.
 func (w *world) silent(what string) {
 	w.t.Helper()
 	s := w.server.Take()
@@ -270,7 +292,7 @@ func (w *world) hold(kind gcssim.Kind) (arrived <-chan struct{}, release func())
 	return here, release
 }
 
-// run wants a command to succeed, and returns its output.
+// run returns the output of a command, and fails the test if the command fails.
 func (w *world) run(cmd *exec.Cmd) []byte {
 	w.t.Helper()
 	var stderr strings.Builder
@@ -280,7 +302,7 @@ func (w *world) run(cmd *exec.Cmd) []byte {
 	return out
 }
 
-// refuses wants a command to fail with a message that holds each of words.
+// refuses checks that a command fails, with a message that contains each of words.
 func (w *world) refuses(cmd *exec.Cmd, words ...string) {
 	w.t.Helper()
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: w.user}
@@ -308,11 +330,15 @@ func (m *mounted) holds(name string, want []byte) {
 func (m *mounted) reads(objects ...*gcssim.Object) {
 	m.t.Helper()
 	for _, o := range objects {
-		m.holds(o.Name, o.Bytes())
+		got, err := os.ReadFile(m.Path(o.Name))
+		m.ok(err)
+		if !hasContent(o, got) {
+			m.same(o.Name, got, o.Bytes())
+		}
 	}
 }
 
-// rereads is reads past the kernel's page cache.
+// rereads drops each object from the mount's page cache, and then reads it.
 func (m *mounted) rereads(objects ...*gcssim.Object) {
 	m.t.Helper()
 	for _, o := range objects {
@@ -412,9 +438,20 @@ func (m *mounted) invalidate(paths ...string) {
 	m.ok(m.Control().Invalidate(context.Background(), control.PathsRequest{Paths: paths}))
 }
 
-// noise returns bytes that follow from a seed.
+// payload is random bytes that no test may change. They are made once, because that is slow under the race detector.
+var payload = sync.OnceValue(func() []byte {
+	// The length is prime, so that a block at a wrong offset never compares equal where the bytes repeat.
+	data := make([]byte, 10_485_767)
+	value(rand.NewChaCha8([32]byte{}).Read(data))
+	return data
+})
+
+// noise returns n random bytes, which differ for each seed.
 func noise(seed byte, n int) []byte {
 	data := make([]byte, n)
-	value(rand.NewChaCha8([32]byte{seed}).Read(data))
+	done := copy(data, payload()[int(seed)*4099:])
+	for done < n {
+		done += copy(data[done:], payload())
+	}
 	return data
 }

@@ -109,6 +109,7 @@ func TestWrittenFileEntersTheCacheAndARenameCarriesIt(t *testing.T) {
 }
 
 func TestConflictLosesNeitherSide(t *testing.T) {
+	t.Parallel()
 	for name, size := range map[string]int{"small": 100, "streamed": 20 * mib} {
 		t.Run(name, func(t *testing.T) {
 			w := newWorld(t)

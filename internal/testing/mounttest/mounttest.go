@@ -19,7 +19,8 @@ import (
 )
 
 const (
-	patience = 45 * time.Second
+	// timeout limits the wait for a process to mount, to be replaced or to end.
+	timeout = 45 * time.Second
 	// ticksPerSecond is USER_HZ, in which /proc counts time.
 	ticksPerSecond = 100
 )
@@ -40,7 +41,7 @@ func Start(cmd *exec.Cmd, dir, metadataHost string) (*Process, error) {
 	if err != nil {
 		return nil, err
 	}
-	for deadline := time.After(patience); ; {
+	for deadline := time.After(timeout); ; {
 		if e := p.entry(); e.IsFUSE() && e.Device != before[dir].Device {
 			_ = unix.Statfs(dir, new(unix.Statfs_t)) // it returns once the program serves
 			return p, nil
@@ -52,7 +53,7 @@ func Start(cmd *exec.Cmd, dir, metadataHost string) (*Process, error) {
 			return nil, fmt.Errorf("ended with %v: %s", cmd.ProcessState, p.Log())
 		case <-deadline:
 			p.Kill()
-			return nil, fmt.Errorf("not mounted after %v: %s", patience, p.Log())
+			return nil, fmt.Errorf("not mounted after %v: %s", timeout, p.Log())
 		case <-time.After(2 * time.Millisecond):
 		}
 	}
@@ -119,8 +120,8 @@ func (p *Process) ReplaceServer(signal syscall.Signal) error {
 		if now := p.Server(); now != 0 && now != old {
 			return nil
 		}
-		if time.Since(since) > patience {
-			return errors.New("no server has followed")
+		if time.Since(since) > timeout {
+			return errors.New("no new server has answered")
 		}
 	}
 	return err
@@ -134,8 +135,8 @@ func (p *Process) Wait() error {
 	select {
 	case <-p.exited:
 		return p.err
-	case <-time.After(patience):
-		p.Signal(syscall.SIGQUIT) // for the stacks
+	case <-time.After(timeout):
+		p.Signal(syscall.SIGQUIT) // A Go program prints its stacks at this signal.
 		time.Sleep(time.Second)
 		p.Kill()
 		return errors.New("the process did not end")
@@ -158,7 +159,7 @@ func (p *Process) Kill() {
 	<-p.exited
 }
 
-// Usage is what a process takes.
+// Usage is the memory, time and descriptors that a process uses.
 type Usage struct {
 	MiB, PeakMiB float64
 	FileMiB      float64 // in files that exist only in memory
@@ -207,7 +208,7 @@ func DropPages(path string) (pagesLeft uint64) {
 	defer unix.Close(fd)
 	_ = unix.Fadvise(fd, 0, 0, unix.FADV_DONTNEED)
 	var cached unix.Cachestat_t
-	_ = unix.Cachestat(uint(fd), &unix.CachestatRange{}, &cached, 0) // a kernel before 6.5 does not tell
+	_ = unix.Cachestat(uint(fd), &unix.CachestatRange{}, &cached, 0) // Before Linux 6.5 this fails, and the count stays 0.
 	return cached.Cache
 }
 

@@ -12,8 +12,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-// inZonalBucket runs a test over each protocol, on a bucket that is as awkward as the service may be.
-func inZonalBucket(t *testing.T, test func(w *world)) {
+// inAppendableBucket runs a test over each protocol, on a bucket whose objects can be appended to. Its listings
+// show old sizes, and finalizing an object changes its version, since the service's reference rules out neither.
+func inAppendableBucket(t *testing.T, test func(w *world)) {
 	t.Helper()
 	t.Parallel()
 	for _, protocol := range []string{"http1", "grpc"} {
@@ -25,8 +26,8 @@ func inZonalBucket(t *testing.T, test func(w *world)) {
 	}
 }
 
-func TestZonalLogIsSentOnce(t *testing.T) {
-	inZonalBucket(t, func(w *world) {
+func TestAppendableLogIsSentOnce(t *testing.T) {
+	inAppendableBucket(t, func(w *world) {
 		m, data := w.mount(w.cached, "--metadata-cache-ttl-secs=0"), noise(1, 10*mib)
 		log := m.open("log", os.O_WRONLY|os.O_CREATE|os.O_APPEND)
 		for from, to := 0, 10; to <= 10*mib; from, to = to, to*32 {
@@ -53,7 +54,7 @@ func TestZonalLogIsSentOnce(t *testing.T) {
 }
 
 func TestCachesFollowAnUnfinalizedObject(t *testing.T) {
-	inZonalBucket(t, func(w *world) {
+	inAppendableBucket(t, func(w *world) {
 		data := noise(2, 20*mib)
 		w.bucket.PutUnfinalized("f", data[:100])
 		step := w.useClock()
@@ -75,8 +76,8 @@ func TestCachesFollowAnUnfinalizedObject(t *testing.T) {
 	})
 }
 
-func TestZonalWriterThatIsTakenOverFails(t *testing.T) {
-	inZonalBucket(t, func(w *world) {
+func TestAppenderThatIsTakenOverFails(t *testing.T) {
+	inAppendableBucket(t, func(w *world) {
 		w.bucket.PutUnfinalized("log", []byte("one\n"))
 		first, second := w.mount(), w.mount()
 		log := first.open("log", os.O_WRONLY|os.O_APPEND)
@@ -96,8 +97,8 @@ func TestZonalWriterThatIsTakenOverFails(t *testing.T) {
 	})
 }
 
-func TestZonalBucketTakesWhatOthersComposeOrCopy(t *testing.T) {
-	inZonalBucket(t, func(w *world) {
+func TestAppendableBucketTakesCopiesAppendsAndSnapshots(t *testing.T) {
+	inAppendableBucket(t, func(w *world) {
 		data := noise(3, 3*mib)
 		w.bucket.Put("finalized", data)
 		m := w.mount("--finalize-file-for-rapid --write-parallel-uploads=4")
