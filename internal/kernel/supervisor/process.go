@@ -23,6 +23,8 @@ const (
 
 	readyTimeout = 20 * time.Second
 	deathPoll    = 100 * time.Millisecond
+	// exitTimeout is how long the last server may take to release its memory and files.
+	exitTimeout = 5 * time.Second
 )
 
 // process is a server, as its supervisor sees it.
@@ -32,6 +34,8 @@ type process struct {
 	program  *os.File
 	messages chan message // closed when the process has died, and its last message has been received
 	status   syscall.WaitStatus
+	// lateStatus delivers the real status, if the process counted as killed before its last thread had ended. Otherwise it is nil.
+	lateStatus <-chan syscall.WaitStatus
 }
 
 // startProcess returns once the program has accepted the mount's settings and journal. The process then waits to begin.
@@ -129,8 +133,20 @@ func (p *process) awaitDeath() syscall.WaitStatus {
 		case <-poll.C:
 		}
 		if seenDying {
+			p.lateStatus = reaped
 			return syscall.WaitStatus(syscall.SIGKILL)
 		}
+	}
+}
+
+// awaitRealStatus corrects the status of a process that was only slow to exit. It is called after messages has been closed.
+func (p *process) awaitRealStatus() {
+	if p.lateStatus == nil {
+		return
+	}
+	select {
+	case p.status = <-p.lateStatus:
+	case <-time.After(exitTimeout):
 	}
 }
 

@@ -111,6 +111,9 @@ func (r *run) noteServing(m message) {
 
 func (r *run) noteDeath() {
 	r.dropSuccessor()
+	if r.phase == ending { // No server is to follow, so there is time to learn whether this one succeeded.
+		r.server.awaitRealStatus()
+	}
 	status := r.server.status
 	r.killed = status.Signaled() && status.Signal() == syscall.SIGKILL
 	if r.phase == running {
