@@ -42,7 +42,7 @@ func escapedPath(bucketName, name string) string {
 	return (&url.URL{Path: "/" + bucketName + "/" + name}).EscapedPath()
 }
 
-// object is one generation, whose bytes never change.
+// object is one version, whose bytes never change.
 type object struct {
 	bucketName, name string
 	bucket.Version

@@ -12,7 +12,7 @@ import (
 // out of order, so it is a reason to ask the bucket and never an answer.
 type Event struct {
 	Bucket, Object string
-	// Written is the generation that the change made, or 0. By it a mount knows its own writes.
+	// Written is the version that the change made, or 0. By it a mount knows its own writes.
 	Written bucket.VersionID
 	// Removed means that the name may be gone, and with it directories that nothing else implies.
 	Removed bool
