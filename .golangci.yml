@@ -20,7 +20,7 @@ linters:
     misspell:
       locale: UK
       mode: restricted
-      ignore-rules: [finalize, finalized, finalizes, finalization] # Cloud Storage's term
+      ignore-rules: [finalize, finalized, finalizes, finalizing, finalization] # Cloud Storage's term
     revive:
       rules:
         - name: context-as-argument
