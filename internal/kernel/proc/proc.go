@@ -3,11 +3,13 @@
 package proc
 
 import (
+	"bytes"
 	"errors"
 	"os"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 	"kernel.org/pub/linux/libs/security/libcap/psx"
@@ -49,6 +51,18 @@ func (t Thread) BeingKilled() bool {
 
 // Exited reports whether the thread has ended, and has not yet been waited for.
 func (t Thread) Exited() bool { return strings.HasPrefix(field(t.path("status"), "State"), "Z") }
+
+// ExitStatus returns the status with which the thread's process is ending, as wait would give it.
+func (t Thread) ExitStatus() syscall.WaitStatus {
+	const exitCode = 52 - 3 // proc(5) counts from 1, and the first two fields end with a parenthesis.
+	text, _ := os.ReadFile(t.path("stat"))
+	fields := strings.Fields(string(text[bytes.LastIndexByte(text, ')')+1:]))
+	if len(fields) <= exitCode {
+		return 0
+	}
+	status, _ := strconv.ParseUint(fields[exitCode], 10, 32)
+	return syscall.WaitStatus(status)
+}
 
 // CanWrite reports whether the thread has an inode open for writing. It avoids stat, which would call the mount.
 func (t Thread) CanWrite(ino uint64) bool {

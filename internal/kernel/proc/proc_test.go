@@ -74,3 +74,15 @@ func TestUnseenThreadGivesZeroValues(t *testing.T) {
 		t.Error("something is known of a thread without an ID")
 	}
 }
+
+func TestExitStatusIsKnownBeforeTheWait(t *testing.T) {
+	cmd := exec.Command("sh", "-c", "exit 3")
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = cmd.Wait() }()
+	err := unix.Waitid(unix.P_PID, cmd.Process.Pid, new(unix.Siginfo), unix.WEXITED|unix.WNOWAIT, nil)
+	if got := Thread(cmd.Process.Pid).ExitStatus(); err != nil || got.ExitStatus() != 3 {
+		t.Errorf("got %#x and %v", got, err)
+	}
+}

@@ -1,6 +1,7 @@
 package supervisor
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -34,7 +35,7 @@ type process struct {
 	program  *os.File
 	messages chan message // closed when the process has died, and its last message has been received
 	status   syscall.WaitStatus
-	// lateStatus delivers the real status, if the process counted as killed before its last thread had ended. Otherwise it is nil.
+	// lateStatus delivers the real status, if the process counted as dead before its last thread had ended. Otherwise it is nil.
 	lateStatus <-chan syscall.WaitStatus
 }
 
@@ -134,7 +135,8 @@ func (p *process) awaitDeath() syscall.WaitStatus {
 		}
 		if seenDying {
 			p.lateStatus = reaped
-			return syscall.WaitStatus(syscall.SIGKILL)
+			// /proc also gives 0 where it does not tell, so only a failure is believed.
+			return cmp.Or(first.ExitStatus(), syscall.WaitStatus(syscall.SIGKILL))
 		}
 	}
 }
