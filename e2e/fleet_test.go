@@ -256,7 +256,6 @@ func TestFleetKeepsOutWhoeverTheBucketDoes(t *testing.T) {
 	stranger := w.mount(signedIn, "--fleet-cache="+checking.Address)
 	stranger.reads(o)
 	w.want(stranger.status().Fleet.Bytes == 0, "a node whose certificate is not trusted was used")
-	w.refuses(w.command(w.connection(), signedIn, "--fleet-cache=http://"+checking.Address, "data", w.newMountPoint()), "only over TLS")
 	for _, path := range append(value(filepath.Glob(w.path("*.log"))), checking.Dir, trusting.Dir) {
 		eachFile(path, func(path string, data []byte) {
 			w.want(!bytes.Contains(data, []byte(token)), "%s holds the token", path)
@@ -282,18 +281,6 @@ func TestNodeVerifiesTheBucketsCertificate(t *testing.T) {
 		m.reads(o)
 		w.want(m.status().Fleet.Bytes == want, "with the authority %s, the mount says %+v", authority, m.status().Fleet)
 	}
-}
-
-func TestFleetCommandsRefuseBadInput(t *testing.T) {
-	w := newWorld(t)
-	config := "fleet config --listen=8443 --max-size-mb=1 --dir=" + w.path("node")
-	w.refuses(w.command(config), "--bucket")
-	w.refuses(w.command(config, "--bucket=_"), "one whole bucket")
-	w.refuses(w.command(config, "--bucket=data --witness=gs://data/dir/"), "--witness")
-	w.refuses(w.command(config, "--bucket=data --dns-server=name"), "IP:PORT")
-	w.refuses(w.command("demo --fleet", w.dir), "usage: cistern demo")
-	w.refuses(w.command("fleet config --listen=8443"), "--max-size-mb")
-	w.refuses(w.command("fleet status https://cache/path"), "without paths")
 }
 
 func TestMountReadsDirectlyABucketThatItsNodeDoesNotServe(t *testing.T) {

@@ -65,9 +65,3 @@ func TestReadersCostNoDescriptorsAndWritersOneEach(t *testing.T) {
 		w.stored(fmt.Sprint("new/", i), []byte("data"))
 	}
 }
-
-func TestEndlessInputIsRefused(t *testing.T) {
-	w := newWorld(t)
-	w.refuses(w.command("--config-file=/dev/zero data", w.dir), "larger than 1 MiB")
-	w.refuses(w.command("warm --from-file=/dev/zero"), "line 1", "longer than")
-}

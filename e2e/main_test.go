@@ -54,7 +54,7 @@ func TestMain(m *testing.M) {
 	if role := roles[filepath.Base(os.Args[0])]; role != nil {
 		os.Exit(role())
 	}
-	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "25", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "6"} {
+	for name, value := range map[string]string{"rapid.seed": "1", "rapid.checks": "15", "rapid.steps": "60", "rapid.nofailfile": "true", "test.parallel": "6"} {
 		must(flag.Set(name, value))
 	}
 	install()

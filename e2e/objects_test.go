@@ -137,7 +137,7 @@ func TestDynamicMountShowsTheBucketsVisited(t *testing.T) {
 	m.lacks("Not A Bucket")
 	m.write("appendable/f", []byte("four"))
 	m.holds("appendable/f", []byte("four"))
-	m.lists("", "data", "other", "appendable")
+	m.lists("", "appendable", "data", "other")
 	w.fails(os.Mkdir(m.Path("new"), 0o755), syscall.EPERM)
 	w.fails(os.Rename(m.Path("data/f"), m.Path("other/g")), syscall.EXDEV)
 	m.write("data/g", []byte("three"))
