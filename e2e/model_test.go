@@ -36,6 +36,7 @@ type machine struct {
 	*mounted
 	tree         *tree
 	flags        []string
+	readPaths    []string // of a read-only mount, which takes the next at each remount
 	hierarchical bool
 	stepClock    func(time.Duration) // nil if the TTLs are endless
 	handles      []*handle
@@ -65,13 +66,12 @@ func TestModel(t *testing.T) {
 			m.flags = append(m.flags, w.cached, "--writable-passthrough-min-size-mb=1")
 		}
 		choose("more", "", "", "--stat-cache-max-size-mb=0", "--stat-cache-max-size-mb=0 --type-cache-max-size-mb=0", "--file-cache-prefetch=dataset")
-		mode := choose("mode", "", "", "", "--enable-streaming-writes=false", "--write-parallel-uploads=4",
-			"-o ro --kernel-read-path=passthrough", "-o ro --kernel-read-path=no-open", "-o ro --kernel-read-path=page-cache")
+		mode := choose("mode", "", "", "", "--enable-streaming-writes=false", "--write-parallel-uploads=4", readOnly, readOnly, readOnly)
 		supervision := choose("supervision", "", "", "", supervised)
-		m.mounted = w.mount(m.flags...)
-		if strings.HasSuffix(mode, "=passthrough") && slices.Contains(m.flags, w.cached) && passthroughObstacle() == nil {
-			m.usesReadPath("passthrough")
+		if mode == readOnly {
+			m.readPaths = []string{"passthrough", "no-open", "page-cache"}
 		}
+		m.mountIn(w)
 
 		actions := map[string]func(*rapid.T){
 			"": m.checkBucket, "look": m.look, "walk": m.walk, "open to read": m.openToRead, "pread": m.pread, "close": m.close,
@@ -81,7 +81,7 @@ func TestModel(t *testing.T) {
 		if supervision != "" {
 			actions["list across servers"] = m.listAcrossServers
 		}
-		if !strings.HasPrefix(mode, readOnly) {
+		if mode != readOnly {
 			maps.Copy(actions, m.writingActions())
 		}
 		t.Repeat(actions)
@@ -90,6 +90,18 @@ func TestModel(t *testing.T) {
 		m.walk(t)
 		m.want(!slices.ContainsFunc(w.bucket.Names(), isTemporary), "the bucket holds %q", w.bucket.Names())
 	})
+}
+
+func (m *machine) mountIn(w *world) {
+	if m.readPaths == nil {
+		m.mounted = w.mount(m.flags...)
+		return
+	}
+	readPath := m.readPaths[w.mounts%len(m.readPaths)]
+	m.mounted = w.mount(strings.Join(m.flags, " "), "--kernel-read-path="+readPath)
+	if readPath == "passthrough" && slices.Contains(m.flags, w.cached) && passthroughObstacle() == nil {
+		m.usesReadPath(readPath)
+	}
 }
 
 func isTemporary(name string) bool {
@@ -225,7 +237,7 @@ func (m *machine) remount(*rapid.T) {
 		m.closeHandle(m.handles[0])
 	}
 	m.unmount()
-	m.mounted = m.mount(m.flags...)
+	m.mountIn(m.world)
 	m.tree.refresh()
 }
 
