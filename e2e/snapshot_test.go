@@ -11,9 +11,9 @@ import (
 )
 
 // snapshot saves a snapshot of a tree, and returns the flag that mounts it.
-func (w *world) snapshot(tree, file string, flags ...string) string {
+func (w *world) snapshot(tree, file string) string {
 	w.t.Helper()
-	w.run(w.command("snapshot create", w.connection(), strings.Join(flags, " "), tree, file))
+	w.run(w.command("snapshot create", w.connection(), tree, file))
 	return "--snapshot=" + file
 }
 
