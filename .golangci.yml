@@ -1,5 +1,8 @@
 version: "2"
 
+run:
+  build-tags: [frameworks, disable_grpc_modules]
+
 linters:
   default: standard
   enable:
@@ -102,6 +105,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/bucket/format
             - github.com/cistern-fs/cistern/internal/bucket/endpoint
             - github.com/cistern-fs/cistern/internal/data/
+            - github.com/cistern-fs/cistern/internal/bucket/streams
             - github.com/cistern-fs/cistern/internal/meta/index
             - github.com/cistern-fs/cistern/internal/observe/
         meta:

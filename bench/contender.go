@@ -69,7 +69,7 @@ func (c contender) suits(s scenario) bool {
 	switch {
 	case c.program == rclone && s.access != overHTTP:
 		return false
-	case c.program == rclone && (first == writeBig || first == copyFile): // Its close does not wait for the upload.
+	case c.program == rclone && (first == writeBig || first == writeRenamed || first == copyFile): // Its close does not wait for the upload.
 		return false
 	case c.program == rclone && c.tuning == tuned: // These flags suit large files, but take gigabytes for random reads.
 		return s.large() && first != readRanges

@@ -18,22 +18,23 @@ import (
 type load string
 
 const (
-	shuffled2  load = "shuffled-2"
-	shuffled8  load = "shuffled-8"
-	shuffled64 load = "shuffled-64"
-	inOrder    load = "in-order"
-	readWhole  load = "read"
-	touchPages load = "mmap"
-	statAll    load = "stat"
-	manifest   load = "manifest"
-	python     load = "python"
-	tensors    load = "tensors"
-	readRanges load = "ranges"
-	listNames  load = "names"
-	copyFile   load = "copy"
-	writeBig   load = "write-big"
-	writeSmall load = "write-small"
-	appendLog  load = "append"
+	shuffled2    load = "shuffled-2"
+	shuffled8    load = "shuffled-8"
+	shuffled64   load = "shuffled-64"
+	inOrder      load = "in-order"
+	readWhole    load = "read"
+	touchPages   load = "mmap"
+	statAll      load = "stat"
+	manifest     load = "manifest"
+	python       load = "python"
+	tensors      load = "tensors"
+	readRanges   load = "ranges"
+	listNames    load = "names"
+	copyFile     load = "copy"
+	writeBig     load = "write-big"
+	writeRenamed load = "write-renamed"
+	writeSmall   load = "write-small"
+	appendLog    load = "append"
 
 	bigWrite                             = 512 << 20
 	smallWrite                           = 16 << 10
@@ -87,8 +88,9 @@ var loads = map[load]func(job) int64{
 		check(exec.Command("cp", j.path, j.path+".copy").Run())
 		return must(os.Stat(j.path + ".copy")).Size()
 	},
-	appendLog: func(j job) int64 { return appendAndSync(j.path + "/log") },
-	writeBig:  func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
+	appendLog:    func(j job) int64 { return appendAndSync(j.path + "/log") },
+	writeBig:     func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
+	writeRenamed: func(j job) int64 { return writeAsSafetensors(j.path+"/renamed", bigWrite) },
 	writeSmall: func(j job) (bytes int64) {
 		for i := range smallWrites {
 			bytes += writeFile(fmt.Sprintf("%s/f%03d", j.path, i), smallWrite)
@@ -205,13 +207,27 @@ func readAtRandom(path string) int64 {
 	return total.Load()
 }
 
-func writeFile(path string, size int) (total int64) {
+func writeFile(path string, size int) int64 {
 	fd := must(syscall.Open(path, syscall.O_WRONLY|syscall.O_CREAT|syscall.O_TRUNC, 0o644))
+	total := fill(fd, size)
+	check(syscall.Close(fd))
+	return total
+}
+
+func writeAsSafetensors(path string, size int) int64 {
+	fd := must(syscall.Open(path+".tmp", syscall.O_RDWR|syscall.O_CREAT|syscall.O_EXCL, 0o644))
+	check(syscall.Ftruncate(fd, int64(size)))
+	total := fill(fd, size)
+	check(syscall.Rename(path+".tmp", path))
+	check(syscall.Close(fd))
+	return total
+}
+
+func fill(fd, size int) (total int64) {
 	buf := make([]byte, min(size, bufferSize))
 	for total < int64(size) {
 		total += int64(must(syscall.Write(fd, buf)))
 	}
-	check(syscall.Close(fd))
 	return total
 }
 

@@ -50,7 +50,6 @@ func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
 	}
 	server.SetShape(shape)
 	bucket := newBucket(bucketName)
-	bucket.NoSoftDelete = s.noSoftDelete
 	t := &trial{scenario: s, opts: opts, server: server, objects: s.fill(bucket)}
 	for _, st := range s.steps {
 		t.rows = append(t.rows, newRow(st.name, opts.rounds))

@@ -46,7 +46,6 @@ type scenario struct {
 	size              int64
 	flat              bool // All files are in one directory, and their names look like hashes.
 	noCache, writable bool
-	noSoftDelete      bool
 	access
 	cisternFlags []string // These flags turn on features that the other programs do not have.
 	steps        []step
@@ -104,10 +103,8 @@ var scenarios = []scenario{
 	}},
 	{files: 1, noCache: true, writable: true, steps: []step{
 		{"Writing: one large file", writeBig, cold},
+		{"Writing: one large file that is sized first and renamed while open", writeRenamed, cold},
 		{"Writing: 50 small files", writeSmall, cold},
-	}},
-	{files: 1, noCache: true, writable: true, noSoftDelete: true, steps: []step{
-		{"Writing: one large file, with parallel upload", writeBig, cold},
 	}},
 	{size: 256 << 20, noCache: true, writable: true, steps: []step{
 		{"Copying a large file within the mount", copyFile, cold},
@@ -176,7 +173,7 @@ func (s scenario) amount(l load) int64 {
 		return int64(s.files)
 	case readRanges:
 		return rangeCount * rangeBytes
-	case writeBig:
+	case writeBig, writeRenamed:
 		return bigWrite
 	case writeSmall:
 		return smallWrites * smallWrite

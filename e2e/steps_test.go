@@ -28,6 +28,7 @@ import (
 // turn. Package diskcache does the same for the calls of a download, a seal and an eviction.
 type scene struct {
 	hierarchical  bool
+	flags         string
 	before, after map[string][]byte
 	act           func(m *mounted) error
 }
@@ -57,6 +58,8 @@ var scenes = sync.OnceValue(func() map[string]scene {
 		}},
 		"commit":          {before: files{"f": other}, after: files{"f": small}, act: writing(os.O_TRUNC, small)},
 		"streamed commit": {before: files{"f": other}, after: files{"f": streamed}, act: writing(os.O_TRUNC, streamed)},
+		// A small spool makes a short file go in parts.
+		"commit in parts": {before: files{"f": other}, after: files{"f": streamed}, act: writing(os.O_TRUNC, streamed), flags: "--write-spool-max-size-mb=11"},
 		"edit":            {before: files{"f": old}, after: files{"f": slices.Concat(small, old[100:])}, act: writing(0, small)},
 		"append":          {before: files{"f": old}, after: files{"f": slices.Concat(old, small)}, act: writing(os.O_APPEND, small)},
 		"rename":          {before: tree, after: moved, act: rename},
@@ -93,7 +96,7 @@ func TestFailureAtEveryRequest(t *testing.T) {
 // failRequest runs the action while one of its requests goes wrong, and returns how many it has sent.
 func (s scene) failRequest(t *testing.T, step int, manner string) (requests int) {
 	w, fault := s.stage(t), requestFaults[manner]
-	m, seen := w.mount(w.cached), atomic.Int64{}
+	m, seen := w.mount(w.cached, s.flags), atomic.Int64{}
 	w.server.SetFaults(func(gcssim.Request) gcssim.Fault {
 		if seen.Add(1) != int64(step) {
 			return gcssim.None
@@ -178,7 +181,8 @@ func (s scene) judge(m *mounted, err error, killed bool) {
 	}
 	m.unmount()
 	m.want(len(m.spooled("spool")) == 0, "spool files stay: %q", m.spooled("spool"))
-	m.sweep(time.Now().Add(25 * time.Hour))
+	m.sweep(time.Now().Add(23 * time.Hour))
+	m.want(m.server.Unfinished() == 0, "the parts of an upload stay")
 	if slices.ContainsFunc(m.bucket.Names(), bucket.IsTemp) { // a small one has no marker, and goes when a listing meets it
 		m.useClock()(25 * time.Hour)
 		m.mount().list("")

@@ -1,6 +1,7 @@
 package e2e
 
 import (
+	"bytes"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -46,10 +47,10 @@ func TestOnlyFsyncAndTheWritersClosePublish(t *testing.T) {
 	w.stored("_SUCCESS", nil)
 }
 
-func TestSequentialWritesStreamUnlessToldNotTo(t *testing.T) {
+func TestLargeFileStreamsUnlessToldNotTo(t *testing.T) {
 	w := newWorld(t)
-	data := noise(1, 40*mib)
-	for flags, streams := range map[string]bool{"": true, "--write-parallel-uploads=4": true, "--enable-streaming-writes=false": false} {
+	data := bytes.Repeat(noise(1, 5*mib+1), 13)
+	for flags, streams := range map[string]bool{"": true, "--write-parallel-uploads=0": true, "--enable-streaming-writes=false": false} {
 		w.bucket.Put("f", []byte("old"))
 		file, sent := w.mount(flags).create("f", data), int64(0)
 		w.eventually("the upload is under way", func() bool {
@@ -59,7 +60,7 @@ func TestSequentialWritesStreamUnlessToldNotTo(t *testing.T) {
 		w.stored("f", []byte("old"))
 		w.ok(file.Close())
 		w.stored("f", data)
-		w.want(sent+w.server.Take().Uploaded < 41*mib, "with %q a byte was sent twice", flags)
+		w.want(sent+w.server.Take().Uploaded < 66*mib, "with %q a byte was sent twice", flags)
 		w.holdsOnly("f")
 	}
 }

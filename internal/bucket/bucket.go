@@ -45,6 +45,8 @@ type Object struct {
 	// Presumed marks the result of a change whose reply was lost. It was recognised by its size and
 	// checksum, which another client can forge, so no local copy may be cached as its content.
 	Presumed bool
+	// Retained means that a retention policy or a hold keeps it from being removed. A listing does not say.
+	Retained bool
 	Attrs
 }
 
@@ -152,8 +154,6 @@ type Bucket interface {
 
 	// NewUpload sends no request itself.
 	NewUpload(spec UploadSpec) Upload
-	// Streams returns over how many connections a large object with such attributes is best sent.
-	Streams(ctx context.Context, attrs Attrs) int
 	// Append takes over an appendable version. It needs Capabilities.Append, and sends no request itself.
 	Append(t Target, from Version) Appender
 	// Copy creates an object that has the content of another, and is no easier to read. A store without Capabilities.Copy uploads content.

@@ -16,6 +16,20 @@ func IsBackground(ctx context.Context) bool {
 	return marked && !awaited()
 }
 
+type throttledKey struct{}
+
+// OnThrottled has ReportThrottled call slowDown, for the call that gets the context.
+func OnThrottled(ctx context.Context, slowDown func()) context.Context {
+	return context.WithValue(ctx, throttledKey{}, slowDown)
+}
+
+// ReportThrottled says that the service has turned an attempt away, which will be repeated.
+func ReportThrottled(ctx context.Context) {
+	if slowDown, ok := ctx.Value(throttledKey{}).(func()); ok {
+		slowDown()
+	}
+}
+
 type progressKey struct{}
 
 // WithProgress has ReportProgress call moved, for the call that gets the context.

@@ -19,7 +19,7 @@ var (
 	// ErrNotApplied is an ErrUnavailable whose attempt is known to have changed nothing: the service
 	// throttled it, or it had no valid token. It is for package request, which does not pass it on.
 	ErrNotApplied = fmt.Errorf("%w", ErrUnavailable)
-	// ErrTryPlain comes with the refusal of an upload that had a base or several streams. One without them may be allowed.
+	// ErrTryPlain comes with the refusal of an upload that had a base or parallel parts. One without them may be allowed.
 	ErrTryPlain = errors.New("making the object from parts")
 )
 

@@ -12,9 +12,10 @@ import (
 const TempDir = ".cistern_tmp/"
 
 const (
-	tempMark   = ".cistern_tmp_"
-	idDigits   = 16
-	tempSuffix = len(tempMark) + idDigits
+	tempMark    = ".cistern_tmp_"
+	rescuedMark = ".cistern_own_" // as long as tempMark
+	idDigits    = 16
+	tempSuffix  = len(tempMark) + idDigits
 	// maxBaseBytes is the limit on the last segment of a name in a hierarchical bucket.
 	maxBaseBytes = MaxNameBytes - MaxFolderBytes
 )
@@ -30,10 +31,15 @@ func NewID() string {
 
 // NewTempName returns a name for a temporary object that holds bytes of a file. It starts with the file's
 // name, so that a right by prefix covers both alike. Only a name near the limit of length is cut short.
-func NewTempName(file string) string {
+func NewTempName(file string) string { return besideFile(file, tempMark) }
+
+// NewRescuedName is NewTempName for an object that stays, and holds content that lost a conflict over the file's name.
+func NewRescuedName(file string) string { return besideFile(file, rescuedMark) }
+
+func besideFile(file, mark string) string {
 	base := strings.LastIndexByte(file, '/') + 1
 	keep := min(len(file), MaxNameBytes-tempSuffix, base+maxBaseBytes-tempSuffix)
-	return strings.ToValidUTF8(file[:keep], "") + tempMark + NewID()
+	return strings.ToValidUTF8(file[:keep], "") + mark + NewID()
 }
 
 // IsTemp reports whether a name is of the kind that NewTempName returns. A mount shows no such name.

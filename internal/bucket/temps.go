@@ -2,9 +2,9 @@ package bucket
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"regexp"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -14,14 +14,19 @@ import (
 
 const (
 	removalsAtOnce = 32
-	// abandonedAfter is the age at which a temporary object is taken for a dead mount's.
-	abandonedAfter = 24 * time.Hour
+	// abandonedAfter is the age at which a temporary object is taken for a dead mount's. An hourly sweep then removes it within a day.
+	abandonedAfter = 22 * time.Hour
+	// renewAfter is the age at which a mount updates its own markers, so that no other takes them for abandoned.
+	renewAfter = abandonedAfter / 4
 	// inUseFor is how long another mount's temporary object keeps its directory from being removed.
 	inUseFor = 10 * time.Minute
 	// LockPrefix starts the names of the objects in TempDir that are locks.
 	LockPrefix = "lock-"
 	// keyMarked is the key of a marker's metadata that holds the prefix of its temporary objects.
 	keyMarked = "cistern_temp_prefix"
+	// keyUpload holds the ID of the multipart upload that is to make the object with the marker's own random end.
+	keyUpload  = "cistern_upload_id"
+	keyRenewed = "cistern_renewed"
 )
 
 var sweepable = regexp.MustCompile(`^(` + LockPrefix + `)?[0-9a-f]{16}$`)
@@ -34,18 +39,20 @@ type Temps struct {
 	Bucket Bucket
 	Dir    string // TempDir under the mount's root
 	// PutEmpty creates an empty object, and needs no temporary one for it.
-	PutEmpty func(ctx context.Context, name string, metadata map[string]string) (VersionID, error)
-	Log      *slog.Logger
+	PutEmpty    func(ctx context.Context, name string, metadata map[string]string) (VersionID, error)
+	AbortUpload func(ctx context.Context, u Multipart) error
+	Log         *slog.Logger
 
 	mu         sync.Mutex
-	own        map[string]*temp // by the random ends of their names, which the rename of a directory does not change
-	movingDirs []string
+	own        map[string]*temp         // by the random ends of their names, which the rename of a directory does not change
+	movingDirs map[string]chan struct{} // each is closed at the end of that directory's rename
 }
 
 type temp struct {
-	Ref           // without a version until the reply has come
-	marker   Ref  // without a name if there is none
-	unwanted bool // its removal has been tried, and Sweep is to try again
+	Ref                // without a version until the reply has come
+	marker   Ref       // without a name if there is none
+	upload   Multipart // without an ID if there is none
+	unwanted bool      // its removal has been tried, and Sweep is to try again
 }
 
 // NewLockName returns a new name for a lock.
@@ -81,6 +88,51 @@ func (t *Temps) Mark(ctx context.Context, name string) {
 	t.edit(name, func(own *temp) { own.marker = Ref{Name: t.Dir + id, VersionID: version} })
 }
 
+// MarkUpload is Mark for the object that a multipart upload is to make. No listing shows its parts, so none may be sent after a failure.
+func (t *Temps) MarkUpload(ctx context.Context, u Multipart) error {
+	prefix, id := SplitTemp(u.Name)
+	version, err := t.PutEmpty(ctx, t.Dir+id, map[string]string{keyMarked: prefix, keyUpload: u.ID})
+	t.edit(u.Name, func(own *temp) { own.marker, own.upload = Ref{Name: t.Dir + id, VersionID: version}, u })
+	return err
+}
+
+// RemoveUpload is Remove for an upload that has no parts, and may have no marker.
+func (t *Temps) RemoveUpload(ctx context.Context, u Multipart) {
+	_ = t.AbortUpload(ctx, u) // without parts it costs nothing
+	t.Moved(ctx, u.Name)
+}
+
+// Locate returns the name that one of this mount's temporary objects has, once no rename of its directory is under way.
+func (t *Temps) Locate(ctx context.Context, name string) string {
+	_, id := SplitTemp(name)
+	for {
+		t.mu.Lock()
+		if own := t.own[id]; own != nil {
+			name = own.Name
+		}
+		renamed := t.renameOf(name)
+		t.mu.Unlock()
+		if renamed == nil {
+			return name
+		}
+		select {
+		case <-renamed:
+		case <-ctx.Done():
+			return name
+		}
+	}
+}
+
+// renameOf returns nil unless name lies in a directory that is being renamed. It requires t.mu.
+func (t *Temps) renameOf(name string) <-chan struct{} {
+	for dir, ended := range t.movingDirs {
+		if strings.HasPrefix(name, dir) {
+			return ended
+		}
+	}
+	return nil
+}
+
 // forget returns the markers of temporary objects that are gone. One that may have moved with its directory is kept.
 func (t *Temps) forget(gone ...Ref) (markers []Ref) {
 	t.mu.Lock()
@@ -88,8 +140,7 @@ func (t *Temps) forget(gone ...Ref) (markers []Ref) {
 	for _, r := range gone {
 		_, id := SplitTemp(r.Name)
 		own := t.own[id]
-		moving := slices.ContainsFunc(t.movingDirs, func(dir string) bool { return strings.HasPrefix(r.Name, dir) })
-		if own == nil || own.Name != r.Name || own.unwanted && moving {
+		if own == nil || own.unwanted && (own.Name != r.Name || t.renameOf(r.Name) != nil) {
 			continue
 		}
 		delete(t.own, id)
@@ -112,11 +163,16 @@ func (t *Temps) owns(name string) bool {
 func (t *Temps) BeginDirMove(from string) (end func(now string)) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.movingDirs = append(t.movingDirs, from)
+	if t.movingDirs == nil {
+		t.movingDirs = map[string]chan struct{}{}
+	}
+	ended := make(chan struct{})
+	t.movingDirs[from] = ended
 	return func(now string) {
 		t.mu.Lock()
 		defer t.mu.Unlock()
-		t.movingDirs = slices.DeleteFunc(t.movingDirs, func(dir string) bool { return dir == from })
+		delete(t.movingDirs, from)
+		close(ended)
 		for _, own := range t.own {
 			if rest, inside := strings.CutPrefix(own.Name, from); inside {
 				own.Ref = Ref{Name: now + rest}
@@ -141,22 +197,38 @@ func (t *Temps) RemoveUnwanted(ctx context.Context) {
 // Remove leaves what it cannot remove to a later Sweep.
 func (t *Temps) Remove(ctx context.Context, names ...string) {
 	var objects []Ref
+	var uploads []Multipart
 	for _, name := range names {
 		t.edit(name, func(own *temp) {
 			own.unwanted = true
-			objects = append(objects, own.Ref)
+			objects, uploads = append(objects, own.Ref), append(uploads, own.upload)
 		})
 	}
-	err := t.deleteAll(ctx, objects)
+	err := t.abortAll(ctx, uploads...) // first, so that no request that is still on its way can make the object
+	if err == nil {
+		err = t.deleteAll(ctx, objects)
+	}
 	if err != nil {
 		t.Log.Warn("temporary objects are left for a later sweep", "bucket", t.Bucket.Name(), "error", err)
 		return
 	}
-	t.Gone(ctx, objects...)
+	t.unmark(ctx, objects...)
 }
 
-// Gone follows the removal of temporary objects, or their move into place. It removes their markers.
-func (t *Temps) Gone(ctx context.Context, objects ...Ref) {
+func (t *Temps) abortAll(ctx context.Context, uploads ...Multipart) (err error) {
+	for _, u := range uploads {
+		if u.ID != "" {
+			err = errors.Join(err, Unless(t.AbortUpload(ctx, u), ErrNotFound))
+		}
+	}
+	return err
+}
+
+// Moved follows the move of a temporary object into place.
+func (t *Temps) Moved(ctx context.Context, name string) { t.unmark(ctx, Ref{Name: name}) }
+
+// unmark removes the markers of temporary objects that are gone.
+func (t *Temps) unmark(ctx context.Context, objects ...Ref) {
 	markers := t.forget(objects...)
 	err := t.deleteAll(ctx, markers)
 	if err == nil && t.Bucket.Capabilities().Folders && len(markers) > 0 {
@@ -200,8 +272,18 @@ func (t *Temps) Sweep(ctx context.Context, now time.Time) error {
 	t.RemoveUnwanted(ctx)
 	return EachObject(ctx, t.Bucket, Query{Prefix: t.Dir}, func(o *Object) error {
 		name := strings.TrimPrefix(o.Name, t.Dir)
-		if !sweepable.MatchString(name) && !IsTemp(name) || !t.IsAbandoned(o, now) {
+		if !sweepable.MatchString(name) && !IsTemp(name) {
 			return nil
+		}
+		if t.owns(o.Name) && now.Sub(o.Updated) >= renewAfter {
+			_, _ = t.Bucket.Patch(ctx, Patch{Ref: o.Ref(), Set: map[string]string{keyRenewed: now.UTC().Format(time.RFC3339)}}) // the next sweep tries again
+		}
+		if !t.IsAbandoned(o, now) {
+			return nil
+		}
+		err := t.abortAll(ctx, Multipart{Name: o.Metadata[keyMarked] + name, ID: o.Metadata[keyUpload]})
+		if err != nil {
+			return Unless(err, ErrPermission) // a mount with other rights may do better
 		}
 		left, err := t.sweepMarked(ctx, o.Metadata[keyMarked], now)
 		if left || err != nil {

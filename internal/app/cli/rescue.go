@@ -153,7 +153,7 @@ func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, req
 
 func uploadRescued(c *cobra.Command, storage *connection, names []string, request upload.Resend) error {
 	write := &storage.cfg.Write
-	spooler := upload.New(upload.Options{TempDir: write.TempDir, MaxBytes: write.SpoolSize, TakeOver: write.RapidAppends, Log: storage.log, Now: time.Now})
+	spooler := upload.New(upload.Options{TempDir: write.TempDir, MaxBytes: write.SpoolSize, Streams: write.ParallelUploads, TakeOver: write.RapidAppends, Log: storage.log, Now: time.Now})
 	defer spooler.Close()
 	// Failures are kept too, so that a wrong endpoint is waited for once and not for each file.
 	buckets, failures := map[string]bucket.Bucket{}, map[string]error{}

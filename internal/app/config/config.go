@@ -175,7 +175,7 @@ type Write struct {
 	Finalize        bool
 	TempDir         string
 	SpoolSize       int64         // may be Unlimited
-	ParallelUploads int           // 0 is off, and -1 leaves it to the bucket's terms
+	ParallelUploads int           // 0 is off, and -1 sets no limit
 	CommitInterval  time.Duration // 0 is off
 }
 

@@ -172,8 +172,8 @@ func writeOptions(d *draft) []option {
 		},
 		{
 			flag: "write-parallel-uploads", key: "write.parallel-uploads", def: "-1", own: true,
-			value: into(&d.Write.ParallelUploads, count(-1, 32)),
-			help:  "Streams for a parallel composite upload of a large file, up to 32; 0 is off, and -1 is 8 where the parts cost nothing.",
+			value: into(&d.Write.ParallelUploads, count(-1, 256)),
+			help:  "The most parts of one large file that are sent at once, up to 256; 0 sends it over one connection, and -1 uses as many as raise the throughput.",
 		},
 		{
 			flag: "write-commit-interval", key: "write.commit-interval", def: "0s", own: true,

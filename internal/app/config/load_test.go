@@ -151,7 +151,7 @@ func TestFlagsResolve(t *testing.T) {
 		"--enable-nonexistent-type-cache":                                      func(c *Config) { c.Metadata.NegativeTTL = time.Minute },
 		"--enable-nonexistent-type-cache --metadata-cache-negative-ttl-secs=5": func(c *Config) { c.Metadata.NegativeTTL = 5 * time.Second },
 		"--profile=aiml-checkpointing": func(c *Config) {
-			c.Metadata.TTL, c.Metadata.StatCacheSize, c.FileCache.CacheForRangeRead, c.Write.ParallelUploads = 0, Unlimited, true, 8
+			c.Metadata.TTL, c.Metadata.StatCacheSize, c.FileCache.CacheForRangeRead = 0, Unlimited, true
 		},
 
 		"--profile=aiml-training": func(c *Config) { profileBase(c); c.FileCache.Prefetch = PrefetchDataset },
@@ -161,7 +161,7 @@ func TestFlagsResolve(t *testing.T) {
 		},
 		"--profile=aiml-checkpointing --type-cache-ttl=3s": func(c *Config) {
 			profileBase(c)
-			c.FileCache.CacheForRangeRead, c.Metadata.TTL, c.Write.ParallelUploads = true, 3*time.Second, 8
+			c.FileCache.CacheForRangeRead, c.Metadata.TTL = true, 3*time.Second
 		},
 	} {
 		t.Run(args, func(t *testing.T) { wantConfig(t, mustLoad(t, strings.Fields(args)...), change) })
@@ -196,7 +196,7 @@ func TestBadFlags(t *testing.T) {
 		"--uid=4294967295":                 "from -1 to 4294967294",
 		"--prometheus-port=65536":          "from 0 to 65535",
 		"--prometheus-address=localhost:9": "without a port",
-		"--write-parallel-uploads=33":      "from -1 to 32",
+		"--write-parallel-uploads=257":     "from -1 to 256",
 		"--buffer-memory-mb=15":            "use 0, or 16 or more",
 		"--write-commit-interval=10ms":     "use 0, or 1s or more",
 		"--retry-deadline=0":               "above zero",

@@ -37,7 +37,6 @@ var profiles = map[string][]preset{
 		{"metadata-cache-ttl-secs", "0"},
 		{"file-cache-cache-file-for-range-read", "true"},
 		{"rename-dir-limit", "200000"},
-		{"write-parallel-uploads", "8"},
 	},
 }
 

@@ -57,7 +57,7 @@ func (c *storeClient) logDirectPath(failure error) {
 
 // open sends no request.
 func (c *storeClient) open(name string, can bucket.Capabilities, runner *request.Runner) bucket.Bucket {
-	return c.Open(gcs.Options{Name: name, Root: c.cfg.FileSystem.OnlyDir, Capabilities: can, Streams: c.cfg.Write.ParallelUploads, Log: c.log}, runner)
+	return c.Open(gcs.Options{Name: name, Root: c.cfg.FileSystem.OnlyDir, Capabilities: can, Log: c.log}, runner)
 }
 
 // capabilities asks a bucket what it can do. The credentials need rights only in dir.

@@ -114,7 +114,7 @@ func (m *Mount) spoolOptions() upload.Options {
 	write := &m.cfg.Write
 	return upload.Options{
 		TempDir: write.TempDir, MaxBytes: write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles), MinFreePercent: int64(m.cfg.MinFreePercent),
-		Streaming: write.Streaming, TakeOver: write.RapidAppends, Finalize: write.Finalize,
+		Streaming: write.Streaming, Streams: write.ParallelUploads, TakeOver: write.RapidAppends, Finalize: write.Finalize,
 		Log: m.log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	}
 }

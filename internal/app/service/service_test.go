@@ -80,7 +80,7 @@ func run(t *testing.T, test func(*fixture)) {
 }
 
 func (f *fixture) attach(ctx context.Context, name string, _ *volume.Record) (*volume.Volume, error) {
-	v := &volume.Volume{Name: name, Root: f.Root, Bucket: f.stored.Open(f.stored, name, f.Root, 1)}
+	v := &volume.Volume{Name: name, Root: f.Root, Bucket: f.stored.Open(f.stored, name, f.Root)}
 	proofs := rights.New(ctx, rights.Options{Bucket: v.Bucket, TTL: time.Hour})
 	v.Content = f.Content.Bucket("", name, proofs.Observe(v.Bucket), content.Access{Identity: "user", Proofs: proofs})
 	v.Tree = f.Index.Tree(v.Content, index.TreeOptions{Hidden: f.Root + bucket.TempDir})

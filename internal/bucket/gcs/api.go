@@ -11,8 +11,11 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// MaxComposeSources is the service's limit.
-const MaxComposeSources = 32
+// The service's limits.
+const (
+	MaxComposeSources = 32
+	SendAlignment     = 256 << 10
+)
 
 // Layout is how a bucket is organised.
 type Layout struct {
@@ -26,14 +29,6 @@ func (l Layout) Capabilities() bucket.Capabilities {
 	return bucket.Capabilities{Folders: l.Hierarchical, AtomicMove: true, Copy: !l.Zonal, Append: l.Zonal}
 }
 
-// Terms is what decides the cost of an object that is removed at once.
-type Terms struct {
-	StorageClass string
-	Autoclass    bool
-	SoftDelete   bool // it is billed for days after its removal
-	Retention    bool // it cannot be removed, for a period or until a hold is released
-}
-
 // API is the requests to one bucket. Those that it shares with bucket.Bucket mean the same.
 type API interface {
 	bucket.Reader
@@ -41,12 +36,18 @@ type API interface {
 	// bucket is reported as flat. It comes first: once it has reported a hierarchical bucket,
 	// shallow listings include empty folders.
 	Layout(ctx context.Context, prefix string) (Layout, error)
-	// Terms needs the right to get the bucket, which the roles for objects lack.
-	Terms(ctx context.Context) (Terms, error)
+	// Retains reports whether new objects are under a retention policy or a hold. It needs the right to get the bucket.
+	Retains(ctx context.Context) (bool, error)
 
 	// Put writes the first c.Size bytes of data in one request.
 	Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error)
 	StartUpload(ctx context.Context, t bucket.Target) (Resumable, error)
+	// StartMultipart returns an upload's ID. It uses only the storage class and the key of t, and makes an object with an ACL private.
+	StartMultipart(ctx context.Context, t bucket.Target) (id string, err error)
+	SendPart(ctx context.Context, u bucket.Multipart, data io.ReaderAt, p bucket.Part) (etag string, err error)
+	// CompleteMultipart takes the results of SendPart in order, and returns 0 if the reply does not name the generation.
+	CompleteMultipart(ctx context.Context, u bucket.Multipart, etags []string) (bucket.VersionID, error)
+	AbortMultipart(ctx context.Context, u bucket.Multipart) error
 	// Compose joins sources, which must share a storage class; the result has that class and is compared with c.
 	Compose(ctx context.Context, t bucket.Target, sources []bucket.Ref, c bucket.Content) (*bucket.Object, error)
 	// Append also creates t, if from is zero. Others see it from the first Flush on.
@@ -63,7 +64,7 @@ type API interface {
 // Resumable is a resumable upload, used by one goroutine. Nothing is visible before Finish.
 // Both calls read data at the object's own offsets, from where the last Send ended.
 type Resumable interface {
-	// Send returns once the service holds every byte before end, a multiple of bucket.SendAlignment.
+	// Send returns once the service holds every byte before end, a multiple of SendAlignment.
 	Send(ctx context.Context, data io.ReaderAt, end int64) error
 	// Finish sends the rest and commits. After bucket.ErrChecksum the upload is spent.
 	Finish(ctx context.Context, data io.ReaderAt, c bucket.Content) (*bucket.Object, error)

@@ -7,7 +7,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// direct writes the object itself, in one request or as a resumable upload.
+// direct writes an object, in one request or as a resumable upload.
 type direct struct {
 	api      API
 	data     io.ReaderAt
@@ -17,7 +17,11 @@ type direct struct {
 	finished bool
 }
 
-func (d *direct) Send(ctx context.Context, end int64) (err error) {
+func (d *direct) send(ctx context.Context, p bucket.Part) error {
+	return d.sendUpTo(ctx, p.Offset+p.Length)
+}
+
+func (d *direct) sendUpTo(ctx context.Context, end int64) (err error) {
 	if d.upload == nil {
 		// The precondition could not be changed later, and an edit of metadata must not cost the upload.
 		d.target.IfAttrs = 0
@@ -33,16 +37,16 @@ func (d *direct) Send(ctx context.Context, end int64) (err error) {
 	return err
 }
 
-func (d *direct) GuardsAttrs(size int64) bool { return d.upload == nil && size <= bucket.StreamFrom }
+func (d *direct) isOneRequest(size int64) bool { return d.upload == nil && size <= bucket.PartSize }
 
-func (d *direct) Commit(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
+func (d *direct) finish(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
 	if d.upload == nil {
 		d.target = t
 	}
-	if d.GuardsAttrs(c.Size) {
+	if d.isOneRequest(c.Size) {
 		return d.api.Put(ctx, t, d.data, c)
 	}
-	err := d.Send(ctx, (c.Size-1)/bucket.MaxSend*bucket.MaxSend)
+	err := d.sendUpTo(ctx, (c.Size-1)/bucket.MaxSend*bucket.MaxSend)
 	if err != nil {
 		return nil, err
 	}
@@ -51,9 +55,7 @@ func (d *direct) Commit(ctx context.Context, t bucket.Target, c bucket.Content) 
 	return o, err
 }
 
-func (d *direct) SentAs(bucket.Target) bucket.Target { return d.target }
-
-func (d *direct) Close(ctx context.Context) {
+func (d *direct) abort(ctx context.Context) {
 	if d.upload != nil && !d.finished {
 		d.upload.Abort(ctx)
 	}

@@ -25,8 +25,8 @@ func (r *reliable) Layout(ctx context.Context, prefix string) (Layout, error) {
 	return request.Do(ctx, r.Reading(metrics.GetStorageLayout, prefix), func(ctx context.Context) (Layout, error) { return r.once.Layout(ctx, prefix) })
 }
 
-func (r *reliable) Terms(ctx context.Context) (Terms, error) {
-	return request.Do(ctx, r.Reading(metrics.GetBucket, ""), r.once.Terms)
+func (r *reliable) Retains(ctx context.Context) (bool, error) {
+	return request.Do(ctx, r.Reading(metrics.GetBucket, ""), r.once.Retains)
 }
 
 func (r *reliable) Stat(ctx context.Context, name string) (*bucket.Object, error) {
@@ -158,6 +158,25 @@ func (a *reliableAppender) Flush(ctx context.Context, data io.ReaderAt, end int6
 	return request.SendIntact(ctx, call, data, func(ctx context.Context, data io.ReaderAt) (bucket.Version, error) {
 		return a.Appender.Flush(ctx, data, end, then)
 	})
+}
+
+// StartMultipart may leave an upload behind after a lost reply. That has no parts, and so costs nothing.
+func (r *reliable) StartMultipart(ctx context.Context, t bucket.Target) (string, error) {
+	return request.Do(ctx, r.Writing(metrics.CreateObjectChunkWriter, t.Name), func(ctx context.Context) (string, error) { return r.once.StartMultipart(ctx, t) })
+}
+
+func (r *reliable) SendPart(ctx context.Context, u bucket.Multipart, data io.ReaderAt, p bucket.Part) (string, error) {
+	call := r.Writing(metrics.FlushPendingWrites, u.Name, slog.Int("part", p.Index))
+	return request.SendIntact(ctx, call, data, func(ctx context.Context, data io.ReaderAt) (string, error) { return r.once.SendPart(ctx, u, data, p) })
+}
+
+func (r *reliable) CompleteMultipart(ctx context.Context, u bucket.Multipart, etags []string) (bucket.VersionID, error) {
+	call := r.Writing(metrics.FinalizeUpload, u.Name, slog.Int("parts", len(etags)))
+	return request.Do(ctx, call, func(ctx context.Context) (bucket.VersionID, error) { return r.once.CompleteMultipart(ctx, u, etags) })
+}
+
+func (r *reliable) AbortMultipart(ctx context.Context, u bucket.Multipart) error {
+	return r.Writing(metrics.CancelUpload, u.Name).Run(ctx, func(ctx context.Context) error { return r.once.AbortMultipart(ctx, u) })
 }
 
 func (r *reliable) StartUpload(ctx context.Context, t bucket.Target) (Resumable, error) {

@@ -17,6 +17,7 @@ type staged struct {
 	target   bucket.Target // its attributes are fixed when the upload starts
 	ending   bucket.Ending
 	temp     string // "" before the start
+	complete bool
 	moved    bool
 	appender bucket.Appender
 	held     bucket.Version
@@ -50,21 +51,36 @@ func (s *store) newStaged(spec bucket.UploadSpec) *staged {
 func (s *staged) flush(ctx context.Context, end int64, then bucket.Ending) (err error) {
 	if s.appender == nil {
 		s.temp = bucket.NewTempName(s.target.Name)
-		if end >= bucket.StreamFrom {
+		if end >= bucket.PartSize {
 			s.store.temps.Mark(ctx, s.temp)
 		}
+		s.store.temps.Add(bucket.Ref{Name: s.temp})
 		s.appender = s.store.Append(bucket.Target{Name: s.temp, Attrs: s.target.Attrs}, bucket.Version{})
 	}
+	s.followRename(ctx)
 	s.held, err = s.appender.Flush(ctx, &s.data, end, then)
-	if err != nil {
-		s.held.VersionID = 0 // it may have been finalized under another
+	if err != nil && s.followRename(ctx) {
+		s.held, err = s.appender.Flush(ctx, &s.data, end, then)
 	}
-	s.store.temps.Add(bucket.Ref{Name: s.temp, VersionID: s.held.VersionID})
 	return err
 }
 
-func (s *staged) Send(ctx context.Context, end int64) error {
-	return s.flush(ctx, end, bucket.KeepOpen)
+// followRename takes the temporary object over under its new name, if the rename of a directory has moved it.
+func (s *staged) followRename(ctx context.Context) (moved bool) {
+	live := s.store.follow(ctx, s.temp)
+	if live != nil {
+		s.appender.Abort()
+		s.temp, s.appender = live.Name, s.store.Append(bucket.Target{Name: live.Name, Attrs: s.target.Attrs}, live.Version)
+	}
+	return live != nil
+}
+
+func (*staged) Begin(context.Context) (bucket.Manner, error) {
+	return bucket.Manner{AnyName: true}, nil
+}
+
+func (s *staged) Send(ctx context.Context, p bucket.Part) error {
+	return s.flush(ctx, p.Offset+p.Length, bucket.KeepOpen)
 }
 
 func (*staged) GuardsAttrs(int64) bool { return false }
@@ -73,9 +89,12 @@ func (s *staged) Commit(ctx context.Context, t bucket.Target, c bucket.Content) 
 	if s.appender == nil {
 		s.target.Attrs = t.Attrs
 	}
-	err := s.flush(ctx, c.Size, s.ending)
-	if err != nil {
-		return nil, err
+	if !s.complete {
+		err := s.flush(ctx, c.Size, s.ending)
+		if err != nil {
+			return nil, err
+		}
+		s.complete = true
 	}
 	if s.data.sum != c.CRC32C || s.held.HasCRC32C() && !s.held.Holds(c) {
 		return nil, fmt.Errorf("the upload of %q: %w", t.Name, bucket.ErrChecksum)
@@ -90,7 +109,7 @@ func (s *staged) SentAs(bucket.Target) bucket.Target { return s.target }
 func (s *staged) Close(ctx context.Context) {
 	switch {
 	case s.moved:
-		s.store.temps.Gone(ctx, bucket.Ref{Name: s.temp})
+		s.store.temps.Moved(ctx, s.temp)
 	case s.temp != "":
 		s.appender.Abort()
 		s.store.temps.Remove(ctx, s.temp)

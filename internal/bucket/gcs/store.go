@@ -7,30 +7,21 @@ import (
 	"log/slog"
 	"math"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
-const (
-	// StreamsIfFree is the value of Options.Streams that uses defaultStreams where parts cost nothing.
-	StreamsIfFree  = -1
-	defaultStreams = 8
-	// termsTimeout is how long the first large write waits to hear whether they do.
-	termsTimeout  = 2 * time.Second
-	standardClass = "STANDARD"
-	// noSuchGeneration makes a write fail its precondition, which the service checks after the caller's rights.
-	noSuchGeneration = math.MaxInt64
-)
+// noSuchGeneration makes a change fail its precondition, which the service checks after the caller's rights.
+const noSuchGeneration = math.MaxInt64
 
 // Options describes a bucket.
 type Options struct {
 	Name         string
 	Root         string // of the mount: "" or "a/b/"
 	Capabilities bucket.Capabilities
-	Streams      int // of a large upload; below 2 it is one, unless it is StreamsIfFree
 	Log          *slog.Logger
 }
 
@@ -40,8 +31,7 @@ type store struct {
 	zonal bool
 	temps *bucket.Temps
 
-	askTerms  sync.Once
-	freeParts bool
+	retentionKnown, retains atomic.Bool
 }
 
 // New returns the bucket that api leads to. It repeats no request, so api should be Reliable.
@@ -51,6 +41,7 @@ func New(api API, opts Options) bucket.Bucket {
 	s.temps.PutEmpty = func(ctx context.Context, name string, metadata map[string]string) (bucket.VersionID, error) {
 		return s.putEmpty(ctx, format.Stamped(name, metadata, time.Now()))
 	}
+	s.temps.AbortUpload = s.AbortMultipart
 	return s
 }
 
@@ -67,6 +58,7 @@ func (s *store) putEmpty(ctx context.Context, t bucket.Target) (bucket.VersionID
 	if err != nil {
 		return 0, err
 	}
+	s.retains.CompareAndSwap(false, o.Retained)
 	return o.VersionID, nil
 }
 
@@ -76,42 +68,20 @@ func (s *store) CheckCreate(ctx context.Context, name string) error {
 }
 
 func (s *store) NewUpload(spec bucket.UploadSpec) bucket.Upload {
-	switch {
-	case s.zonal:
+	if s.zonal {
 		return s.newStaged(spec)
-	case spec.Base.Size > 0 || spec.Streams > 1:
-		return s.newComposite(spec)
 	}
-	return &direct{api: s.API, data: spec.Data, target: spec.Target}
+	return s.newUpload(spec)
 }
 
-func (s *store) Streams(ctx context.Context, attrs bucket.Attrs) int {
-	switch {
-	case s.zonal:
-		return 1
-	case s.opts.Streams != StreamsIfFree:
-		return max(s.opts.Streams, 1)
-	case attrs.StorageClass != "" && attrs.StorageClass != standardClass:
-		return 1
+// follow returns a temporary object that the rename of a directory has moved away from name, or else nil.
+func (s *store) follow(ctx context.Context, name string) *bucket.Object {
+	now := s.temps.Locate(ctx, name)
+	if now == name {
+		return nil
 	}
-	s.askTerms.Do(func() { s.freeParts = s.partsAreFree(ctx) })
-	if s.freeParts {
-		return defaultStreams
-	}
-	return 1
-}
-
-// partsAreFree reports whether temporary objects can be made and removed, and then are billed no more.
-func (s *store) partsAreFree(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, termsTimeout)
-	defer cancel()
-	terms, err := s.Terms(ctx)
-	if err != nil || terms != (Terms{StorageClass: standardClass}) {
-		return false
-	}
-	probe := bucket.Ref{Name: s.temps.Dir + bucket.NewID(), Disposable: true}
-	probe.VersionID, err = s.temps.PutEmpty(ctx, probe.Name, nil)
-	return err == nil && s.Delete(ctx, probe) == nil
+	live, _ := s.Stat(ctx, now) // the caller then fails under the old name
+	return live
 }
 
 // tempAttrs are those of a temporary object with bytes of a file: it is as secret as the file, and of the same class, so that they can be composed.

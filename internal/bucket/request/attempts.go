@@ -93,7 +93,9 @@ func (c *Call) again(ctx context.Context, err error) error {
 		return err
 	}
 	c.failures++
-	if !errors.Is(err, bucket.ErrNotApplied) {
+	if errors.Is(err, bucket.ErrNotApplied) {
+		bucket.ReportThrottled(ctx)
+	} else {
 		c.unsure = true
 	}
 	pause, limit := c.backoff.Pause(), c.runner.MaxAttempts

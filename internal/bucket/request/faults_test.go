@@ -16,7 +16,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-const chunk = bucket.SendAlignment
+const chunk = gcs.SendAlignment
 
 // rig is the real client under the wrapper, and a hierarchical bucket with one object, "d/f".
 type rig struct {

@@ -131,7 +131,9 @@ func (f *file) await(ctx context.Context, done func() bool) error {
 	return nil
 }
 
-func (f *file) settled() bool { return f.requests == 0 && f.writer.queued == 0 }
+func (f *file) settled() bool {
+	return f.requests == 0 && f.writer.queued == 0 && f.load.ingest != ingestLinking
+}
 
 // bitmap grows as bits are set.
 type bitmap []uint64

@@ -39,6 +39,9 @@ func (r *request) fetchLarge() error {
 
 // fetchSome resolves the first of the pending blocks, or pauses for another process that is fetching them.
 func (r *request) fetchSome() error {
+	if r.ingesting() {
+		return r.download(int64(len(r.pending)), nil)
+	}
 	got := r.claim(int64(len(r.pending)))
 	switch {
 	case got.claim != nil:

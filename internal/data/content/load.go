@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"time"
 
@@ -56,7 +55,8 @@ type loader struct {
 	err          error // of any request or write since the last load began
 	obstacle     obstacle
 	stop         context.CancelFunc // ends the load that a read began; nil if none is running
-	local        *os.File           // the same bytes, while they are being copied to the cache
+	local        Local              // the same bytes, while they are on their way into the cache
+	ingest       ingestStage
 }
 
 func noProgress(int64) {}
@@ -103,41 +103,6 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 		return err
 	}
 	return f.checkAccess(ctx)
-}
-
-// Ingest copies local, which holds exactly o's content, to the disk cache in the background, and
-// serves reads from it meanwhile. It closes local.
-func (o *Object) Ingest(local *os.File) {
-	if !o.cacheable {
-		_ = local.Close()
-		return
-	}
-	f := o.Bucket.store.open(o)
-	if !f.fits() {
-		f.close()
-		_ = local.Close()
-		return
-	}
-	f.mu.Lock()
-	f.load.local = local
-	f.load.begin()
-	f.mu.Unlock()
-	ingest := func() {
-		defer f.close()
-		_ = f.load.run(f.ctx, noProgress)
-		_ = f.load.takeLocal().Close() // a nil file gives only an error
-	}
-	spawned := f.store.spawn(ingest)
-	if !spawned {
-		ingest()
-	}
-}
-
-func (l *loader) takeLocal() (local *os.File) {
-	l.file.mu.Lock()
-	defer l.file.mu.Unlock()
-	local, l.local = l.local, nil
-	return local
 }
 
 // noteDiskError records why a claim or a write failed. It ignores nil.

@@ -141,14 +141,12 @@ func (o *Object) Evict() {
 // Discard frees what is held of a version that is gone, or whose copy is damaged.
 func (o *Object) Discard() {
 	local, _ := o.retire()
-	if local != nil {
-		_ = local.Close()
-	}
+	closeLocal(local)
 	o.Evict()
 }
 
 // retire ends o's requests and lets its blocks reach the disk. It returns the local copy and the sums, either of which may be nil.
-func (o *Object) retire() (local *os.File, sums *blockSums) {
+func (o *Object) retire() (local Local, sums *blockSums) {
 	s := o.Bucket.store
 	f := s.files.take(o)
 	if f == nil {

@@ -67,7 +67,7 @@ func (c *commit) perform() error {
 	}
 	if err != nil {
 		c.publishOnDisk()
-		c.Rescue(err)
+		c.rescue(err)
 		if c.currentState() == streamOnly {
 			c.end(lost, err)
 		}
@@ -84,13 +84,34 @@ func (c *commit) perform() error {
 	if c.spool != nil {
 		c.spool.dropRescued()
 	}
-	if c.freedTo > c.appendAt {
-		c.spooledFrom = c.freedTo
+	if len(c.freed) > 0 {
+		c.spooledFrom = c.freed.end()
 	}
 	c.attrs, c.exclusive, c.unconfirmed = attributes{stored: c.attrs.stored}, false, nil
 	c.attrs.observe(o)
-	c.startRun(c.appendOffset(o.Version))
+	c.sendFrom(c.appendOffset(o.Version))
 	return nil
+}
+
+// rescue keeps the content of a commit that has failed. After a conflict, a file that has passed the spool is
+// whole only in the service, and so it is kept there, beside the other client's object.
+func (c *commit) rescue(reason error) {
+	if c.spoolHasAll() || !c.Movable() || len(c.uploads) == 0 || !errors.Is(reason, bucket.ErrPrecondition) {
+		c.Rescue(reason)
+		return
+	}
+	name := c.file.Stored().Name
+	beside := c.target(bucket.Stored{Name: bucket.NewRescuedName(name)})
+	content, err := c.content()
+	if err == nil {
+		_, err = c.uploads[0].Commit(c.ctx, beside, content)
+	}
+	if err != nil {
+		c.Rescue(reason)
+		return
+	}
+	c.spooler.opts.Log.Error("the file was not stored under its name; it was too large for the disk, so its content is kept in the bucket",
+		"bucket", c.bucket.Name(), "object", name, "error", reason, "kept", beside.Name)
 }
 
 func (c *commit) store() (*bucket.Object, error) {
@@ -105,7 +126,7 @@ func (c *commit) store() (*bucket.Object, error) {
 		return nil, err
 	}
 	o, err = c.send()
-	if !errors.Is(err, bucket.ErrTryPlain) || !c.Movable() {
+	if !errors.Is(err, bucket.ErrTryPlain) || !c.spoolHasAll() {
 		return o, err
 	}
 	spoolErr := c.spoolAll(c.ctx)
@@ -120,7 +141,7 @@ func (c *commit) store() (*bucket.Object, error) {
 // it for another client's. It returns that commit's object if the file has not changed since.
 func (c *commit) confirmEarlier() (*bucket.Object, error) {
 	earlier, to := c.unconfirmed, c.file.Stored()
-	if earlier == nil || earlier.Name != to.Name || !c.Movable() {
+	if earlier == nil || earlier.Name != to.Name || !c.spoolHasAll() {
 		return nil, nil
 	}
 	live, err := c.bucket.Stat(c.ctx, to.Name)
@@ -152,24 +173,22 @@ func (w *Writer) spoolAll(ctx context.Context) error {
 		_ = w.spool.punch(0, w.spooledFrom)
 		return err
 	}
-	w.abortStream()
 	w.spooledFrom = 0
-	w.startRun(0)
+	w.sendFrom(0)
 	return nil
 }
 
 // content returns the size and checksum of the whole file.
 func (c *commit) content() (bucket.Content, error) {
-	// A copy, since after a failure the program may go on writing where its run ended.
-	whole := c.run
-	err := whole.catchUp(c.spool, c.Size())
+	sent := span{c.appendAt, c.Size()}
+	sum, err := c.sums.of(sent, c.spool)
 	if err != nil {
 		return bucket.Content{}, fmt.Errorf("%w: %w", ErrSpool, err)
 	}
 	if c.appendAt > 0 {
-		whole.sum = checksum.Join(c.base().Stored().Checksum, whole.sum, c.Size()-c.appendAt)
+		sum = checksum.Join(c.base().Stored().Checksum, sum, sent.length())
 	}
-	return bucket.Content{Size: c.Size(), CRC32C: whole.sum}, nil
+	return bucket.Content{Size: c.Size(), CRC32C: sum}, nil
 }
 
 func (c *commit) send() (o *bucket.Object, err error) {
@@ -178,48 +197,48 @@ func (c *commit) send() (o *bucket.Object, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := c.takeStream(to)
-	if errors.Is(err, bucket.ErrUnavailable) || c.ctx.Err() != nil {
-		return nil, errors.Join(err, c.ctx.Err())
-	}
+	c.abortStreamIfMisnamed()
 	for range sendAttempts {
-		if s == nil && !c.Movable() {
+		if c.stream == nil && !c.spoolHasAll() {
 			return nil, fmt.Errorf("%w: %w", errStreamedAway, err)
 		}
-		if s == nil {
-			s = c.newUpload(to, content.Size)
-			c.uploads = append(c.uploads, s)
+		var s bucket.Upload
+		streamed := c.stream != nil
+		s, err = c.sendParts(to)
+		if err == nil {
+			streamed = false
+			to, err = c.refresh(s, to, content.Size)
+			if err != nil {
+				return nil, err
+			}
+			o, err = c.finish(s, to, content)
 		}
-		to, err = c.refresh(s, to, content.Size)
-		if err != nil {
-			return nil, err
-		}
-		o, err = c.finish(s, to, content)
-		if !errors.Is(err, bucket.ErrChecksum) && !errors.Is(err, bucket.ErrNotFound) {
+		// What ended a stream may have passed since.
+		again := bucket.IsAny(err, bucket.ErrChecksum, bucket.ErrNotFound) || streamed && !bucket.IsAny(err, bucket.ErrUnavailable, bucket.ErrTryPlain)
+		if !again || c.ctx.Err() != nil {
 			break
 		}
-		s = nil
 	}
 	return o, err
 }
 
-// takeStream returns the sender of the stream, if there is one, or else why it is of no use.
-func (c *commit) takeStream(to bucket.Stored) (bucket.Upload, error) {
+// sendParts returns an upload that is ready for its Commit.
+func (c *commit) sendParts(to bucket.Stored) (bucket.Upload, error) {
+	if c.stream == nil && (!c.isLarge() || c.extendsInPlace()) {
+		whole := c.newUpload(to, false)
+		c.uploads = append(c.uploads, whole)
+		return whole, nil
+	}
+	if c.stream == nil {
+		c.startStream(to, finishing, true)
+	}
 	s := c.stream
-	if s == nil {
-		return nil, nil
+	c.stream, c.uploads = nil, append(c.uploads, s.upload)
+	err := s.finish(c.ctx, c.Size())
+	if err == nil && s.misnamed(to) { // it had not begun when the file was renamed
+		err = fmt.Errorf("the upload to %q: %w", s.to.Name, bucket.ErrNotFound)
 	}
-	if s.to != to {
-		c.abortStream()
-		return nil, errors.New("the file was renamed")
-	}
-	c.stream = nil
-	c.uploads = append(c.uploads, s.upload)
-	err := s.halt(c.ctx)
-	if err != nil {
-		return nil, err
-	}
-	return s.upload, nil
+	return s.upload, err
 }
 
 // refresh finds out what the precondition of s would not see, and returns the object that is to be replaced.

@@ -39,12 +39,12 @@ func TestStreamedFileIsStoredByARoleThatMayOnlyCreate(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.always(forbidden, buckettest.Stat, buckettest.Patch, buckettest.Delete)
 		f := w.create("f", false)
-		f.append(noise(0, bucket.StreamFrom))
+		f.append(noise(0, bucket.PartSize))
 		w.holdsOnly()
 		time.Sleep(time.Second)
-		f.append(noise(bucket.StreamFrom, 5))
+		f.append(noise(bucket.PartSize, 5))
 		w.ok(f.commit())
-		w.holds("f", noise(0, bucket.StreamFrom+5))
+		w.holds("f", noise(0, bucket.PartSize+5))
 		if sent := moved(w.bucket.Take(), buckettest.Finish); sent != 5 {
 			w.Errorf("%d bytes were left for the commit to send", sent)
 		}
@@ -237,7 +237,7 @@ func TestDamageInTheSpoolIsNotCommitted(t *testing.T) {
 // loseFinalReply loses the reply to the write of the object itself.
 func (w *world) loseFinalReply() {
 	w.bucket.SetRule(func(r buckettest.Request) buckettest.Fate {
-		return buckettest.Fate{LoseReply: r.Name == "f" && slices.Contains(writes, r.Method)}
+		return buckettest.Fate{LoseReply: r.Name == "f" && slices.Contains(writes, r.Method) || r.Method == buckettest.Move}
 	})
 }
 
@@ -313,22 +313,6 @@ func TestAppendIsSentWholeIfComposingIsRefused(t *testing.T) {
 		w.holdsOnly("f")
 		if requests := w.bucket.Take(); len(requests) != 1 {
 			w.Errorf("the second commit made %v", requests)
-		}
-	})
-}
-
-func TestParallelUploadLeavesNoParts(t *testing.T) {
-	inWorld(t, func(w *world) {
-		w.bucket.Hierarchical = true
-		w.reopen(4)
-		f := w.create("f", false)
-		f.append(noise(0, parallelFrom+5))
-		w.ok(f.commit())
-		w.holds("f", noise(0, parallelFrom+5))
-		w.holdsOnly("f")
-		requests := w.bucket.Take()
-		if buckettest.Count(requests, buckettest.Put) < 4 || moved(requests, buckettest.Put) != f.Size() || len(w.bucket.Folders()) > 0 {
-			w.Errorf("made %v, and left the folders %q", requests, w.bucket.Folders())
 		}
 	})
 }

@@ -69,7 +69,7 @@ func (w *Writer) CopyFrom(ctx context.Context, from bucket.Stored, off, length i
 	w.size.Store(end)
 	w.spooledFrom = end
 	if end == from.Size {
-		w.startRun(end)
+		w.sendFrom(end)
 	}
 	return nil
 }
@@ -83,7 +83,7 @@ func (w *Writer) startCopy(ctx context.Context, from bucket.Stored, open func() 
 	if !w.mayLeaveSpool() {
 		return errors.ErrUnsupported
 	}
-	err = w.prepareChange(ctx, 0, 0)
+	err = w.prepareChange(ctx, span{}, 0)
 	if err == nil {
 		err = w.openSpool()
 	}
@@ -105,7 +105,7 @@ func (w *Writer) FetchCopy(ctx context.Context) {
 		return
 	}
 	defer w.leave()
-	if w.origin != nil && w.Movable() {
+	if w.origin != nil && w.spoolHasAll() {
 		_ = w.spoolAll(ctx) // if it fails, so does the commit
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"testing/synctest"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	"github.com/cistern-fs/cistern/internal/testing/buckettest"
 )
 
@@ -115,30 +114,4 @@ func TestCopyFailsIfAnotherClientReplacesItsOrigin(t *testing.T) {
 			t.Errorf("the rescued file passes for an append: %+v", kept)
 		}
 	})
-}
-
-func TestLargeFilesGoInPartsOnlyWhereThoseAreFree(t *testing.T) {
-	for name, c := range map[string]struct {
-		softDelete bool
-		refused    buckettest.Method
-		inParts    bool
-	}{
-		"free":           {inParts: true},
-		"soft delete":    {softDelete: true},
-		"terms unknown":  {refused: buckettest.Terms},
-		"may not delete": {refused: buckettest.Delete},
-	} {
-		inSubWorld(t, name, func(w *world) {
-			w.bucket.SoftDelete = c.softDelete
-			w.reopen(gcs.StreamsIfFree)
-			w.always(forbidden, c.refused)
-			data, f := noise(1, parallelFrom+mib), w.create("f", false)
-			f.append(data)
-			w.ok(f.commit())
-			w.holds("f", data)
-			if inParts := slices.ContainsFunc(w.bucket.Take(), func(r buckettest.Request) bool { return r.Method == buckettest.Compose }); inParts != c.inParts {
-				w.Errorf("in parts: %v", inParts)
-			}
-		})
-	}
 }

@@ -22,7 +22,7 @@ func (w *Writer) head() (head []byte, known bool) {
 	switch {
 	case w.spooledFrom > 0 && w.Size() > 0:
 		return nil, false
-	case w.freedTo > w.appendAt && w.appendAt == 0: // they have been streamed away
+	case w.freed.overlaps(span{0, 1}):
 		return w.streamedHead, true
 	}
 	w.streamedHead = make([]byte, min(format.SniffBytes, w.Size()))

@@ -72,11 +72,11 @@ func (w *Writer) downloadAgain(ctx context.Context, n int64, write writeFunc) (u
 		return 0, err
 	}
 	defer body.Close()
-	return copyRange(n, inOrder(body), write)
+	return copyRange(n, sequentially(body), write)
 }
 
-// inOrder is for a caller that reads each byte once, from first to last.
-func inOrder(body io.Reader) readFunc {
+// sequentially is for a caller that reads each byte once, from first to last.
+func sequentially(body io.Reader) readFunc {
 	return func(p []byte, _ int64) error {
 		_, err := io.ReadFull(body, p)
 		return err
@@ -85,10 +85,10 @@ func inOrder(body io.Reader) readFunc {
 
 // copyRange copies n bytes in order, and returns their checksum.
 func copyRange(n int64, read readFunc, write writeFunc) (sum uint32, err error) {
-	buf := copyBuffers.Get().(*[copyBytes]byte)
-	defer copyBuffers.Put(buf)
-	for off := int64(0); off < n; off += copyBytes {
-		p := buf[:min(n-off, copyBytes)]
+	buf := blockBuffers.Get().(*[blockSize]byte)
+	defer blockBuffers.Put(buf)
+	for off := int64(0); off < n; off += blockSize {
+		p := buf[:min(n-off, blockSize)]
 		err = read(p, off)
 		if err == nil {
 			err = write(p, off)

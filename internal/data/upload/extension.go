@@ -43,7 +43,11 @@ type extension struct {
 	to bucket.Stored
 }
 
-func (extension) Send(context.Context, int64) error { return errors.ErrUnsupported }
+func (extension) Begin(context.Context) (bucket.Manner, error) {
+	return bucket.Manner{}, errors.ErrUnsupported
+}
+
+func (extension) Send(context.Context, bucket.Part) error { return errors.ErrUnsupported }
 
 // GuardsAttrs is true unless finish is followed by a patch, which must start from the latest attributes.
 func (e extension) GuardsAttrs(int64) bool { return !e.attrs.edited() }

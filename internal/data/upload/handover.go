@@ -24,8 +24,6 @@ type Handover struct {
 	Dirty                 bool
 	Size, Mtime           int64
 	SpooledFrom, AppendAt int64
-	RunEnd                int64
-	RunSum                uint32
 
 	Stored    bucket.Attrs
 	VersionID bucket.VersionID
@@ -56,10 +54,10 @@ func (w *Writer) CanHandOver() bool { return !w.leavingSpool.Load() && !w.onDisk
 // describe returns a Handover without its spool file. It requires the writer's lock.
 func (w *Writer) describe() Handover {
 	return Handover{
-		Dirty: w.Dirty(), Size: w.Size(), Mtime: w.Mtime(), SpooledFrom: w.spooledFrom, AppendAt: w.appendAt, RunEnd: w.run.end, RunSum: w.run.sum,
+		Dirty: w.Dirty(), Size: w.Size(), Mtime: w.Mtime(), SpooledFrom: w.spooledFrom, AppendAt: w.appendAt,
 		Stored: w.attrs.stored, VersionID: w.attrs.version, AttrsID: w.attrs.attrsID,
 		Edits:       bucket.Patch{Set: w.attrs.set, Remove: w.attrs.removed},
-		NeverStored: w.NeverStored(), Exclusive: w.exclusive, PlainOnly: w.plainOnly, Rewritten: w.run.rewritten, Unconfirmed: w.unconfirmed,
+		NeverStored: w.NeverStored(), Exclusive: w.exclusive, PlainOnly: w.plainOnly, Rewritten: w.rewritten, Unconfirmed: w.unconfirmed,
 		Presumed: w.presumed.Load(),
 	}
 }
@@ -103,7 +101,7 @@ func (s *Spooler) TakeOver(b bucket.Bucket, file File, h *Handover) (*Writer, er
 	w := &Writer{
 		spooler: s, bucket: b, file: file, lock: semaphore.NewWeighted(1),
 		attrs:       attributes{stored: h.Stored, version: h.VersionID, attrsID: h.AttrsID, set: h.Edits.Set, removed: h.Edits.Remove},
-		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, freedTo: h.AppendAt, run: run{end: h.RunEnd, sum: h.RunSum, rewritten: h.Rewritten},
+		spooledFrom: h.SpooledFrom, appendAt: h.AppendAt, sums: newSums(h.AppendAt, h.Size), rewritten: h.Rewritten,
 		exclusive: h.Exclusive, plainOnly: h.PlainOnly, unconfirmed: h.Unconfirmed,
 	}
 	if h.Spool != "" {

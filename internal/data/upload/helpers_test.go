@@ -29,7 +29,7 @@ var (
 	lostReply = buckettest.Fate{LoseReply: true}
 	damaged   = buckettest.Fate{FlipByte: true}
 
-	writes = []buckettest.Method{buckettest.Put, buckettest.Finish, buckettest.Compose}
+	writes = []buckettest.Method{buckettest.Put, buckettest.Finish, buckettest.Compose, buckettest.Move}
 )
 
 var noiseBytes = sync.OnceValue(func() []byte {
@@ -55,8 +55,9 @@ func inWorld(t *testing.T, test func(w *world)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		log, b, dir := slog.New(slog.DiscardHandler), buckettest.New(), t.TempDir()
-		w := &world{T: t, bucket: b, remote: b.Open(b, "data", "", 1), dir: rescue.Dir(dir)}
+		w := &world{T: t, bucket: b, remote: b.Open(b, "data", ""), dir: rescue.Dir(dir)}
 		w.spooler = New(Options{TempDir: dir, MaxBytes: math.MaxInt64, MaxFiles: 4, Streaming: true, Log: log, Now: time.Now})
+		w.spooler.largeFrom = bucket.PartSize // so that tests need less data
 		t.Cleanup(w.spooler.Close)
 		test(w)
 	})
@@ -68,7 +69,7 @@ func inSubWorld(t *testing.T, name string, test func(w *world)) {
 }
 
 // reopen follows a change of the bucket's kind.
-func (w *world) reopen(streams int) { w.remote = w.bucket.Open(w.bucket, "data", "", streams) }
+func (w *world) reopen() { w.remote = w.bucket.Open(w.bucket, "data", "") }
 
 func (w *world) ok(err error) {
 	w.Helper()
@@ -97,6 +98,9 @@ func (w *world) holdsOnly(names ...string) {
 	if got := w.bucket.Names(); !slices.Equal(got, names) {
 		w.Fatalf("the bucket holds %q, want %q", got, names)
 	}
+	if left := w.bucket.Unfinished(); left > 0 {
+		w.Fatalf("%d uploads are left with parts", left)
+	}
 }
 
 // always gives a fate to every request of some methods.
@@ -107,7 +111,8 @@ func (w *world) always(fate buckettest.Fate, methods ...buckettest.Method) {
 // next gives a fate to the next count requests of some methods.
 func (w *world) next(count int, fate buckettest.Fate, methods ...buckettest.Method) {
 	w.bucket.SetRule(func(r buckettest.Request) buckettest.Fate {
-		if count == 0 || !slices.Contains(methods, r.Method) {
+		probe := r.Method == buckettest.Move && w.bucket.Object(r.Name) == nil
+		if count == 0 || probe && fate.LoseReply || !slices.Contains(methods, r.Method) {
 			return buckettest.Fate{}
 		}
 		count--
@@ -233,15 +238,20 @@ func moved(requests []buckettest.Request, methods ...buckettest.Method) (total i
 
 // route is one of the ways by which a commit reaches the bucket.
 type route struct {
+	streams    int
 	name       string
 	base, more int // bytes that are kept of the object, and that are added
 }
 
-var routes = []route{{"one request", 100, 100}, {"streamed", 0, bucket.StreamFrom + mib}, {"appended", minAppend, 100}}
+var routes = []route{
+	{1, "one request", 100, 100}, {1, "streamed", 0, bucket.PartSize + mib}, {1, "appended", minAppend, 100},
+	{4, "in parts", 0, bucket.PartSize + mib}, {4, "appended in parts", minAppend, bucket.PartSize + mib},
+}
 
 // change stores an object with attrs, and changes it without a commit.
 func (w *world) change(r route, attrs bucket.Attrs) (f *testFile, content []byte) {
 	w.Helper()
+	w.spooler.opts.Streams = r.streams
 	f = w.edit(w.bucket.StoreAttrs("f", noise(1, r.base), attrs))
 	f.append(noise(1+r.base, r.more))
 	return f, noise(1, r.base+r.more)

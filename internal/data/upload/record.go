@@ -17,7 +17,6 @@ const (
 
 // NameChanged follows a rename or a removal of the file. It does not wait for the writer.
 func (w *Writer) NameChanged() {
-	w.renamed.Store(true)
 	if s := w.onDisk.Load().spool; s != nil {
 		w.updateRecord(s)
 	}

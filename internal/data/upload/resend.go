@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
@@ -158,8 +159,7 @@ func (r *resend) endsIn(b bucket.Bucket, live *bucket.Object) (bool, error) {
 	if live.Size != r.kept.Size || length <= 0 {
 		return false, nil
 	}
-	var ours run
-	err := ours.catchUp(io.NewSectionReader(r.spool, offset, length), length)
+	ours, err := checksum.OfReader(io.NewSectionReader(r.spool, offset, length))
 	if err != nil {
 		return false, err
 	}
@@ -168,8 +168,8 @@ func (r *resend) endsIn(b bucket.Bucket, live *bucket.Object) (bool, error) {
 		return false, err
 	}
 	defer body.Close()
-	theirs, err := copyRange(length, inOrder(body), func([]byte, int64) error { return nil })
-	return err == nil && theirs == ours.sum, err
+	theirs, err := copyRange(length, sequentially(body), func([]byte, int64) error { return nil })
+	return err == nil && theirs == ours, err
 }
 
 // writerOver returns a Writer that would replace o with the whole rescued file.
@@ -181,7 +181,7 @@ func (r *resend) writerOver(b bucket.Bucket, o *bucket.Object) *Writer {
 	w.neverStored.Store(o.VersionID == 0)
 	w.size.Store(r.kept.Size)
 	w.spool, w.spooledFrom = r.spool, 0
-	w.startRun(0)
+	w.sendFrom(0)
 	w.apply(changed)
 	return w
 }
@@ -206,7 +206,7 @@ func (r *resend) restoreStart(w *Writer, live *bucket.Object) (err error) {
 	}
 	if !r.redirected() && w.appendOffset(base.Version) == offset {
 		w.spooledFrom = offset
-		w.startRun(offset)
+		w.sendFrom(offset)
 		return nil
 	}
 	return r.writerOver(b, base).spoolStored(r.ctx, offset, r.spool.write)
@@ -226,7 +226,7 @@ func (u *uncached) ReadStored(ctx context.Context, p []byte, off int64) error {
 		return err
 	}
 	defer body.Close()
-	return inOrder(body)(p, off)
+	return sequentially(body)(p, off)
 }
 
 func (*uncached) StoredWasDamaged() {}

@@ -54,7 +54,7 @@ func TestOnlyAConfirmedUploadIsOfferedToTheCache(t *testing.T) {
 		"a lost reply":     {func(w *world) { w.next(1, lostReply, buckettest.Put) }, false},
 	} {
 		inSubWorld(t, name, func(w *world) {
-			w.remote = w.bucket.Open(buckettest.Retrying(w.bucket, request.Policy{}), "data", "", 1)
+			w.remote = w.bucket.Open(buckettest.Retrying(w.bucket, request.Policy{}), "data", "")
 			f := w.create("f", false)
 			f.append(content)
 			c.prepare(w)

@@ -158,18 +158,29 @@ func (s *spool) punch(from, to int64) error {
 	})
 }
 
-// detach returns the file, which no longer has a name, for the caller to close.
-func (s *spool) detach() *os.File {
+// Spooled is a spool file that its writer has finished with. It keeps its name, so that it can be linked elsewhere.
+type Spooled struct{ *os.File }
+
+// Close removes the file. It does nothing on nil.
+func (s *Spooled) Close() error {
+	if s == nil {
+		return nil
+	}
+	return errors.Join(os.Remove(s.Name()), s.File.Close())
+}
+
+// detach returns the file for the caller to close.
+func (s *spool) detach() *Spooled {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	_ = os.Remove(s.Name())
 	s.removeLabel(notSpooling)
 	if s.rescued != "" {
+		_ = os.Remove(s.Name()) // a rescued file is counted once it has no other link
 		s.spooler.rescued.add(s.rescued)
 	}
 	s.charge(0)
 	s.spooler.files.Release(1)
-	return s.File
+	return &Spooled{s.File}
 }
 
 func isFull(err error) bool {

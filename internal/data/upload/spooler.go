@@ -1,12 +1,12 @@
 // Package upload holds the changes to a file until they are committed to its object.
 //
-// Every byte written goes to a spool file. A sequential run is also sent from there while the
+// Every byte written goes to a spool file. A large file is also sent from there, in parts, while the
 // program still writes, but the object changes only in Commit, in one step, under a version
 // precondition and a checksum. Only an append to an appendable object shows in parts. Content that the
 // bucket refuses is kept on disk.
 //
 // Locks, in order: Writer.lock, which is held across requests; Writer.moving, which a rename holds
-// across its own; then spool.mu, which is held across none; then rescuedSpace.counting. A Writer calls its File
+// across its own; then spool.mu and rescuedSpace.counting, or stream.mu and sums.mu, which are held across none. A Writer calls its File
 // with the first two held, so whoever has called KeepMovable must not wait for that Writer.
 package upload
 
@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/streams"
 	"github.com/cistern-fs/cistern/internal/data/privatedir"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 )
@@ -35,7 +36,13 @@ var (
 	// ErrClosed comes from a call that lost a race with Close.
 	ErrClosed = errors.New("the writer is closed")
 
-	errStreamedAway = fmt.Errorf("%w to keep the start of a file, which has been streamed", ErrNoSpace)
+	errStreamedAway = fmt.Errorf("%w to keep all of the file, and the service does not give back a part before the commit", ErrNoSpace)
+)
+
+// The parts of all files that are under way at once: at first, and at most.
+const (
+	initialStreams = 16
+	maxStreams     = 256
 )
 
 // Options configures a Spooler.
@@ -46,6 +53,8 @@ type Options struct {
 	// MinFreePercent of the disk stays free.
 	MinFreePercent int64
 	Streaming      bool
+	// Streams is the most parts of one file that are under way at once. With 0 or 1 it is not sent in parts, and -1 is no limit.
+	Streams int
 	// In a bucket that can append, TakeOver lets a commit add to an appendable object, and Finalize is for Settle.
 	TakeOver, Finalize bool
 	Log                *slog.Logger
@@ -58,6 +67,8 @@ type Options struct {
 type Spooler struct {
 	opts        Options
 	files       *semaphore.Weighted
+	limiter     *streams.Limiter
+	largeFrom   int64
 	bytes       atomic.Int64 // in spool files
 	handingOver atomic.Bool  // see ExpectHandover
 	rescued     *rescuedSpace
@@ -70,6 +81,10 @@ type Spooler struct {
 // New touches nothing on disk.
 func New(opts Options) *Spooler {
 	s := &Spooler{opts: opts, files: semaphore.NewWeighted(opts.MaxFiles), rescued: &rescuedSpace{dir: rescue.Dir(opts.TempDir), now: opts.Now}}
+	s.limiter, s.largeFrom = streams.NewLimiter(initialStreams, maxStreams), largeFrom
+	if opts.Streams < 0 {
+		s.opts.Streams = maxStreams
+	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s
 }

@@ -8,7 +8,7 @@ type state int32
 const (
 	clean      state = iota // in the stored object
 	dirty                   // its changes are in the spool
-	streamOnly              // some changes are only in the upload under way, which is tied to one name
+	streamOnly              // some changes are only in the upload under way
 	failed                  // some changes are lost, so none may be committed
 	closed
 )
@@ -49,7 +49,10 @@ func (w *Writer) Dirty() bool {
 }
 
 // Movable reports, without waiting, whether the file can still be committed under another name.
-func (w *Writer) Movable() bool { return w.currentState() != streamOnly }
+func (w *Writer) Movable() bool { return w.spoolHasAll() || !w.nameFixed.Load() }
+
+// spoolHasAll reports whether the changes could be sent afresh.
+func (w *Writer) spoolHasAll() bool { return w.currentState() != streamOnly }
 
 // KeepMovable reports whether the file is movable, and if so keeps it so until release is called.
 func (w *Writer) KeepMovable() (release func(), movable bool) {

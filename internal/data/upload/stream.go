@@ -3,223 +3,273 @@ package upload
 import (
 	"context"
 	"errors"
-	"sync/atomic"
+	"io"
+	"sync"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/streams"
 )
 
-// parallelFrom is the size from which several streams repay the requests that join them.
-const parallelFrom = 32 << 20
+// pace says which parts a stream sends.
+type pace int
 
-// stream sends a run from the spool while it grows.
+const (
+	following pace = iota // those that the program has filled and moved on from
+	paused                // none, after an outage, until the program writes more
+	urgent                // all that it has filled, since the spool is short of room
+	finishing             // all that the commit needs
+	stopped
+)
+
+// stream sends the parts of a file from the spool while the program goes on writing.
 type stream struct {
-	to     bucket.Stored
-	upload bucket.Upload
-	width  int64 // connections
-	cancel context.CancelFunc
+	to      bucket.Stored
+	upload  bucket.Upload
+	spool   io.ReaderAt
+	sums    *sums
+	limiter *streams.Limiter
+	width   int // the most parts under way
+	cancel  context.CancelFunc
+	tasks   sync.WaitGroup
 
-	ready, held atomic.Int64 // the ends of what may be sent, and of what the service holds
-	urgent      atomic.Bool  // the spool is short of room, so even a little is worth sending
-	wake, sent  chan struct{}
-	outages     atomic.Int64 // sends that gave up, but may be repeated
-	stop, done  chan struct{}
-	err         error // set before done is closed
+	mu       sync.Mutex
+	changed  *sync.Cond
+	pace     pace
+	size     int64 // of the file
+	manner   bucket.Manner
+	plan     plan // nil until the upload has begun
+	sending  int
+	underWay map[int64]bool // the offsets of those parts
+	held     []sentPart     // those that the service has, and the spool has not freed, oldest first
+	freed    spans
+	outages  int   // requests that gave up, but may be repeated
+	err      error // final
 }
 
-func signal(c chan struct{}) {
-	select {
-	case c <- struct{}{}:
-	default:
-	}
+// sentPart is a part as it was at some time.
+type sentPart struct {
+	span
+	asOf clock
 }
 
-func (s *stream) stopped() bool {
-	select {
-	case <-s.stop:
-		return true
-	default:
-		return false
-	}
+func (s *stream) start(ctx context.Context) {
+	s.changed, s.underWay = sync.NewCond(&s.mu), map[int64]bool{}
+	ctx, s.cancel = context.WithCancel(ctx)
+	s.tasks.Go(func() { s.run(ctx) })
+}
+
+// stop ends the requests under way, and waits for them.
+func (s *stream) stop() {
+	s.cancel()
+	s.tasks.Wait()
 }
 
 func (s *stream) run(ctx context.Context) {
-	defer close(s.done)
-	for s.err == nil {
-		select {
-		case <-s.stop:
-		case <-s.wake:
-		}
-		if s.stopped() {
-			return
-		}
-		held := s.held.Load()
-		end := min(s.ready.Load(), held+bucket.MaxSend*s.width) / bucket.SendAlignment * bucket.SendAlignment
-		if end <= held || end-held < bucket.StreamFrom && !s.urgent.Load() {
-			continue
-		}
-		err := s.upload.Send(ctx, end)
+	for ctx.Err() == nil {
+		var next bucket.Part
+		var begun bool
+		s.mu.Lock()
+		err := s.await(ctx, func() (due bool) {
+			if s.pace == paused || s.pace == stopped || s.sending >= s.width {
+				return false
+			}
+			if begun = s.plan != nil; begun {
+				next, due = s.plan.take(s.pace)
+			}
+			if due {
+				s.underWay[next.Offset] = true
+			}
+			return due || !begun
+		})
+		s.sending++
+		s.mu.Unlock()
 		switch {
-		case err == nil:
-			s.held.Store(end)
-			signal(s.wake)
-		// The service may hold the only copy of the start, so the stream goes on. But a commit that
-		// has waited for this send is not made to wait out the outage a second time.
-		case errors.Is(err, bucket.ErrUnavailable) && !s.stopped():
-			s.outages.Add(1)
+		case err != nil:
+			return
+		case begun:
+			s.dispatch(ctx, next)
 		default:
-			s.err = err
+			s.begin(ctx)
 		}
-		signal(s.sent)
 	}
 }
 
-// halt waits for the request under way, and returns the error that ended the stream, if any did.
-func (s *stream) halt(ctx context.Context) error {
-	defer s.cancel()
-	stopWatching := context.AfterFunc(ctx, s.cancel)
-	defer stopWatching()
-	close(s.stop)
-	<-s.done
-	return s.err
+func (s *stream) begin(ctx context.Context) {
+	manner, err := s.upload.Begin(ctx)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case err != nil:
+	case manner.Parallel:
+		s.manner, s.plan = manner, newAnyOrder(s.sums, s.size)
+	default:
+		s.manner, s.plan, s.width = manner, &inOrder{sums: s.sums, next: s.sums.start}, 1
+	}
+	s.requestEnded(err)
 }
 
-// The methods below require the writer's lock.
-
-// streams returns over how many connections a large file is sent.
-func (w *Writer) streams() int {
-	if w.plainOnly {
-		return 1
-	}
-	return w.bucket.Streams(w.spooler.ctx, w.attrs.stored)
-}
-
-// newUpload is for a file of at least size bytes.
-func (w *Writer) newUpload(to bucket.Stored, size int64) bucket.Upload {
-	if w.appendAt > 0 && w.bucket.Capabilities().Append {
-		return extension{w, to}
-	}
-	spec := bucket.UploadSpec{Target: w.target(to), Data: w.spool, Streams: 1, Appendable: true}
-	if size >= parallelFrom {
-		spec.Streams = w.streams()
-	}
-	if w.appendAt > 0 {
-		spec.Base = w.base().Stored()
-	}
-	return w.bucket.NewUpload(spec)
-}
-
-// advanceStream follows the growth of the run.
-func (w *Writer) advanceStream(ctx context.Context) {
-	if w.renamed.Swap(false) {
-		w.abortStreamIfRenamed()
-	}
-	if written := w.run.end - w.appendAt; w.stream == nil && written >= bucket.StreamFrom && written >= w.streamThreshold() {
-		w.startStream()
-	}
-	if w.stream == nil {
+// dispatch returns once the part is under way. Only parallel parts tell the limiter anything.
+func (s *stream) dispatch(ctx context.Context, p bucket.Part) {
+	if !s.manner.Parallel {
+		s.send(ctx, p)
 		return
 	}
-	w.stream.ready.Store(w.run.end)
-	signal(w.stream.wake)
-	if w.spool.room != roomy && w.run.end-w.freedTo >= bucket.StreamFrom {
-		w.freeSpool(ctx)
-	}
-}
-
-func (w *Writer) streamThreshold() int64 {
-	if w.streams() > 1 {
-		return parallelFrom
-	}
-	return bucket.StreamFrom
-}
-
-func (w *Writer) startStream() {
-	if !w.spooler.opts.Streaming || w.run.rewritten || w.bucket.Capabilities().Append && w.appendAt > 0 {
-		return
-	}
-	to := w.file.Stored()
-	if to.Name == "" {
-		return
-	}
-	s := &stream{
-		to: to, upload: w.newUpload(to, w.streamThreshold()), width: int64(w.streams()),
-		wake: make(chan struct{}, 1), sent: make(chan struct{}, 1), stop: make(chan struct{}), done: make(chan struct{}),
-	}
-	s.held.Store(w.appendAt)
-	s.ready.Store(w.run.end)
-	var ctx context.Context
-	ctx, s.cancel = context.WithCancel(w.spooler.ctx)
-	w.stream = s
-	go s.run(ctx)
-}
-
-func (w *Writer) abortStream() {
-	s := w.stream
-	if s == nil {
-		return
-	}
-	w.stream = nil
-	s.cancel()
-	_ = s.halt(context.Background())
-	w.spooler.CleanUp(s.upload.Close)
-}
-
-// abortStreamIfRenamed keeps a stream from making more temporary objects under the old name.
-func (w *Writer) abortStreamIfRenamed() {
-	if w.stream != nil && w.Movable() && w.stream.to != w.file.Stored() {
-		w.abortStream()
-	}
-}
-
-// freeSpool frees the spooled bytes that the service holds, waiting for some if need be.
-func (w *Writer) freeSpool(ctx context.Context) (freed bool) {
-	w.abortStreamIfRenamed()
-	if w.stream == nil {
-		w.startStream()
-	}
-	s := w.stream
-	if s == nil || !w.mayLeaveSpool() {
-		return false
-	}
-	advanced := w.awaitStream(ctx, s)
-	if !advanced {
-		return false
-	}
-	w.moving.Lock()
-	if s.to != w.file.Stored() && w.Movable() { // it was renamed meanwhile
-		w.moving.Unlock()
-		return w.freeSpool(ctx)
-	}
-	defer w.moving.Unlock()
-	held := s.held.Load()
-	// First, so that no record of a rescued file ever claims bytes that are gone.
-	w.setOnDisk(onDisk{spool: w.spool, from: held, startLost: true})
-	err := w.spool.punch(w.freedTo, held)
+	slot, err := s.limiter.Acquire(ctx)
 	if err != nil {
-		return false
+		return
 	}
-	w.freedTo = held
-	w.apply(spoolFreed)
-	return true
+	s.tasks.Go(func() {
+		moved := s.send(bucket.OnThrottled(ctx, slot.Throttled), p)
+		slot.Release(moved)
+	})
 }
 
-// awaitStream reports whether the service has come to hold bytes that the spool still has.
-func (w *Writer) awaitStream(ctx context.Context, s *stream) bool {
-	s.urgent.Store(true)
-	defer s.urgent.Store(false)
-	signal(s.wake)
-	for outages := s.outages.Load(); s.held.Load() <= w.freedTo; {
-		nothingToSend := w.run.end/bucket.SendAlignment*bucket.SendAlignment <= w.freedTo
-		if nothingToSend || s.outages.Load() > outages {
-			return false
+func (s *stream) send(ctx context.Context, p bucket.Part) (moved int64) {
+	sent := sentPart{span: spanOf(p)}
+	sent.asOf = s.sums.changedAt(sent.span)
+	var err error
+	p.CRC32C, err = s.sums.of(sent.span, s.spool)
+	if err == nil {
+		err = s.upload.Send(ctx, p)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.underWay, p.Offset)
+	switch {
+	case err == nil:
+		s.held, moved = append(s.held, sent), p.Length
+	case s.manner.Parallel && !s.current(sent): // it changed under the request, and is left to the commit
+		err = nil
+	default:
+		s.plan.putBack(p)
+	}
+	s.requestEnded(err)
+	return moved
+}
+
+func spanOf(p bucket.Part) span { return span{p.Offset, p.Offset + p.Length} }
+
+func (s *stream) current(p sentPart) bool { return s.sums.changedAt(p.span) == p.asOf }
+
+// requestEnded requires s.mu. The service may hold the only copy of some parts, so an outage does not end
+// the stream. But a commit that has waited for this request is not made to wait out the outage a second time.
+func (s *stream) requestEnded(err error) {
+	defer s.changed.Broadcast()
+	s.sending--
+	switch {
+	case err == nil || s.err != nil:
+	case errors.Is(err, bucket.ErrUnavailable) && s.pace < finishing:
+		s.outages++
+		s.pace = paused
+	default:
+		s.err, s.pace = err, stopped
+	}
+}
+
+// await requires s.mu, and returns with it once ready is true or ctx has ended.
+func (s *stream) await(ctx context.Context, ready func() bool) error {
+	stop := context.AfterFunc(ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.changed.Broadcast()
+	})
+	defer stop()
+	for !ready() {
+		if ctx.Err() != nil {
+			return ctx.Err()
 		}
-		select {
-		case <-s.sent:
-		case <-s.done:
-			return false
-		case <-ctx.Done():
-			return false
+		s.changed.Wait()
+	}
+	return nil
+}
+
+// setPace requires s.mu.
+func (s *stream) setPace(p pace) {
+	if s.pace != stopped {
+		s.pace = p
+	}
+	s.changed.Broadcast()
+}
+
+// The methods below require the writer's lock, so the file does not change meanwhile.
+
+// noteFilled follows a write that may have completed a part.
+func (s *stream) noteFilled(written span, size int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.size = size
+	if s.plan != nil {
+		s.plan.noteFilled(written)
+	}
+	s.setPace(following)
+}
+
+// spoiledBy reports whether a change at off has come too late for an upload that takes each byte once.
+func (s *stream) spoiledBy(off int64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	plan, once := s.plan.(*inOrder)
+	return once && off < plan.furthest
+}
+
+// tiedToName reports whether the upload can only be committed under the name that it began with.
+func (s *stream) tiedToName() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.plan != nil && !s.manner.AnyName
+}
+
+// takeHeld returns a part that the service holds as it is now, and waits for one if any is on its way.
+// The spool must free it. keep is true of the spans that it may not.
+func (s *stream) takeHeld(ctx context.Context, keep func(span) bool) (held span, found bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.setPace(urgent)
+	outages := s.outages
+	_ = s.await(ctx, func() bool {
+		for i := 0; i < len(s.held) && !found; i++ {
+			held, found = s.held[i].span, !keep(s.held[i].span) && s.current(s.held[i])
+			if found {
+				s.held = append(s.held[:i], s.held[i+1:]...)
+				s.freed.add(held)
+			}
+		}
+		nothingToSend := s.plan != nil && s.sending == 0 && !s.plan.hasFilled()
+		return found || nothingToSend || s.outages > outages || s.err != nil
+	})
+	return held, found
+}
+
+// finish returns once the upload is ready for its Commit, and stops the stream.
+func (s *stream) finish(ctx context.Context, size int64) error {
+	defer s.stop()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.size = size
+	s.setPace(finishing)
+	for {
+		err := s.await(ctx, func() bool { return s.err != nil || s.plan != nil })
+		if err != nil || s.err != nil {
+			return errors.Join(err, s.err)
+		}
+		s.plan.addMissing(size, s.has())
+		s.changed.Broadcast()
+		wasIdle := s.sending == 0 && !s.plan.hasDue()
+		if wasIdle {
+			return nil
+		}
+		err = s.await(ctx, func() bool { return s.err != nil || s.sending == 0 && !s.plan.hasDue() })
+		if err != nil {
+			return err
 		}
 	}
-	return true
+}
+
+// has returns a test for the parts that need not be sent now. It requires s.mu.
+func (s *stream) has() func(span) bool {
+	current := map[span]bool{}
+	for _, p := range s.held {
+		current[p.span] = s.current(p)
+	}
+	return func(sp span) bool { return current[sp] || s.underWay[sp.off] || s.freed.overlaps(sp) }
 }

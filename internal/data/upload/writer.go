@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"sync"
 	"sync/atomic"
 
@@ -42,9 +41,9 @@ type Writer struct {
 	leavingSpool atomic.Bool // a call under way may make the file depend on bytes outside the spool
 	// presumed says that an object was once taken for this file's by its size and checksum, which another
 	// client can forge. The spool may then differ from the bucket, and must not enter the cache.
-	presumed atomic.Bool
-	renamed  atomic.Bool  // since the stream last looked
-	moving   sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
+	presumed  atomic.Bool
+	nameFixed atomic.Bool  // in the state streamOnly: the upload cannot be committed under another name
+	moving    sync.RWMutex // read-locked by renames, and locked to enter the state streamOnly
 
 	lock    *semaphore.Weighted // guards the rest, and is held across requests
 	failure error               // in the states failed and closed
@@ -53,8 +52,9 @@ type Writer struct {
 	// Bytes before spooledFrom are only in the stored object. Those before appendAt are unchanged,
 	// and a commit adds to them. Once the file has changed, spooledFrom is at most appendAt, except in a partial copy.
 	spooledFrom, appendAt int64
-	freedTo               int64 // bytes from appendAt up to here are only in the stream
-	run                   run
+	freed                 spans // the bytes that are only in the stream
+	sums                  *sums // of the bytes from appendAt on
+	rewritten             bool  // the program has changed bytes that could be sent only once, so streaming would be wasted
 	stream                *stream
 	origin                *origin // or nil
 	tail                  tail
@@ -79,7 +79,7 @@ func (s *Spooler) Edit(b bucket.Bucket, file File, o *bucket.Object, mtime int64
 	w.attrs.observe(o)
 	w.size.Store(o.Size)
 	w.mtime.Store(mtime)
-	w.startRun(w.appendOffset(o.Version))
+	w.sendFrom(w.appendOffset(o.Version))
 	w.publishOnDisk()
 	return w
 }
@@ -103,8 +103,10 @@ func (w *Writer) appendOffset(v bucket.Version) int64 {
 	return 0
 }
 
-func (w *Writer) startRun(appendAt int64) {
-	w.appendAt, w.freedTo, w.run = appendAt, appendAt, run{end: appendAt}
+// sendFrom forgets what has been sent and summed, and has the next commit send the bytes from appendAt on.
+func (w *Writer) sendFrom(appendAt int64) {
+	w.abortStream()
+	w.appendAt, w.freed, w.sums, w.rewritten = appendAt, nil, newSums(appendAt, w.Size()), false
 }
 
 // Size never waits.
@@ -149,8 +151,8 @@ func (w *Writer) leave() {
 
 func (w *Writer) publishOnDisk() {
 	now := onDisk{spool: w.spool, from: w.spooledFrom, startLost: w.origin != nil, committed: !w.Dirty()}
-	if w.freedTo > w.appendAt {
-		now.from, now.startLost = w.freedTo, true
+	if len(w.freed) > 0 {
+		now.from, now.startLost = w.freed.end(), true
 	}
 	w.setOnDisk(now)
 }
@@ -180,7 +182,8 @@ func (w *Writer) WriteAt(ctx context.Context, p []byte, off int64) error {
 		return err
 	}
 	defer w.leave()
-	err = w.prepareChange(ctx, off, w.Size())
+	written := span{off, end}
+	err = w.prepareChange(ctx, written, w.Size())
 	if err != nil {
 		return err
 	}
@@ -188,19 +191,17 @@ func (w *Writer) WriteAt(ctx context.Context, p []byte, off int64) error {
 	if err != nil {
 		return err
 	}
-	// A short file that is appended to becomes one run, so that it can be streamed.
-	if w.run.end == 0 && off == w.Size() && off < minAppend {
-		err = w.run.catchUp(w.spool, off)
-	}
+	w.size.Store(max(w.Size(), end))
+	err = w.sums.catchUp(off, w.spool)
 	if err != nil {
 		return w.failOnDisk(err)
 	}
-	w.size.Store(max(w.Size(), end))
-	if off == w.run.end {
-		w.run.add(p)
-		w.advanceStream(ctx)
+	filled := w.sums.add(p, off)
+	err = w.abortStreamIfSpoiled(off)
+	if err == nil && filled {
+		w.advanceStream(ctx, written)
 	}
-	return nil
+	return err
 }
 
 // Truncate sets the size.
@@ -213,7 +214,8 @@ func (w *Writer) Truncate(ctx context.Context, size int64) error {
 		return err
 	}
 	defer w.leave()
-	err = w.prepareChange(ctx, min(size, w.Size()), size)
+	before := w.Size()
+	err = w.prepareChange(ctx, span{min(size, before), max(size, before)}, size)
 	if err == nil && size > 0 {
 		err = w.openSpool()
 	}
@@ -227,17 +229,22 @@ func (w *Writer) Truncate(ctx context.Context, size int64) error {
 		return w.failOnDisk(err)
 	}
 	w.size.Store(size)
-	return nil
+	if size >= before {
+		return nil
+	}
+	w.sums.shrink(size)
+	return w.abortStreamIfSpoiled(size)
 }
 
-// prepareChange comes before a change at off to a file of which the first keep bytes still matter.
-func (w *Writer) prepareChange(ctx context.Context, off, keep int64) error {
-	if w.currentState() == streamOnly && off < w.run.end && keep > 0 {
-		return w.failOnDisk(errStreamedAway)
-	}
+// prepareChange comes before a change to a file of which the first keep bytes still matter.
+func (w *Writer) prepareChange(ctx context.Context, change span, keep int64) error {
 	appendAt := w.appendAt
-	if off < appendAt {
+	if change.off < appendAt {
 		appendAt = 0
+	}
+	restart := appendAt != w.appendAt || keep == 0 && w.Size() > 0
+	if keep > 0 && (w.freed.overlaps(change) || restart && !w.spoolHasAll()) {
+		return w.failOnDisk(errStreamedAway)
 	}
 	if w.spooledFrom > appendAt {
 		err := w.spoolStored(ctx, min(w.spooledFrom, keep), func(p []byte, off int64) error { return w.spoolBytes(ctx, p, off) })
@@ -246,10 +253,8 @@ func (w *Writer) prepareChange(ctx context.Context, off, keep int64) error {
 		}
 		w.spooledFrom = 0
 	}
-	if off < w.run.end {
-		w.abortStream()
-		w.startRun(appendAt)
-		w.run.rewritten = keep > 0
+	if restart {
+		w.sendFrom(appendAt)
 		w.apply(restarted)
 	}
 	w.mtime.Store(format.Nanos(w.spooler.opts.Now()))
@@ -279,11 +284,12 @@ func (w *Writer) spoolBytes(ctx context.Context, p []byte, off int64) error {
 		if err == nil {
 			return nil
 		}
-		if !isFull(err) || off < w.run.end {
+		written := span{off, off + int64(len(p))}
+		if !isFull(err) || off < w.spooledFrom {
 			return w.failOnDisk(err)
 		}
-		freed := w.freeSpool(ctx)
-		if !freed {
+		freed := w.freeSpool(ctx, written)
+		if !freed || w.freed.overlaps(written) {
 			return w.failOnDisk(err)
 		}
 	}
@@ -321,7 +327,7 @@ func (w *Writer) ReadAt(ctx context.Context, p []byte, off int64) (int, error) {
 	}
 	defer w.leave()
 	p = p[:max(min(int64(len(p)), w.Size()-off), 0)]
-	if w.currentState() == streamOnly && off < w.freedTo && off+int64(len(p)) > w.appendAt {
+	if w.freed.overlaps(span{off, off + int64(len(p))}) {
 		return 0, errStreamedAway
 	}
 	stored := min(max(w.spooledFrom-off, 0), int64(len(p)))
@@ -358,7 +364,7 @@ func (w *Writer) SpoolStored(ctx context.Context) error {
 
 // Close returns a file with the whole content, for the caller to close, if that is committed and at
 // hand. Changes that are not committed are dropped, unless a failed Commit or Rescue kept them.
-func (w *Writer) Close() (content *os.File) {
+func (w *Writer) Close() (content *Spooled) {
 	err := w.enter(context.Background())
 	if err != nil {
 		return nil

@@ -222,9 +222,9 @@ func TestStreamOutlastsAnOutage(t *testing.T) {
 	inWorld(t, func(w *world) {
 		f := w.create("f", false)
 		w.next(1, outage, buckettest.Send)
-		f.append(noise(0, bucket.StreamFrom+2*mib))
+		f.append(noise(0, bucket.PartSize+2*mib))
 		w.ok(f.commit())
-		w.holds("f", noise(0, bucket.StreamFrom+2*mib))
+		w.holds("f", noise(0, bucket.PartSize+2*mib))
 		if started := buckettest.Count(w.bucket.Take(), buckettest.StartUpload); started != 1 {
 			w.Errorf("%d uploads were started", started)
 		}
@@ -232,7 +232,7 @@ func TestStreamOutlastsAnOutage(t *testing.T) {
 }
 
 func TestStreamIsAbandonedWhenItNoLongerFitsTheFile(t *testing.T) {
-	content := noise(0, bucket.StreamFrom+mib)
+	content := noise(0, bucket.PartSize+mib)
 	inSubWorld(t, "rewritten", func(w *world) {
 		f := w.create("f", false)
 		f.append(content)

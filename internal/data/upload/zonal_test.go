@@ -15,7 +15,7 @@ func inZonalWorld(t *testing.T, test func(w *world)) {
 	t.Helper()
 	inWorld(t, func(w *world) {
 		w.bucket.Hierarchical, w.bucket.Zonal, w.spooler.opts.TakeOver = true, true, true
-		w.reopen(1)
+		w.reopen()
 		test(w)
 	})
 }
@@ -60,7 +60,7 @@ func TestZonalOverwriteShowsTheOldObjectUntilItsCommit(t *testing.T) {
 	inZonalWorld(t, func(w *world) {
 		f := w.edit(w.bucket.StoreUnfinalized("f", []byte("old")))
 		w.ok(f.Truncate(w.Context(), 0))
-		f.append(noise(0, 2*bucket.StreamFrom))
+		f.append(noise(0, 2*bucket.PartSize))
 		if moved(w.bucket.Take(), buckettest.Flush) == 0 {
 			w.Error("nothing was streamed")
 		}
@@ -72,7 +72,7 @@ func TestZonalOverwriteShowsTheOldObjectUntilItsCommit(t *testing.T) {
 		w.next(1, lostReply, buckettest.Move)
 		w.fails(f.commit(), bucket.ErrUnavailable)
 		w.ok(f.commit())
-		w.holds("f", noise(0, 2*bucket.StreamFrom))
+		w.holds("f", noise(0, 2*bucket.PartSize))
 		w.holdsOnly("f")
 	})
 }

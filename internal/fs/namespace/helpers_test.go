@@ -146,7 +146,7 @@ func (m *mount) startServer() {
 		if err != nil {
 			return nil, err
 		}
-		m.remote = m.bucket.Open(m.settings.wrap(m.bucket), name, m.settings.root, 1)
+		m.remote = m.bucket.Open(m.settings.wrap(m.bucket), name, m.settings.root)
 		v := &volume.Volume{Name: name, Root: m.settings.root, Bucket: m.remote, Capabilities: m.remote.Capabilities(), Content: store.Bucket("", name, m.remote, content.Access{})}
 		v.Tree = opts.Index.Tree(v.Content, index.TreeOptions{Hierarchical: v.Folders, Hidden: m.remote.Temps().Dir})
 		v.Watcher = prefetch.NewWatcher(m.Context(), v.Scope(), prefetch.Options{Bucket: name})

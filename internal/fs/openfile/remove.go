@@ -21,7 +21,7 @@ const (
 	openFollows = 2 * time.Second
 )
 
-// ErrBusy is for the rename of a file whose start is only in an upload to its present name.
+// ErrBusy is for the rename of a file that has passed the spool, in a bucket that takes it only over one connection to its present name.
 var ErrBusy = errors.New("the file is being streamed under its present name")
 
 // ErrRemovedFileOpen keeps a directory from being removed.

@@ -98,7 +98,7 @@ func (k *kernel) newNamespace(s setup) *namespace.Namespace {
 	spooler := upload.New(upload.Options{TempDir: k.TempDir(), MaxBytes: math.MaxInt64, MaxFiles: 4, Log: s.Log, Now: time.Now})
 	k.Cleanup(spooler.Close)
 	objects := store.Bucket("", "data", k.bucket, content.Access{})
-	v := &volume.Volume{Content: objects, Name: "data", Bucket: k.bucket.Open(k.bucket, "data", "", 1), Tree: cache.Tree(objects, index.TreeOptions{})}
+	v := &volume.Volume{Content: objects, Name: "data", Bucket: k.bucket.Open(k.bucket, "data", ""), Tree: cache.Tree(objects, index.TreeOptions{})}
 	v.Watcher = prefetch.NewWatcher(k.Context(), v.Scope(), prefetch.Options{Loads: 1})
 	ns, err := namespace.New(k.Context(), namespace.Options{
 		Bucket: "data", Index: cache, Spooler: spooler, NodeBytes: math.MaxInt64, ReadOnly: s.ReadOnly, Log: s.Log,

@@ -31,8 +31,8 @@ type Bucket struct {
 	RedirectsAppends bool
 	// ManagedFolders are listed, in a flat bucket too, to a caller who asks for folders.
 	ManagedFolders bool
-	// NoSoftDelete is reported in the bucket's description, and changes nothing else. Like the service, a new bucket has soft delete.
-	NoSoftDelete bool
+	// Retention is reported in the bucket's description, and changes nothing else.
+	Retention bool
 	// Versioned lets a generation be downloaded by its number after it has been replaced or deleted.
 	Versioned bool
 	// RequesterPays refuses requests that name no billing project.

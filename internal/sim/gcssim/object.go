@@ -7,6 +7,8 @@ import (
 	"sort"
 	"sync"
 	"time"
+
+	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 )
 
 // noiseLength is prime, so a block stored at the wrong offset never compares equal.
@@ -95,3 +97,11 @@ func (o *Object) Range(off, n int64) []byte {
 
 // Bytes returns a copy of the whole content.
 func (o *Object) Bytes() []byte { return o.Range(0, o.Size) }
+
+// join appends the content of another object, without reading it.
+func (o *Object) join(next *Object) {
+	for _, e := range next.extents {
+		o.extents = append(o.extents, extent{o.Size + e.start, e.data})
+	}
+	o.Size, o.CRC32C = o.Size+next.Size, checksum.Join(o.CRC32C, next.CRC32C, next.Size)
+}

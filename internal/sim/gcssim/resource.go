@@ -30,14 +30,14 @@ type listing[T any] struct {
 }
 
 type bucketResource struct {
-	Name         string             `json:"name"`
-	StorageClass string             `json:"storageClass,omitempty"`
-	Location     string             `json:"location,omitempty"`
-	SoftDelete   softDeleteResource `json:"softDeletePolicy,omitzero"`
+	Name         string            `json:"name"`
+	StorageClass string            `json:"storageClass,omitempty"`
+	Location     string            `json:"location,omitempty"`
+	Retention    retentionResource `json:"retentionPolicy,omitzero"`
 }
 
-type softDeleteResource struct {
-	Seconds int64 `json:"retentionDurationSeconds,string"`
+type retentionResource struct {
+	Seconds int64 `json:"retentionPeriod,string"`
 }
 
 type layoutResource struct {

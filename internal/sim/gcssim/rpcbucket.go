@@ -38,7 +38,7 @@ func (r rpc) getBucket() error {
 	m := pb.New("GetBucketRequest")
 	return r.unary(m.Proto(), func() *call { return r.newCall(http.MethodGet, apiPath(m.Text("name")), nil) }, func(c *call) proto.Message {
 		described := pb.New("Bucket").SetText("name", m.Text("name")).SetText("storage_class", defaultClass)
-		described.Edit("soft_delete_policy").Edit("retention_duration").SetInt("seconds", c.bucket.softDeleteSeconds())
+		described.Edit("retention_policy").Edit("retention_duration").SetInt("seconds", c.bucket.retentionSeconds())
 		return described.Proto()
 	})
 }

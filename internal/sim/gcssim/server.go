@@ -28,10 +28,11 @@ type Server struct {
 	stop func()
 	wire
 
-	mu       sync.Mutex // guards the rest
-	buckets  map[string]*Bucket
-	sessions map[string]*session
-	accepts  func(token string) bool
+	mu          sync.Mutex // guards the rest
+	buckets     map[string]*Bucket
+	sessions    map[string]*session
+	partUploads map[string]*partUpload
+	accepts     func(token string) bool
 }
 
 // Start serves on a free loopback port.
@@ -41,10 +42,11 @@ func Start() (*Server, error) {
 		return nil, fmt.Errorf("start the local storage server: %w", err)
 	}
 	s := &Server{
-		Host:     l.Addr().String(),
-		Endpoint: "http://" + l.Addr().String() + "/storage/v1/",
-		buckets:  map[string]*Bucket{},
-		sessions: map[string]*session{},
+		Host:        l.Addr().String(),
+		Endpoint:    "http://" + l.Addr().String() + "/storage/v1/",
+		buckets:     map[string]*Bucket{},
+		sessions:    map[string]*session{},
+		partUploads: map[string]*partUpload{},
 	}
 	s.serve(l)
 	return s, nil
@@ -160,6 +162,9 @@ func (c *call) route() (kind Kind, bucket string, handle func()) {
 		if c.r.Method == http.MethodGet || c.r.Method == http.MethodHead {
 			return Read, bucket, c.needing(MayGet, c.download)
 		}
+		if c.query.Has("uploads") || c.query.Has("uploadId") {
+			return Write, bucket, c.needing(MayCreate, c.unlessZonal(c.partUpload))
+		}
 		return Other, "", c.unsupported
 	}
 	p := strings.Split(rest, "/")[1:] // bucket, collection, name, verb, ...
@@ -228,14 +233,14 @@ func (c *call) listBuckets() {
 }
 
 func (c *call) getBucket() {
-	respond(c, bucketResource{Name: c.bucket.Name, StorageClass: defaultClass, Location: "US", SoftDelete: softDeleteResource{c.bucket.softDeleteSeconds()}})
+	respond(c, bucketResource{Name: c.bucket.Name, StorageClass: defaultClass, Location: "US", Retention: retentionResource{c.bucket.retentionSeconds()}})
 }
 
-func (b *Bucket) softDeleteSeconds() int64 {
-	if b.NoSoftDelete {
-		return 0
+func (b *Bucket) retentionSeconds() int64 {
+	if b.Retention {
+		return 24 * 60 * 60
 	}
-	return 7 * 24 * 60 * 60
+	return 0
 }
 
 func (c *call) storageLayout() { respond(c, c.bucket.layout()) }

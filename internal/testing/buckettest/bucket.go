@@ -30,9 +30,9 @@ type Bucket struct {
 	Hierarchical bool
 	Zonal        bool // objects are written by Append alone
 	// Plain makes Open return a store with no capabilities, and leaves every object without a checksum.
-	Plain      bool
-	SizesLag   bool // a listing gives half the size of an unfinalized object
-	SoftDelete bool // it shows in Terms, and changes nothing else
+	Plain     bool
+	SizesLag  bool // a listing gives half the size of an unfinalized object
+	Retention bool // no object can be replaced, moved or deleted
 	// PageSize caps a page of a listing; 0 is bucket.MaxPage.
 	PageSize int
 	// ManagedKey puts objects under a customer-managed key, so that listings lack checksums.
@@ -40,12 +40,13 @@ type Bucket struct {
 
 	ruleTurn chan struct{} // full while a rule runs; synctest does not see a wait for a mutex
 
-	mu       sync.Mutex // guards the rest
-	objects  map[string]*stored
-	folders  map[string]time.Time // when each was made
-	commits  int64
-	rule     func(Request) Fate
-	requests []Request
+	mu         sync.Mutex // guards the rest
+	objects    map[string]*stored
+	folders    map[string]time.Time // when each was made
+	multiparts map[bucket.Multipart]*multipart
+	commits    int64
+	rule       func(Request) Fate
+	requests   []Request
 }
 
 var _ gcs.API = (*Bucket)(nil)
@@ -69,7 +70,7 @@ func (s *stored) describe() *bucket.Object {
 
 // New returns an empty, flat bucket. Under synctest, call it inside the bubble.
 func New() *Bucket {
-	return &Bucket{ruleTurn: make(chan struct{}, 1), objects: map[string]*stored{}, folders: map[string]time.Time{}}
+	return &Bucket{ruleTurn: make(chan struct{}, 1), objects: map[string]*stored{}, folders: map[string]time.Time{}, multiparts: map[bucket.Multipart]*multipart{}}
 }
 
 // Store writes an object as another client would.
@@ -149,7 +150,7 @@ func (b *Bucket) commit(name string, data []byte, attrs bucket.Attrs) *bucket.Ob
 		version = bucket.Version{VersionID: version.VersionID * 0x61c8864680b583eb, Size: c.Size}
 	}
 	b.objects[name] = &stored{
-		Object: bucket.Object{Name: name, Version: version, AttrsID: 1, Updated: time.Now(), Attrs: attrs},
+		Object: bucket.Object{Name: name, Version: version, AttrsID: 1, Updated: time.Now(), Retained: b.Retention, Attrs: attrs},
 		data:   data,
 	}
 	b.makeFolders(folderOf(name))
@@ -188,12 +189,12 @@ func contentOf(data []byte) bucket.Content {
 }
 
 // Open returns a store on top of api, which is b or wraps it, as a mount of the directory root would have.
-func (b *Bucket) Open(api gcs.API, name, root string, streams int) bucket.Bucket {
+func (b *Bucket) Open(api gcs.API, name, root string) bucket.Bucket {
 	if b.Plain {
 		return newPlain(api, name, root)
 	}
 	can := gcs.Layout{Hierarchical: b.Hierarchical, Zonal: b.Zonal}.Capabilities()
-	return gcs.New(api, gcs.Options{Name: name, Root: root, Capabilities: can, Streams: streams, Log: slog.New(slog.DiscardHandler)})
+	return gcs.New(api, gcs.Options{Name: name, Root: root, Capabilities: can, Log: slog.New(slog.DiscardHandler)})
 }
 
 // Retrying returns api with each request repeated as the policy allows.

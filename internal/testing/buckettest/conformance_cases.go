@@ -3,10 +3,12 @@ package buckettest
 import (
 	"bytes"
 	"maps"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
 func (s suite) attributes() {
@@ -87,13 +89,25 @@ func (s suite) listing() {
 	}
 }
 
-// begin sends the first bytes of data, in as many streams as the store suggests.
+// begin sends the first part of data or, to a store that takes them at once, all of them backwards.
 func (s suite) begin(t bucket.Target, data []byte) bucket.Upload {
 	s.Helper()
-	upload := s.b.NewUpload(bucket.UploadSpec{Target: t, Data: bytes.NewReader(data), Streams: s.b.Streams(s.Context(), t.Attrs)})
-	s.check(upload.Send(s.Context(), bucket.SendAlignment))
+	upload := s.b.NewUpload(bucket.UploadSpec{Target: t, Data: bytes.NewReader(data), Parallel: true})
+	manner, err := upload.Begin(s.Context())
+	s.check(err)
+	parts := []bucket.Part{{Length: mib}}
+	if manner.Parallel {
+		parts = slices.Collect(bucket.Parts(0, 0, int64(len(data))))
+	}
+	for _, p := range slices.Backward(parts) {
+		p.Length = min(p.Length, int64(len(data))-p.Offset)
+		p.CRC32C = contentOf(data[p.Offset:][:p.Length]).CRC32C
+		s.check(upload.Send(s.Context(), p))
+	}
 	return upload
 }
+
+const mib = 1 << 20
 
 func (s suite) commit(upload bucket.Upload, t bucket.Target, data []byte) (*bucket.Object, error) {
 	defer upload.Close(s.Context())
@@ -101,10 +115,9 @@ func (s suite) commit(upload bucket.Upload, t bucket.Target, data []byte) (*buck
 }
 
 func (s suite) uploadInSteps() {
-	old, data := s.put("f", "old"), noise(2*bucket.SendAlignment+10)
+	old, data := s.put("f", "old"), noise(bucket.PartSize+10)
 	target := bucket.Target{Name: "f", IfVersion: old.VersionID, Attrs: bucket.Attrs{Metadata: map[string]string{"k": "v"}}}
 	upload := s.begin(target, data)
-	s.check(upload.Send(s.Context(), 2*bucket.SendAlignment))
 	s.wantLive(old, []byte("old"))
 	o, err := s.commit(upload, target, data)
 	s.check(err)
@@ -116,7 +129,7 @@ func (s suite) uploadInSteps() {
 }
 
 func (s suite) uploadLosesRace() {
-	target, data := bucket.Target{Name: "f"}, noise(bucket.SendAlignment+1)
+	target, data := bucket.Target{Name: "f"}, noise(mib+1)
 	upload := s.begin(target, data)
 	theirs := s.put("f", "theirs")
 	s.wantErr(errOf(s.commit(upload, target, data)), bucket.ErrPrecondition)
@@ -125,14 +138,14 @@ func (s suite) uploadLosesRace() {
 }
 
 func (s suite) uploadOfWrongContent() {
-	target, data := bucket.Target{Name: "f"}, noise(bucket.SendAlignment+1)
+	target, data := bucket.Target{Name: "f"}, noise(mib+1)
 	s.wantErr(errOf(s.commit(s.begin(target, data), target, make([]byte, len(data)))), bucket.ErrChecksum)
 	s.wantErr(errOf(bucket.Put(s.Context(), s.b, target, strings.NewReader("bad"), contentOf([]byte("fit")))), bucket.ErrChecksum)
 	s.wantOnly()
 }
 
 func (s suite) abandonedUpload() {
-	s.begin(bucket.Target{Name: "f"}, noise(bucket.SendAlignment)).Close(s.Context())
+	s.begin(bucket.Target{Name: "f"}, noise(gcs.SendAlignment)).Close(s.Context())
 	s.wantOnly()
 }
 
@@ -227,7 +240,7 @@ func (s suite) uploadOnBase() {
 	base := s.put("f", "one ")
 	target := bucket.Target{Name: "f", IfVersion: base.VersionID}
 	// The first bytes of Data are wrong, so they must come from the base.
-	upload := s.b.NewUpload(bucket.UploadSpec{Target: target, Data: strings.NewReader("????two"), Base: bucket.Stored{Name: "f", Version: base.Version}})
+	upload := s.b.NewUpload(bucket.UploadSpec{Target: target, Data: strings.NewReader("????two"), Base: func() bucket.Stored { return bucket.Stored{Name: "f", Version: base.Version} }})
 	o, err := s.commit(upload, target, []byte("one two"))
 	s.check(err)
 	s.wantLive(o, []byte("one two"))

@@ -10,18 +10,17 @@ import (
 func TestStoresInMemoryConform(t *testing.T) {
 	for name, c := range map[string]struct {
 		plain, hierarchical, zonal bool
-		streams                    int
 	}{
 		"plain":        {plain: true},
-		"flat":         {streams: 1},
-		"hierarchical": {hierarchical: true, streams: 4},
+		"flat":         {},
+		"hierarchical": {hierarchical: true},
 		"zonal":        {hierarchical: true, zonal: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			buckettest.Conform(t, func(*testing.T) bucket.Bucket {
 				b := buckettest.New()
 				b.Plain, b.Hierarchical, b.Zonal = c.plain, c.hierarchical, c.zonal
-				return b.Open(b, "data", "", c.streams)
+				return b.Open(b, "data", "")
 			})
 		})
 	}

@@ -18,11 +18,9 @@ func (b *Bucket) Layout(ctx context.Context, prefix string) (gcs.Layout, error) 
 	})
 }
 
-// Terms implements gcs.API.
-func (b *Bucket) Terms(ctx context.Context) (gcs.Terms, error) {
-	return fetch(ctx, b, Request{Method: Terms}, func() (gcs.Terms, error) {
-		return gcs.Terms{StorageClass: defaultClass, SoftDelete: b.SoftDelete}, nil
-	})
+// Retains implements gcs.API.
+func (b *Bucket) Retains(ctx context.Context) (bool, error) {
+	return fetch(ctx, b, Request{Method: Retains}, func() (bool, error) { return b.Retention, nil })
 }
 
 // List implements gcs.API. A page's token is the first name of the next page.

@@ -32,10 +32,9 @@ func newPlain(api gcs.API, name, root string) *plain {
 	return p
 }
 
-func (p *plain) Name() string                            { return p.name }
-func (*plain) Capabilities() bucket.Capabilities         { return bucket.Capabilities{} }
-func (p *plain) Temps() *bucket.Temps                    { return p.temps }
-func (*plain) Streams(context.Context, bucket.Attrs) int { return 1 }
+func (p *plain) Name() string                    { return p.name }
+func (*plain) Capabilities() bucket.Capabilities { return bucket.Capabilities{} }
+func (p *plain) Temps() *bucket.Temps            { return p.temps }
 
 func (p *plain) CheckCreate(ctx context.Context, name string) error {
 	_, err := p.Put(ctx, bucket.Target{Name: name, IfVersion: 1}, strings.NewReader(""), bucket.Content{})
@@ -95,14 +94,22 @@ type plainUpload struct {
 	sent  []byte
 }
 
-func (u *plainUpload) Send(_ context.Context, end int64) error {
+func (*plainUpload) Begin(context.Context) (bucket.Manner, error) {
+	return bucket.Manner{AnyName: true}, nil
+}
+
+func (u *plainUpload) Send(_ context.Context, p bucket.Part) error {
+	return u.receive(p.Offset + p.Length)
+}
+
+func (u *plainUpload) receive(end int64) error {
 	more, err := receive(u.data, int64(len(u.sent)), end, Fate{})
 	u.sent = append(u.sent, more...)
 	return err
 }
 
 func (u *plainUpload) Commit(ctx context.Context, t bucket.Target, c bucket.Content) (*bucket.Object, error) {
-	err := u.Send(ctx, c.Size)
+	err := u.receive(c.Size)
 	if err != nil {
 		return nil, errors.Join(bucket.ErrInvalid, err)
 	}

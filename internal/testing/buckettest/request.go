@@ -14,7 +14,7 @@ type Method string
 // The methods.
 const (
 	Layout       Method = "Layout"
-	Terms        Method = "Terms"
+	Retains      Method = "Retains"
 	Stat         Method = "Stat"
 	List         Method = "List"
 	Read         Method = "Read"
@@ -32,6 +32,11 @@ const (
 	CreateFolder Method = "CreateFolder"
 	DeleteFolder Method = "DeleteFolder"
 	RenameFolder Method = "RenameFolder"
+
+	StartMultipart    Method = "StartMultipart"
+	SendPart          Method = "SendPart"
+	CompleteMultipart Method = "CompleteMultipart"
+	AbortMultipart    Method = "AbortMultipart"
 )
 
 // Request describes one call.

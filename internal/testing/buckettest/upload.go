@@ -53,7 +53,7 @@ func (u *upload) Send(ctx context.Context, data io.ReaderAt, end int64) error {
 		if u.state == spent {
 			return none, bucket.ErrNotFound
 		}
-		if u.state == committed || end%bucket.SendAlignment != 0 {
+		if u.state == committed || end%gcs.SendAlignment != 0 {
 			return none, bucket.ErrInvalid
 		}
 		return none, u.receive(data, end, fate)

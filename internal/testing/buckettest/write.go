@@ -62,6 +62,9 @@ func (b *Bucket) write(t bucket.Target, data []byte) (*bucket.Object, error) {
 	if t.IfVersion != generation || t.IfAttrs != 0 && t.IfAttrs != metageneration {
 		return nil, bucket.ErrPrecondition
 	}
+	if b.Retention && generation != 0 {
+		return nil, bucket.ErrPermission
+	}
 	return b.commit(t.Name, data, t.Attrs), nil
 }
 
@@ -168,6 +171,9 @@ func (b *Bucket) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error
 		if err != nil {
 			return nil, err
 		}
+		if b.Retention {
+			return nil, bucket.ErrPermission
+		}
 		o, err := b.write(bucket.Target{Name: m.To, IfVersion: m.IfVersion, Attrs: live.Attrs}, live.data)
 		if err != nil {
 			return nil, err
@@ -186,6 +192,9 @@ func (b *Bucket) Delete(ctx context.Context, s bucket.Ref) error {
 		_, err := b.liveVersion(s.Name, s.VersionID)
 		if err != nil {
 			return err
+		}
+		if b.Retention {
+			return bucket.ErrPermission
 		}
 		delete(b.objects, s.Name)
 		return nil

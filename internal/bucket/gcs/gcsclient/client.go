@@ -65,9 +65,9 @@ type Client struct {
 	managedFolders bool
 	transport      *transport
 
-	useGRPC bool
-	dial    func() (*channel, error) // it dials once
-	dialled atomic.Pointer[channel]
+	useGRPC, directPathOnly bool
+	dial                    func() (*channel, error) // it dials once
+	dialled                 atomic.Pointer[channel]
 }
 
 // NewClient checks the options and finds credentials. It asks nothing about any bucket. ctx must outlast the client.
@@ -80,7 +80,7 @@ func NewClient(ctx context.Context, o Options) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &Client{root: root, managedFolders: o.ManagedFolders, transport: t}
+	c := &Client{root: root, managedFolders: o.ManagedFolders, transport: t, directPathOnly: o.DirectPathOnly}
 	c.dial = sync.OnceValues(func() (*channel, error) {
 		ordinary, direct := routes(o, root, t)
 		ch, err := newChannel(ctx, o, ordinary, direct)
@@ -179,10 +179,15 @@ func (c *Client) Bucket(name string) gcs.API { return c.knownBucket(name, gcs.La
 func (c *Client) knownBucket(name string, layout gcs.Layout) gcs.API {
 	info := &bucketInfo{name: name, managedFolders: c.managedFolders}
 	info.learn(layout)
+	web := newHTTPProtocol(info, c.transport, c.root)
+	h := &handle{info, web, web, c.dial}
 	if c.useGRPC {
-		return &handle{info, c.dialled.Load().open(info), c.dial}
+		h.via = c.dialled.Load().open(info)
 	}
-	return &handle{info, newHTTPProtocol(info, c.transport, c.root), c.dial}
+	if c.useGRPC && c.directPathOnly {
+		h.xml = nil
+	}
+	return h
 }
 
 // Close drops idle HTTP connections, and all of gRPC's. Calls under way are left to their contexts.

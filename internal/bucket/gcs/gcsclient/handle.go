@@ -20,7 +20,7 @@ const maxFolderPage = 1000
 // protocol sends the requests to one bucket, over HTTP or over gRPC. It neither checks names nor classifies errors.
 type protocol interface {
 	layout(ctx context.Context, prefix string) (gcs.Layout, error)
-	terms(ctx context.Context) (gcs.Terms, error)
+	retains(ctx context.Context) (bool, error)
 	// hasPermission reports whether the caller has a permission on the whole bucket.
 	hasPermission(ctx context.Context, permission string) (bool, error)
 
@@ -53,6 +53,7 @@ type protocol interface {
 type handle struct {
 	*bucketInfo
 	via  protocol
+	xml  *httpProtocol // for multipart uploads; nil if they are not allowed
 	dial func() (*channel, error)
 }
 
@@ -154,9 +155,9 @@ func (h *handle) Read(ctx context.Context, r bucket.Range) (io.ReadCloser, error
 	return &download{ReadCloser: body, ctx: ctx, handle: h, name: r.Name, left: r.Length}, nil
 }
 
-func (h *handle) Terms(ctx context.Context) (gcs.Terms, error) {
-	terms, err := h.via.terms(ctx)
-	return terms, h.failed(ctx, "describe", "", err)
+func (h *handle) Retains(ctx context.Context) (bool, error) {
+	retains, err := h.via.retains(ctx)
+	return retains, h.failed(ctx, "describe", "", err)
 }
 
 func (h *handle) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
@@ -186,7 +187,7 @@ func (h *handle) Append(t bucket.Target, from bucket.Version) bucket.Appender {
 		return &appender{failure: err}
 	}
 	rpc := ch.open(h.bucketInfo)
-	return &appender{handle: &handle{h.bucketInfo, rpc, h.dial}, rpc: rpc, target: t, held: from, sent: from.Size}
+	return &appender{handle: &handle{h.bucketInfo, rpc, h.xml, h.dial}, rpc: rpc, target: t, held: from, sent: from.Size}
 }
 
 func (h *handle) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {

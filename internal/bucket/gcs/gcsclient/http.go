@@ -16,7 +16,7 @@ import (
 
 const jsonType = "application/json; charset=UTF-8"
 
-// httpProtocol uses the XML API for downloads, and the JSON API for all else.
+// httpProtocol uses the XML API for downloads and multipart uploads, and the JSON API for all else.
 type httpProtocol struct {
 	*bucketInfo
 	*transport

@@ -23,17 +23,9 @@ func (h *httpProtocol) layout(ctx context.Context, prefix string) (gcs.Layout, e
 	return gcs.Layout{Hierarchical: hierarchical, Zonal: r.LocationType == zonalLocation}, nil
 }
 
-func (h *httpProtocol) terms(ctx context.Context) (gcs.Terms, error) {
+func (h *httpProtocol) retains(ctx context.Context) (bool, error) {
 	r, err := call[raw.Bucket](ctx, h, http.MethodGet, "", nil, nil)
-	if err != nil {
-		return gcs.Terms{}, err
-	}
-	return gcs.Terms{
-		StorageClass: r.StorageClass,
-		Autoclass:    r.Autoclass != nil && r.Autoclass.Enabled,
-		SoftDelete:   r.SoftDeletePolicy != nil && r.SoftDeletePolicy.RetentionDurationSeconds > 0,
-		Retention:    r.RetentionPolicy != nil && r.RetentionPolicy.RetentionPeriod > 0 || r.DefaultEventBasedHold,
-	}, nil
+	return err == nil && (r.RetentionPolicy != nil && r.RetentionPolicy.RetentionPeriod > 0 || r.DefaultEventBasedHold), err
 }
 
 func (h *httpProtocol) hasPermission(ctx context.Context, permission string) (bool, error) {

@@ -17,7 +17,7 @@ import (
 const (
 	listedFields = "name,size,generation,metageneration,crc32c,updated,metadata"
 	objectFields = listedFields + ",contentType,contentEncoding,contentLanguage,contentDisposition,cacheControl" +
-		",customTime,storageClass,kmsKeyName,timeFinalized"
+		",customTime,storageClass,kmsKeyName,timeFinalized,retentionExpirationTime,eventBasedHold"
 )
 
 // objectCRC is a CRC32C in the API's form: four big-endian bytes in base64.
@@ -102,10 +102,11 @@ func (h *httpProtocol) fromResource(r *raw.Object, err error) (*bucket.Object, e
 	var crc objectCRC
 	_ = crc.UnmarshalText([]byte(r.Crc32c))
 	return &bucket.Object{
-		Name:    r.Name,
-		Version: h.version(r.Generation, int64(r.Size), crc, r.TimeFinalized != ""),
-		AttrsID: bucket.AttrsID(r.Metageneration),
-		Updated: parseTime(r.Updated),
+		Name:     r.Name,
+		Version:  h.version(r.Generation, int64(r.Size), crc, r.TimeFinalized != ""),
+		AttrsID:  bucket.AttrsID(r.Metageneration),
+		Updated:  parseTime(r.Updated),
+		Retained: r.RetentionExpirationTime != "" || r.EventBasedHold,
 		Attrs: bucket.Attrs{
 			ContentType:        r.ContentType,
 			ContentEncoding:    r.ContentEncoding,

@@ -19,7 +19,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-const chunk = bucket.SendAlignment
+const chunk = gcs.SendAlignment
 
 // metadataRequests counts requests to the metadata server that tests get unless they start their own.
 var metadataRequests atomic.Int32

@@ -31,18 +31,9 @@ func (h *rpcProtocol) hasPermission(ctx context.Context, permission string) (boo
 	return slices.Contains(reply.GetPermissions(), permission), err
 }
 
-func (h *rpcProtocol) terms(ctx context.Context) (gcs.Terms, error) {
+func (h *rpcProtocol) retains(ctx context.Context) (bool, error) {
 	r, err := h.call(ctx, "GetBucket", pb.New("GetBucketRequest").SetText("name", h.path), "Bucket")
-	if err != nil {
-		return gcs.Terms{}, err
-	}
-	retains := func(policy string) bool { return r.Child(policy).Child("retention_duration").Int("seconds") > 0 }
-	return gcs.Terms{
-		StorageClass: r.Text("storage_class"),
-		Autoclass:    r.Child("autoclass").Bool("enabled"),
-		SoftDelete:   retains("soft_delete_policy"),
-		Retention:    retains("retention_policy") || r.Bool("default_event_based_hold"),
-	}, nil
+	return err == nil && (r.Child("retention_policy").Child("retention_duration").Int("seconds") > 0 || r.Bool("default_event_based_hold")), err
 }
 
 func (h *rpcProtocol) folderPath(name string) string { return h.path + "/folders/" + name }

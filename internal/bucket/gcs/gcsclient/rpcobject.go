@@ -48,7 +48,8 @@ func checksumIn(object pb.Message) (crc objectCRC) {
 func (h *rpcProtocol) listedObject(m pb.Message) bucket.Object {
 	return bucket.Object{
 		Name: m.Text("name"), Version: h.version(m.Int("generation"), m.Int("size"), checksumIn(m), m.Has("finalize_time")), AttrsID: bucket.AttrsID(m.Int("metageneration")),
-		Updated: m.Time("update_time"), Attrs: bucket.Attrs{Metadata: m.Map("metadata")},
+		Retained: m.Has("retention_expire_time") || m.Bool("event_based_hold"),
+		Updated:  m.Time("update_time"), Attrs: bucket.Attrs{Metadata: m.Map("metadata")},
 	}
 }
 

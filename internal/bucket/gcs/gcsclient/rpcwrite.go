@@ -9,11 +9,12 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
+	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
 )
 
 // pieceSize leaves room for the rest of a message in a buffer of 1 MiB, which gRPC keeps a pool of.
-const pieceSize = 3 * bucket.SendAlignment
+const pieceSize = 3 * gcs.SendAlignment
 
 var pieces = sync.Pool{New: func() any { return new([pieceSize]byte) }}
 

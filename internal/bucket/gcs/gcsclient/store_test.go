@@ -16,23 +16,18 @@ import (
 func TestStoreConforms(t *testing.T) {
 	log := slog.New(slog.DiscardHandler)
 	runner := &request.Runner{Policy: request.Policy{MaxAttempts: 1}, Metrics: metrics.New(), Log: log}
-	for name, c := range map[string]struct {
-		create  func(*gcssim.Server, string) *gcssim.Bucket
-		streams int
-	}{
-		"flat":         {(*gcssim.Server).Bucket, 1},
-		"hierarchical": {(*gcssim.Server).HierarchicalBucket, 4},
-		"zonal":        {(*gcssim.Server).ZonalBucket, 1},
+	for name, create := range map[string]func(*gcssim.Server, string) *gcssim.Bucket{
+		"flat": (*gcssim.Server).Bucket, "hierarchical": (*gcssim.Server).HierarchicalBucket, "zonal": (*gcssim.Server).ZonalBucket,
 	} {
 		t.Run(name, func(t *testing.T) {
 			overBoth(t, func(t *testing.T, grpc bool) {
 				buckettest.Conform(t, func(t *testing.T) bucket.Bucket {
 					s := startServer(t)
-					c.create(s, "data").RedirectsAppends = true
+					create(s, "data").RedirectsAppends = true
 					client := newClient(t, gcsclient.Options{Endpoint: s.Endpoint, Anonymous: true, GRPC: grpc})
 					can, err := client.Probe(t.Context(), "data", "", runner)
 					check(t, err)
-					return client.Open(gcs.Options{Name: "data", Capabilities: can, Streams: c.streams, Log: log}, runner)
+					return client.Open(gcs.Options{Name: "data", Capabilities: can, Log: log}, runner)
 				})
 			})
 		})
