@@ -130,6 +130,22 @@ func TestFileThatHasPassedTheSpoolCanBeRenamedWithItsDirectory(t *testing.T) {
 	}
 }
 
+func TestPartThatIsCutOffWhileItWaitsDoesNotEndTheUpload(t *testing.T) {
+	inParallelWorld(t, "", func(w *world) {
+		w.spooler.opts.Streams = 2
+		release := make(chan struct{})
+		w.always(buckettest.Fate{HoldAfter: release}, buckettest.SendPart)
+		f := w.create("f", false)
+		f.append(noise(0, 3*bucket.PartSize))
+		w.ok(f.Truncate(w.Context(), threeParts))
+		close(release)
+		synctest.Wait()
+		w.ok(f.commit())
+		w.hasSent(threeParts)
+		w.holds("f", noise(0, threeParts))
+	})
+}
+
 func TestHeaderOfAFileThatHasPassedTheSpoolCanBePatched(t *testing.T) {
 	inParallelWorld(t, "", func(w *world) {
 		w.spooler.opts.MaxBytes = 24 * mib

@@ -138,7 +138,7 @@ func (s *stream) send(ctx context.Context, p bucket.Part) (moved int64) {
 	switch {
 	case err == nil:
 		s.held, moved = append(s.held, sent), p.Length
-	case s.manner.Parallel && !s.current(sent): // it changed under the request, and is left to the commit
+	case s.manner.Parallel && (!s.current(sent) || sent.end > s.size): // it has been changed or cut off, and is left to the commit
 		err = nil
 	default:
 		s.plan.putBack(p)
@@ -202,6 +202,13 @@ func (s *stream) noteFilled(written span, size int64) {
 		s.plan.noteFilled(written)
 	}
 	s.setPace(following)
+}
+
+// resize comes before a truncation, which may cut off a part that is waiting or under way.
+func (s *stream) resize(size int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.size = size
 }
 
 // spoiledBy reports whether a change at off has come too late for an upload that takes each byte once.

@@ -222,6 +222,9 @@ func (w *Writer) Truncate(ctx context.Context, size int64) error {
 	if err != nil {
 		return err
 	}
+	if w.stream != nil {
+		w.stream.resize(size)
+	}
 	if w.spool != nil {
 		err = w.spool.resize(size)
 	}
