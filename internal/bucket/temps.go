@@ -82,16 +82,16 @@ func (t *Temps) Inherit(r Ref) {
 
 // Mark writes the marker for name, and for the other temporary objects of its file. A role may have no right to
 // Dir, so a failure is ignored.
-func (t *Temps) Mark(ctx context.Context, name string) {
-	prefix, id := SplitTemp(name)
-	version, _ := t.PutEmpty(ctx, t.Dir+id, map[string]string{keyMarked: prefix})
-	t.edit(name, func(own *temp) { own.marker = Ref{Name: t.Dir + id, VersionID: version} })
-}
+func (t *Temps) Mark(ctx context.Context, name string) { _ = t.MarkUpload(ctx, Multipart{Name: name}) }
 
 // MarkUpload is Mark for the object that a multipart upload is to make. No listing shows its parts, so none may be sent after a failure.
 func (t *Temps) MarkUpload(ctx context.Context, u Multipart) error {
 	prefix, id := SplitTemp(u.Name)
-	version, err := t.PutEmpty(ctx, t.Dir+id, map[string]string{keyMarked: prefix, keyUpload: u.ID})
+	metadata := map[string]string{keyMarked: prefix}
+	if u.ID != "" {
+		metadata[keyUpload] = u.ID
+	}
+	version, err := t.PutEmpty(ctx, t.Dir+id, metadata)
 	t.edit(u.Name, func(own *temp) { own.marker, own.upload = Ref{Name: t.Dir + id, VersionID: version}, u })
 	return err
 }

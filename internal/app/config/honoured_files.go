@@ -143,7 +143,7 @@ func writeOptions(d *draft) []option {
 		{
 			flag: "enable-streaming-writes", key: "write.enable-streaming-writes", def: "true",
 			value: into(&d.Write.Streaming, boolean),
-			help:  "Upload a new file while it is being written.",
+			help:  "Upload a large file while it is being written.",
 		},
 		{
 			flag: "create-empty-file", key: "write.create-empty-file", def: "false",

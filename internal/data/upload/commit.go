@@ -234,7 +234,7 @@ func (c *commit) sendParts(to bucket.Stored) (bucket.Upload, error) {
 	}
 	s := c.stream
 	c.stream, c.uploads = nil, append(c.uploads, s.upload)
-	err := s.finish(c.ctx, c.Size())
+	err := s.finish(c.ctx, c.Size(), c.freed)
 	if err == nil && s.misnamed(to) { // it had not begun when the file was renamed
 		err = fmt.Errorf("the upload to %q: %w", s.to.Name, bucket.ErrNotFound)
 	}

@@ -168,7 +168,7 @@ func (r *resend) endsIn(b bucket.Bucket, live *bucket.Object) (bool, error) {
 		return false, err
 	}
 	defer body.Close()
-	theirs, err := copyRange(length, sequentially(body), func([]byte, int64) error { return nil })
+	theirs, err := checksum.OfReader(body)
 	return err == nil && theirs == ours, err
 }
 

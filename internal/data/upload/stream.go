@@ -41,9 +41,8 @@ type stream struct {
 	sending  int
 	underWay map[int64]bool // the offsets of those parts
 	held     []sentPart     // those that the service has, and the spool has not freed, oldest first
-	freed    spans
-	outages  int   // requests that gave up, but may be repeated
-	err      error // final
+	outages  int            // requests that gave up, but may be repeated
+	err      error          // final
 }
 
 // sentPart is a part as it was at some time.
@@ -238,7 +237,6 @@ func (s *stream) takeHeld(ctx context.Context, keep func(span) bool) (held span,
 			held, found = s.held[i].span, !keep(s.held[i].span) && s.current(s.held[i])
 			if found {
 				s.held = append(s.held[:i], s.held[i+1:]...)
-				s.freed.add(held)
 			}
 		}
 		nothingToSend := s.plan != nil && s.sending == 0 && !s.plan.hasFilled()
@@ -248,7 +246,7 @@ func (s *stream) takeHeld(ctx context.Context, keep func(span) bool) (held span,
 }
 
 // finish returns once the upload is ready for its Commit, and stops the stream.
-func (s *stream) finish(ctx context.Context, size int64) error {
+func (s *stream) finish(ctx context.Context, size int64, freed spans) error {
 	defer s.stop()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -259,7 +257,7 @@ func (s *stream) finish(ctx context.Context, size int64) error {
 		if err != nil || s.err != nil {
 			return errors.Join(err, s.err)
 		}
-		s.plan.addMissing(size, s.has())
+		s.plan.addMissing(size, s.has(freed))
 		s.changed.Broadcast()
 		wasIdle := s.sending == 0 && !s.plan.hasDue()
 		if wasIdle {
@@ -273,10 +271,10 @@ func (s *stream) finish(ctx context.Context, size int64) error {
 }
 
 // has returns a test for the parts that need not be sent now. It requires s.mu.
-func (s *stream) has() func(span) bool {
+func (s *stream) has(freed spans) func(span) bool {
 	current := map[span]bool{}
 	for _, p := range s.held {
 		current[p.span] = s.current(p)
 	}
-	return func(sp span) bool { return current[sp] || s.underWay[sp.off] || s.freed.overlaps(sp) }
+	return func(sp span) bool { return current[sp] || s.underWay[sp.off] || freed.overlaps(sp) }
 }
