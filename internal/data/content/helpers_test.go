@@ -208,9 +208,16 @@ func (f testFile) load() {
 	f.hasCached(f.Size)
 }
 
+// settle lets background work finish. synctest.Wait is not enough, since a change to the cache that meets
+// another's file lock tries again after a pause on the fake clock.
+func settle() {
+	time.Sleep(latency)
+	synctest.Wait()
+}
+
 func (f testFile) hasCached(want int64) {
 	f.world.Helper()
-	synctest.Wait()
+	settle()
 	got := f.Cached()
 	if got != want {
 		f.world.Fatalf("%d bytes of %s are cached, want %d", got, f.Name, want)

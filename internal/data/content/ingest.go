@@ -72,11 +72,10 @@ func (f *file) adopt(local Local) {
 	if f.ctx.Err() != nil { // the file has been renamed or removed
 		return
 	}
+	f.noteAllowed() // first, since a reader may find the entry as soon as it is linked
 	returned := f.disk().WatchChange()
 	defer returned()
-	if adoption.Complete() == nil {
-		f.noteAllowed()
-	}
+	_ = adoption.Complete() // the load that follows copies the file instead
 }
 
 func (f *file) enterIngestStage(stage ingestStage) {

@@ -4,7 +4,6 @@ import (
 	"os"
 	"path/filepath"
 	"testing"
-	"testing/synctest"
 )
 
 func TestLargeLocalFileBecomesTheEntryWithoutACopy(t *testing.T) {
@@ -16,7 +15,7 @@ func TestLargeLocalFileBecomesTheEntryWithoutACopy(t *testing.T) {
 				local, err := os.Open(path)
 				w.ok(err)
 				f.Ingest(local)
-				synctest.Wait()
+				settle()
 				f.readAll()
 				w.downloaded(int64(damage * largeSize))
 				held, err := f.Hold(w.Context())
