@@ -36,10 +36,11 @@ func (c *Cache) AddReceipt(receipt Key) {
 	}
 }
 
-// NoteIdentity records, in the background, an identity whose entries an offline mount is to find. It must suit a file's name.
+// NoteIdentity records, in the background, an identity whose entries an offline mount is to find. Close waits for that.
+// The identity must suit a file's name.
 func (c *Cache) NoteIdentity(identity string) {
 	c.identity.Store(&identity)
-	go c.Write(c.writeIdentity)
+	c.tasks.Go(func() { c.Write(c.writeIdentity) })
 }
 
 func (c *Cache) writeIdentity() {
