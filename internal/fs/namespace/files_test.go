@@ -65,13 +65,31 @@ func TestChangesThatCannotBeStoredAreRescuedAndNoLongerShown(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.put("f", "old")
 		m := w.mount()
-		f := m.create("f", "new")
+		f := m.create("f", "newer")
 		reader := m.open("f", os.O_RDONLY)
 		w.always(buckettest.Put, buckettest.Fate{Err: bucket.ErrPermission})
 		w.fails(f.close(), bucket.ErrPermission)
 		w.fails(errOf(reader.readAll()), nodes.ErrStale)
+		size := m.ns.Nodes.Describe(reader.node()).Size
+		w.want(size == int64(len("newer")), "a reader of the dropped changes would find their end at %d", size)
 		m.reads("f", "old")
-		w.want(slices.Equal(m.rescued(), []string{"new"}), "rescued %q", m.rescued())
+		w.want(slices.Equal(m.rescued(), []string{"newer"}), "rescued %q", m.rescued())
+	})
+}
+
+func TestFailedCloseShowsTheObjectBeforeItsReleaseArrives(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.put("f", "old")
+		m := w.mount()
+		f := m.create("f", "newer")
+		w.always(buckettest.Put, buckettest.Fate{Err: bucket.ErrPermission})
+		w.fails(m.ns.Files.Flush(f.node(), f.process(), func() bool { return false }), bucket.ErrPermission)
+		m.reads("f", "old")
+		w.bucket.SetRule(nil)
+		w.ok(f.sync()) // A copy of the descriptor can still try again.
+		w.holds("f", "newer")
+		synctest.Wait()
+		m.reads("f", "newer")
 	})
 }
 

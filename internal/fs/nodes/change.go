@@ -112,6 +112,10 @@ func (t *Table) FailReaders(c Change) (condemned bool) {
 
 func (t *Table) disown(n *Node, fate Fate) *notify.Ticket {
 	attached := n.attached()
+	if fate == Abandoned && t.dirty(n) {
+		// With the size of the object, a reader would take the start of the dropped changes for a whole file.
+		n.attrs.Size = t.drafts[n].Size()
+	}
 	n.fate = max(n.fate, fate)
 	n.object.Store(nil)
 	t.markUnrecorded(n)

@@ -183,7 +183,12 @@ func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	if !due || unsure || empty && hasAnother() {
 		return nil
 	}
-	return t.Sync(n)
+	err := t.Sync(n)
+	// The release comes after the close has returned. Until then, the name would show changes that are about to be dropped.
+	if open := t.find(n); open.state == failed && open.writers == 1 {
+		t.Nodes.Disown(n, nodes.Live).Await(nodes.KernelTimeout)
+	}
+	return err
 }
 
 // Sync returns once the bucket holds the file as it is now.
