@@ -106,11 +106,11 @@ func TestCopyStaysInTheBucket(t *testing.T) {
 	}
 }
 
-func TestServingLoadsShardsAtOpen(t *testing.T) {
+func TestWeightsAreLoadedAtOpen(t *testing.T) {
 	w := newWorld(t)
 	needPassthrough(t)
 	shards := w.fill("m/model-%d-of-2.safetensors", 2, 9*mib)
-	m := w.mount(w.cached, readOnly, "--profile=aiml-serving")
+	m := w.mount(w.cached, readOnly)
 	m.usesReadPath("passthrough")
 	m.reads(shards[0])
 	w.want(w.server.Settle().Downloaded == 18*mib, "the other shard was not fetched")
@@ -122,7 +122,7 @@ func TestServingLoadsShardsAtOpen(t *testing.T) {
 func TestHeadCanLeaveTheRestOfAFileAlone(t *testing.T) {
 	w := newWorld(t)
 	w.server.SetShape(gcssim.Regional)
-	w.fill("f%d", 2, 256*mib)
+	w.fill("f%d.gguf", 2, 256*mib)
 	m := w.mount(w.cached, readOnly, "--file-cache-stop-load-at-close")
 	w.shell(`head -c 100 "$1"/f*`, m.Dir)
 	s := w.server.Settle()

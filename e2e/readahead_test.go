@@ -84,9 +84,9 @@ func TestSiblingsAreFetchedOnlyWhileFilesAreReadInOrder(t *testing.T) {
 		least, most   int
 	}{
 		{`find . -type f -size +1`, "", 0, 0},
-		{`ls; cat 000 001`, "", 2, 2},
+		{`ls; cat 000`, "", 1, 1},
 		{`ls; cat 2?7 1?3 0?5`, "", 30, 30},
-		{`cat 00?`, "", 11, 30},
+		{`cat 00?`, "", 11, 20},
 		{`cat 00?`, "--file-cache-prefetch=off", 10, 10},
 		{`cat *`, "", 300, 300},
 	} {
@@ -106,21 +106,21 @@ func TestSiblingsAreFetchedOnlyWhileFilesAreReadInOrder(t *testing.T) {
 func TestDatasetPrefetchLoadsTheTreeThatIsBeingRead(t *testing.T) {
 	w := newWorld(t)
 	var train []*gcssim.Object
-	for class := range 5 {
-		train = append(train, w.fill(fmt.Sprintf("train/%d/%%02d", class), 30, 10*kib)...)
+	for class := range 20 {
+		train = append(train, w.fill(fmt.Sprintf("train/%d/%%02d", class), 8, 10*kib)...)
 	}
 	w.fill("other/%02d", 30, 10*kib)
 	m := w.mount(w.cached, "--profile=aiml-training")
 	w.shell(`ls -R "$1"`, m.Dir)
-	for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(len(train))[:25] {
+	for _, i := range rand.New(rand.NewPCG(1, 1)).Perm(len(train))[:60] {
 		m.reads(train[i])
 	}
 	m.awaitCached(train...)
 	s := w.server.Settle()
-	w.want(s.Reads == len(train), "150 files cost %v", s)
+	w.want(s.Reads == len(train), "160 files cost %v", s)
 }
 
-func TestRestOfADirectoryIsFetchedOnlyOnceMostOfItHasBeenRead(t *testing.T) {
+func TestShuffledReadsDownloadUpToTwiceWhatTheyRead(t *testing.T) {
 	w := newWorld(t)
 	objects := w.fill("d/%03d", 200, 1000)
 	m := w.mount(w.cached)
@@ -130,10 +130,9 @@ func TestRestOfADirectoryIsFetchedOnlyOnceMostOfItHasBeenRead(t *testing.T) {
 			m.reads(objects[i*37%len(objects)])
 		}
 	}
-	read(0, 140)
-	w.want(w.server.Settle().Reads == 140, "files were fetched on too little evidence")
-	read(140, 150)
-	m.awaitCached(objects...)
-	read(150, 200)
-	w.want(w.server.Settle().Reads == 60, "files were fetched twice")
+	read(0, 50)
+	first := w.server.Settle().Reads
+	w.want(first > 75 && first <= 100, "50 files cost %d downloads", first)
+	read(50, 200)
+	w.want(first+w.server.Settle().Reads == len(objects), "files were fetched twice")
 }

@@ -46,7 +46,7 @@ func fileCacheOptions(d *draft) []option {
 		{
 			flag: "file-cache-prefetch", key: "file-cache.prefetch", def: "siblings", own: true,
 			value: into(&d.FileCache.Prefetch, oneOf(PrefetchSiblings, PrefetchDataset, PrefetchOff)),
-			help:  "Files to download before they are opened: `siblings` of those being read, the whole `dataset`, or `off`.",
+			help:  "Files to download before they are opened: `siblings` of those being read, up to as many bytes as were read; the whole `dataset`; or `off`.",
 		},
 		{
 			flag: "file-cache-prefetch-list", key: "file-cache.prefetch-list", own: true,
@@ -56,7 +56,7 @@ func fileCacheOptions(d *draft) []option {
 		{
 			flag: "file-cache-load-at-open", key: "file-cache.load-at-open", def: "auto", own: true,
 			value: into(&d.FileCache.LoadAtOpen, oneOf(LoadAtOpenAuto, LoadAtOpenAlways, LoadAtOpenNever)),
-			help:  "Make the open of a large file wait for all of it, and then pass it through: `always`, `never`, or `auto` once another shard of its set has been read.",
+			help:  "Make the open of a large file wait for all of it, and then pass it through: `auto` for model weights, `always` for all but logs and indexed formats, or `never`.",
 		},
 		{
 			flag: "file-cache-stop-load-at-close", key: "file-cache.stop-load-at-close", def: "false", own: true,

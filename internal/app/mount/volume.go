@@ -77,7 +77,7 @@ func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Recor
 }
 
 var wholeFiles = map[config.LoadAtOpen]prefetch.WholeFiles{
-	config.LoadAtOpenAuto: prefetch.OnEvidence, config.LoadAtOpenAlways: prefetch.Always, config.LoadAtOpenNever: prefetch.Never,
+	config.LoadAtOpenAuto: prefetch.Weights, config.LoadAtOpenAlways: prefetch.Always, config.LoadAtOpenNever: prefetch.Never,
 }
 
 func (m *Mount) prefetchOptions(v *volume.Volume) prefetch.Options {
@@ -86,15 +86,15 @@ func (m *Mount) prefetchOptions(v *volume.Volume) prefetch.Options {
 	if m.disk == nil {
 		return opts
 	}
-	opts.Fits, opts.Datasets = m.disk.Fits, files.Prefetch == config.PrefetchDataset
-	switch {
-	case m.wanted != nil: // the user has said what will be read
+	opts.Fits, opts.Room, opts.Datasets = m.disk.Fits, m.disk.Room, files.Prefetch == config.PrefetchDataset
+	if files.StopLoadAtClose && files.LoadAtOpen == config.LoadAtOpenAuto { // the user wants a look at a file to be cheap
+		opts.WholeFiles = prefetch.Never
+	}
+	if m.wanted != nil { // the user has said what will be read
 		opts.Siblings = false
 		opts.Wanted = func(ctx context.Context, visit func(*content.Object) error) error {
 			return m.service.VisitListed(ctx, m.wanted, v, visit)
 		}
-	case files.Prefetch == config.PrefetchSiblings:
-		opts.Room = m.disk.Room
 	}
 	return opts
 }

@@ -19,6 +19,8 @@ type Result struct {
 	Slices [][]byte
 	// FromDisk is true if the disk cache had all of it.
 	FromDisk bool
+	// Missed is true if some of it was neither cached nor on its way.
+	Missed bool
 
 	file    *file
 	blocks  []*block
@@ -86,6 +88,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 		r.Release()
 		return err
 	}
+	r.Missed = !rd.hit
 	rd.noteServed(int64(len(rd.buf)), r.FromDisk)
 	if rd.hit {
 		s.hits.Add(1)

@@ -15,7 +15,7 @@ const maxUnreadFiles = (1 << 20) / tableShards
 
 // use counts what has become of one file's bytes.
 type use struct {
-	served atomic.Int64
+	served atomic.Int64 // of a large file, from the first read that a download has served
 	unread atomic.Int64 // downloaded before they were asked for, and not read since
 }
 
@@ -37,17 +37,28 @@ func (f *file) noteUsed(bytes int64) {
 }
 
 func (f *file) noteServed(bytes int64, fromDisk bool) {
+	cachedEarlier := fromDisk && f.use.unread.Load() == 0 && f.use.served.Load() == 0
 	if fromDisk {
 		f.noteUsed(bytes)
 	}
-	notify, half := f.store.opts.OnMostlyRead, f.Size/2
-	if notify == nil || f.Small() || f.use.served.Load() > half {
+	if cachedEarlier || f.Small() || f.use.served.Load() >= f.Size {
 		return
 	}
+	notify, half := f.store.opts.OnMostlyRead, f.Size/2
 	served := f.use.served.Add(bytes)
-	if served > half && served-bytes <= half {
+	if notify != nil && served > half && served-bytes <= half {
 		notify(f.Object)
 	}
+}
+
+// Served returns how much readers have taken of an object that has just been downloaded. A small one counts whole.
+func (o *Object) Served() int64 {
+	if o.Small() {
+		return o.Size
+	}
+	f := o.Bucket.store.open(o)
+	defer f.close()
+	return min(f.use.served.Load(), o.Size)
 }
 
 // unreadFiles keeps use.unread for files that have left the table. Its shard's lock guards it.

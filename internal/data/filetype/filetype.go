@@ -5,7 +5,6 @@ import (
 	"bytes"
 	"encoding/binary"
 	"net/http"
-	"path"
 	"slices"
 	"strings"
 )
@@ -18,52 +17,62 @@ type Type uint8
 
 // The types.
 const (
-	Other    Type = iota
-	Weights       // a model's, which are read whole and never edited in place
-	Database      // is edited in place while others have it open
-	Log           // may grow while others follow it
+	Other   Type = iota
+	Weights      // a model's, which are read whole and never edited in place
+	Indexed      // is read in parts through an index, and may be edited in place, as a database is
+	Log          // may grow while others follow it
 )
 
 // maxSafetensorsHeader is the format's own limit.
 const maxSafetensorsHeader = 100_000_000
 
-var (
-	weightsExtensions = []string{
-		".ckpt", ".distcp", ".engine", ".ggml", ".gguf", ".nemo", ".onnx", ".onnx_data", ".pdparams", ".plan", ".pt", ".pth", ".safetensors", ".tflite",
-	}
-	// Files of all kinds have these extensions, so the rest of the name must say that they hold a model.
-	sharedExtensions = []string{".bin", ".msgpack"}
-	weightsWords     = []string{"ggml", "model", "weights"}
-	logExtensions    = []string{".err", ".log", ".out"}
-)
+// signature recognises a format by its first bytes, whatever its file is called.
+type signature func(head []byte) bool
 
-// signatures are the bytes by which a format is known, whatever its file is called.
-var signatures = []struct {
-	offset int
-	magic  string
-	is     Type
+// formats says how each type is recognised. A name is in lower case, and has the form *END or *WORD*END.
+var formats = []struct {
+	is         Type
+	signatures []signature
+	names      []string
 }{
-	{0, "GGUF", Weights},
-	{0, "SQLite format 3\x00", Database},
-	{0, "\x89HDF\r\n\x1a\n", Database},
-	{8, "DUCK", Database},
-	{16, "\xde\xc0\xef\xbe", Database}, // LMDB
+	{
+		Weights,
+		[]signature{magic(0, "GGUF"), isSafetensors},
+		strings.Fields(`*.ckpt *.distcp *.engine *.ggml *.gguf *.nemo *.onnx *.onnx_data *.pdparams *.plan *.pt *.pth *.safetensors *.tflite
+			*ggml*.bin *model*.bin *weights*.bin *ggml*.msgpack *model*.msgpack *weights*.msgpack`),
+	},
+	{
+		Indexed, // The signatures are those of SQLite, HDF5, DuckDB and LMDB.
+		[]signature{magic(0, "SQLite format 3\x00"), magic(0, "\x89HDF\r\n\x1a\n"), magic(8, "DUCK"), magic(16, "\xde\xc0\xef\xbe")},
+		strings.Fields(`*.arrow *.db *.feather *.h5 *.hdf5 *.jar *.lance *.nc *.npz *.orc *.parquet *.sqlite *.tif *.tiff *.whl *.zip`),
+	},
+	{Log, []signature{isText}, strings.Fields(`*.err *.log *.out *tfevents*`)},
 }
 
 // Of goes by head, the file's first bytes, where they are conclusive, and otherwise by its name. head may be nil.
 func Of(name string, head []byte) Type {
-	for _, s := range signatures {
-		if bytes.HasPrefix(head[min(s.offset, len(head)):], []byte(s.magic)) {
-			return s.is
+	for _, f := range formats {
+		if slices.ContainsFunc(f.signatures, func(matches signature) bool { return matches(head) }) {
+			return f.is
 		}
 	}
-	switch {
-	case isSafetensors(head):
-		return Weights
-	case len(head) > 0 && strings.HasPrefix(http.DetectContentType(head), "text/"):
-		return Log
+	name = strings.ToLower(name)
+	for _, f := range formats {
+		if slices.ContainsFunc(f.names, func(pattern string) bool { return nameMatches(pattern, name) }) {
+			return f.is
+		}
 	}
-	return ofName(strings.ToLower(name))
+	return Other
+}
+
+// nameMatches is path.Match for the forms in the table. It is much faster, and every open of a large file calls it.
+func nameMatches(pattern, name string) bool {
+	cut := strings.LastIndexByte(pattern, '*')
+	return strings.HasSuffix(name, pattern[cut+1:]) && strings.Contains(name, strings.TrimPrefix(pattern[:cut], "*"))
+}
+
+func magic(offset int, want string) signature {
+	return func(head []byte) bool { return bytes.HasPrefix(head[min(offset, len(head)):], []byte(want)) }
 }
 
 // isSafetensors looks for the length of a JSON header, and then for its start.
@@ -71,14 +80,6 @@ func isSafetensors(head []byte) bool {
 	return len(head) > 8 && binary.LittleEndian.Uint64(head) <= maxSafetensorsHeader && bytes.HasPrefix(head[8:], []byte(`{"`))
 }
 
-func ofName(name string) Type {
-	extension := path.Ext(name)
-	namesModel := slices.ContainsFunc(weightsWords, func(word string) bool { return strings.Contains(name, word) })
-	switch {
-	case slices.Contains(weightsExtensions, extension), slices.Contains(sharedExtensions, extension) && namesModel:
-		return Weights
-	case slices.Contains(logExtensions, extension), strings.Contains(name, "tfevents"):
-		return Log
-	}
-	return Other
+func isText(head []byte) bool {
+	return len(head) > 0 && strings.HasPrefix(http.DetectContentType(head), "text/")
 }

@@ -18,36 +18,32 @@ import (
 )
 
 const (
-	// datasetReads files must have been read in a tree before the rest of it is fetched.
+	// datasetReads files or subdirectories of a directory must have been read before all of its tree is loaded.
 	datasetReads = 16
-	minSubdirs   = 3
 	// retryAfter is how long after a load has failed a read may start it again.
 	retryAfter = 10 * time.Second
 )
 
 var errCacheFull = errors.New("the data set does not fit in the cache")
 
-// tally counts the reads under a directory.
-type tally struct {
-	reads, own int
-	subdirs    int // that have been read from
-	busiest    int // the most reads under one of those
-}
-
-// count records a read in dir, and loads the highest tree that seems to be a data set. It requires w.mu.
+// count records the first read of a file in dir, and loads the highest tree that seems to be a data set.
+// A subdirectory counts once, so that one busy directory does not bring its neighbours in.
 func (w *Watcher) count(dir string) {
-	var child *tally
-	dataset, found := "", false
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	dataset, found, isNew := "", false, true
 	for ; ; dir, _ = format.SplitDir(dir) {
 		if w.loads[dir] != nil {
 			return
 		}
-		t := w.tallies.at(dir, tally{})
-		t.add(child)
-		if w.isDataset(dir, t) {
+		entries := w.entriesRead.at(dir, 0)
+		if isNew {
+			*entries++
+			isNew = *entries == 1
+		}
+		if *entries >= datasetReads {
 			dataset, found = dir, true
 		}
-		child = t
 		if len(dir) <= len(w.root.Dir) {
 			break
 		}
@@ -55,34 +51,6 @@ func (w *Watcher) count(dir string) {
 	if found {
 		w.load(dataset)
 	}
-}
-
-func (t *tally) add(child *tally) {
-	t.reads++
-	if child == nil {
-		t.own++
-		return
-	}
-	t.busiest = max(t.busiest, child.reads)
-	if child.reads == 1 {
-		t.subdirs++
-	}
-}
-
-// isDataset reports whether the whole tree under dir seems to be being read. The reads must be spread
-// over it, so that one busy directory does not bring its neighbours in.
-func (w *Watcher) isDataset(dir string, t *tally) bool {
-	if t.own >= datasetReads {
-		return true
-	}
-	if t.reads < datasetReads || t.subdirs < minSubdirs || 2*t.busiest > t.reads {
-		return false
-	}
-	if t.subdirs >= datasetReads {
-		return true
-	}
-	all, known := w.root.Tree.Subdirs(dir, 2*datasetReads)
-	return known && 2*t.subdirs >= all
 }
 
 // load requires w.mu.
@@ -109,6 +77,7 @@ func (w *Watcher) load(dir string) {
 		defer w.mu.Unlock()
 		if ctx.Err() == nil { // no larger tree has taken its place
 			delete(w.loads, dir)
+			w.awaitsBegin.Store(true)
 		}
 	}()
 }

@@ -1,6 +1,7 @@
 package prefetch
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -32,7 +33,7 @@ func TestReadsSpreadOverATreeLoadAllOfIt(t *testing.T) {
 	for _, test := range []struct {
 		subdirs, readFrom int
 		loaded            bool
-	}{{20, 16, true}, {8, 4, true}, {20, 4, false}} {
+	}{{20, 16, true}, {20, 4, false}} {
 		inWorld(t, datasets, func(w *world) {
 			var all, read []file
 			for i := range test.subdirs {
@@ -94,11 +95,11 @@ func TestFailedDatasetLoadStartsAgainAfterAPause(t *testing.T) {
 		time.Sleep(retryAfter / 2)
 		w.bucket.SetRule(nil)
 		w.downloads()
-		w.read(files[0])
-		w.downloaded()
+		w.read(files[datasetReads])
+		w.downloaded(files[datasetReads])
 		time.Sleep(retryAfter)
-		w.read(files[0])
-		w.downloaded(files[datasetReads:]...)
+		w.read(files[datasetReads+1])
+		w.downloaded(files[datasetReads+1:]...)
 	})
 }
 
@@ -122,53 +123,6 @@ func TestDatasetListedWithoutChecksumsIsLoadedForItsReaders(t *testing.T) {
 		if len(requests) > 0 {
 			w.Errorf("sent %v", requests)
 		}
-	})
-}
-
-func TestRestOfADirectoryIsLoadedOnceThreeQuartersAreRead(t *testing.T) {
-	inWorld(t, rests, func(w *world) {
-		files := scattered(w.fill("d/", 100, fileSize))
-		w.read(files[:74]...)
-		w.downloaded(files[:74]...)
-		w.read(files[74])
-		w.downloaded(files[74:]...)
-	})
-}
-
-func TestRestOfADirectoryIsLoadedForAJobThatNeverLists(t *testing.T) {
-	inWorld(t, rests, func(w *world) {
-		var names []string
-		for i := range 100 {
-			names = append(names, fmt.Sprintf("f%03d", i*37%100))
-			w.bucket.Store("d/"+names[i], make([]byte, fileSize))
-		}
-		var files []file
-		for _, name := range names {
-			found, err := w.root.Tree.Lookup(w.Context(), "d/", name)
-			w.ok(err)
-			files = append(files, file{"d/", found.Entry})
-		}
-		w.read(files[:75]...)
-		w.downloaded(files...)
-	})
-}
-
-func TestRestOfADirectoryIsNotLoadedAtTheCostOfEvictions(t *testing.T) {
-	s := rests
-	s.Room = func() int64 { return fileSize }
-	inWorld(t, s, func(w *world) {
-		files := scattered(w.fill("d/", 100, fileSize))[:80]
-		w.read(files...)
-		w.downloaded(files...)
-	})
-}
-
-func TestRestOfADirectoryIsNotLoadedIfItHasMostOfTheBytes(t *testing.T) {
-	inWorld(t, rests, func(w *world) {
-		w.bucket.Store("d/model", make([]byte, mib))
-		files := scattered(w.fill("d/", 100, fileSize)[:100])[:80]
-		w.read(files...)
-		w.downloaded(files...)
 	})
 }
 
@@ -196,5 +150,24 @@ func TestScopeVisitsATree(t *testing.T) {
 		scope := w.root
 		scope.Dir = "d/"
 		visited(scope.Each(w.Context(), index.ForUser, visit), "d/f000", "d/f001", "d/sub/new")
+	})
+}
+
+func TestAListBoundsWhatIsLoadedOfADataSet(t *testing.T) {
+	var wanted []file
+	s := datasets
+	var source *content.Bucket
+	s.Wanted = func(_ context.Context, visit func(*content.Object) error) (err error) {
+		for i := 0; i < len(wanted) && err == nil; i++ {
+			err = visit(Object(source, wanted[i].dir, &wanted[i].Entry))
+		}
+		return err
+	}
+	inWorld(t, s, func(w *world) {
+		source, wanted = w.root.Content, w.fill("d/", 100, fileSize)[:2*datasetReads]
+		w.read(wanted[0])
+		w.downloaded(wanted...)
+		w.read(wanted...)
+		w.downloaded()
 	})
 }

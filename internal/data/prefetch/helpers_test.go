@@ -40,7 +40,7 @@ type setup struct {
 var (
 	siblings = setup{Options: Options{Siblings: true}, slots: 128}
 	datasets = setup{Options: Options{Datasets: true, Fits: func(int64) bool { return true }}, disk: true, slots: 128}
-	rests    = setup{Options: Options{Siblings: true, Room: func() int64 { return math.MaxInt64 }}, disk: true, slots: 128}
+	cached   = setup{Options: Options{Siblings: true, Room: func() int64 { return math.MaxInt64 }}, disk: true, slots: 128}
 )
 
 // inWorld runs a test under synctest.
@@ -106,23 +106,26 @@ func (w *world) fill(dir string, count, size int) (files []file) {
 	return files
 }
 
-// begin reads the start of a file as the namespace would, and reports whether the disk cache had it.
-func (w *world) begin(f file) (o *content.Object, fromDisk bool) {
+// readPart reads up to 1 MiB of a file as the namespace would.
+func (w *world) readPart(f file, off, length int64) {
 	w.Helper()
-	w.Began(f.dir, &f.Entry)
-	o = Object(w.root.Content, f.dir, &f.Entry)
+	if off == 0 {
+		w.Began(f.dir, &f.Entry)
+	}
+	o := Object(w.root.Content, f.dir, &f.Entry)
 	var r content.Result
 	defer r.Release()
-	w.ok(o.Read(w.Context(), make([]byte, fileSize), 0, &r))
-	return o, r.FromDisk
+	w.ok(o.Read(w.Context(), make([]byte, length), off, &r))
+	w.Served(f.dir, &f.Entry, o, off, off+length, r.Missed)
 }
 
-// read reads files one after another, and tells the Watcher that each was read to its end.
+// read reads all of some files, one after another.
 func (w *world) read(files ...file) {
 	w.Helper()
 	for _, f := range files {
-		o, fromDisk := w.begin(f)
-		w.Finished(f.dir, o, fromDisk)
+		for off := int64(0); off < f.Size; off += mib {
+			w.readPart(f, off, min(f.Size-off, mib))
+		}
 		synctest.Wait()
 	}
 }

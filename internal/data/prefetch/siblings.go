@@ -3,15 +3,13 @@ package prefetch
 import (
 	"slices"
 
-	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
 const (
-	// minSiblingStreak files must have been read to their end, in order, before the next are fetched.
+	// minSiblingStreak files must have been read in order before the next are fetched.
 	minSiblingStreak = 2
-	maxSiblings      = 64
-	maxStreak        = minSiblingStreak + maxSiblings/2
+	maxSiblings      = 128
 	siblingBytes     = 64 << 20
 	// siblingHead is how much of a large file is fetched: enough to last until its own read-ahead starts.
 	siblingHead = 8 << 20
@@ -21,61 +19,88 @@ const (
 
 // run is reads that go through a directory in some order.
 type run struct {
-	order            order
-	last, frontier   string // the furthest names read and fetched
-	streak, finished int    // files begun in order, and how many of those were read to their end
-	onDisk           bool   // the disk cache had the last file that was finished
-	atEnd            bool   // no file follows last
-
+	order          order
+	last, frontier string // the furthest names read and fetched
+	streak         int    // files read in order
+	atEnd          bool   // no file follows last
 	// firstInodes holds the inode numbers of the first files read, for as long as those have risen.
 	firstInodes []uint64
 }
 
-// The methods below require w.mu, unless they take it.
-
-func (w *Watcher) inode(dir string, e *index.Entry) uint64 {
-	return format.Inode(w.opts.Bucket, dir, e.Name, e.VersionID)
+// window is the files that have been paid for, and that follow the name after.
+type window struct {
+	dir   *directory
+	after string
+	files []index.Entry
 }
 
-func (w *Watcher) runIn(dir string) *run {
-	return w.runs.at(dir, run{order: byName{w.root.Tree, dir}, firstInodes: []uint64{}})
+// fetch starts the downloads of a window. If memory or slots are short, it leaves the rest to the next read.
+func (w *Watcher) fetch(next window) {
+	for i := range next.files {
+		file := &next.files[i]
+		id, o := w.inode(next.dir.path, file), Object(w.root.Content, next.dir.path, file)
+		was := w.marks.get(id)
+		if was == used && o.Cached() == o.Size { // to read it again is to earn nothing
+			continue
+		}
+		w.marks.set(id, prefetched)
+		started := o.Prefetch(siblingHead)
+		if !started {
+			w.marks.change(id, prefetched, was)
+			w.rewind(window{next.dir, next.after, next.files[i:]})
+			return
+		}
+		next.after = file.Name
+	}
 }
 
-// follow records a read and returns the files to fetch.
-func (w *Watcher) follow(dir string, e *index.Entry) []index.Entry {
-	r := w.runIn(dir)
-	if e.Name == r.last {
-		return nil
+// rewind undoes the payment for a window.
+func (w *Watcher) rewind(unfetched window) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	d := unfetched.dir
+	for i := range unfetched.files {
+		d.credit += min(unfetched.files[i].Size, siblingHead)
 	}
-	if r.onDisk { // following a run slows every hit, and a miss finds it again within two files
-		*r = run{order: byName{w.root.Tree, dir}, last: e.Name, streak: 1, onDisk: true}
-		return nil
+	if d.order.before(unfetched.after, d.frontier) {
+		d.frontier = unfetched.after
 	}
-	w.chooseOrder(r, dir, e)
-	r.advance(e.Name, w.lastRun)
-	w.lastRun = r
+}
 
-	window := min(2*(min(r.streak-1, r.finished)-minSiblingStreak+1), maxSiblings)
-	next := r.order.following(r.last, max(window, 1))
-	r.atEnd = len(next) == 0
-	if r.atEnd {
-		r.order = byName{w.root.Tree, dir} // a sorted copy is of no more use
+// The methods below require w.mu.
+
+// follow records a read, and pays for as many of the next files as have been read in order.
+func (w *Watcher) follow(d *directory, e *index.Entry) window {
+	if e.Name != d.last {
+		w.chooseOrder(&d.run, d.path, e)
+		d.advance(e.Name, w.lastDir)
 	}
-	if window <= 0 {
-		return nil
+	w.lastDir = d
+	if d.streak < minSiblingStreak {
+		d.atEnd = len(d.order.following(d.last, 1)) == 0
+		return window{}
 	}
-	var wanted []index.Entry
+	files := d.order.following(d.last, d.streak)
+	d.atEnd = len(files) == 0
+	if d.atEnd {
+		d.order = byName{w.root.Tree, d.path} // a sorted copy is of no more use
+		w.awaitsBegin.Store(true)
+	}
+	next := window{dir: d, after: d.frontier}
 	var bytes int64
-	for _, e := range next {
-		bytes += min(e.Size, siblingHead)
-		if bytes > siblingBytes {
+	for _, file := range files {
+		cost := min(file.Size, siblingHead)
+		bytes += cost
+		if !d.order.before(d.frontier, file.Name) {
+			continue
+		}
+		if bytes > siblingBytes || cost > d.credit {
 			break
 		}
-		if r.order.before(r.frontier, e.Name) {
-			wanted, r.frontier = append(wanted, e), e.Name
-		}
+		d.credit -= cost
+		next.files, d.frontier = append(next.files, file), file.Name
 	}
-	return wanted
+	return next
 }
 
 // chooseOrder changes to the order of inode numbers if the directory's first reads are its first in that order.
@@ -89,7 +114,7 @@ func (w *Watcher) chooseOrder(r *run, dir string, e *index.Entry) {
 		return
 	}
 	r.firstInodes = append(r.firstInodes, inode)
-	continuesLastDir := count == 0 && w.lastRun != nil && w.lastRun.atEnd && w.lastByInode
+	continuesLastDir := count == 0 && w.lastDir != nil && w.lastDir.atEnd && w.lastByInode
 	if count+1 < minInodeStreak && !continuesLastDir {
 		return
 	}
@@ -99,18 +124,23 @@ func (w *Watcher) chooseOrder(r *run, dir string, e *index.Entry) {
 	if !w.lastByInode {
 		return
 	}
-	*r = run{order: sorted, streak: count, finished: count, onDisk: r.onDisk}
+	*r = run{order: sorted, streak: count}
 	if count > 0 {
 		r.last = sorted.files[count-1].Name
 	}
 }
 
 // advance adds a read to the run. A file that is passed over takes one off the streak, and gives it back
-// if it is read late. So threads count as one reader, while a reader of every other file earns nothing.
-func (r *run) advance(name string, previous *run) {
+// if it is read late. So threads count as one reader, while a reader of every other file has no streak.
+// A run that has ended goes on, with its credit, at the start of the next directory.
+func (d *directory) advance(name string, previous *directory) {
+	r := &d.run
 	switch skipped := r.distance(r.last, name); {
 	case skipped == 0 && r.last == "" && previous != nil && previous.atEnd:
-		r.last, r.streak, r.finished, r.onDisk = name, previous.streak+1, previous.finished, previous.onDisk
+		r.last, r.streak = name, previous.streak+1
+		moved := previous.credit
+		previous.credit = 0
+		d.credit += moved
 	case skipped >= 0 && r.last != "":
 		r.last, r.streak = name, max(r.streak+1-skipped, -maxOutOfOrder)
 	case r.distance(name, r.last) >= 0:
@@ -118,7 +148,7 @@ func (r *run) advance(name string, previous *run) {
 	default:
 		*r = run{order: r.order, last: name, streak: 1, firstInodes: r.firstInodes}
 	}
-	r.streak = min(r.streak, maxStreak+1)
+	r.streak = min(r.streak, maxSiblings)
 }
 
 // distance returns how many files lie between two, or -1 if to does not closely follow from.
@@ -127,14 +157,4 @@ func (r *run) distance(from, to string) int {
 		return -1
 	}
 	return slices.IndexFunc(r.order.following(from, maxOutOfOrder), func(e index.Entry) bool { return e.Name == to })
-}
-
-// rewind is called when there was no room to fetch the file after last, and makes the next read try
-// that file again. It takes w.mu.
-func (w *Watcher) rewind(dir, last string) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	if r, found := w.runs.Peek(dir); found && r.order.before(last, r.frontier) {
-		r.frontier = last
-	}
 }

@@ -47,16 +47,6 @@ func TestFilesReadInOrderAreFetchedAheadOnceEach(t *testing.T) {
 	}
 }
 
-func TestTwoFilesCostNoOtherDownload(t *testing.T) {
-	inWorld(t, siblings, func(w *world) {
-		files := w.fill("d/", 50, fileSize)
-		w.read(files[:2]...)
-		w.downloaded(files[:2]...)
-		w.read(files[2])
-		w.downloaded(files[2:5]...)
-	})
-}
-
 func TestReadsThatShowNoOrderFetchNothingAhead(t *testing.T) {
 	for title, choose := range map[string]func([]file) []file{
 		"scattered": func(files []file) []file { return scattered(files)[:40] },
@@ -77,16 +67,6 @@ func TestReadsThatShowNoOrderFetchNothingAhead(t *testing.T) {
 	}
 }
 
-func TestFilesThatAreOnlyBegunFetchNothingAhead(t *testing.T) {
-	inWorld(t, siblings, func(w *world) {
-		files := w.fill("d/", 50, fileSize)[:20]
-		for _, f := range files {
-			w.begin(f)
-		}
-		w.downloaded(files...)
-	})
-}
-
 func TestNothingIsFetchedAheadWhenPrefetchIsOff(t *testing.T) {
 	inWorld(t, setup{slots: 8}, func(w *world) {
 		files := w.fill("d/", 50, fileSize)[:20]
@@ -97,36 +77,10 @@ func TestNothingIsFetchedAheadWhenPrefetchIsOff(t *testing.T) {
 
 func TestReaderThatStopsWastesABoundedNumberOfFiles(t *testing.T) {
 	inWorld(t, siblings, func(w *world) {
-		files := w.fill("d/", 300, fileSize)
-		w.read(files[:100]...)
+		files := w.fill("d/", 400, fileSize)
+		w.read(files[:200]...)
 		time.Sleep(time.Minute)
-		w.downloaded(files[:100+maxSiblings]...)
-	})
-}
-
-func TestLargeFilesAreFetchedAheadOnlyInPartAndUpToALimit(t *testing.T) {
-	inWorld(t, siblings, func(w *world) {
-		small := w.fill("a/", 40, fileSize)
-		large := w.fill("b/", 10, 0)
-		for i := range large { // the downloads never get as far as the bucket's content
-			large[i].Size = 100 * mib
-			w.root.Tree.Put("b/", large[i].Name, large[i].Stat)
-		}
-		w.read(small...)
-		w.downloads()
-		w.onlyServe(nil, buckettest.Fate{Before: time.Hour})
-		w.Began("b/", &large[0].Entry)
-		time.Sleep(time.Second)
-		var total int64
-		for _, r := range w.bucket.Take() {
-			total += r.Length
-			if r.Offset != 0 || r.Length != siblingHead {
-				w.Errorf("sent %+v", r)
-			}
-		}
-		if total != siblingBytes {
-			w.Errorf("%d bytes were fetched ahead", total)
-		}
+		w.downloaded(files[:200+maxSiblings]...)
 	})
 }
 
@@ -139,8 +93,8 @@ func TestRunGoesOnIntoTheNextDirectory(t *testing.T) {
 			}
 			w.read(first...)
 			w.downloads()
-			w.read(second[0])
-			w.downloaded(second...)
+			w.Began(second[0].dir, &second[0].Entry)
+			w.downloaded(second[1:]...)
 		})
 	}
 }
@@ -170,7 +124,7 @@ func TestHungPrefetchesDelayNoReadAndSkippedFilesAreFetchedLater(t *testing.T) {
 }
 
 func TestFilesOnDiskAreNotFetchedAhead(t *testing.T) {
-	inWorld(t, rests, func(w *world) {
+	inWorld(t, cached, func(w *world) {
 		files := w.fill("d/", 30, fileSize)
 		for _, f := range files[:10] {
 			w.ok(Object(w.root.Content, f.dir, &f.Entry).Load(w.Context(), func(int64) {}))
@@ -178,5 +132,64 @@ func TestFilesOnDiskAreNotFetchedAhead(t *testing.T) {
 		w.downloads()
 		w.read(files[:10]...)
 		w.downloaded()
+	})
+}
+
+func TestWindowIsNoLongerThanTheRun(t *testing.T) {
+	inWorld(t, siblings, func(w *world) {
+		files := w.fill("d/", 50, fileSize)
+		w.read(files[0])
+		w.downloaded(files[0])
+		w.read(files[1])
+		w.downloaded(files[1:4]...)
+		w.read(files[2])
+		w.downloaded(files[4:6]...)
+	})
+}
+
+func TestSecondPassWithoutACacheIsFetchedAheadToo(t *testing.T) {
+	inWorld(t, siblings, func(w *world) {
+		files := w.fill("d/", 200, fileSize)
+		w.read(files...)
+		if trips := w.roundTrips(files); trips > len(files)/8 {
+			w.Errorf("%d round trips for %d files", trips, len(files))
+		}
+	})
+}
+
+func TestLookAtBothEndsOfLargeFilesFetchesNothingAhead(t *testing.T) {
+	inWorld(t, siblings, func(w *world) {
+		files := w.fill("d/", 6, 2*mib)
+		for _, f := range files[:4] {
+			w.readPart(f, 0, 100)
+			w.readPart(f, f.Size-100, 100)
+		}
+		w.fetched("d/f000", "d/f001", "d/f002", "d/f003")
+	})
+}
+
+func TestLargeFilesAreFetchedAheadOnlyInPartAndUpToALimit(t *testing.T) {
+	inWorld(t, siblings, func(w *world) {
+		read := w.fill("a/", 12, siblingHead)
+		large := w.fill("b/", 12, 0)
+		for i := range large { // the downloads never get as far as the bucket's content
+			large[i].Size = 100 * mib
+			w.root.Tree.Put("b/", large[i].Name, large[i].Stat)
+		}
+		w.read(read...)
+		w.downloads()
+		w.onlyServe(nil, buckettest.Fate{Before: time.Hour})
+		w.Began("b/", &large[0].Entry)
+		time.Sleep(time.Second)
+		var total int64
+		for _, r := range w.bucket.Take() {
+			total += r.Length
+			if r.Offset != 0 || r.Length != siblingHead {
+				w.Errorf("sent %+v", r)
+			}
+		}
+		if total != siblingBytes {
+			w.Errorf("%d bytes were fetched ahead", total)
+		}
 	})
 }

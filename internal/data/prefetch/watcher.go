@@ -1,6 +1,10 @@
 // Package prefetch fetches files before they are opened, when reads show that they will be.
 // It changes only what is cached, never what a user sees.
 //
+// The first read of a file that the mount has downloaded earns credit, and prefetching spends it. So what has been
+// prefetched and not read never exceeds what has been read. credit.go and siblings.go count credit in bytes, and
+// shards.go in shards. dataset.go is for users who have lifted the limit. Any other read of a cached file takes no lock here.
+//
 // Locks, in order: Watcher.mu, then index.Cache's. Watcher.mu is never held across a request, a call
 // into content, Options.Fits or Options.Room.
 package prefetch
@@ -9,6 +13,8 @@ import (
 	"context"
 	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
@@ -40,29 +46,31 @@ func (m byDir[T]) at(dir string, initial T) *T {
 	return known
 }
 
-// WholeFiles says when a large file is taken to be wanted whole as soon as it is opened.
+// WholeFiles says which large files are taken to be wanted whole as soon as they are opened.
 type WholeFiles uint8
 
 // The choices.
 const (
-	OnEvidence WholeFiles = iota // once another shard of its set has been read
-	Always
+	Weights WholeFiles = iota
+	Always             // all but logs and the formats that are read through an index
 	Never
 )
 
 // Options configures a Watcher.
 type Options struct {
-	Bucket   string
+	Bucket string
+	// Siblings turns on the rules that spend credit.
 	Siblings bool
-	Datasets bool // which needs Fits
+	// Datasets lifts the limit on credit for a tree that is being read. It needs Fits.
+	Datasets bool
 	// Wanted, if set, is all that is loaded of a data set, from its first read on. It visits the files in order.
 	Wanted     func(ctx context.Context, visit func(*content.Object) error) error
 	WholeFiles WholeFiles
-	// Fits reports whether the cache can hold so many bytes. It is nil without one.
+	// Fits reports whether the cache can hold so many bytes. It is nil without a cache.
 	Fits func(bytes int64) bool
-	// Room, if set, turns on loading the rest of a directory. It returns what the cache can take without evicting.
+	// Room returns what the cache can take without evicting. It is nil without a cache.
 	Room func() int64
-	// Loads is how many files of a data set, or of the rests of directories, are fetched at once.
+	// Loads is how many files are loaded at once for each data set, and for credit.
 	Loads int
 }
 
@@ -72,67 +80,84 @@ type Watcher struct {
 	opts Options
 	root Scope
 
-	restSlots *semaphore.Weighted
+	marks marks
+	// awaitsBegin makes the next call of Began take the lock: a run has reached its directory's end, or Wanted is not being loaded.
+	awaitsBegin atomic.Bool
+	slots       *semaphore.Weighted // of the loads that credit pays for
+	loading     atomic.Int64        // the space that those loads will take
 
 	mu          sync.Mutex
-	runs        byDir[run]
-	lastRun     *run
-	lastByInode bool // the last directory whose order was tried is being read in that of inode numbers
-	downloads   byDir[downloaded]
-	shardSets   byDir[shardSet] // by their directories and patterns
-	tallies     byDir[tally]
+	dirs        byDir[directory]
+	lastDir     *directory
+	lastByInode bool                          // the last directory whose order was tried is being read in that of inode numbers
+	lastUse     time.Time                     // when credit was last earned
+	unordered   int                           // small files that were read out of order since the mount was last idle
+	shardSets   byDir[shardSet]               // by their directories and patterns
+	entriesRead byDir[int]                    // files and subdirectories
 	loads       map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
 
 // NewWatcher returns a Watcher whose downloads end with ctx.
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
-	return &Watcher{
-		ctx: ctx, opts: opts, root: root, restSlots: semaphore.NewWeighted(int64(opts.Loads)),
-		shardSets: newByDir[shardSet](), runs: newByDir[run](), downloads: newByDir[downloaded](), tallies: newByDir[tally](), loads: map[string]context.CancelFunc{},
+	w := &Watcher{
+		ctx: ctx, opts: opts, root: root, slots: semaphore.NewWeighted(int64(opts.Loads)),
+		dirs: newByDir[directory](), shardSets: newByDir[shardSet](), entriesRead: newByDir[int](), loads: map[string]context.CancelFunc{},
 	}
+	w.awaitsBegin.Store(opts.Wanted != nil)
+	return w
 }
 
-// Began is told that a read of the start of a file is about to be served.
+// Began is told that a read of the start of a file is about to be served. It starts the downloads that should not wait for that read.
 func (w *Watcher) Began(dir string, file *index.Entry) {
-	w.mu.Lock()
-	var next []index.Entry
-	switch {
-	case w.opts.Wanted != nil && w.loads[w.root.Dir] == nil:
-		w.load(w.root.Dir)
-	case w.opts.Wanted == nil && w.opts.Datasets:
-		w.count(dir)
-	}
-	if w.opts.Siblings {
-		next = w.follow(dir, file)
-	}
-	w.mu.Unlock()
-	last := file.Name
-	for i := range next {
-		started := Object(w.root.Content, dir, &next[i]).Prefetch(siblingHead)
-		if !started {
-			w.rewind(dir, last)
-			return
-		}
-		last = next[i].Name
-	}
-}
-
-// Finished is told that the end of a file has been read, and whether the disk cache had it.
-func (w *Watcher) Finished(dir string, o *content.Object, fromDisk bool) {
-	w.mu.Lock()
-	defer w.mu.Unlock()
-	r, found := w.runs.Peek(dir)
-	if !found {
+	if !w.awaitsBegin.Load() {
 		return
 	}
-	r.finished, r.onDisk = min(r.finished+1, r.streak), fromDisk
-	// Of a large file, only the end may have been read.
-	if w.opts.Room != nil && !fromDisk && r.streak <= minSiblingStreak && o.Cacheable() && o.Small() {
-		read, due := w.countDownload(dir, o.Size)
-		if due {
-			go w.loadRestIfRead(dir, read)
-		}
+	w.mu.Lock()
+	w.awaitsBegin.Store(false)
+	if w.opts.Wanted != nil && w.loads[w.root.Dir] == nil {
+		w.load(w.root.Dir)
 	}
+	var next window
+	if w.opts.Siblings && !w.dirs.Contains(dir) {
+		next = w.follow(w.directory(dir), file)
+	}
+	w.mu.Unlock()
+	w.fetch(next)
+}
+
+// Served is told of a read from off to end. It needs only the reads that reach the start or the end of a large file.
+// missed says that the read had to start a download.
+func (w *Watcher) Served(dir string, file *index.Entry, o *content.Object, off, end int64, missed bool) {
+	if !w.opts.Siblings && !w.opts.Datasets {
+		return
+	}
+	// A small file is downloaded whole, so any read uses all of it.
+	starts, ends := off == 0 || o.Small(), end >= o.Size || o.Small()
+	if starts {
+		w.Opened(dir, file, !missed)
+	}
+	id := w.inode(dir, file)
+	if starts && missed {
+		w.marks.set(id, demanded)
+	}
+	was := w.marks.get(id)
+	if was != demanded && was != prefetched {
+		return
+	}
+	if starts && w.opts.Datasets && w.opts.Wanted == nil {
+		w.count(dir)
+	}
+	if !ends {
+		return
+	}
+	firstUse := w.marks.change(id, was, used)
+	if firstUse && w.opts.Siblings {
+		w.earn(dir, file, o, was)
+	}
+}
+
+func (w *Watcher) inode(dir string, e *index.Entry) uint64 {
+	return format.Inode(w.opts.Bucket, dir, e.Name, e.VersionID)
 }
 
 // Object returns the content behind a file's entry.

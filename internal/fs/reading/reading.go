@@ -71,8 +71,8 @@ func (r *Reader) Read(ctx context.Context, n *nodes.Node, buf []byte, off int64,
 		if err == nil {
 			err = r.checkUndamaged(n, o)
 		}
-		if err == nil && end >= o.Size {
-			v.Volume.Watcher.Finished(v.Dir, o, result.FromDisk)
+		if err == nil {
+			v.Volume.Watcher.Served(v.Dir, &v.Entry, o, off, end, result.Missed)
 		}
 		return err
 	})

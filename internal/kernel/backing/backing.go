@@ -17,7 +17,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
-	"github.com/cistern-fs/cistern/internal/kernel/proc"
 	"github.com/cistern-fs/cistern/internal/kernel/readpath"
 )
 
@@ -54,7 +53,7 @@ func (o *Opener) Policy() readpath.Policy {
 
 // Open opens n as h, and returns how the kernel is to read it. Passthrough comes with the backing file's ID.
 // With NoOpen, h is closed again, and the kernel is to send no more opens.
-func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node, by proc.Thread) (_ readpath.Path, id int32, _ error) {
+func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node) (_ readpath.Path, id int32, _ error) {
 	o.firstOpen.Do(func() {
 		checked := o.Policy().CheckReadOnly(o.MountedReadOnly)
 		o.mu.Lock()
@@ -69,7 +68,7 @@ func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node, by 
 	policy, v := o.Policy(), o.Namespace.Nodes.View(n)
 	var offer *openfile.Backing
 	if policy.MayPassThrough(v.Size) && !v.Drafted {
-		file, version, err := o.hold(ctx, n, &v, policy, by)
+		file, version, err := o.hold(ctx, n, &v, policy)
 		if err != nil {
 			return "", 0, errors.Join(err, files.Release(h))
 		}
@@ -98,11 +97,15 @@ func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node, by 
 }
 
 // hold returns the cache file that has all of n, or nil. It first loads a file that is likely to be read whole.
-func (o *Opener) hold(ctx context.Context, n *nodes.Node, v *nodes.View, p readpath.Policy, by proc.Thread) (*os.File, bucket.VersionID, error) {
-	load := p.Suits(filetype.Of(v.Name, nil)) && v.Volume.Watcher.WantsWhole(v.Dir, &v.Entry, func() bool { return readpath.OnlyPeeks(by.Command()) })
+func (o *Opener) hold(ctx context.Context, n *nodes.Node, v *nodes.View, p readpath.Policy) (*os.File, bucket.VersionID, error) {
 	file, version, err := o.Namespace.Reader.Hold(ctx, n)
-	if file != nil || err != nil || !load {
-		return file, version, err
+	if err != nil {
+		return nil, version, err
+	}
+	watcher := v.Volume.Watcher
+	watcher.Opened(v.Dir, &v.Entry, file != nil)
+	if file != nil || !watcher.WantsWhole(&v.Entry) || !p.Suits(filetype.Of(v.Name, nil)) {
+		return file, version, nil
 	}
 	v.Object().LoadForOpen(ctx)
 	return o.Namespace.Reader.Hold(ctx, n)

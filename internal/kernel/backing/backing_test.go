@@ -115,7 +115,7 @@ func (m *mount) opens(n *nodes.Node, wantPath readpath.Path, wantID int32) func(
 	m.Helper()
 	m.handles++
 	h := m.handles
-	path, id, err := m.opener.Open(m.Context(), h, n, 0)
+	path, id, err := m.opener.Open(m.Context(), h, n)
 	if path != wantPath || id != wantID || err != nil {
 		m.Fatalf("got %s with backing file %d and %v, want %s with %d", path, id, err, wantPath, wantID)
 	}

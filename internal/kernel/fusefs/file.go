@@ -38,7 +38,7 @@ func (fs *fileSystem) Open(interrupt <-chan struct{}, in *fuse.OpenIn, out *fuse
 		if empty := in.Flags&syscall.O_TRUNC != 0; writes || empty { // O_TRUNC empties even a file that is opened to read
 			return c.openToWrite(h, openfile.Access{Write: true, Append: writes && in.Flags&syscall.O_APPEND != 0}, empty)
 		}
-		path, out.BackingID, err = fs.opener.Open(c, h, c.node, c.thread)
+		path, out.BackingID, err = fs.opener.Open(c, h, c.node)
 		out.OpenFlags = fs.flagsFor(path, in.Flags)
 		return err
 	})

@@ -152,11 +152,6 @@ func (p Policy) Suits(t filetype.Type) bool {
 	return t == filetype.Weights || p.settings.ReadOnly && t != filetype.Log
 }
 
-// OnlyPeeks reports whether a program is known to read a small part of a file, so that its open is to load nothing.
-func OnlyPeeks(command string) bool {
-	return slices.Contains([]string{"dd", "file", "head", "hexdump", "less", "more", "od", "strings", "tail", "unzip", "xxd", "zipinfo"}, command)
-}
-
 // CountsIfCached reports whether the open of a cached file of this size would count towards no-open.
 func (p Policy) CountsIfCached(size int64) bool {
 	return p.Path == Passthrough && p.noOpenAllowed && size <= diskcache.SmallSize

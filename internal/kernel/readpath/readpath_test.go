@@ -159,26 +159,18 @@ func TestWhichFilesArePassedThrough(t *testing.T) {
 	}{
 		{nil, small, filetype.Weights, false},
 		{nil, small + 1, filetype.Other, true},
-		{nil, large, filetype.Database, true},
+		{nil, large, filetype.Indexed, true},
 		{nil, large, filetype.Log, false},
 		{[]change{want(PageCache)}, large, filetype.Weights, false},
 		{[]change{writable}, 64 << 20, filetype.Weights, true},
 		{[]change{writable}, 64<<20 - 1, filetype.Weights, false},
 		{[]change{writable}, large, filetype.Other, false},
-		{[]change{writable}, large, filetype.Database, false},
+		{[]change{writable}, large, filetype.Indexed, false},
 		{[]change{writable, func(s *setup) { s.WritablePassthroughFrom = 0 }}, small, filetype.Weights, false},
 	} {
 		p := choose(c.changes...)
 		if got := p.MayPassThrough(c.size) && p.Suits(c.kind); got != c.want {
 			t.Errorf("%d bytes of type %d under %+v: got %v", c.size, c.kind, p, got)
-		}
-	}
-}
-
-func TestOnlyPeeks(t *testing.T) {
-	for command, want := range map[string]bool{"head": true, "xxd": true, "python3": false, "cat": false, "": false} {
-		if OnlyPeeks(command) != want {
-			t.Errorf("%q: want %v", command, want)
 		}
 	}
 }

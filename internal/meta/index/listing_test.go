@@ -284,13 +284,12 @@ func TestScanStopsAtTheFirstError(t *testing.T) {
 	})
 }
 
-func TestFilesAndSubdirsAnswerOnlyForAWholeListing(t *testing.T) {
+func TestFilesAnswersOnlyForAWholeListing(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.store("a", "b/f", "c", "d/f", "e")
 		w.finds("", "a", File)
 		_, all := w.tree.Files("", 10)
-		_, known := w.tree.Subdirs("", 10)
-		if all || known {
+		if all {
 			w.Error("one lookup passed for a listing")
 		}
 		w.list("")
@@ -299,9 +298,8 @@ func TestFilesAndSubdirsAnswerOnlyForAWholeListing(t *testing.T) {
 		w.same(namesOf(listed), "a", "c", "e")
 		w.same(namesOf(w.tree.Following("", "a", 1)), "c")
 		_, all = w.tree.Files("", 2)
-		subdirs, _ := w.tree.Subdirs("", 10)
-		if all || subdirs != 2 {
-			w.Errorf("three files are within a limit of two: %v; %d subdirectories", all, subdirs)
+		if all {
+			w.Error("three files are within a limit of two")
 		}
 	})
 }

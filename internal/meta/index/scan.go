@@ -153,25 +153,6 @@ func (t *Tree) Following(dir, name string, limit int) (files []Entry) {
 	return files
 }
 
-// Subdirs counts the subdirectories of dir, up to one past limit. It knows only if all of dir has been listed.
-func (t *Tree) Subdirs(dir string, limit int) (count int, known bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	d := t.dirs[dir]
-	if d == nil || d.listed == 0 {
-		return 0, false
-	}
-	for e := range d.from("") {
-		if e.Kind == Dir {
-			count++
-		}
-		if count > limit {
-			break
-		}
-	}
-	return count, true
-}
-
 // ListStart lists the first limit names of dir, unless the index has all of it. A failure only leaves them unknown.
 func (t *Tree) ListStart(ctx context.Context, dir string, limit int) {
 	t.mu.Lock()
