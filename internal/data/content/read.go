@@ -19,7 +19,7 @@ type Result struct {
 	Slices [][]byte
 	// FromDisk is true if the disk cache had all of it.
 	FromDisk bool
-	// Missed is true if some of it was neither cached nor on its way.
+	// Missed is true if the read had to start a request, since some of it was neither cached nor on its way.
 	Missed bool
 
 	file    *file
@@ -88,7 +88,6 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 		r.Release()
 		return err
 	}
-	r.Missed = !rd.hit
 	rd.noteServed(int64(len(rd.buf)), r.FromDisk)
 	if rd.hit {
 		s.hits.Add(1)
@@ -288,6 +287,7 @@ func (r *read) acquire(first, last int64) {
 	for i := first; i <= last; i++ {
 		if r.blocks.at(i) == nil {
 			(&request{file: r.file, priority: onDemand, pending: r.planDemand(i, last)}).start()
+			r.result.Missed = true
 		}
 		b := r.blocks.at(i)
 		b.refs++

@@ -193,3 +193,11 @@ func TestLargeFilesAreFetchedAheadOnlyInPartAndUpToALimit(t *testing.T) {
 		}
 	})
 }
+
+func TestFileThatIsStillOnItsWayEarnsAsAPrefetchedOne(t *testing.T) {
+	inWorld(t, siblings, func(w *world) {
+		files := w.fill("d/", 50, fileSize)
+		w.roundTrips(files[:20])
+		w.downloaded(files[:40]...)
+	})
+}
