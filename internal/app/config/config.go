@@ -149,7 +149,7 @@ type FileCache struct {
 	LoadAtOpen        LoadAtOpen
 	StopLoadAtClose   bool
 	ParallelDownloads bool
-	DownloadsPerFile  int // 1 without ParallelDownloads
+	DownloadsPerFile  int // 1 without ParallelDownloads; 0 is no limit
 	MaxDownloads      int // at least 1; may be Unlimited
 	ChunkSize         int64
 }

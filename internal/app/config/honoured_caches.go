@@ -69,14 +69,14 @@ func fileCacheOptions(d *draft) []option {
 			help:  "Fetch a large file with several requests at once.",
 		},
 		{
-			flag: "file-cache-parallel-downloads-per-file", key: "file-cache.parallel-downloads-per-file", def: "16",
-			value: into(&d.FileCache.DownloadsPerFile, count(1, math.MaxInt32)),
-			help:  "Most requests at once that fetch ahead in one file. A read that is waiting never queues.",
+			flag: "file-cache-parallel-downloads-per-file", key: "file-cache.parallel-downloads-per-file", def: "0",
+			value: into(&d.FileCache.DownloadsPerFile, count(0, math.MaxInt32)), shown: "measured",
+			help: "Most requests at once that fetch ahead in one file; 0 uses as many as make a load faster. A read that is waiting never queues.",
 		},
 		{
 			flag: "file-cache-max-parallel-downloads", key: "file-cache.max-parallel-downloads", def: strconv.Itoa(defaultMaxDownloads()),
-			value: into(&d.FileCache.MaxDownloads, countLimit), shown: "8 a core, at least 96",
-			help: "The same for the whole mount; -1 is no limit.",
+			value: into(&d.FileCache.MaxDownloads, countLimit), shown: "8 a core, at least 384",
+			help: "Most requests at once that fetch ahead in the whole mount; -1 is no limit. The mount uses as many as make it faster.",
 		},
 		{
 			flag: "file-cache-download-chunk-size-mb", key: "file-cache.download-chunk-size-mb", def: "32",
@@ -153,4 +153,4 @@ func metadataOptions(d *draft) []option {
 
 // defaultMaxDownloads has a high floor because a download of a small file
 // spends its time waiting for the server, not on a core.
-func defaultMaxDownloads() int { return max(96, 8*runtime.GOMAXPROCS(0)) }
+func defaultMaxDownloads() int { return max(384, 8*runtime.GOMAXPROCS(0)) }

@@ -79,7 +79,7 @@ func TestDefault(t *testing.T) {
 		},
 		FileCache: FileCache{
 			MaxSize: Unlimited, MaxPinned: Unlimited, Eviction: EvictionLRU, Prefetch: PrefetchSiblings, LoadAtOpen: LoadAtOpenAuto,
-			ParallelDownloads: true, DownloadsPerFile: 16, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
+			ParallelDownloads: true, MaxDownloads: defaultMaxDownloads(), ChunkSize: 32 * mib,
 		},
 		RightsTTL: time.Hour,
 		Write:     Write{Streaming: true, RapidAppends: true, TempDir: "/scratch", SpoolSize: Unlimited, ParallelUploads: -1},

@@ -67,8 +67,9 @@ func (m *Mount) contentOptions() content.Options {
 	files := &m.cfg.FileCache
 	return content.Options{
 		Disk: m.disk, Include: files.Include, Exclude: files.Exclude, LoadOnRangeRead: files.CacheForRangeRead, StoppableLoads: files.StopLoadAtClose,
-		Memory: m.limits.buffers, MaxDownloads: int64(files.MaxDownloads), DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
-		Metrics: m.metrics, Log: m.log,
+		Memory: m.limits.buffers, DownloadsPerFile: files.DownloadsPerFile, MaxRequest: files.ChunkSize,
+		MaxDownloads: int64(min(files.MaxDownloads, m.limits.sockets)), // loads then leave some connections to readers
+		Metrics:      m.metrics, Log: m.log,
 		// m.ns is built later, but before the first read.
 		OnDamage:     func(o *content.Object) bool { return m.ns.Damaged(o) },
 		OnUnverified: func(o *content.Object) { m.ns.DropPages(o) },

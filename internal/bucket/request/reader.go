@@ -12,6 +12,8 @@ import (
 	"github.com/cistern-fs/cistern/internal/observe/metrics"
 )
 
+const gatherTime = time.Millisecond
+
 // Download returns the bytes of span, which it asks open for again wherever a body breaks off.
 func (r *Runner) Download(ctx context.Context, span bucket.Range, open func(context.Context, bucket.Range) (io.ReadCloser, error)) (io.ReadCloser, error) {
 	d := &reader{runner: r, request: open, ctx: ctx, left: span}
@@ -93,7 +95,7 @@ func (d *reader) Read(p []byte) (int, error) {
 
 func (d *reader) readBody(p []byte, c *Call) int {
 	d.watch.timer.Reset(c.timeout())
-	n, err := d.body.Read(p)
+	n, err := gather(d.body, p[:min(int64(len(p)), d.left.Length)])
 	d.watch.timer.Stop()
 	d.runner.Metrics.BytesRead(n)
 	if n > 0 {
@@ -108,6 +110,19 @@ func (d *reader) readBody(p []byte, c *Call) int {
 		d.drop(err)
 	}
 	return n
+}
+
+// gather reads on for a moment while p has room. TLS yields 16 KiB at a time, which is too little to pay for
+// the timer and the counters that all downloads share.
+func gather(body io.Reader, p []byte) (n int, err error) {
+	for start := time.Now(); ; {
+		var got int
+		got, err = body.Read(p[n:])
+		n += got
+		if err != nil || n == len(p) || time.Since(start) > gatherTime {
+			return n, err
+		}
+	}
 }
 
 func (d *reader) drop(cause error) {

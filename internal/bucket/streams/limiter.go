@@ -9,6 +9,7 @@ package streams
 import (
 	"context"
 	"slices"
+	"sort"
 	"sync"
 	"time"
 )
@@ -22,26 +23,44 @@ const (
 	restRounds = 16
 	// minSamples is the fewest transfers by which a round is judged.
 	minSamples = 4
+	// minSampleTime is the least time after which a transfer that is still running shows its rate.
+	minSampleTime = 50 * time.Millisecond
 )
 
-// Limiter hands out slots in the order in which they were asked for. It is safe for concurrent use.
+// Limiter hands out slots by priority, and then in the order in which they were asked for. It is safe for concurrent use.
 type Limiter struct {
 	most int
 
 	mu      sync.Mutex
 	limit   int
 	running int
-	waiting []chan *round
+	waiting []waiter // the urgent ones first
+	rate    float64  // of one transfer, in the last round
 	round   *round
 	before  level // the level that the present limit is on trial against; zero if it is not
 	rest    int   // rounds
 }
 
+type waiter struct {
+	priority Priority
+	admitted chan *round
+}
+
+// Priority says which transfer gets the next slot.
+type Priority uint8
+
+// The priorities.
+const (
+	Normal Priority = iota
+	Urgent          // somebody is waiting for it
+)
+
 // round is the transfers that began under one limit.
 type round struct {
 	saturated bool // one had to wait, so the limit was in use
 	samples   int
-	rates     float64 // their sum, in bytes a second
+	bytes     int64
+	took      time.Duration // the sum of the samples' times
 }
 
 // level is a limit, and the mean rate of a transfer under it.
@@ -64,50 +83,88 @@ func (l *Limiter) Limit() int {
 	return l.limit
 }
 
-// Slot is the right to run one transfer. It ends with Release.
+// Rate returns the bytes a second that one transfer has lately moved, or 0 if none has been measured.
+func (l *Limiter) Rate() float64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.rate
+}
+
+// Slot is the right to run one transfer. It ends with Release. Only Throttled may be called from several goroutines.
 type Slot struct {
-	limiter *Limiter
-	round   *round
-	start   time.Time
+	limiter    *Limiter
+	round      *round
+	start      time.Time
+	bytes      int64
+	sampleTime time.Duration // after the start; 0 until bytes have moved
+	sampled    bool
 }
 
 // Acquire waits for a slot.
-func (l *Limiter) Acquire(ctx context.Context) (Slot, error) {
-	admitted := make(chan *round, 1)
+func (l *Limiter) Acquire(ctx context.Context, p Priority) (*Slot, error) {
+	w := waiter{p, make(chan *round, 1)}
 	l.mu.Lock()
-	l.waiting = append(l.waiting, admitted)
+	place := sort.Search(len(l.waiting), func(i int) bool { return l.waiting[i].priority < p })
+	l.waiting = slices.Insert(l.waiting, place, w)
 	l.admit()
 	l.mu.Unlock()
 	select {
-	case r := <-admitted:
-		return Slot{l, r, time.Now()}, nil
+	case r := <-w.admitted:
+		return &Slot{limiter: l, round: r, start: time.Now()}, nil
 	case <-ctx.Done():
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if place := slices.Index(l.waiting, admitted); place >= 0 {
+	if place := slices.Index(l.waiting, w); place >= 0 {
 		l.waiting = slices.Delete(l.waiting, place, place+1)
 	} else {
 		l.running--
 	}
 	l.admit()
-	return Slot{}, context.Cause(ctx)
+	return nil, context.Cause(ctx)
 }
 
-// Release takes the bytes that the transfer has moved, or 0 if it says nothing about the network.
-func (s Slot) Release(bytes int64) {
-	l, took := s.limiter, time.Since(s.start)
+// Moved adds bytes that have crossed the network. A transfer that tells of them as they move is measured once it has
+// moved them for as long as it waited for the first, so that the limit can rise before a long transfer ends.
+func (s *Slot) Moved(bytes int64) {
+	if s.sampled {
+		return
+	}
+	s.bytes += bytes
+	took := time.Since(s.start)
+	if s.sampleTime == 0 {
+		s.sampleTime = max(2*took, minSampleTime)
+	}
+	if took < s.sampleTime {
+		return
+	}
+	s.limiter.mu.Lock()
+	defer s.limiter.mu.Unlock()
+	s.sample()
+	s.limiter.admit()
+}
+
+// Release ends the transfer. One that has moved nothing says nothing about the network.
+func (s *Slot) Release() {
+	l := s.limiter
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.running--
-	if s.round == l.round && bytes > 0 && took > 0 {
-		l.addSample(float64(bytes) / took.Seconds())
-	}
+	s.sample()
 	l.admit()
 }
 
+// sample requires the limiter's lock.
+func (s *Slot) sample() {
+	took := time.Since(s.start)
+	if !s.sampled && s.round == s.limiter.round && s.bytes > 0 && took > 0 {
+		s.limiter.addSample(s.bytes, took)
+	}
+	s.sampled = true
+}
+
 // Throttled says that the service has turned the transfer's request away. That counts once in a round.
-func (s Slot) Throttled() {
+func (s *Slot) Throttled() {
 	l := s.limiter
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -120,7 +177,7 @@ func (s Slot) Throttled() {
 
 func (l *Limiter) admit() {
 	for len(l.waiting) > 0 && l.running < l.limit {
-		l.waiting[0] <- l.round
+		l.waiting[0].admitted <- l.round
 		l.waiting = l.waiting[1:]
 		l.running++
 	}
@@ -129,16 +186,17 @@ func (l *Limiter) admit() {
 	}
 }
 
-func (l *Limiter) addSample(rate float64) {
+func (l *Limiter) addSample(bytes int64, took time.Duration) {
 	r := l.round
 	r.samples++
-	r.rates += rate
+	r.bytes += bytes
+	r.took += took
 	if r.samples < min(max(l.limit/2, minSamples), l.limit) {
 		return
 	}
-	l.round = new(round)
+	l.round, l.rate = new(round), float64(r.bytes)/r.took.Seconds()
 	if r.saturated {
-		l.judge(level{l.limit, r.rates / float64(r.samples)})
+		l.judge(level{l.limit, l.rate})
 	}
 }
 

@@ -14,7 +14,7 @@ func transfer(t *testing.T, l *Limiter, count int, room int64) (meanLimit int) {
 	var running atomic.Int64
 	var transfers sync.WaitGroup
 	for range count {
-		slot, err := l.Acquire(t.Context())
+		slot, err := l.Acquire(t.Context(), Normal)
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -25,7 +25,8 @@ func transfer(t *testing.T, l *Limiter, count int, room int64) (meanLimit int) {
 				<-time.After(time.Duration(max(running.Load(), room)) * time.Second / time.Duration(room))
 			}
 			running.Add(-1)
-			slot.Release(1 << 20)
+			slot.Moved(1 << 20)
+			slot.Release()
 		})
 	}
 	transfers.Wait()
@@ -56,8 +57,8 @@ func TestLimitThatIsNotInUseStays(t *testing.T) {
 
 func TestThrottlingHalvesTheLimitOnceInARound(t *testing.T) {
 	l := NewLimiter(8, 128)
-	first, _ := l.Acquire(t.Context())
-	second, _ := l.Acquire(t.Context())
+	first, _ := l.Acquire(t.Context(), Normal)
+	second, _ := l.Acquire(t.Context(), Normal)
 	first.Throttled()
 	second.Throttled()
 	if l.Limit() != 4 {
@@ -68,13 +69,52 @@ func TestThrottlingHalvesTheLimitOnceInARound(t *testing.T) {
 func TestWaitThatIsCancelledTakesNoSlot(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		l := NewLimiter(1, 1)
-		held, _ := l.Acquire(t.Context())
+		held, _ := l.Acquire(t.Context(), Normal)
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		if _, err := l.Acquire(ctx); err == nil {
+		if _, err := l.Acquire(ctx, Normal); err == nil {
 			t.Error("a second slot was given")
 		}
-		held.Release(0)
+		held.Release()
 		transfer(t, l, 2, 1)
+	})
+}
+
+func TestUrgentTransferGetsTheNextSlot(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, admitted := NewLimiter(1, 1), make(chan Priority, 3)
+		running, _ := l.Acquire(t.Context(), Normal)
+		for _, p := range []Priority{Normal, Urgent, Normal} {
+			go func() {
+				slot, _ := l.Acquire(t.Context(), p)
+				admitted <- p
+				slot.Release()
+			}()
+			synctest.Wait()
+		}
+		running.Release()
+		if got := [...]Priority{<-admitted, <-admitted, <-admitted}; got != [...]Priority{Urgent, Normal, Normal} {
+			t.Errorf("the order is %v", got)
+		}
+	})
+}
+
+func TestLimitRisesBeforeLongTransfersEnd(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := NewLimiter(8, 64)
+		ctx, cancel := context.WithTimeout(t.Context(), 4*minSampleTime)
+		defer cancel()
+		for slot, err := l.Acquire(ctx, Normal); err == nil; slot, err = l.Acquire(ctx, Normal) {
+			go func() {
+				for ctx.Err() == nil {
+					<-time.After(time.Millisecond)
+					slot.Moved(1000)
+				}
+			}()
+		}
+		if l.Limit() != 64 || l.Rate() != 1e6 {
+			t.Errorf("the limit is %d, and the rate %v", l.Limit(), l.Rate())
+		}
+		<-time.After(time.Second)
 	})
 }

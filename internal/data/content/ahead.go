@@ -109,13 +109,13 @@ func (a *readAhead) window(st *stream) int64 {
 	}
 	s := a.file.store
 	share := s.kept.limit / max(s.streams.Load(), 1)
-	return max(min(bytes/blockSize, share, int64(s.opts.DownloadsPerFile+1)*s.maxRequestBlocks()), 1)
+	return max(min(bytes/blockSize, share, int64(s.aheadPerFile()+1)*s.maxRequestBlocks()), 1)
 }
 
 // requestBlocks spreads the window over the file's downloads.
 func (a *readAhead) requestBlocks(st *stream) int64 {
 	s, window := a.file.store, a.window(st)
-	return min(max(window/int64(s.opts.DownloadsPerFile+1), minRequestBlocks), s.maxRequestBlocks(), window)
+	return min(max(window/int64(s.aheadPerFile()+1), minRequestBlocks), s.maxRequestBlocks(), window)
 }
 
 // wants reports whether a block is worth fetching before it is asked for.
@@ -144,7 +144,7 @@ func (a *readAhead) fill(st *stream) {
 			st.frontier++
 			continue
 		}
-		if end > limit || f.requests >= f.store.opts.DownloadsPerFile {
+		if end > limit || f.requests >= f.store.aheadPerFile() {
 			return
 		}
 		started := a.request(st.frontier, end)
@@ -171,7 +171,7 @@ func (a *readAhead) request(first, end int64) (started bool) {
 	if !hasMemory {
 		return false
 	}
-	hasSlot := s.slots.TryAcquire(1)
+	hasSlot := s.slots.all.TryAcquire(1)
 	if !hasSlot {
 		s.kept.give(end - first)
 		return false
@@ -238,13 +238,13 @@ func (o *Object) Prefetch(limit int64) bool {
 
 func (o *Object) prefetchWithChecksum(limit int64) (started bool) {
 	s := o.Bucket.store
-	hasSlot := s.slots.TryAcquire(1)
+	hasSlot := s.slots.all.TryAcquire(1)
 	if !hasSlot {
 		return false
 	}
 	return s.spawn(func() {
 		complete, err := o.WithChecksum(s.ctx)
-		s.slots.Release(1)
+		s.slots.all.Release(1)
 		if err == nil {
 			complete.Prefetch(limit)
 		}

@@ -1,29 +1,19 @@
 package content
 
 import (
-	"context"
-	"errors"
-	"sync/atomic"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
-const (
-	maxBatch     = (1 << 20) / blockSize
-	sealAttempts = 10
-)
+const maxBatch = (1 << 20) / blockSize
 
-// cacheWriter writes one file's blocks to the disk cache behind their readers, and seals the entry once it is complete.
+// cacheWriter writes one file's blocks to the disk cache behind their readers. The file's lock guards it.
 type cacheWriter struct {
 	file    *file
-	sealing atomic.Bool
-	awaited atomic.Bool // an open waits, or will, until the entry can be held
-
-	// Guarded by the file's lock.
-	queued int // batches, those being written too
-	// waiting are written one after another: a file system lets one write to a file at a time, and others would spin.
 	waiting []*batch
+	backlog int64 // blocks, those being written too
+	writers int   // at most the cache's Writers, since more would only spin on the file system's lock
 	// ignoreClaimsUntil is set when another process has held a block for too long.
 	ignoreClaimsUntil time.Time
 }
@@ -60,6 +50,7 @@ func (s *cacheWriter) storeBlock(last *batch, claim *diskcache.Claim, b *block, 
 		s.queue(last, func(data [][]byte) error { return claim.Write(b.index, data, last.sums) })
 	}
 	last.blocks, last.sums = append(last.blocks, b), append(last.sums, sum)
+	s.backlog++
 	return last
 }
 
@@ -104,16 +95,25 @@ func (s *cacheWriter) skipStoring(blocks ...*block) {
 func (s *cacheWriter) queue(next *batch, write func(data [][]byte) error) {
 	next.write = write
 	s.waiting = append(s.waiting, next)
-	s.queued++
-	if s.queued == 1 {
+	s.backlog += int64(len(next.blocks))
+	if s.writers == 0 || len(s.waiting) > s.writers && s.writers < s.file.disk().Writers() {
+		s.writers++
 		s.file.store.behind.jobs <- s.writeNext
 	}
 }
+
+// isBehind reports whether the file's blocks arrive faster than they can be written. It requires the file's lock.
+func (s *cacheWriter) isBehind() bool { return s.backlog > s.file.store.behind.limit/2 }
 
 // writeNext writes one batch, and then lets other files have their turn.
 func (s *cacheWriter) writeNext() {
 	f := s.file
 	f.mu.Lock()
+	if len(s.waiting) == 0 { // another of its writers has taken the batch
+		s.writers--
+		f.mu.Unlock()
+		return
+	}
 	next := s.waiting[0]
 	s.waiting, next.begun = s.waiting[1:], true
 	f.mu.Unlock()
@@ -125,64 +125,19 @@ func (s *cacheWriter) writeNext() {
 	err := next.write(data)
 	returned()
 	f.load.noteDiskError(err)
-	s.sealIfComplete()
+	f.sealer.sealIfComplete()
 	f.mu.Lock()
 	for _, b := range next.blocks {
 		b.stored = b.stored && err == nil
 		f.blocks.release(b)
 	}
-	s.queued--
-	if s.queued > 0 {
+	s.backlog -= int64(len(data))
+	if len(s.waiting) >= s.writers {
 		f.store.behind.jobs <- s.writeNext
+	} else {
+		s.writers--
 	}
 	f.signal()
 	f.mu.Unlock()
 	f.store.behind.leave(int64(len(data)))
-}
-
-func (s *cacheWriter) sealIfComplete() {
-	f, entry := s.file, s.file.entry.Load()
-	if entry == nil || !entry.Sealable() {
-		return
-	}
-	first := s.sealing.CompareAndSwap(false, true)
-	if !first {
-		return
-	}
-	f.store.flushing.Go(func() {
-		err := s.seal(entry)
-		if errors.Is(err, diskcache.ErrCorrupt) {
-			f.check.condemn()
-		}
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		if entry.Sealed() { // reads now go straight to the disk, and would never use these up
-			f.blocks.dropKept(everyBlock)
-		}
-		s.sealing.Store(false)
-		f.signal()
-	})
-}
-
-func (s *cacheWriter) seal(entry *diskcache.Object) (err error) {
-	slots := s.file.store.sealSlots
-	var onHoldable func()
-	if s.awaited.Load() {
-		onHoldable = func() {
-			s.file.mu.Lock()
-			defer s.file.mu.Unlock()
-			s.file.signal()
-		}
-	} else {
-		_ = slots.Acquire(context.Background(), 1)
-		defer slots.Release(1)
-	}
-	for attempt := range sealAttempts {
-		err = entry.Seal(onHoldable)
-		if !errors.Is(err, diskcache.ErrBusy) {
-			break
-		}
-		time.Sleep(time.Millisecond << attempt)
-	}
-	return err
 }

@@ -32,6 +32,7 @@ type file struct {
 	ahead        readAhead
 	load         loader
 	writer       cacheWriter
+	sealer       sealer
 	check        checker
 	linger       lingering
 	onlyInMemory bool // the file is small, and the disk cache has not taken its last download
@@ -41,7 +42,7 @@ func newFile(s *Store, o *Object) *file {
 	f := &file{store: s, Object: o}
 	f.ctx, f.cancel = context.WithCancelCause(s.ctx)
 	f.blocks = blockSet{store: s, byIndex: map[int64]*block{}}
-	f.ahead.file, f.load.file, f.writer.file = f, f, f
+	f.ahead.file, f.load.file, f.writer.file, f.sealer.file = f, f, f, f
 	f.check.init(f)
 	return f
 }
@@ -131,8 +132,21 @@ func (f *file) await(ctx context.Context, done func() bool) error {
 	return nil
 }
 
+// poll is await for a condition that can also come true with no signal.
+func (f *file) poll(ctx context.Context, interval time.Duration, done func() bool) error {
+	for !done() {
+		wait, cancel := context.WithTimeout(ctx, interval)
+		_ = f.await(wait, done)
+		cancel()
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
 func (f *file) settled() bool {
-	return f.requests == 0 && f.writer.queued == 0 && f.load.ingest != ingestLinking
+	return f.requests == 0 && f.writer.backlog == 0 && f.load.ingest != ingestLinking
 }
 
 // bitmap grows as bits are set.

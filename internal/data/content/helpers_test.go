@@ -309,11 +309,11 @@ func (w *world) holdsNothing() {
 	synctest.Wait()
 	s, files := w.store, 0
 	s.files.each(func(*file) { files++ })
-	slotsFree := s.slots.TryAcquire(s.opts.MaxDownloads)
+	slotsFree := s.slots.all.TryAcquire(s.opts.MaxDownloads)
 	if !slotsFree || files > 0 || s.pool.inUse() > 0 || s.kept.used.Load() != 0 || s.streams.Load() != 0 {
 		w.Fatalf("%d files, %d buffers, %d kept blocks and %d streams are left; slots are free: %v", files, s.pool.inUse(), s.kept.used.Load(), s.streams.Load(), slotsFree)
 	}
-	s.slots.Release(s.opts.MaxDownloads)
+	s.slots.all.Release(s.opts.MaxDownloads)
 	if !s.waiting.tryEnter(new(turn), s.waiting.size) {
 		w.Fatal("the waiting room is not empty")
 	}

@@ -38,6 +38,7 @@ func (o *Object) Ingest(local Local) {
 	f.mu.Lock()
 	earlier := f.load.local
 	f.load.local, f.load.ingest = local, ingestSumming
+	f.sealer.syncWanted = true // local stays open until then
 	f.load.begin()
 	f.mu.Unlock()
 	closeLocal(earlier)

@@ -5,12 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/googleapis/gax-go/v2"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/streams"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
@@ -19,11 +19,6 @@ const (
 	loadPasses = 4
 	// reloadAfter keeps a file that the cache will not hold from being loaded at every read.
 	reloadAfter = time.Second
-	// A load's requests are long enough to hide latency, and short enough that a reader behind them
-	// finds its blocks arriving in order.
-	minLoadBlocks     = (2 << 20) / blockSize
-	usualLoadBlocks   = (8 << 20) / blockSize
-	longLoadsOverFile = 256
 	// peekTime is how long a load that can be stopped waits to see whether the file is closed at once.
 	peekTime = 100 * time.Millisecond
 	// loadStall is how long an open waits for a load that makes no progress.
@@ -50,7 +45,9 @@ const (
 type loader struct {
 	file         *file
 	running      int
-	allRequested bool // by the load that is running
+	priority     streams.Priority
+	requeue      context.CancelFunc // ends a wait for a slot, which then begins again with the present priority
+	allRequested bool               // by the load that is running
 	endedAt      time.Time
 	err          error // of any request or write since the last load began
 	obstacle     obstacle
@@ -93,6 +90,8 @@ func (o *Object) loadOnce(ctx context.Context, progress func(bytes int64)) error
 		return fmt.Errorf("%w: %w", ErrNotCached, cmp.Or(o.disk().Err(), diskcache.ErrNoRoom))
 	}
 	f.mu.Lock()
+	f.sealer.syncWanted = true
+	f.signal()
 	f.load.begin()
 	f.mu.Unlock()
 	err = f.load.run(ctx, progress)
@@ -127,6 +126,18 @@ func (l *loader) startForRead(off int64) {
 		return
 	}
 	l.start(f.store.opts.StoppableLoads)
+	l.hurry()
+}
+
+// hurry puts a running load before those that nobody is waiting for. It requires the file's lock.
+func (l *loader) hurry() {
+	if l.running == 0 || l.priority == streams.Urgent {
+		return
+	}
+	l.priority = streams.Urgent
+	if l.requeue != nil {
+		l.requeue()
+	}
 }
 
 // start begins a load in the background, unless one is running. It requires the file's lock.
@@ -168,16 +179,16 @@ func (o *Object) StopLoad() {
 // LoadForOpen loads a large object in the background. It returns once Hold would work, or the load has
 // ended or stalled, and reports which.
 func (o *Object) LoadForOpen(ctx context.Context) (holdable bool) {
-	return o.loadUntil(ctx, func(*loader) bool { return false })
+	return o.loadUntil(ctx, streams.Urgent, func(*file) bool { return false })
 }
 
-// LoadAhead is LoadForOpen for an open that is to come. It returns once the last request has been
-// sent, so that the next object's can follow without a gap.
+// LoadAhead is LoadForOpen for an open that is to come. It returns once this object can use no more of the
+// network: its last request has been sent, or its writes are behind. The next object's requests can then follow.
 func (o *Object) LoadAhead(ctx context.Context) {
-	o.loadUntil(ctx, func(l *loader) bool { return l.allRequested })
+	o.loadUntil(ctx, streams.Normal, func(f *file) bool { return f.load.allRequested || f.writer.isBehind() })
 }
 
-func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (holdable bool) {
+func (o *Object) loadUntil(ctx context.Context, p streams.Priority, enough func(*file) bool) (holdable bool) {
 	o, err := o.WithChecksum(ctx) // Hold checks the right to read, which a download will have shown
 	if err != nil || !o.cacheable || o.Small() {
 		return false
@@ -188,19 +199,23 @@ func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (hold
 	if entry == nil || o.Appendable || o.disk().Err() != nil {
 		return false
 	}
-	f.writer.awaited.Store(true)
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	stalled := time.AfterFunc(loadStall, giveUp)
 	defer stalled.Stop()
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.sealer.holdWanted = true
+	f.signal()
 	if !entry.CanHold() {
 		f.load.start(false)
 	}
+	if p == streams.Urgent {
+		f.load.hurry()
+	}
 	_ = f.await(ctx, func() bool {
 		stalled.Reset(loadStall) // a request or a write has just ended
-		return entry.CanHold() || f.load.running == 0 || enough(&f.load)
+		return entry.CanHold() || f.load.running == 0 || enough(f)
 	})
 	return entry.CanHold()
 }
@@ -209,14 +224,17 @@ func (o *Object) loadUntil(ctx context.Context, enough func(*loader) bool) (hold
 func (l *loader) begin() {
 	l.running++
 	if l.running == 1 {
-		l.err, l.allRequested = nil, false
+		l.err, l.allRequested, l.priority = nil, false, streams.Normal
 	}
 }
 
 // run loads the file, going back for skipped blocks. The caller has called begin.
 func (l *loader) run(ctx context.Context, progress func(int64)) (err error) {
-	l.file.store.loading.Add(1)
-	defer l.file.store.loading.Add(-1)
+	// A load that may be stopped would leave room allocated that holds nothing.
+	if entry := l.file.entry.Load(); entry != nil && !l.file.store.opts.StoppableLoads {
+		entry.Preallocate(true)
+		defer entry.Preallocate(false)
+	}
 	for pass := range loadPasses {
 		var met obstacle
 		met, err = l.pass(ctx, progress)
@@ -251,101 +269,4 @@ func (l *loader) startAfresh() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.writer.ignoreClaimsUntil = time.Time{}
-}
-
-// pass requests every missing block once, and waits until the disk has them.
-func (l *loader) pass(ctx context.Context, progress func(int64)) (obstacle, error) {
-	f := l.file
-	var requests sync.WaitGroup
-	for next := int64(0); next < f.blockCount(); {
-		err := l.acquireSlots(ctx)
-		if err != nil {
-			return noObstacle, err
-		}
-		next = l.requestFrom(ctx, next, &requests, progress)
-	}
-	f.mu.Lock()
-	l.allRequested = true
-	f.signal()
-	err := f.await(ctx, func() bool { return f.requests == 0 })
-	f.mu.Unlock()
-	if err != nil {
-		return noObstacle, err
-	}
-	requests.Wait()
-	f.writer.sealIfComplete()
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	err = f.await(ctx, func() bool { return f.settled() && !f.writer.sealing.Load() })
-	met := l.obstacle
-	l.obstacle = noObstacle
-	return met, cmp.Or(err, l.err)
-}
-
-// requestFrom requests the first run of missing blocks at or after from, and returns the block after
-// it. It takes over the slots that acquireSlots took.
-func (l *loader) requestFrom(ctx context.Context, from int64, requests *sync.WaitGroup, progress func(int64)) (next int64) {
-	f := l.file
-	f.mu.Lock()
-	first := from
-	for first < f.blockCount() && !f.missing(first) {
-		first++
-	}
-	next = first
-	for next < min(first+l.requestBlocks(), f.blockCount()) && f.missing(next) {
-		next++
-	}
-	covered := min(next*blockSize, f.Size) - from*blockSize
-	if first == next || f.Small() && len(f.blocks.byIndex) > 0 {
-		f.mu.Unlock()
-		f.store.releaseSlots(background)
-		progress(covered)
-		return next
-	}
-	requests.Add(1)
-	r := &request{file: f, priority: background, loading: ctx, pending: f.blocks.plan(first, next), done: func() {
-		progress(covered)
-		requests.Done()
-	}}
-	r.start()
-	f.mu.Unlock()
-	return next
-}
-
-// acquireSlots returns with the slots of a background request, once the file and the disk have room for one.
-func (l *loader) acquireSlots(ctx context.Context) error {
-	f, s := l.file, l.file.store
-	for s.behind.fullFor() > stallLimit/2 && ctx.Err() == nil && f.disk().Err() == nil {
-		time.Sleep(reclaimInterval)
-	}
-	l.noteDiskError(f.disk().Err())
-	f.mu.Lock()
-	err := f.await(ctx, func() bool { return f.requests < s.opts.DownloadsPerFile })
-	err = cmp.Or(err, l.err, ctx.Err())
-	f.mu.Unlock()
-	if err == nil {
-		err = s.backgroundSlots.Acquire(ctx, 1)
-	}
-	if err != nil {
-		return err
-	}
-	err = s.slots.Acquire(ctx, 1)
-	if err != nil {
-		s.backgroundSlots.Release(1)
-	}
-	return err
-}
-
-func (l *loader) requestBlocks() int64 {
-	f := l.file
-	total, downloads := f.blockCount(), int64(f.store.opts.DownloadsPerFile)
-	switch {
-	case f.Small():
-		return total
-	case downloads == 1:
-		return f.store.maxRequestBlocks()
-	}
-	// When many files are being loaded, each has few downloads.
-	downloads = max(min(downloads, f.store.opts.MaxDownloads/max(f.store.loading.Load(), 1)), 1)
-	return min(max(total/downloads, minLoadBlocks), max(usualLoadBlocks, total/longLoadsOverFile), f.store.maxRequestBlocks())
 }

@@ -198,7 +198,7 @@ func (r *read) afterDiskHit() {
 	r.load.startForRead(r.off)
 	r.ahead.fill(r.stream)
 	r.mu.Unlock()
-	r.writer.sealIfComplete()
+	r.sealer.sealIfComplete()
 }
 
 func (r *read) fromBlocks(ctx context.Context) error {
@@ -308,10 +308,10 @@ func (r *read) planDemand(first, last int64) []*block {
 	}
 	limit := end
 	switch {
-	case end <= last || r.requests > r.store.opts.DownloadsPerFile || !r.missing(first):
+	case end <= last || r.requests > r.store.maxPerFile() || !r.missing(first):
 	case r.load.running > 0:
 		limit = first + r.load.requestBlocks()
-	case r.stream.isSequential() && !r.store.waiting.crowded():
+	case r.stream.isSequential() && r.requests <= r.store.aheadPerFile() && !r.store.waiting.crowded():
 		limit = first + r.ahead.requestBlocks(r.stream)
 	}
 	blocks := r.blocks.plan(first, end)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/streams"
 )
 
 const (
@@ -22,8 +23,8 @@ type priority int
 
 const (
 	onDemand   priority = iota // none
-	ahead                      // one of Store.slots
-	background                 // one of those, and one of Store.backgroundSlots
+	ahead                      // one of slots.all
+	background                 // those of a load
 )
 
 // request resolves adjacent blocks in order, from the disk cache or the bucket.
@@ -32,6 +33,7 @@ type request struct {
 	priority     priority
 	pending      []*block        // not yet resolved, and pinned by the request; changed under the file's lock
 	loading      context.Context // of the load that it is part of, or nil
+	slot         *streams.Slot   // of a background request
 	done         func()          // optional
 	batch        *batch          // the last that it queued for the disk cache
 	waitingSince time.Time       // for another process's claim; zero if it is not
@@ -53,7 +55,7 @@ func (r *request) run() {
 		return
 	}
 	r.finish(r.fetchLarge())
-	r.writer.sealIfComplete()
+	r.sealer.sealIfComplete()
 }
 
 // finish fails what is left with err, and passes the request's slots on.
@@ -61,7 +63,13 @@ func (r *request) finish(err error) {
 	if err != nil && r.ctx.Err() != nil {
 		err = context.Cause(r.ctx)
 	}
-	r.store.releaseSlots(r.priority)
+	switch r.priority {
+	case onDemand:
+	case ahead:
+		r.store.slots.all.Release(1)
+	case background:
+		r.store.slots.releaseForLoad(r.slot)
+	}
 	r.mu.Lock()
 	for len(r.pending) > 0 {
 		r.pending[0].err = err
@@ -149,6 +157,21 @@ func (r *request) pauseForClaim() (keepWaiting bool) {
 	return keepWaiting && r.ctx.Err() == nil
 }
 
+// countedBody counts the bytes of a request's download.
+type countedBody struct {
+	body    io.Reader
+	request *request
+}
+
+func (c countedBody) Read(p []byte) (int, error) {
+	n, err := c.body.Read(p)
+	c.request.store.downloaded.Add(int64(n))
+	if slot := c.request.slot; slot != nil {
+		slot.Moved(int64(n))
+	}
+	return n, err
+}
+
 // fromOrigin passes read the pending blocks before end: from the local copy if there is one, and
 // otherwise, or if that fails, from the bucket.
 func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
@@ -167,12 +190,16 @@ func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 		}
 	}
 	want := byteRange()
-	body, err := r.openRange(bucket.InBackground(r.ctx, r.awaited), want)
+	ctx := bucket.InBackground(r.ctx, r.awaited)
+	if r.slot != nil {
+		ctx = bucket.OnThrottled(ctx, r.slot.Throttled)
+	}
+	body, err := r.openRange(ctx, want)
 	if err != nil {
 		return err
 	}
 	defer body.Close()
-	err = read(countingReader{body, &r.store.downloaded})
+	err = read(countedBody{body, r})
 	if err != nil {
 		return err
 	}

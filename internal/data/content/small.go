@@ -125,8 +125,8 @@ func (r *request) findSmall() smallEntry {
 
 func (r *request) readOrClaimSmall() (e smallEntry) {
 	content := newScratch(r.Size)
-	// A reader has just looked, and a claim finds an entry that has come since.
-	found := r.priority != onDemand && r.disk().ReadSmall(r.key, content.data)
+	// A reader or a load has just looked, and a claim finds an entry that has come since.
+	found := r.priority == ahead && r.disk().ReadSmall(r.key, content.data)
 	if !found {
 		e.claim, e.err = r.disk().ClaimSmall(r.key, content.data)
 	}

@@ -2,7 +2,7 @@
 //
 // There is one read path. A miss starts a request, which publishes each block to its readers as it
 // arrives and hands it to the disk cache behind them. Demand never waits for a download slot,
-// read-ahead takes one only if it is free, and whole-file loads queue for a share of them.
+// read-ahead takes one only if it is free, and whole-file loads queue for as many as prove to be of use.
 //
 // Calls to the disk cache have a deadline, except its writes, which only their own queue waits for.
 //
@@ -41,7 +41,7 @@ type Options struct {
 	StoppableLoads   bool  // Object.StopLoad will be called
 	Memory           int64 // bytes of buffers
 	MaxDownloads     int64
-	DownloadsPerFile int
+	DownloadsPerFile int   // 0 leaves that to the store
 	MaxRequest       int64 // bytes
 	Metrics          *metrics.Set
 	Log              *slog.Logger
@@ -70,9 +70,10 @@ type Store struct {
 
 	diskReads *semaphore.Weighted // bytes of the reads that wait for the disk
 
-	slots, backgroundSlots, sealSlots *semaphore.Weighted
-	streams                           atomic.Int64 // being read ahead of
-	loading                           atomic.Int64 // files
+	slots     slots
+	sealSlots *semaphore.Weighted
+	streams   atomic.Int64 // being read ahead of
+	loading   atomic.Int64 // large files whose loads have requests to make or to finish
 
 	hits, misses, hitBytes, downloaded atomic.Int64
 	prefetched, prefetchUsed           atomic.Int64
@@ -93,12 +94,11 @@ func NewStore(opts Options) (*Store, error) {
 	}
 	s := &Store{
 		opts: opts, pool: pool, idleSums: newIdleSums(),
-		waiting:         waitingRoom{size: blocks / 2, free: blocks / 2},
-		diskReads:       semaphore.NewWeighted(max(opts.Memory/4, maxRead)),
-		behind:          newWriteBehind(blocks / 4),
-		slots:           semaphore.NewWeighted(opts.MaxDownloads),
-		backgroundSlots: semaphore.NewWeighted(opts.MaxDownloads - opts.MaxDownloads/4),
-		sealSlots:       semaphore.NewWeighted(4),
+		waiting:   waitingRoom{size: blocks / 2, free: blocks / 2},
+		diskReads: semaphore.NewWeighted(max(opts.Memory/4, maxRead)),
+		behind:    newWriteBehind(blocks / 4),
+		slots:     newSlots(opts.MaxDownloads, blocks/4),
+		sealSlots: semaphore.NewWeighted(4),
 	}
 	s.kept.limit = blocks * 5 / 8
 	s.ctx, s.stop = context.WithCancel(context.Background())
@@ -145,15 +145,6 @@ func (s *Store) spawn(task func()) bool {
 }
 
 func (s *Store) maxRequestBlocks() int64 { return max(s.opts.MaxRequest/blockSize, 1) }
-
-func (s *Store) releaseSlots(p priority) {
-	if p >= ahead {
-		s.slots.Release(1)
-	}
-	if p == background {
-		s.backgroundSlots.Release(1)
-	}
-}
 
 func (s *Store) buffer(ctx context.Context) (buffer, error) {
 	var one [1]buffer

@@ -2,7 +2,6 @@ package content
 
 import (
 	"hash/maphash"
-	"io"
 	"sync/atomic"
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
@@ -80,15 +79,4 @@ func (u unreadFiles) take(k diskcache.Key) int64 {
 	bytes, _ := u.bytes.Peek(hash)
 	u.bytes.Remove(hash)
 	return bytes
-}
-
-type countingReader struct {
-	io.Reader
-	total *atomic.Int64
-}
-
-func (r countingReader) Read(p []byte) (int, error) {
-	n, err := r.Reader.Read(p)
-	r.total.Add(int64(n))
-	return n, err
 }

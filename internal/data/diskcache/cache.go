@@ -4,7 +4,7 @@
 // Whatever is damaged or missing is a miss. A call to the disk itself can hang, so callers that must
 // not wait go through Read and Change (health.go).
 //
-// Locks, in order: entry.mu, handles.mu, handle.mu; and victims.evictMu, victims.mu or pins.mu. The ledger's
+// Locks, in order: extents.mu or entry.mu, handles.mu, handle.mu; and victims.evictMu, victims.mu or pins.mu. The ledger's
 // come after any of them: first its lock on an entry or a shard (account.go), then ledger.mu. handles.mu may be
 // taken under an entry's lock.
 //
@@ -129,6 +129,9 @@ func (c *Cache) Close() {
 
 // Local reports whether the cache is on a file system of this machine.
 func (c *Cache) Local() bool { return c.home.Load().fsType != unix.NFS_SUPER_MAGIC }
+
+// InMemory reports whether the cache is on tmpfs.
+func (c *Cache) InMemory() bool { return c.home.Load().fsType == unix.TMPFS_MAGIC }
 
 // Stacked reports whether the cache's file system lies on another, as a container's root does.
 func (c *Cache) Stacked() bool { return c.home.Load().fsType == unix.OVERLAYFS_SUPER_MAGIC }

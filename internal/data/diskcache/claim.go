@@ -37,10 +37,7 @@ func (cl *Claim) Write(first int64, blocks [][]byte, sums []uint32) error {
 		slot := encodeSlot(block, sums[i])
 		bytes, slots = bytes+int64(len(data)), append(slots, slot[:]...)
 	}
-	room := c.allocation(bytes)
-	err := c.grow(growth{entry: h.name, bytes: room, lock: unix.F_RDLCK, apply: func() (effect, error) {
-		return cl.fill(first, blocks, room)
-	}})
+	err := cl.writeCharged(first, blocks, c.allocation(bytes))
 	if err == nil {
 		err = c.call("slot", func() error { return writeAll(h.file, h.name.slotOffset(first), slots) })
 	}
@@ -55,6 +52,18 @@ func (cl *Claim) Write(first int64, blocks [][]byte, sums []uint32) error {
 	return nil
 }
 
+// writeCharged writes blocks, and charges their room unless their extent has been charged.
+func (cl *Claim) writeCharged(first int64, blocks [][]byte, room int64) error {
+	c, h := cl.entry.cache, cl.handle
+	allocated := cl.entry.allocate(h, first, int64(len(blocks)))
+	if allocated {
+		return c.writeBlocks(h, first, blocks)
+	}
+	return c.grow(growth{entry: h.name, bytes: room, lock: unix.F_RDLCK, apply: func() (effect, error) {
+		return cl.fill(first, blocks, room)
+	}})
+}
+
 // fill writes blocks that take room, unless their entry has been removed.
 func (cl *Claim) fill(first int64, blocks [][]byte, room int64) (effect, error) {
 	c, h := cl.entry.cache, cl.handle
@@ -63,7 +72,7 @@ func (cl *Claim) fill(first int64, blocks [][]byte, room int64) (effect, error) 
 		c.handles.close(h)
 		return unchanged, errGone
 	}
-	err := c.call("write", func() error { return writeAll(h.file, first*BlockSize, blocks...) })
+	err := c.writeBlocks(h, first, blocks)
 	if err != nil {
 		return effect{}, err
 	}

@@ -16,6 +16,8 @@ type entry struct {
 	name   name // partial or segment
 	found  func(block int64, crc uint32)
 	handle atomic.Pointer[handle]
+	// preallocating says that all of the entry is about to be stored.
+	preallocating atomic.Bool
 
 	mu sync.Mutex // serialises opening
 }
@@ -68,7 +70,9 @@ func (e *entry) openUnsealed(toStore int64) (*handle, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := newHandle(e.name, file, false)
+	cut := isCutByOther(e.name, file)
+	h := newHandle(e.name, file, cut)
+	h.cut.Store(cut)
 	h.found = e.found
 	return h, nil
 }

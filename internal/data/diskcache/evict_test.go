@@ -147,12 +147,8 @@ func TestNoRoomLeavesNoFile(t *testing.T) {
 }
 
 func TestNoLimitLeavesAFloor(t *testing.T) {
-	dir := t.TempDir()
 	const size = 40 << 20
-	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", size)); err != nil {
-		t.Skip("a small disk needs the right to mount:", err)
-	}
-	t.Cleanup(func() { check(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	dir := smallDisk(t, size)
 	const together = 6 // writes that all look at the free space before any has taken some
 	var overlap atomic.Bool
 	var arrived, storing sync.WaitGroup

@@ -37,6 +37,9 @@ type handle struct {
 	usedAt       atomic.Int64
 	touchedAt    atomic.Int64
 
+	extents extents
+	writers atomic.Int32 // that are in a plain write, or about to choose
+
 	mu      sync.Mutex         // orders claims with the seal, since their locks share one descriptor
 	claimed map[int64]struct{} // blocks
 	sealing bool

@@ -6,6 +6,7 @@ import (
 	"crypto/cipher"
 	"crypto/sha256"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -69,6 +70,16 @@ func start(tb testing.TB, opts Options) *Cache {
 	tb.Cleanup(c.Close)
 	c.sweep()
 	return c
+}
+
+// smallDisk returns a directory on a tmpfs of its own.
+func smallDisk(tb testing.TB, size int) string {
+	dir := tb.TempDir()
+	if err := unix.Mount("tmpfs", dir, "tmpfs", 0, fmt.Sprint("size=", size)); err != nil {
+		tb.Skip("a small disk needs the right to mount:", err)
+	}
+	tb.Cleanup(func() { check(tb, unix.Unmount(dir, unix.MNT_DETACH)) })
+	return dir
 }
 
 func startRoomy(tb testing.TB) *Cache { return start(tb, Options{Dir: tb.TempDir(), Limit: roomy}) }

@@ -7,8 +7,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// holdByte lies past the lock of any block. A read lock on it keeps the entry from being evicted.
-const holdByte = 1 << 40
+// These bytes lie past the lock of any block.
+const (
+	// A read lock on holdByte keeps the entry from being evicted.
+	holdByte = 1 << 40
+	// A lock on verifiedByte says that a partial entry without a trailer is complete and right, and waits for its sync.
+	verifiedByte = holdByte + 1
+)
 
 // Object is content that is not Small, stored block by block: in one entry if it can fit in the
 // cache, and otherwise in segments that are evicted one by one.
@@ -136,7 +141,7 @@ func (o *Object) openHandle() *handle {
 }
 
 // Seal verifies a Sealable object and makes it durable. After ErrCorrupt it is no longer cached.
-// If onHoldable is set, Hold works from that call on, which is before the wait for the disk.
+// If onHoldable is set, Hold works from that call on, in every process. The sync begins when it returns.
 func (o *Object) Seal(onHoldable func()) error {
 	if o.one == nil {
 		return errIncomplete
@@ -150,7 +155,7 @@ func (o *Object) CanHold() bool {
 	return h != nil && (h.sealed.Load() || h.cut.Load())
 }
 
-// Hold is Cache.Hold, which also works while this process is syncing the entry.
+// Hold is Cache.Hold, which also works while the entry waits for its sync.
 func (o *Object) Hold() *os.File {
 	h := o.openHandle()
 	if h == nil || !h.cut.Load() {
@@ -244,6 +249,9 @@ func (c *Cache) present(n name) (bytes int64) {
 		return 0
 	}
 	defer file.Close()
+	if isCutByOther(n, file) {
+		return n.size
+	}
 	h := handle{name: n, file: file}
 	for block := range n.blocks() {
 		if _, present, _ := h.slot(block); present {

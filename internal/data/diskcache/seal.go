@@ -2,6 +2,7 @@ package diskcache
 
 import (
 	"errors"
+	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -20,7 +21,13 @@ func (e *entry) seal(onCut func()) error {
 	if !complete {
 		return errIncomplete
 	}
-	if err := h.startSeal(); err != nil || h.sealed.Load() {
+	err := h.startSeal()
+	if errors.Is(err, ErrBusy) && !h.busy() && isCutByOther(e.name, h.file) {
+		c.handles.close(h)
+		e.current() // it finds the entry verified
+		return nil
+	}
+	if err != nil || h.sealed.Load() {
 		return err
 	}
 	defer h.endSeal()
@@ -41,6 +48,7 @@ func (e *entry) seal(onCut func()) error {
 		setOwnSum(h.file, sum)
 	}
 	if onCut != nil {
+		_ = setLock(h.file, unix.F_WRLCK, verifiedByte, 1) // without it other processes merely wait for the sync
 		err = c.cutTrailer(e.name, h.file)
 		if err != nil {
 			return err
@@ -68,6 +76,17 @@ func (e *entry) seal(onCut func()) error {
 		return nil
 	}
 	return c.cutTrailer(e.name.as(whole), h.file)
+}
+
+// isCutByOther reports whether another descriptor has verified and cut a partial entry, and is yet to sync it.
+// The lock is the proof, since it ends with its process, and so with any crash that could lose the data.
+func isCutByOther(n name, file *os.File) bool {
+	st, err := fstat(file)
+	if err != nil || n.form != partial || st.Size != n.size {
+		return false
+	}
+	_, locked := findLock(file, verifiedByte, 1)
+	return locked
 }
 
 // cutTrailer cuts the file that was opened as n.
@@ -100,16 +119,21 @@ func (h *handle) startSeal() error {
 func (h *handle) endSeal() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	_ = setLock(h.file, unix.F_UNLCK, 0, h.name.blocks())
+	_ = setLock(h.file, unix.F_UNLCK, 0, 0)
 	h.sealing = false
 }
 
 func (h *handle) joinedChecksum() (sum uint32, err error) {
+	slots := make([]byte, h.name.blocks()*slotSize)
+	_, err = h.file.ReadAt(slots, h.name.slotOffset(0))
+	if errors.Is(err, io.EOF) {
+		return 0, errGone
+	}
+	if err != nil {
+		return 0, err
+	}
 	for block := range h.name.blocks() {
-		crc, present, err := h.slot(block)
-		if err != nil {
-			return 0, err
-		}
+		crc, present := decodeSlot(block, [slotSize]byte(slots[block*slotSize:]))
 		if !present {
 			return 0, errIncomplete
 		}

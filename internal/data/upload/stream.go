@@ -113,13 +113,14 @@ func (s *stream) dispatch(ctx context.Context, p bucket.Part) {
 		s.send(ctx, p)
 		return
 	}
-	slot, err := s.limiter.Acquire(ctx)
+	slot, err := s.limiter.Acquire(ctx, streams.Normal)
 	if err != nil {
 		return
 	}
 	s.tasks.Go(func() {
 		moved := s.send(bucket.OnThrottled(ctx, slot.Throttled), p)
-		slot.Release(moved)
+		slot.Moved(moved)
+		slot.Release()
 	})
 }
 

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	raw "google.golang.org/api/storage/v1"
+
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
@@ -46,7 +48,7 @@ func newTransport(o Options) (*transport, error) {
 	protocols.SetHTTP2(o.HTTP2)
 	base := &http.Transport{
 		Proxy:               http.ProxyFromEnvironment,
-		DialContext:         dialer.DialContext,
+		DialContext:         request.Buffered(dialer.DialContext),
 		Protocols:           &protocols,
 		MaxConnsPerHost:     o.MaxConns,
 		MaxIdleConnsPerHost: idle,
