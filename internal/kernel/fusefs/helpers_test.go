@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
 	"github.com/cistern-fs/cistern/internal/data/upload"
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
@@ -35,6 +36,8 @@ const (
 type setup struct {
 	Options
 	offered uint64
+	journal *namespace.Journal
+	disk    *diskcache.Cache
 }
 
 func readOnly(s *setup)   { s.ReadOnly = true }
@@ -43,7 +46,7 @@ func gVisor(s *setup)     { s.offered &^= fuse.CAP_ATOMIC_O_TRUNC }
 
 // kernel plays the kernel's part. It calls the file system's methods, and receives its notifications on a socket.
 type kernel struct {
-	*testing.T
+	testing.TB
 	fs     *fileSystem
 	bucket *buckettest.Bucket
 	socket int
@@ -55,22 +58,28 @@ type kernel struct {
 func withKernel(t *testing.T, test func(k *kernel), changes ...func(*setup)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		k := &kernel{T: t, bucket: buckettest.New()}
+		k := newKernel(t, changes...)
 		k.bucket.Store("f", []byte("old"))
 		k.bucket.Store("d/inner", nil)
-		s := setup{
-			Options: Options{
-				Settings: readpath.Settings{Want: readpath.PageCache}, Metrics: metrics.New(), Waits: new(waits.Recorder), Log: slog.New(slog.DiscardHandler),
-				DiskWorks: func() bool { return true }, Outage: func() (time.Time, bool) { return time.Time{}, false },
-			},
-			offered: fuse.CAP_INIT_EXT | fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_NO_OPEN_SUPPORT | fuse.CAP_HAS_RESEND | fuse.CAP_HAS_EXPIRE_ONLY | fuse.CAP_DIRECT_IO_ALLOW_MMAP,
-		}
-		for _, change := range changes {
-			change(&s)
-		}
-		k.connect(s)
 		test(k)
 	})
+}
+
+// newKernel returns the kernel of a mount of an empty bucket.
+func newKernel(t testing.TB, changes ...func(*setup)) *kernel {
+	k := &kernel{TB: t, bucket: buckettest.New()}
+	s := setup{
+		Options: Options{
+			Settings: readpath.Settings{Want: readpath.PageCache}, Metrics: metrics.New(), Waits: new(waits.Recorder), Log: slog.New(slog.DiscardHandler),
+			DiskWorks: func() bool { return true }, Outage: func() (time.Time, bool) { return time.Time{}, false },
+		},
+		offered: fuse.CAP_INIT_EXT | fuse.CAP_ATOMIC_O_TRUNC | fuse.CAP_NO_OPEN_SUPPORT | fuse.CAP_HAS_RESEND | fuse.CAP_HAS_EXPIRE_ONLY | fuse.CAP_DIRECT_IO_ALLOW_MMAP,
+	}
+	for _, change := range changes {
+		change(&s)
+	}
+	k.connect(s)
+	return k
 }
 
 // connect resumes a connection that is only a socket.
@@ -90,7 +99,7 @@ func (k *kernel) connect(s setup) {
 }
 
 func (k *kernel) newNamespace(s setup) *namespace.Namespace {
-	store, err := content.NewStore(content.Options{Memory: 16 << 20, MaxDownloads: 4, DownloadsPerFile: 4, MaxRequest: 8 << 20, Metrics: s.Metrics, Log: s.Log})
+	store, err := content.NewStore(content.Options{Disk: s.disk, Memory: 16 << 20, MaxDownloads: 4, DownloadsPerFile: 4, MaxRequest: 8 << 20, Metrics: s.Metrics, Log: s.Log})
 	k.must(err)
 	k.Cleanup(store.Close)
 	cache := index.New(index.Options{TTL: ttl, NegativeTTL: ttl, StatBytes: 1 << 20, TypeBytes: 1 << 20, ImplicitDirs: true, Owners: true, Xattrs: s.Xattrs, Now: time.Now})
@@ -101,7 +110,7 @@ func (k *kernel) newNamespace(s setup) *namespace.Namespace {
 	v := &volume.Volume{Content: objects, Name: "data", Bucket: k.bucket.Open(k.bucket, "data", ""), Tree: cache.Tree(objects, index.TreeOptions{})}
 	v.Watcher = prefetch.NewWatcher(k.Context(), v.Scope(), prefetch.Options{Loads: 1})
 	ns, err := namespace.New(k.Context(), namespace.Options{
-		Bucket: "data", Index: cache, Spooler: spooler, NodeBytes: math.MaxInt64, ReadOnly: s.ReadOnly, Log: s.Log,
+		Bucket: "data", Index: cache, Spooler: spooler, NodeBytes: math.MaxInt64, ReadOnly: s.ReadOnly, Journal: s.journal, Log: s.Log,
 		UID: 7, GID: 8, FileMode: 0o644, DirMode: 0o755,
 		Attach: func(context.Context, string, *volume.Record) (*volume.Volume, error) { return v, nil },
 	})
