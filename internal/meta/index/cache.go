@@ -7,7 +7,7 @@
 // this mount makes in its directory meanwhile, so that its answer cannot undo them.
 //
 // Locks: Cache.mu is the only one, and guards the Cache, its Trees and their Listings. It is never held
-// across a request, a Visit or OnListed. Options.Now is called with it held.
+// across a request, a Visit or OnListed. Options.Now is called with it held. A hit locks it only for reading.
 package index
 
 import (
@@ -47,7 +47,7 @@ type Cache struct {
 
 	hits, misses atomic.Int64
 
-	mu           sync.Mutex
+	mu           sync.RWMutex
 	stats, types tier
 	evictions    int64
 }

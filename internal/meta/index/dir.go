@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sort"
 	"strings"
+	"sync/atomic"
 )
 
 const (
@@ -42,6 +43,8 @@ type chunk struct {
 	tier         *tier
 	charged      int64
 	newer, older *chunk
+	// read is set when an entry is read, which needs only a read lock. The chunk moves in its tier later, in place of an eviction.
+	read atomic.Bool
 }
 
 func (ch *chunk) bytes() int64 {
@@ -106,14 +109,17 @@ func (ch *chunk) entry(i int) (e Entry, complete bool) {
 	return e, e.Kind == Absent || e.Kind == Dir && r.packed&hasMtime == 0 && !opts.Owners && !opts.Xattrs
 }
 
-// get returns the entry of name. For an unknown name, complete is false.
+// get returns the entry of name. For an unknown name, complete is false. A read lock is enough for it.
 func (d *dir) get(name string) (e Entry, complete bool) {
 	c, i, found := d.locate(name)
 	if !found {
 		return Entry{Name: name}, false
 	}
-	d.tree.use(d.chunks[c])
-	return d.chunks[c].entry(i)
+	ch := d.chunks[c]
+	if !ch.read.Load() { // A store at each read would make the cores fight over the cache line.
+		ch.read.Store(true)
+	}
+	return ch.entry(i)
 }
 
 // put stores e unless something newer is there, and returns the kind that was there.

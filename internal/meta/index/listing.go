@@ -160,7 +160,20 @@ func (l *Listing) want(entries int) {
 // From returns the entries that have arrived from position on, waiting for at least one.
 // It returns none at the end. After an error it can be called again.
 func (l *Listing) From(ctx context.Context, position int) ([]Entry, error) {
+	if entries, ready := l.ready(position); ready {
+		return entries, nil
+	}
 	return l.from(ctx, position, entriesAhead)
+}
+
+// ready is From under a read lock, if no page has to be awaited or asked for.
+func (l *Listing) ready(position int) (entries []Entry, ready bool) {
+	l.tree.mu.RLock()
+	defer l.tree.mu.RUnlock()
+	if l.state != finished && position+entriesAhead > len(l.entries) {
+		return nil, false
+	}
+	return slices.Clip(l.entries[min(position, len(l.entries)):]), true
 }
 
 // upTo fetches until the listing ends, and then returns nothing, or until it has limit entries.
@@ -194,8 +207,8 @@ func (l *Listing) from(ctx context.Context, position, ahead int) ([]Entry, error
 
 // Progress returns when the listing began, and whether its last page has arrived.
 func (l *Listing) Progress() (started Stamp, done bool) {
-	l.tree.mu.Lock()
-	defer l.tree.mu.Unlock()
+	l.tree.mu.RLock()
+	defer l.tree.mu.RUnlock()
 	return l.started, l.state == finished
 }
 

@@ -33,12 +33,12 @@ type lookup struct {
 
 // Peek returns what is known of a name, fresh or not, without a request.
 func (t *Tree) Peek(dir, name string) (e Entry, known bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	t.mu.RLock()
+	defer t.mu.RUnlock()
 	return t.peek(dir, name)
 }
 
-// peek requires Cache.mu. An entry that is not complete still has the right kind, if one is known.
+// peek requires Cache.mu, at least for reading. An entry that is not complete still has the right kind, if one is known.
 func (t *Tree) peek(dir, name string) (e Entry, complete bool) {
 	d := t.dirs[dir]
 	if d == nil {
@@ -61,11 +61,16 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 	if format.CheckName(format.ObjectName(dir, name), false) != nil || !format.Mappable(strings.TrimSuffix(name, format.ShadowSuffix)) {
 		return Found{Entry: Entry{Name: name, Fetched: t.Stamp()}}, nil
 	}
+	isHit := func(e *Entry, complete bool) bool { return complete && e.Fetched > after && t.Fresh(e) > 0 }
+	if known, complete := t.Peek(dir, name); isHit(&known, complete) {
+		t.hits.Add(1)
+		return Found{Entry: known}, nil
+	}
 	var began Stamp // It is stamped before the first wait.
 	for {
 		t.mu.Lock()
 		known, complete := t.peek(dir, name)
-		if complete && known.Fetched > after && t.Fresh(&known) > 0 {
+		if isHit(&known, complete) {
 			t.mu.Unlock()
 			t.hits.Add(1)
 			return Found{Entry: known}, nil

@@ -21,6 +21,7 @@ func (ch *chunk) unlink() {
 // use makes ch the most recently used of its tier, and charges what it holds now.
 func (c *Cache) use(ch *chunk) {
 	ch.unlink()
+	ch.read.Store(false)
 	t := &c.types
 	if ch.attrs != nil {
 		t = &c.stats
@@ -31,10 +32,18 @@ func (c *Cache) use(ch *chunk) {
 	t.bytes += ch.charged
 }
 
+// victim returns the chunk that a tier is to lose next. A chunk that has been read since it last moved gets a second chance.
+func (c *Cache) victim(t *tier) *chunk {
+	for t.ring.newer.read.Load() {
+		c.use(t.ring.newer)
+	}
+	return t.ring.newer
+}
+
 // trim enforces both limits. It may drop any chunk and any directory.
 func (c *Cache) trim() {
 	for c.stats.bytes > c.stats.limit {
-		ch := c.stats.ring.newer
+		ch := c.victim(&c.stats)
 		for i, a := range ch.attrs {
 			ch.heap -= a.Extra.bytes()
 			ch.records[i].packed &^= hasAttrs
@@ -44,7 +53,7 @@ func (c *Cache) trim() {
 		c.use(ch)
 	}
 	for c.types.bytes > c.types.limit {
-		ch := c.types.ring.newer
+		ch := c.victim(&c.types)
 		ch.dir.evict(ch)
 	}
 }
