@@ -1,7 +1,7 @@
 // Package backing opens files for reading as a readpath.Policy decides. For passthrough, it loads
 // a file into the cache and registers the cache file with the kernel, which calls that a backing file.
 //
-// Locks: Opener.mu comes before those of the namespace, and is held across no request to the bucket.
+// Locks: Opener.passing comes before those of the namespace, and is held across no request to the bucket.
 package backing
 
 import (
@@ -10,6 +10,7 @@ import (
 	"log/slog"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -29,37 +30,29 @@ type Opener struct {
 	Log             *slog.Logger
 
 	firstOpen sync.Once
-	mu        sync.Mutex
-	policy    readpath.Policy
+	policy    atomic.Pointer[readpath.Policy]
+	tally     readpath.Tally
+	// passing is locked for reading while a file may begin to be passed through, and for writing to change to no-open.
+	passing sync.RWMutex
 }
 
 // Start sets the first policy.
 func (o *Opener) Start(p readpath.Policy) { o.set(p) }
 
-// set requires o.mu once files are being opened.
 func (o *Opener) set(p readpath.Policy) {
-	if p.Path != o.policy.Path {
+	old := o.policy.Swap(&p)
+	if old == nil || old.Path != p.Path {
 		o.Log.Info("kernel read path", "path", string(p.Path), "reason", p.Reason)
 	}
-	o.policy = p
 }
 
 // Policy returns the present policy.
-func (o *Opener) Policy() readpath.Policy {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return o.policy
-}
+func (o *Opener) Policy() readpath.Policy { return *o.policy.Load() }
 
 // Open opens n as h, and returns how the kernel is to read it. Passthrough comes with the backing file's ID.
 // With NoOpen, h is closed again, and the kernel is to send no more opens.
 func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node) (_ readpath.Path, id int32, _ error) {
-	o.firstOpen.Do(func() {
-		checked := o.Policy().CheckReadOnly(o.MountedReadOnly)
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		o.set(checked)
-	})
+	o.firstOpen.Do(func() { o.set(o.Policy().CheckReadOnly(o.MountedReadOnly)) })
 	files := o.Namespace.Files
 	err := files.Open(ctx, h, n, openfile.Access{}, openfile.Nobody)
 	if err != nil {
@@ -79,21 +72,40 @@ func (o *Opener) Open(ctx context.Context, h openfile.Handle, n *nodes.Node) (_ 
 	}
 	cached := policy.CountsIfCached(v.Size) && v.Object().Cached() == v.Size
 
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	o.set(o.policy.Opened(v.Size, cached, files.PassedThrough))
+	favoursNoOpen := o.tally.Opened(policy, v.Size, cached)
+	if favoursNoOpen && files.PassedThrough() == 0 {
+		o.changeToNoOpen()
+	}
 	// The kernel cannot open a file by itself while that is passed through.
-	if o.policy.Path == readpath.NoOpen && files.PassedThrough() == 0 {
+	if o.Policy().Path == readpath.NoOpen && files.PassedThrough() == 0 {
 		return readpath.NoOpen, 0, files.Release(h)
 	}
-	if o.policy.Path != readpath.Passthrough {
-		offer = nil
-	}
-	id = files.Route(h, offer)
+	id = o.route(h, offer)
 	if id == 0 {
 		return readpath.PageCache, 0, nil
 	}
 	return readpath.Passthrough, id, nil
+}
+
+// changeToNoOpen does nothing if a file has begun to be passed through. After the change, none can.
+func (o *Opener) changeToNoOpen() {
+	o.passing.Lock()
+	defer o.passing.Unlock()
+	if p := o.Policy(); p.Path == readpath.Passthrough && o.Namespace.Files.PassedThrough() == 0 {
+		o.set(p.WithoutOpens())
+	}
+}
+
+// route is openfile.Table.Route, but withdraws the offer if passthrough has ended.
+func (o *Opener) route(h openfile.Handle, offer *openfile.Backing) (id int32) {
+	if offer != nil {
+		o.passing.RLock()
+		defer o.passing.RUnlock()
+	}
+	if o.Policy().Path != readpath.Passthrough {
+		offer = nil
+	}
+	return o.Namespace.Files.Route(h, offer)
 }
 
 // hold returns the cache file that has all of n, or nil. It first loads a file that is likely to be read whole.
@@ -125,14 +137,14 @@ func (o *Opener) StopLoadIfClosed(n *nodes.Node) {
 	}
 }
 
-// register requires o.mu. It returns 0 if the kernel refuses the file.
+// register requires o.passing. It returns 0 if the kernel refuses the file.
 func (o *Opener) register(file *os.File) int32 {
 	id, errno := o.Register(int(file.Fd()))
 	if errno == 0 {
 		return id
 	}
 	if errno != syscall.ENOMEM {
-		o.set(o.policy.Refused(errno))
+		o.set(o.Policy().Refused(errno))
 	}
 	return 0
 }

@@ -5,6 +5,8 @@ import (
 	"context"
 	"log/slog"
 	"math"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"testing/synctest"
@@ -174,5 +176,36 @@ func TestSidecarEndsOpensOnceItsMountProvesReadOnly(t *testing.T) {
 	withMount(t, func(m *mount) {
 		m.opener.Start(readpath.Choose(readpath.Settings{}, readpath.Kernel{NoOpen: true, MountedByParent: true, Release: "7.0"}))
 		m.opens(m.store("f", 0, 1), readpath.NoOpen, 0)
+	})
+}
+
+func TestNoFileIsPassedThroughOnceAnotherThreadHasEndedOpens(t *testing.T) {
+	withMount(t, func(m *mount) {
+		large, small := m.cache("cached.bin", 0, largeSize), m.cache("small.bin", 0, 100)
+		var handles atomic.Uint64
+		var ended atomic.Bool
+		openAndClose := func(n *nodes.Node) {
+			h := openfile.Handle(handles.Add(1))
+			path, _, err := m.opener.Open(m.Context(), h, n)
+			if path == readpath.NoOpen {
+				ended.Store(true)
+			}
+			if err != nil || path == readpath.Passthrough && ended.Load() {
+				m.Errorf("an open got %s with %v", path, err)
+			}
+			_ = m.opener.Namespace.Files.Release(h)
+		}
+		var all sync.WaitGroup
+		for range 4 {
+			all.Go(func() {
+				for !ended.Load() {
+					openAndClose(small)
+				}
+			})
+		}
+		for range 100 {
+			openAndClose(large)
+		}
+		all.Wait()
 	})
 }

@@ -4,6 +4,7 @@ package readpath
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/data/filetype"
@@ -62,9 +63,8 @@ type Policy struct {
 	// DirectIO says that files which are not passed through bypass the page cache.
 	DirectIO bool
 
-	settings               Settings
-	noOpenAllowed          bool // now, or on a writable mount once that proves to be read-only
-	smallOpens, largeBytes int64
+	settings      Settings
+	noOpenAllowed bool // now, or on a writable mount once that proves to be read-only
 }
 
 // Choose returns the policy with which a mount starts.
@@ -157,17 +157,24 @@ func (p Policy) CountsIfCached(size int64) bool {
 	return p.Path == Passthrough && p.noOpenAllowed && size <= diskcache.SmallSize
 }
 
-// Opened returns the policy after an open. passedThrough returns how many files are being passed through.
-func (p Policy) Opened(size int64, cached bool, passedThrough func() int) Policy {
+// Tally counts the opens of a mount, to find out whether no-open would save more than passthrough. It is safe for concurrent use.
+type Tally struct{ smallOpens, largeBytes atomic.Int64 }
+
+// Opened counts an open, and reports whether the mount should now use p.WithoutOpens. It can once no file is passed through.
+func (t *Tally) Opened(p Policy, size int64, cached bool) (favoursNoOpen bool) {
 	if size > diskcache.SmallSize {
-		p.largeBytes += size
+		t.largeBytes.Add(size)
 	}
-	if cached && p.CountsIfCached(size) {
-		p.smallOpens++
-		if p.smallOpens >= max(smallOpensForNoOpen, p.largeBytes/bytesPerOpen) && passedThrough() == 0 {
-			p.Path, p.Reason = NoOpen, "most files that are opened are small, and cached"
-		}
+	if !cached || !p.CountsIfCached(size) {
+		return false
 	}
+	smallOpens := t.smallOpens.Add(1)
+	return smallOpens >= max(smallOpensForNoOpen, t.largeBytes.Load()/bytesPerOpen)
+}
+
+// WithoutOpens returns the policy that a Tally has found better.
+func (p Policy) WithoutOpens() Policy {
+	p.Path, p.Reason = NoOpen, "most files that are opened are small, and cached"
 	return p
 }
 

@@ -35,7 +35,6 @@ func choose(changes ...change) Policy {
 
 func yes() bool { return true }
 func no() bool  { return false }
-func none() int { return 0 }
 
 func want(p Path) change    { return func(s *setup) { s.Want = p } }
 func writable(s *setup)     { s.ReadOnly = false }
@@ -48,10 +47,18 @@ func noDirectMmap(s *setup) { s.DirectMmap = false }
 
 // openSmall returns the policy after count opens of small, cached files.
 func openSmall(p Policy, count int) Policy {
-	for range count {
-		p = p.Opened(small, true, none)
+	if countSmall(new(Tally), p, count) {
+		return p.WithoutOpens()
 	}
 	return p
+}
+
+// countSmall reports whether the last of count opens of small, cached files favours no-open.
+func countSmall(t *Tally, p Policy, count int) (favoursNoOpen bool) {
+	for range count {
+		favoursNoOpen = t.Opened(p, small, true)
+	}
+	return favoursNoOpen
 }
 
 func TestChoose(t *testing.T) {
@@ -130,22 +137,26 @@ func TestOnlyUnfixedKernelsNeedProtectionFromReclaim(t *testing.T) {
 }
 
 func TestNoOpenWaitsUntilItWouldHaveSavedMore(t *testing.T) {
-	almost := openSmall(choose(), smallOpensForNoOpen-1)
-	afterLarge := choose().Opened(large, true, none)
-	for name, c := range map[string]struct {
-		p    Policy
-		want Path
-	}{
-		"too few opens":                 {almost, Passthrough},
-		"enough opens":                  {openSmall(almost, 1), NoOpen},
-		"the last file is not cached":   {almost.Opened(small, false, none), Passthrough},
-		"a file is passed through":      {almost.Opened(small, true, func() int { return 1 }), Passthrough},
-		"a large file has saved more":   {openSmall(afterLarge, large/bytesPerOpen-1), Passthrough},
-		"small files have caught up":    {openSmall(afterLarge, large/bytesPerOpen), NoOpen},
-		"the kernel has refused a file": {openSmall(almost.Refused(syscall.ELOOP), 1), PageCache},
+	p := choose()
+	almost, afterLarge := func() *Tally {
+		tally := new(Tally)
+		countSmall(tally, p, smallOpensForNoOpen-1)
+		return tally
+	}, func() *Tally {
+		tally := new(Tally)
+		tally.Opened(p, large, true)
+		return tally
+	}
+	for name, c := range map[string]struct{ got, want bool }{
+		"too few opens":                 {countSmall(new(Tally), p, smallOpensForNoOpen-1), false},
+		"enough opens":                  {countSmall(almost(), p, 1), true},
+		"the last file is not cached":   {almost().Opened(p, small, false), false},
+		"a large file has saved more":   {countSmall(afterLarge(), p, large/bytesPerOpen-1), false},
+		"small files have caught up":    {countSmall(afterLarge(), p, large/bytesPerOpen), true},
+		"the kernel has refused a file": {countSmall(almost(), p.Refused(syscall.ELOOP), 1), false},
 	} {
-		if c.p.Path != c.want {
-			t.Errorf("%s: the path is %s, want %s", name, c.p.Path, c.want)
+		if c.got != c.want {
+			t.Errorf("%s: no-open is favoured: %t", name, c.got)
 		}
 	}
 }
