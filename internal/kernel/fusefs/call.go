@@ -105,7 +105,7 @@ func (c *call) Done() <-chan struct{} {
 
 // watch returns why the call is to stop waiting.
 func (c *call) watch() error {
-	failed, found := c.fs.timeouts.Get(attempt{c.thread, c.node.ID()})
+	failed, found := c.fs.timeouts.Peek(attempt{c.thread, c.node.ID()}) // Get would lock the cache exclusively
 	repeat := found && c.op.repeatable() && c.start.Sub(failed) < repeatWindow
 	timeout := c.fs.opts.Deadline
 	if repeat {
@@ -193,7 +193,7 @@ func (c *call) reportWait(cause waits.Cause, now time.Time) {
 	if now.Sub(start) < waits.Least {
 		return
 	}
-	seen, known := c.fs.threads.Get(c.thread)
+	seen, known := c.fs.threads.Peek(c.thread)
 	if !known || now.Sub(seen.at) > threadLife {
 		id := c.thread.Process(0)
 		seen = seenThread{waits.Process{ID: uint32(id), Command: id.Command()}, now}
