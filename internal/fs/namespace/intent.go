@@ -32,11 +32,8 @@ type intents struct {
 	inherited map[Request]func() error // Each function waits for the outcome of an earlier server's intent.
 }
 
-func (x *intents) all() []intent {
-	x.mu.Lock()
-	defer x.mu.Unlock()
-	return slices.Collect(maps.Values(x.open))
-}
+// all requires intents.mu.
+func (x *intents) all() []intent { return slices.Collect(maps.Values(x.open)) }
 
 // intend writes an intent to the journal, in place of any earlier one of the same request.
 func (ns *Namespace) intend(in intent) {
@@ -54,7 +51,7 @@ func (ns *Namespace) editIntents(edit func()) {
 		ns.intents.mu.Lock()
 		defer ns.intents.mu.Unlock()
 		edit()
-		j.changes.Add(1)
+		j.store.Defer()
 	}
 }
 

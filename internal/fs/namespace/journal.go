@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// stateFormat changes when a field of a record, or the number of a state, changes its meaning.
-	stateFormat = 2
+	// stateFormat changes with the fields of a brief record, and when any field, or the number of a state, changes its meaning.
+	stateFormat = 3
 	// maxUnrecorded is how many changes may gather before RecordLater writes them.
 	maxUnrecorded = 1024
 )
 
-// record holds the state that the mount's next server needs, or a change to that state.
+// record is a full record of the journal. It holds the state that the mount's next server needs, or a change to that state.
 type record struct {
 	Stamp   index.Stamp
 	Time    int64           // This is the time of Stamp, in nanoseconds since 1970.
@@ -35,13 +35,11 @@ type record struct {
 
 // Journal is where a namespace keeps its state for the mount's next server.
 type Journal struct {
-	// changes counts the changes to the tables, and recorded those that the journal holds.
-	changes, recorded atomic.Uint64
-	volumes           atomic.Int32 // This many volumes have been recorded. None is ever detached.
-	noOpen            atomic.Bool
+	store   *journal.Journal[record] // The tables add brief records to it. Any other use requires Namespace.pause.
+	volumes atomic.Int32             // This many volumes have been recorded. None is ever detached.
+	noOpen  atomic.Bool
 
-	mu     sync.Mutex // It guards the rest. The tables' locks are taken under it.
-	store  *journal.Journal[record]
+	mu     sync.Mutex // It guards the rest, and is taken only for a full record. The tables' locks are taken under it.
 	next   record
 	closed bool // The mount has been handed over, so only the next server may write.
 	broken bool // A write has failed, so the next one must be a rewrite.
@@ -53,12 +51,12 @@ func OpenJournal(files journal.Files) (*Journal, error) {
 	return &Journal{store: store}, err
 }
 
-// onUnrecorded returns the function that the tables call after a change, or nil if there is no journal.
-func (j *Journal) onUnrecorded() func() {
+// log returns what the tables write to, or nil if there is no journal.
+func (j *Journal) log() *journal.Log {
 	if j == nil {
 		return nil
 	}
-	return func() { j.changes.Add(1) }
+	return &j.store.Log
 }
 
 // inheritance is the state that an earlier server's records add up to.
@@ -70,25 +68,50 @@ type inheritance struct {
 	dirs    []opendir.Cursor
 }
 
+func (in *inheritance) addFull(r *record) {
+	in.last, in.dirs = *r, append(in.dirs, r.Dirs...)
+	if r.Volumes != nil {
+		in.volumes = r.Volumes
+	}
+	in.nodes.Add(&r.Nodes)
+	in.files.Add(&r.Files)
+}
+
+func (in *inheritance) addBrief(kind journal.Kind, c *journal.Codec) {
+	switch kind {
+	case journal.ChangedNodes:
+		var r nodes.Record
+		r.Code(c)
+		in.nodes.Add(&r)
+	case journal.RepeatedLookup:
+		var r nodes.LookupRecord
+		r.Code(c)
+		in.nodes.AddLookup(r)
+	case journal.ChangedHandles:
+		var r openfile.Record
+		r.Code(c)
+		in.files.Add(&r)
+	case journal.MovedCursor:
+		var r opendir.Cursor
+		r.Code(c)
+		in.dirs = append(in.dirs, r)
+	default: // Replay refuses a record that has not been decoded.
+	}
+}
+
 // inherit reads the journal, and attaches its buckets without a request: the bucket may be out of reach.
 func (ns *Namespace) inherit(ctx context.Context) (*inheritance, error) {
 	in, j := &inheritance{}, ns.opts.Journal
 	if j == nil {
 		return in, nil
 	}
-	err := j.store.Replay(func(r *record) {
-		in.last, in.dirs = *r, append(in.dirs, r.Dirs...)
-		if r.Volumes != nil {
-			in.volumes = r.Volumes
-		}
-		in.nodes.Add(&r.Nodes)
-		in.files.Add(&r.Files)
-	})
+	err := j.store.Replay(in.addFull, in.addBrief)
 	if err != nil || in.last.Stamp == 0 {
 		return in, err
 	}
 	j.noOpen.Store(in.last.NoOpen)
-	ns.opts.Index.Resume(in.last.Stamp, ns.caches.Now().Sub(time.Unix(0, in.last.Time)))
+	newest := max(in.last.Stamp, in.nodes.Newest) // Brief records have no time, and may be later than the last full one.
+	ns.opts.Index.Resume(newest, ns.caches.Now().Sub(time.Unix(0, in.last.Time+int64(newest-in.last.Stamp))))
 	return in, ns.volumes.Restore(ctx, in.volumes)
 }
 
@@ -110,34 +133,28 @@ func (ns *Namespace) restore() {
 		ns.resume(unfinished)
 	}
 	ns.Files.RollBackLost()
-	ns.noteOutcome(ns.rewrite())
+	ns.recordDeferred() // This is a rewrite, since there has been none.
 	j.mu.Unlock()
 }
 
-// Record writes the pending changes to the journal. It is called between an operation and its reply, so that the kernel never
+// Record writes the deferred changes to the journal. It is called between an operation and its reply, so that the kernel never
 // holds what the next server would not know. The next server may know of more, which costs only memory.
+//
+// Lookups, listings, opens and releases write their own brief records, so after them it usually has nothing to do.
 func (ns *Namespace) Record() {
 	j := ns.opts.Journal
-	if j == nil {
-		return
-	}
-	needed := j.changes.Load()
-	if j.recorded.Load() >= needed && ns.volumesRecorded() {
+	if j == nil || ns.allRecorded() {
 		return
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.closed || j.recorded.Load() >= needed && ns.volumesRecorded() {
-		return
+	if !j.closed && !ns.allRecorded() {
+		ns.recordDeferred()
 	}
-	covered := j.changes.Load()
-	ns.takeUnrecorded(&j.next)
-	if j.broken || j.store.Outgrown() {
-		ns.noteOutcome(ns.rewrite())
-	} else {
-		ns.noteOutcome(ns.add(&j.next))
-	}
-	j.recorded.Store(covered)
+}
+
+func (ns *Namespace) allRecorded() bool {
+	return ns.opts.Journal.store.Deferred() == 0 && ns.volumesRecorded()
 }
 
 func (ns *Namespace) volumesRecorded() bool {
@@ -146,17 +163,22 @@ func (ns *Namespace) volumesRecorded() bool {
 
 // RecordLater is Record for an operation that only frees something. Losing that is harmless, so it writes in batches.
 func (ns *Namespace) RecordLater() {
-	if j := ns.opts.Journal; j != nil && j.changes.Load() > j.recorded.Load()+maxUnrecorded {
+	if j := ns.opts.Journal; j != nil && j.store.Deferred() > maxUnrecorded {
 		ns.Record()
 	}
 }
 
 // NoteNoOpen records that the kernel opens files by itself from now on.
 func (ns *Namespace) NoteNoOpen() {
-	if j := ns.opts.Journal; j != nil {
-		j.noOpen.Store(true)
-		j.changes.Add(1)
-		ns.Record()
+	j := ns.opts.Journal
+	if j == nil {
+		return
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.noOpen.Store(true)
+	if !j.closed {
+		ns.recordDeferred()
 	}
 }
 
@@ -171,24 +193,62 @@ func (ns *Namespace) HandOver() {
 	files := ns.Files.HandOver()
 	ns.stop()
 	ns.tasks.Wait()
-	ns.Record()
 	j := ns.opts.Journal
 	j.mu.Lock()
 	defer j.mu.Unlock()
+	ns.recordDeferred()
+	last := ns.stamp(&record{Nodes: ns.Nodes.RecordForgotten(), Files: files})
+	ns.closeJournal()
 	if !j.broken {
-		ns.noteOutcome(ns.add(ns.stamp(&record{Nodes: ns.Nodes.RecordForgotten(), Files: files})))
+		ns.noteOutcome(ns.add(last))
 	}
-	j.closed = true
 }
 
 // The methods below require Journal.mu.
+
+// pause locks all that the journal describes, so that nothing changes and no brief record is written until resume is called.
+func (ns *Namespace) pause() (resume func()) {
+	ns.intents.mu.Lock()
+	ns.Files.Pause()
+	ns.Dirs.Pause()
+	ns.Nodes.Pause()
+	return func() {
+		ns.Nodes.Resume()
+		ns.Dirs.Resume()
+		ns.Files.Resume()
+		ns.intents.mu.Unlock()
+	}
+}
+
+// closeJournal keeps Record and the tables from writing anything more.
+func (ns *Namespace) closeJournal() {
+	resume := ns.pause()
+	defer resume()
+	j := ns.opts.Journal
+	j.closed = true
+	j.store.Defer() // No brief record is written while a change is deferred.
+}
+
+// recordDeferred writes a full record, or rewrites the journal. The tables stay paused until that is done. Otherwise the changes
+// made meanwhile would be deferred in turn, and a busy mount would never get back to brief records.
+func (ns *Namespace) recordDeferred() {
+	resume := ns.pause()
+	defer resume()
+	j := ns.opts.Journal
+	ns.takeUnrecorded(&j.next)
+	if j.broken || j.store.NeedsRewrite() {
+		ns.noteOutcome(j.store.Rewrite(ns.recordAll))
+	} else {
+		ns.noteOutcome(ns.add(&j.next))
+	}
+	j.store.CaughtUp()
+}
 
 func (ns *Namespace) stamp(r *record) *record {
 	r.Stamp, r.Time, r.NoOpen = ns.opts.Index.Stamp(), ns.caches.Now().UnixNano(), ns.NoOpen()
 	return r
 }
 
-// takeUnrecorded reads the nodes after the tables that refer to them, so that the record has every node that it names.
 func (ns *Namespace) takeUnrecorded(r *record) {
 	r.Intents = ns.intents.all()
 	ns.Files.TakeUnrecorded(&r.Files)
@@ -218,19 +278,14 @@ func (ns *Namespace) add(r *record) error {
 	return err
 }
 
-func (ns *Namespace) rewrite() error {
-	j := ns.opts.Journal
-	var volumes []volume.Record
-	intents := ns.intents.all()
-	err := j.store.Rewrite(func(yield func(*record) bool) {
-		wanted := yield(&record{Files: ns.Files.RecordAll(), Dirs: ns.Dirs.RecordAll()})
-		ns.Nodes.RecordAll(func(s *nodes.Record) bool {
-			wanted = wanted && yield(&record{Nodes: *s})
-			return wanted
-		})
-		volumes = ns.volumes.Records()
-		_ = wanted && yield(ns.stamp(&record{Volumes: volumes, Intents: intents}))
+// recordAll fills a new journal. The nodes go into brief records, since there may be millions and the mount is paused.
+func (ns *Namespace) recordAll() error {
+	err := ns.add(ns.stamp(&record{Volumes: ns.volumes.Records(), Files: ns.Files.RecordAll(), Dirs: ns.Dirs.RecordAll(), Intents: ns.intents.all()}))
+	ns.Nodes.RecordAll(func(s *nodes.Record) bool {
+		if err == nil {
+			err = ns.opts.Journal.store.AppendBrief(journal.ChangedNodes, s)
+		}
+		return err == nil
 	})
-	j.volumes.Store(int32(len(volumes)))
 	return err
 }

@@ -1,6 +1,7 @@
 package namespace
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"slices"
@@ -21,7 +22,7 @@ func (m *mount) kill() {
 	j := m.ns.opts.Journal
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.closed = true
+	m.ns.closeJournal()
 }
 
 func (m *mount) crash() {
@@ -35,16 +36,17 @@ func (m *mount) upgrade() {
 	m.startServer()
 }
 
-// currentJournal returns the file that is in use, and its size.
-func (m *mount) currentJournal() (current *os.File, size int64) {
+// currentJournal returns the file that is in use, and its content.
+func (m *mount) currentJournal() (current *os.File, content []byte) {
 	for _, file := range m.journal {
 		info, err := file.Stat()
 		m.ok(err)
 		if info.Size() > 0 {
-			current, size = file, info.Size()
+			current, content = file, make([]byte, info.Size())
 		}
 	}
-	return current, size
+	m.ok(errOf(current.ReadAt(content, 0)))
+	return current, content
 }
 
 // rewriteJournal makes the next record rewrite the journal.
@@ -58,7 +60,7 @@ func (m *mount) rewriteJournal() {
 	m.want(after != before, "the journal was not rewritten")
 }
 
-// cutLastRecord is a death in the middle of a record, whose reply the kernel never gets.
+// cutLastRecord is the death of a server that has taken a record's place and not filled it. The kernel never gets its reply.
 func (m *mount) cutLastRecord() {
 	synctest.Wait()
 	file, before := m.currentJournal()
@@ -66,8 +68,8 @@ func (m *mount) cutLastRecord() {
 	m.ns.Record()
 	m.kill()
 	_, after := m.currentJournal()
-	m.want(after > before+1, "no record was added")
-	m.ok(file.Truncate((before + after) / 2))
+	m.want(!bytes.Equal(after, before), "no record was added")
+	m.ok(errOf(file.WriteAt(before, 0)))
 }
 
 var (

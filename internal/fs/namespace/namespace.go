@@ -1,8 +1,8 @@
 // Package namespace is the file system as the kernel sees it. Each operation is a few calls on the
 // parts below it, which own their state and their locks.
 //
-// Locks, in order: a path lock, an upload.Writer's lock, Journal.mu, then those of openfile, nodes and the index. Only the first
-// two are held across a request, and none is held across a call to the kernel that could wait for it.
+// Locks, in order: a path lock, an upload.Writer's lock, Journal.mu, that of the intents, then those of openfile, opendir, nodes and
+// the index. Only the first two are held across a request, and none is held across a call to the kernel that could wait for it.
 package namespace
 
 import (
@@ -112,15 +112,15 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	}
 	ns.Nodes = nodes.New(nodes.Options{
 		Index: opts.Index, UID: opts.UID, GID: opts.GID, FileMode: opts.FileMode, DirMode: opts.DirMode,
-		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, OnUnrecorded: opts.Journal.onUnrecorded(),
+		MaxBytes: opts.NodeBytes, ReadOnly: opts.ReadOnly, Deliver: ns.deliver, Journal: opts.Journal.log(),
 	}, v)
 	ns.Reader = reading.New(ns.ctx, ns.Nodes)
 	ns.Files = openfile.New(ns.ctx, openfile.Options{
 		Nodes: ns.Nodes, PathLocks: &ns.pathLocks, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
 		KernelHolds:  func(n *nodes.Node) bool { return ns.kernel.Holds(n.ID()) },
-		CloseBacking: ns.closeBacking, OnUnrecorded: opts.Journal.onUnrecorded(), Log: opts.Log,
+		CloseBacking: ns.closeBacking, Journal: opts.Journal.log(), Log: opts.Log,
 	})
-	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.onUnrecorded())
+	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.log())
 	return ns, nil
 }
 

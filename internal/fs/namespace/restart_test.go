@@ -179,8 +179,8 @@ func TestJournalStaysSmallWhateverItsRecordsHold(t *testing.T) {
 		m := w.mount(supervised, func(s *settings) { s.caches.Xattrs = true })
 		for range 40 {
 			w.ok(errOf(m.list("")))
-			_, size := m.currentJournal()
-			w.want(size < 6*mib, "350 kB of metadata take %d bytes", size)
+			_, content := m.currentJournal()
+			w.want(len(content) < 6*mib, "350 kB of metadata take %d bytes", len(content))
 		}
 	})
 }

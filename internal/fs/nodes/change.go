@@ -77,7 +77,7 @@ func (t *Table) Outdated(n *Node) *notify.Ticket {
 	if !n.attached() || n.isTop() {
 		return t.kernel.Post()
 	}
-	return t.changed(ChangeIn(n.parent, n.name, OneName))
+	return t.changed(ChangeIn(n.parent(), n.name, OneName))
 }
 
 // DrainNotices waits briefly for the notices that are still queued.
@@ -123,7 +123,7 @@ func (t *Table) disown(n *Node, fate Fate) *notify.Ticket {
 		return t.kernel.Post()
 	}
 	t.detach(n)
-	return t.changed(ChangeIn(n.parent, n.name, OneName))
+	return t.changed(ChangeIn(n.parent(), n.name, OneName))
 }
 
 func (t *Table) changed(c Change) *notify.Ticket {
@@ -307,7 +307,7 @@ func (n *Node) fileNameNotice(name string) notify.Notice {
 }
 
 func nameNotice(n *Node) notify.Notice {
-	notice := n.parent.fileNameNotice(n.name)
+	notice := n.parent().fileNameNotice(n.name)
 	if n.dir != nil {
 		notice.Kind = notify.DirName
 	}
@@ -319,7 +319,7 @@ func (t *Table) allNames() (notices []notify.Notice) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	t.slots.each(func(n *Node) {
-		if n.parent != nil {
+		if n.parent() != nil {
 			notices = append(notices, nameNotice(n))
 		}
 		if n.dir == nil {

@@ -16,7 +16,7 @@ const (
 )
 
 // dirTime is the mtime of a directory. It starts as the bucket's time, and moves when the directory's names
-// change, since programs list a directory again only then. Table.mu guards it.
+// change, since programs list a directory again only then.
 type dirTime struct {
 	shown int64
 	// next is the time of another client's change, or 0. It is not shown while the directory is open, since tar fails if the time
@@ -25,9 +25,6 @@ type dirTime struct {
 	readers int
 	notice  *notify.Ticket // It follows the notice of the last change to shown, or is nil.
 	digest  uint64         // This is a hash of the names in the last listing, or 0 if they are unknown.
-	// seenAt is the time shown by the subdirectories for which the bucket has none. They share it, so that programs do not
-	// mistake the order of their lookups for the order of their creation.
-	seenAt int64
 }
 
 // forgottenTime is what is kept of a dirTime, for as long as the bucket's time is the same.
@@ -46,11 +43,11 @@ func (t *Table) SetDirTime(n *Node, mtime int64) {
 
 // DirOpened keeps other clients' changes from moving the time of n until DirClosed.
 func (t *Table) DirOpened(n *Node) {
-	t.mu.Lock()
+	s := t.lock(n)
 	n.dir.time.readers++
 	notice := n.dir.time.notice
 	n.dir.time.notice = nil
-	t.mu.Unlock()
+	t.unlock(s)
 	if notice != nil {
 		notice.Await(KernelTimeout)
 	}
@@ -58,8 +55,8 @@ func (t *Table) DirOpened(n *Node) {
 
 // DirClosed ends DirOpened.
 func (t *Table) DirClosed(n *Node) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	s := t.lock(n)
+	defer t.unlock(s)
 	n.dir.time.readers--
 	t.showNextTime(n)
 }
@@ -84,13 +81,15 @@ func (t *Table) Listed(v *volume.Volume, dir string, found index.Summary) {
 	}
 }
 
-// The methods below require Table.mu.
+// The methods below require the shard of n, and namesDiffer requires the whole table.
 
 // startTime chooses the time that a new directory node shows.
 func (t *Table) startTime(n *Node) {
-	own, above := &n.dir.time, &n.parent.dir.time
+	own, above := &n.dir.time, n.parent().dir
 	earlier, known := t.forgottenTimes.Peek(n.ino)
-	t.forgottenTimes.Remove(n.ino)
+	if known {
+		t.forgottenTimes.Remove(n.ino)
+	}
 	switch {
 	case known && earlier.stored == n.attrs.Mtime:
 		own.shown, own.digest = earlier.shown, earlier.digest
@@ -131,7 +130,7 @@ func (t *Table) touch(n *Node) {
 func (t *Table) namesDiffer(n *Node, newest int64) {
 	own := &n.dir.time
 	own.next = max(max(own.shown, own.next)+leastStep, min(newest, t.now()))
-	own.digest, own.seenAt = 0, 0
+	own.digest, n.dir.seenAt = 0, 0
 	t.showNextTime(n)
 }
 

@@ -17,7 +17,8 @@ type dirKey struct {
 func (d *directory) key() dirKey { return dirKey{d.volume, d.path} }
 
 // emptiedDirs holds the directories without a placeholder from which this mount has removed what may
-// have been the last object. They stay until they are removed, as on any file system. Table.mu guards it.
+// have been the last object. They stay until they are removed, as on any file system.
+// It changes only while the whole table is locked.
 type emptiedDirs struct {
 	names map[dirKey]map[string]index.Stamp // The names are grouped by parent. Each stamp is that of the removal.
 	count int

@@ -13,7 +13,7 @@ import (
 func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte) (shown <-chan struct{}, ok bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if n.attrs.VersionID != from.VersionID || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen[n] || t.resizing(n) {
+	if n.attrs.VersionID != from.VersionID || n.attrs.Size != from.Size || n.fate != Live || t.drafts[n] != nil || t.frozen.Has(n.id) || t.resizing(n) {
 		return nil, false
 	}
 	t.update(n, to.Fetched, to.Attrs)
@@ -26,10 +26,7 @@ func (t *Table) Grew(n *Node, from bucket.Version, to index.Entry, lastByte byte
 
 // AwaitGrowth waits up to KernelTimeout for the kernel to learn the new size of a file that has grown.
 func (t *Table) AwaitGrowth(n *Node) {
-	t.mu.RLock()
-	shown := t.pendingSizes[n]
-	t.mu.RUnlock()
-	if shown != nil {
+	if shown, pending := t.pendingSizes.Get(n.id); pending {
 		notify.Await(shown, KernelTimeout)
 	}
 }
@@ -41,26 +38,26 @@ func (t *Table) RollBack(n *Node, stored index.Attrs) (shown <-chan struct{}) {
 	defer t.mu.Unlock()
 	t.update(n, t.opts.Index.Stamp(), stored)
 	shown = t.kernel.Post(n.notice(notify.Content)).Done()
-	t.pendingSizes[n] = shown
+	t.pendingSizes.Set(n.id, shown)
 	return shown
 }
 
 // Freeze keeps a file at a version until Thaw. It fails if the file has another version, or the kernel has an old size.
 func (t *Table) Freeze(n *Node, version bucket.VersionID) (frozen bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if n.attrs.VersionID != version || t.pendingSizes[n] != nil {
+	s := t.lock(n)
+	defer t.unlock(s)
+	if n.attrs.VersionID != version || t.pendingSizes.Has(n.id) {
 		return false
 	}
-	t.frozen[n] = true
+	t.frozen.Set(n.id, struct{}{})
 	return true
 }
 
 // Thaw ends Freeze.
 func (t *Table) Thaw(n *Node) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.frozen, n)
+	s := t.lock(n)
+	defer t.unlock(s)
+	t.frozen.Delete(n.id)
 }
 
 // The methods below require Table.mu.
@@ -69,7 +66,7 @@ func (t *Table) Thaw(n *Node) {
 func (t *Table) showGrowth(n *Node, oldSize int64, then ...notify.Notice) (shown <-chan struct{}) {
 	t.oldSizes[n] = oldSize
 	dropped, done := t.kernel.Post(notify.Notice{Kind: notify.Content, Node: uint64(n.id), Offset: oldSize}), make(chan struct{})
-	t.pendingSizes[n] = done
+	t.pendingSizes.Set(n.id, done)
 	go func() {
 		defer close(done)
 		<-dropped.Done()
@@ -83,13 +80,13 @@ func (t *Table) showGrowth(n *Node, oldSize int64, then ...notify.Notice) (shown
 	return done
 }
 
-// resizing reports whether notices of a change in the size of n are still on their way.
+// resizing reports whether notices of a change in the size of n are still on their way. The shard of n is enough for it.
 func (t *Table) resizing(n *Node) bool {
-	shown := t.pendingSizes[n]
+	shown, pending := t.pendingSizes.Get(n.id)
 	select {
 	case <-shown:
 		return false
 	default:
-		return shown != nil
+		return pending
 	}
 }

@@ -3,7 +3,7 @@ package nodes
 import (
 	"math/rand/v2"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
+	lru "github.com/hashicorp/golang-lru/v2"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
@@ -14,9 +14,9 @@ import (
 const keptInodes = 1 << 17
 
 // inodes maps the number that is derived from a name and version to the number that the file has instead. A file keeps its number
-// through this mount's commits and renames. Table.mu guards it.
+// through this mount's commits and renames. It is safe for concurrent use.
 type inodes struct {
-	kept *simplelru.LRU[uint64, uint64]
+	kept *lru.Cache[uint64, uint64]
 }
 
 func (x *inodes) get(natural uint64) uint64 {
@@ -28,7 +28,7 @@ func (x *inodes) get(natural uint64) uint64 {
 
 // remember keeps the number of a node that the kernel is forgetting.
 func (x *inodes) remember(n *Node) {
-	if natural := naturalIno(n.parent.dir, n.name, n.kind, n.attrs.VersionID); x.get(natural) != n.ino {
+	if natural := naturalIno(n.parent().dir, n.name, n.kind, n.attrs.VersionID); x.get(natural) != n.ino {
 		x.kept.Add(natural, n.ino)
 	}
 }
@@ -42,7 +42,7 @@ func (x *inodes) of(parent *directory, e *index.Entry) uint64 {
 
 // vacate gives the old name of a renamed directory a new number, so that a later directory of that name does not share one.
 func (x *inodes) vacate(n *Node) {
-	x.kept.Add(naturalIno(n.parent.dir, n.name, index.Dir, 0), randomIno())
+	x.kept.Add(naturalIno(n.parent().dir, n.name, index.Dir, 0), randomIno())
 }
 
 func naturalIno(parent *directory, name string, kind index.Kind, version bucket.VersionID) uint64 {

@@ -17,7 +17,7 @@ const nodesPerRecord = 4096
 
 // Record is what the mount's next server needs of the table, or of a change to it.
 type Record struct {
-	Made     ID // This many nodes have been made.
+	Made     ID // At least this many nodes have been made.
 	Nodes    []NodeRecord
 	Absences []AbsenceRecord
 	// These are recorded only at a handover.
@@ -48,6 +48,9 @@ type NodeRecord struct {
 	StoredMtime, NextMtime int64
 }
 
+// isGone reports whether the record only removes an earlier one. A forgotten directory may still be the parent of a node.
+func (s *NodeRecord) isGone() bool { return s.Lookups == 0 && s.Kind != index.Dir }
+
 // AbsenceRecord is a name that the kernel may remember as absent.
 type AbsenceRecord struct {
 	Dir  ID
@@ -57,39 +60,74 @@ type AbsenceRecord struct {
 // EmptiedRecord is a directory that exists only for this mount.
 type EmptiedRecord struct{ Bucket, Parent, Name string }
 
-// unrecorded is what has changed since it was last recorded. Table.mu guards it.
+// unrecorded is what has changed in a shard since it was last recorded.
 type unrecorded struct {
 	nodes    []*Node
 	absences []AbsenceRecord
+	brief    Record // Its slices are used again for each brief record.
 }
 
-// markUnrecorded, markAbsenceUnrecorded and nodeRecord require Table.mu.
+func (u *unrecorded) empty() bool { return len(u.nodes)+len(u.absences) == 0 }
 
+func (u *unrecorded) clear() {
+	for _, n := range u.nodes {
+		n.unrecorded = false
+	}
+	clear(u.nodes)
+	u.nodes, u.absences = u.nodes[:0], u.absences[:0]
+}
+
+// markUnrecorded requires the shard of n.
 func (t *Table) markUnrecorded(n *Node) {
-	if t.opts.OnUnrecorded != nil && !n.unrecorded {
+	if t.opts.Journal != nil && !n.unrecorded {
 		n.unrecorded = true
-		t.unrecorded.nodes = append(t.unrecorded.nodes, n)
-		t.opts.OnUnrecorded()
+		changed := &t.shardOf(n).State
+		changed.nodes = append(changed.nodes, n)
+		t.deferIfWhole()
 	}
 }
 
+// markAbsenceUnrecorded requires the shard below dir.
 func (t *Table) markAbsenceUnrecorded(dir *Node, name string) {
-	if t.opts.OnUnrecorded != nil {
-		t.unrecorded.absences = append(t.unrecorded.absences, AbsenceRecord{dir.id, name})
-		t.opts.OnUnrecorded()
+	if t.opts.Journal != nil {
+		changed := &t.shardBelow(dir).State
+		changed.absences = append(changed.absences, AbsenceRecord{dir.id, name})
+		t.deferIfWhole()
 	}
 }
 
+// deferIfWhole leaves a change to the whole table for the next full record. Table.unlock deals with a change to one shard.
+func (t *Table) deferIfWhole() {
+	if t.mu.LockedWhole() {
+		t.opts.Journal.Defer()
+	}
+}
+
+// briefRecord requires the shard that has changed.
+func (t *Table) briefRecord(changed *unrecorded) *Record {
+	s := &changed.brief
+	s.Nodes, s.Absences = t.appendRecords(s.Nodes[:0], changed.nodes), changed.absences
+	return s
+}
+
+func (t *Table) appendRecords(records []NodeRecord, nodes []*Node) []NodeRecord {
+	for _, n := range nodes {
+		records = append(records, t.nodeRecord(n))
+	}
+	return records
+}
+
+// nodeRecord requires the shard of n.
 func (t *Table) nodeRecord(n *Node) NodeRecord {
 	s := NodeRecord{
-		ID: n.id, Name: n.name, Ino: n.ino, Lookups: n.lookups, Kind: n.kind, Fate: n.fate, Detached: !n.attached(),
+		ID: n.id, Name: n.name, Ino: n.ino, Lookups: n.lookups.Load(), Kind: n.kind, Fate: n.fate, Detached: !n.attached(),
 		Fetched: n.fetched, Version: n.attrs.Version, Mtime: n.attrs.Mtime, Extra: n.attrs.Extra, Path: t.copies[n], PassedThrough: t.mayBeMapped(n),
 	}
 	if size, growing := t.oldSizes[n]; growing {
 		s.OldSize = size + 1
 	}
-	if n.parent != nil {
-		s.Parent = n.parent.id
+	if n.parent() != nil {
+		s.Parent = n.parent().id
 	}
 	s.Creator, _ = t.creators.Peek(n.ino)
 	if n.dir != nil {
@@ -98,27 +136,23 @@ func (t *Table) nodeRecord(n *Node) NodeRecord {
 	return s
 }
 
-// TakeUnrecorded fills s with what has changed since the last call, and uses its slices again.
+// TakeUnrecorded fills s with the deferred changes, and uses its slices again. It requires Pause.
 func (t *Table) TakeUnrecorded(s *Record) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	s.Made, s.Nodes, s.Absences = t.slots.made, s.Nodes[:0], t.unrecorded.absences
-	for _, n := range t.unrecorded.nodes {
-		n.unrecorded = false
-		s.Nodes = append(s.Nodes, t.nodeRecord(n))
+	s.Made, s.Nodes, s.Absences = t.slots.madeSoFar(), s.Nodes[:0], s.Absences[:0]
+	for shard := range t.mu.All() {
+		changed := &shard.State
+		s.Nodes, s.Absences = t.appendRecords(s.Nodes, changed.nodes), append(s.Absences, changed.absences...)
+		changed.clear()
 	}
-	t.unrecorded = unrecorded{}
 }
 
-// RecordAll passes the whole table to emit, in parts, until that returns false.
+// RecordAll passes the whole table to emit, in parts, until that returns false. It requires Pause.
 func (t *Table) RecordAll(emit func(*Record) bool) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	s, wanted := &Record{Made: t.slots.made}, true
+	s, wanted := &Record{Made: t.slots.madeSoFar()}, true
 	t.slots.each(func(n *Node) {
 		s.Nodes = append(s.Nodes, t.nodeRecord(n))
 		// The kernel may forget a directory before a file in it.
-		for above := n.parent; above != nil && above.lookups == 0; above = above.parent {
+		for above := n.parent(); above != nil && above.lookups.Load() == 0; above = above.parent() {
 			s.Nodes = append(s.Nodes, t.nodeRecord(above))
 		}
 		if n.dir != nil {
@@ -138,7 +172,7 @@ func (t *Table) RecordAll(emit func(*Record) bool) {
 func (t *Table) RecordForgotten() Record {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	s := Record{Made: t.slots.made, Inodes: map[uint64]uint64{}}
+	s := Record{Made: t.slots.madeSoFar(), Inodes: map[uint64]uint64{}}
 	for _, natural := range t.inodes.kept.Keys() {
 		s.Inodes[natural] = t.inodes.get(natural)
 	}
@@ -154,6 +188,15 @@ func (t *Table) RecordForgotten() Record {
 type Inherited struct {
 	sum   Record // Its Nodes are not used.
 	nodes map[ID]*NodeRecord
+	// Newest is the latest stamp of any node.
+	Newest index.Stamp
+}
+
+// AddLookup applies the next record.
+func (in *Inherited) AddLookup(s LookupRecord) {
+	if n := in.nodes[ID(s)]; n != nil {
+		n.Lookups++
+	}
 }
 
 // Add applies the next record.
@@ -162,7 +205,8 @@ func (in *Inherited) Add(s *Record) {
 		in.nodes = map[ID]*NodeRecord{}
 	}
 	for _, n := range s.Nodes {
-		if n.Lookups == 0 && n.Kind != index.Dir {
+		in.sum.Made, in.Newest = max(in.sum.Made, n.ID>>slotBits+1), max(in.Newest, n.Fetched)
+		if n.isGone() {
 			delete(in.nodes, n.ID)
 		} else {
 			in.nodes[n.ID] = &n
@@ -203,10 +247,10 @@ func (t *Table) Restore(in *Inherited, volumes map[string]*volume.Volume) {
 		t.kernel.Post(part...)
 	}
 	t.checkSize()
-	for _, n := range t.unrecorded.nodes {
-		n.unrecorded = false
+	for shard := range t.mu.All() {
+		shard.State.clear()
+		shard.State = unrecorded{} // Its list has held every node.
 	}
-	t.unrecorded = unrecorded{}
 }
 
 // restorer is one call of Restore.
@@ -229,9 +273,11 @@ func (r *restorer) node(id ID) *Node {
 		return nil
 	}
 	n := &Node{
-		id: id, parent: parent, name: s.Name, ino: s.Ino, lookups: s.Lookups, kind: s.Kind, fate: s.Fate, fetched: s.Fetched,
+		id: id, name: s.Name, ino: s.Ino, kind: s.Kind, fate: s.Fate, fetched: s.Fetched,
 		attrs: index.Attrs{Version: s.Version, Mtime: s.Mtime, Extra: s.Extra},
 	}
+	n.above.Store(parent)
+	n.lookups.Store(s.Lookups)
 	if n.IsDir() {
 		n.dir = &directory{volume: cmp.Or(parent.dir.volume, r.volumes[s.Name]), path: s.Path, time: dirTime{shown: s.Mtime, next: s.NextMtime}}
 		n.attrs.Mtime = s.StoredMtime
@@ -245,9 +291,9 @@ func (r *restorer) node(id ID) *Node {
 
 func (r *restorer) hold(n *Node, s *NodeRecord) {
 	r.slots.add(n)
-	r.bytes += n.bytes()
+	r.bytes.Add(n.bytes())
 	if !s.Detached {
-		r.attach(n, n.parent, n.name)
+		r.attach(n, n.parent(), n.name)
 	}
 	if s.Detached && s.Fate != Unlinked || s.Fetched == 0 {
 		r.notices = append(r.notices, nameNotice(n), n.notice(notify.Attributes))
@@ -260,7 +306,7 @@ func (r *restorer) hold(n *Node, s *NodeRecord) {
 		r.creators.Add(n.ino, s.Creator)
 	}
 	if s.PassedThrough {
-		r.passedThrough[n.ino] = append(r.passedThrough[n.ino], n)
+		r.addPassthrough(n)
 	}
 	if s.OldSize != 0 {
 		r.showGrowth(n, s.OldSize-1)
@@ -275,7 +321,7 @@ func (r *restorer) absence(a AbsenceRecord) {
 		return
 	}
 	r.notices = append(r.notices, n.fileNameNotice(a.Name))
-	if _, noted := n.dir.absent[a.Name]; noted || len(n.dir.absent) == maxAbsentInDir || r.absences >= maxAbsent/2 {
+	if _, noted := n.dir.absent[a.Name]; noted || len(n.dir.absent) == maxAbsentInDir || r.absences.Load() >= maxAbsent/2 {
 		return
 	}
 	r.addAbsence(n.dir, a.Name, absence{})
@@ -299,8 +345,8 @@ func (t *Table) OneFilePerDir() []View {
 	defer t.mu.RUnlock()
 	files := map[*Node]View{}
 	t.slots.each(func(n *Node) {
-		if _, found := files[n.parent]; !found && n.kind == index.File && n.attrs.VersionID != 0 {
-			files[n.parent] = t.view(n)
+		if _, found := files[n.parent()]; !found && n.kind == index.File && n.attrs.VersionID != 0 {
+			files[n.parent()] = t.view(n)
 		}
 	})
 	return slices.Collect(maps.Values(files))

@@ -19,11 +19,12 @@ type DirView struct {
 
 // ViewDir returns what is known of a directory.
 func (t *Table) ViewDir(n *Node) DirView {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.shardBelow(n)
+	s.RLock()
+	defer s.RUnlock()
 	v := DirView{Volume: n.dir.volume, Path: n.dir.path, Ino: n.ino, ParentIno: n.ino, ChangedAt: n.dir.changedAt, MovedAt: n.dir.movedAt}
-	if n.parent != nil {
-		v.ParentIno = n.parent.ino
+	if n.parent() != nil {
+		v.ParentIno = n.parent().ino
 	}
 	return v
 }
@@ -49,19 +50,18 @@ type DirEntry struct {
 	Info Info
 }
 
-// Batch turns many names into directory entries while the table is locked once.
+// Batch turns many names into directory entries while the directory is locked once.
 type Batch struct {
 	table   *Table
 	node    *Node
 	lookups bool
 }
 
-// InBatch calls fill with the table locked. With lookups, entries come with their nodes, unless the
+// InBatch calls fill with the directory locked. With lookups, entries come with their nodes, unless the
 // kernel holds far too many already.
 func (t *Table) InBatch(dir *Node, lookups bool, fill func(Batch)) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	fill(Batch{table: t, node: dir, lookups: lookups && !t.farTooLarge()})
+	hasEmptied := func() bool { return t.emptied.names[dir.dir.key()] != nil } // The listing may show objects in one again.
+	t.changeBelow(dir, hasEmptied, func() { fill(Batch{table: t, node: dir, lookups: lookups && !t.farTooLarge()}) })
 }
 
 func (b Batch) entry(n *Node) DirEntry {
@@ -118,5 +118,5 @@ func (b Batch) Listed(listed index.Entry, dir string, started index.Stamp) (DirE
 func (t *Table) ExistsLocally(n *Node) bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	return t.emptied.has(n.parent.dir, n.name) || len(t.draftsIn(n)) > 0
+	return t.emptied.has(n.parent().dir, n.name) || len(t.draftsIn(n)) > 0
 }

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -38,8 +39,9 @@ type Known struct {
 
 // Find returns what is known of a name, and takes no reference.
 func (t *Table) Find(parent *Node, name string) Known {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.shardBelow(parent)
+	s.RLock()
+	defer s.RUnlock()
 	k := Known{Node: parent.dir.children[name], Volume: parent.dir.volume, Dir: parent.dir.path}
 	if n := k.Node; n != nil {
 		k.Settled, k.Fresh = n.isTop() || t.dirty(n), t.fresh(n)
@@ -49,19 +51,51 @@ func (t *Table) Find(parent *Node, name string) Known {
 
 // Hold takes a reference to n, unless it no longer has that name.
 func (t *Table) Hold(parent *Node, name string, n *Node) (Info, bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	info, held := t.holdWithReadLock(parent, name, n)
+	if held {
+		return info, true
+	}
+	s := t.shardBelow(parent)
+	s.Lock()
+	defer t.unlock(s)
 	if n == nil || parent.dir.children[name] != n {
 		return Info{}, false
 	}
 	return t.hold(n), true
 }
 
+// holdWithReadLock is Hold, but also fails if the change has to be deferred.
+func (t *Table) holdWithReadLock(parent *Node, name string, n *Node) (Info, bool) {
+	s := t.shardBelow(parent)
+	s.RLock()
+	defer s.RUnlock()
+	if n == nil || parent.dir.children[name] != n {
+		return Info{}, false
+	}
+	recorded := t.opts.Journal == nil || t.opts.Journal.Add(journal.RepeatedLookup, (*LookupRecord)(&n.id))
+	if !recorded {
+		return Info{}, false
+	}
+	n.lookups.Add(1)
+	return t.describeForKernel(n), true
+}
+
 // Answer turns what the index has found in dir into the answer to a lookup. It fails if parent has
 // been renamed meanwhile.
-func (t *Table) Answer(parent *Node, dir string, found index.Found) (Info, bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+func (t *Table) Answer(parent *Node, dir string, found index.Found) (info Info, answered bool) {
+	d := parent.dir
+	// A change by another client moves the directory's time, and the end of an emptied directory is shared state. An answer that
+	// is older than a change to the directory may be replaced by one that says the name is gone.
+	needsWhole := func() bool {
+		mayBeGone := found.Kind == index.Absent || found.Fetched <= d.changedAt
+		return found.Contradicts || mayBeGone && d.children[found.Name] != nil || t.emptied.has(d, found.Name)
+	}
+	t.changeBelow(parent, needsWhole, func() { info, answered = t.answer(parent, dir, found) })
+	return info, answered
+}
+
+// answer requires the lock that Answer has chosen.
+func (t *Table) answer(parent *Node, dir string, found index.Found) (Info, bool) {
 	d := parent.dir
 	if d.path != dir {
 		return Info{}, false
@@ -99,13 +133,14 @@ func (t *Table) AnswerBucket(v *volume.Volume) Info {
 
 // JustFoundAbsent reports whether the bucket has answered for a name within the call that now creates it.
 func (t *Table) JustFoundAbsent(parent *Node, name string) bool {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.shardBelow(parent)
+	s.RLock()
+	defer s.RUnlock()
 	a := parent.dir.absent[name]
 	return a.justAsked && t.opts.Index.Left(a.fetched, createFollows) > 0
 }
 
-// The methods below require Table.mu.
+// The methods below require the shard below the directory.
 
 // recheck returns the index's newer entry in place of e, if the directory has changed since e was asked for.
 func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, certain bool) {
@@ -123,7 +158,8 @@ func (d *directory) recheck(e index.Entry, asked index.Stamp) (_ index.Entry, ce
 	return e, false
 }
 
-// adopt returns the node for what the bucket holds under a name, or nil for nothing.
+// adopt returns the node for what the bucket holds under a name, or nil for nothing. It requires the whole table if the name
+// is that of an emptied directory, or if it has a node and is absent.
 func (t *Table) adopt(parent *Node, e index.Entry) *Node {
 	n := parent.dir.children[e.Name]
 	switch {
@@ -150,15 +186,15 @@ func (t *Table) adopt(parent *Node, e index.Entry) *Node {
 	return t.add(parent, e)
 }
 
-// draftsIn returns the children of dir that have uncommitted changes, or hold a file that has.
+// draftsIn returns the children of dir that have uncommitted changes, or hold a file that has. It requires every shard.
 func (t *Table) draftsIn(dir *Node) (children map[*Node]bool) {
 	if dir.dir == nil || len(dir.dir.children) == 0 || len(t.drafts) == 0 {
 		return nil
 	}
 	children = map[*Node]bool{}
 	for n, draft := range t.drafts {
-		for above := n; draft.Dirty() && above != nil && above.attached(); above = above.parent {
-			if above.parent == dir {
+		for above := n; draft.Dirty() && above != nil && above.attached(); above = above.parent() {
+			if above.parent() == dir {
 				children[above] = true
 			}
 		}
@@ -170,10 +206,10 @@ func (t *Table) draftsIn(dir *Node) (children map[*Node]bool) {
 func (t *Table) answerAbsent(parent *Node, e index.Entry, certain, asked bool) time.Duration {
 	d := parent.dir
 	t.dropAbsence(d, e.Name)
-	if len(d.absent) == maxAbsentInDir || t.absences == maxAbsent {
+	if !t.hasRoomForAbsence(d) {
 		t.dropExpiredAbsences(d)
 	}
-	if !certain || len(d.absent) == maxAbsentInDir || t.absences == maxAbsent {
+	if !certain || !t.hasRoomForAbsence(d) {
 		return 0
 	}
 	a := absence{fetched: e.Fetched, justAsked: asked && !t.opts.ReadOnly}
@@ -185,25 +221,30 @@ func (t *Table) answerAbsent(parent *Node, e index.Entry, certain, asked bool) t
 	return t.opts.Index.Fresh(&e)
 }
 
+// hasRoomForAbsence lets each shard exceed maxAbsent by one name at most.
+func (t *Table) hasRoomForAbsence(d *directory) bool {
+	return len(d.absent) < maxAbsentInDir && t.absences.Load() < maxAbsent
+}
+
 func (t *Table) addAbsence(d *directory, name string, a absence) {
 	if d.absent == nil {
 		d.absent = map[string]absence{}
 	}
 	d.absent[name] = a
-	t.absences++
+	t.absences.Add(1)
 }
 
 func (t *Table) dropAbsence(d *directory, name string) {
 	if _, noted := d.absent[name]; noted {
 		delete(d.absent, name)
-		t.absences--
+		t.absences.Add(-1)
 	}
 }
 
 func (t *Table) dropExpiredAbsences(d *directory) {
-	t.absences -= len(d.absent)
+	before := len(d.absent)
 	maps.DeleteFunc(d.absent, func(_ string, a absence) bool {
 		return a.justAsked || t.opts.Index.Left(a.fetched, t.caches.NegativeTTL) == 0
 	})
-	t.absences += len(d.absent)
+	t.absences.Add(int64(len(d.absent) - before))
 }

@@ -38,9 +38,9 @@ func (t *Table) MovesOf(n *Node) []chan struct{} {
 	return slices.Clone(t.moving[n])
 }
 
-// moveOf returns the channel of a move of n or of a directory above it, or nil. It requires Table.mu.
+// moveOf returns the channel of a move of n or of a directory above it, or nil. It requires any shard.
 func (t *Table) moveOf(n *Node) chan struct{} {
-	for ; n != nil && len(t.moving) > 0; n = n.parent {
+	for ; n != nil && len(t.moving) > 0; n = n.parent() {
 		if moves := t.moving[n]; len(moves) > 0 {
 			return moves[0]
 		}
@@ -51,9 +51,9 @@ func (t *Table) moveOf(n *Node) chan struct{} {
 // ViewAtRest waits until this mount is not moving n, and returns its View.
 func (t *Table) ViewAtRest(ctx context.Context, n *Node) (View, error) {
 	for {
-		t.mu.RLock()
+		s := t.readLock(n)
 		v, done := t.view(n), t.moveOf(n)
-		t.mu.RUnlock()
+		s.RUnlock()
 		if done == nil {
 			return v, nil
 		}

@@ -60,13 +60,13 @@ func (t *Table) SetDraft(n *Node, draft Draft) {
 func (t *Table) Stored(n *Node, s index.Stat) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.carryOver(n, t.putInIndex(n.parent, n.name, s))
+	t.carryOver(n, t.putInIndex(n.parent(), n.name, s))
 	if n.attached() {
 		return
 	}
 	// The node had been disowned, but the bucket now holds this file after all.
-	if n.parent.dir.children[n.name] == nil {
-		t.attach(n, n.parent, n.name)
+	if n.parent().dir.children[n.name] == nil {
+		t.attach(n, n.parent(), n.name)
 	}
 	n.fate = Live
 	t.kernel.Post(nameNotice(n))
@@ -83,8 +83,8 @@ func (t *Table) Annotated(n *Node, extra *index.Extra) {
 // Confirmed notes that the bucket had s under the name of n at a stamp. It does nothing if n has another version by now or s has
 // grown, and needs no path lock.
 func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(n)
+	defer t.unlock(locked)
 	if n.attrs.Covers(s.Version) && n.kind == s.Kind && at > n.fetched && !t.dirty(n) {
 		t.update(n, at, s.Attrs)
 	}
@@ -92,12 +92,12 @@ func (t *Table) Confirmed(n *Node, s index.Stat, at index.Stamp) {
 
 // Checksummed adds the checksum to a version that came from a listing. It needs no path lock.
 func (t *Table) Checksummed(n *Node, v bucket.Version) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	s := t.lock(n)
+	defer t.unlock(s)
 	if attrs := n.attrs; attrs.VersionID == v.VersionID {
 		attrs.Version = v
 		t.update(n, n.fetched, attrs)
-		n.volume().Tree.AddChecksum(n.parent.dir.path, n.name, v)
+		n.volume().Tree.AddChecksum(n.parent().dir.path, n.name, v)
 	}
 }
 
@@ -141,16 +141,16 @@ func (t *Table) putInIndex(parent *Node, name string, s index.Stat) index.Entry 
 	e := d.volume.Tree.Put(d.path, strings.Clone(name), s)
 	d.changedAt = t.opts.Index.Stamp()
 	// A directory without a placeholder exists again as soon as it holds an object.
-	for n := parent; !n.isTop(); n = n.parent {
-		tree, above := n.dir.volume.Tree, n.parent.dir
+	for n := parent; !n.isTop(); n = n.parent() {
+		tree, above := n.dir.volume.Tree, n.parent().dir
 		known, complete := tree.Peek(above.path, n.name)
 		if complete && known.Kind == index.Absent || above.children[n.name] == nil {
 			tree.Put(above.path, n.name, tree.DirStat(nil))
 			above.changedAt = t.opts.Index.Stamp()
 		}
-		if above.children[n.name] == nil && n.lookups > 0 {
-			t.attach(n, n.parent, n.name)
-			t.kernel.Post(n.parent.fileNameNotice(n.name))
+		if above.children[n.name] == nil && n.lookups.Load() > 0 {
+			t.attach(n, n.parent(), n.name)
+			t.kernel.Post(n.parent().fileNameNotice(n.name))
 		}
 	}
 	return e
@@ -170,7 +170,7 @@ func (t *Table) carryOver(n *Node, e index.Entry) {
 
 // removeFromIndex tells the index that this mount has taken the name of n out of the bucket.
 func (t *Table) removeFromIndex(n *Node) {
-	parent, tree := n.parent, n.volume().Tree
+	parent, tree := n.parent(), n.volume().Tree
 	if n.dir == nil {
 		tree.Put(parent.dir.path, n.name, index.Stat{})
 	} else {
@@ -193,7 +193,7 @@ func (t *Table) keepIfEmptied(dir *Node) {
 		return
 	}
 	at := t.opts.Index.Stamp()
-	for n := dir; !n.isTop() && n.attrs.VersionID == 0; n = n.parent {
-		t.emptied.add(n.parent.dir.key(), n.name, at)
+	for n := dir; !n.isTop() && n.attrs.VersionID == 0; n = n.parent() {
+		t.emptied.add(n.parent().dir.key(), n.name, at)
 	}
 }

@@ -8,19 +8,19 @@ import "slices"
 
 // NotePassedThrough notes that n may be mapped from now on. It needs no path lock.
 func (t *Table) NotePassedThrough(n *Node) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	s := t.lock(n)
+	defer t.unlock(s)
 	if !t.mayBeMapped(n) {
-		t.passedThrough[n.ino] = append(t.passedThrough[n.ino], n)
+		t.addPassthrough(n)
 		t.markUnrecorded(n)
 	}
 }
 
 // MayBeMapped returns the nodes of a file that have been passed through: n itself, and those that Retire has replaced.
+// The caller must not change the slice.
 func (t *Table) MayBeMapped(n *Node) []*Node {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return slices.Clone(t.passedThrough[n.ino])
+	passed, _ := t.passedThrough.Get(n.ino)
+	return passed
 }
 
 // Retire gives the name of n a new node with the same inode number. It needs no path lock.
@@ -33,15 +33,17 @@ func (t *Table) Retire(n *Node) {
 	}
 }
 
-// The methods below require Table.mu.
+// The methods below require the shard of n.
 
-func (t *Table) mayBeMapped(n *Node) bool { return slices.Contains(t.passedThrough[n.ino], n) }
+func (t *Table) mayBeMapped(n *Node) bool { return slices.Contains(t.MayBeMapped(n), n) }
+
+func (t *Table) addPassthrough(n *Node) {
+	t.passedThrough.Update(n.ino, func(passed []*Node) ([]*Node, bool) { return append(slices.Clip(passed), n), true })
+}
 
 func (t *Table) forgetPassthrough(n *Node) {
-	left := slices.DeleteFunc(t.passedThrough[n.ino], func(other *Node) bool { return other == n })
-	if len(left) == 0 {
-		delete(t.passedThrough, n.ino)
-	} else {
-		t.passedThrough[n.ino] = left
-	}
+	t.passedThrough.Update(n.ino, func(passed []*Node) ([]*Node, bool) {
+		left := slices.DeleteFunc(slices.Clone(passed), func(other *Node) bool { return other == n })
+		return left, len(left) > 0
+	})
 }

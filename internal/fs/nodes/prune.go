@@ -20,10 +20,8 @@ func (n *Node) bytes() int64 {
 	return fileBytes + int64(len(n.name))
 }
 
-// checkSize and farTooLarge require Table.mu.
-
 func (t *Table) checkSize() {
-	if t.bytes > t.opts.MaxBytes {
+	if t.bytes.Load() > t.opts.MaxBytes {
 		select {
 		case t.tooLarge <- struct{}{}:
 		default:
@@ -31,7 +29,7 @@ func (t *Table) checkSize() {
 	}
 }
 
-func (t *Table) farTooLarge() bool { return t.bytes/2 > t.opts.MaxBytes }
+func (t *Table) farTooLarge() bool { return t.bytes.Load()/2 > t.opts.MaxBytes }
 
 // TooLarge receives when the nodes have outgrown their limit.
 func (t *Table) TooLarge() <-chan struct{} { return t.tooLarge }
@@ -52,13 +50,13 @@ func (t *Table) Victims() []Victim {
 	}
 	var candidates []candidate
 	t.mu.Lock()
-	if t.bytes > t.opts.MaxBytes {
-		candidates = make([]candidate, 0, t.slots.count)
+	if t.bytes.Load() > t.opts.MaxBytes {
+		candidates = make([]candidate, 0, t.slots.len())
 		t.slots.each(func(n *Node) {
 			switch {
 			case n.spared > 0:
 				n.spared--
-			case n.parent == nil, n.dir != nil && len(n.dir.children) > 0, t.drafts[n] != nil:
+			case n.parent() == nil, n.dir != nil && len(n.dir.children) > 0, t.drafts[n] != nil:
 			case n.object.Load() != nil:
 				candidates = append(candidates, candidate{n.id>>1 | 1<<63, n})
 			default:
@@ -72,12 +70,12 @@ func (t *Table) Victims() []Victim {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	var victims []Victim
-	excess := t.bytes - (t.opts.MaxBytes - t.opts.MaxBytes/8)
+	excess := t.bytes.Load() - (t.opts.MaxBytes - t.opts.MaxBytes/8)
 	for i := 0; i < len(candidates) && excess > 0; i++ {
 		n := candidates[i].node
 		n.spared = sparedRounds
 		excess -= n.bytes()
-		victims = append(victims, Victim{ID: n.id, Parent: n.parent.id, Name: n.name, IsDir: n.dir != nil})
+		victims = append(victims, Victim{ID: n.id, Parent: n.parent().id, Name: n.name, IsDir: n.dir != nil})
 	}
 	return victims
 }

@@ -7,19 +7,24 @@
 // renames carry the node over to the new version, and so does an append that has been proven.
 //
 // Locks: Table.mu, then the index's or the notify queue's. None is held across a request or a call to the kernel.
+// Table.mu is split into shards, and the children of one directory share a shard. Lookups, listings, opens, reads and forgets lock
+// one shard. What can affect several directories locks the whole table, which is meant wherever a comment requires Table.mu.
 package nodes
 
 import (
 	"cmp"
 	"errors"
-	"sync"
+	"sync/atomic"
 	"time"
 
+	lru "github.com/hashicorp/golang-lru/v2"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/data/content"
+	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/fs/notify"
+	"github.com/cistern-fs/cistern/internal/fs/shards"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -36,8 +41,8 @@ type Options struct {
 	MaxBytes int64
 	ReadOnly bool
 	Deliver  func(notify.Notice)
-	// OnUnrecorded is called, under the table's lock, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
-	OnUnrecorded func()
+	// Journal takes the changes that are made under one shard, and is told of the others. If it is nil, nothing is noted.
+	Journal *journal.Log
 }
 
 // Draft is the content of a file that is open for writing. Its methods never wait.
@@ -55,26 +60,27 @@ type Table struct {
 	root     *Node
 	tooLarge chan struct{}
 
-	mu       sync.RWMutex // It guards the rest, and every node.
-	slots    slots
-	bytes    int64
-	absences int
-	inodes   inodes
+	mu shards.Set[unrecorded]
+
+	// These change only while the whole table is locked, so any shard is enough to read them.
 	emptied  emptiedDirs
 	drafts   map[*Node]Draft
-	moving   map[*Node][]chan struct{} // Each is closed when its move has ended.
-	copies   map[*Node]string          // Unlinked files are read from these temporary objects.
-	oldSizes map[*Node]int64           // A file that grew shows this size until the kernel has dropped its last page.
+	moving   map[*Node][]chan struct{}      // Each is closed when its move has ended.
+	copies   map[*Node]string               // Unlinked files are read from these temporary objects.
+	oldSizes map[*Node]int64                // A file that grew shows this size until the kernel has dropped its last page.
+	creators *simplelru.LRU[uint64, uint32] // It is keyed by inode number, so that it remains after the kernel forgets a node.
+
+	// The rest are safe for concurrent use. What they say of a node changes only under that node's shard.
 	// pendingSizes holds the files that have changed size, until a reply gives the kernel the new size. Each channel is
 	// closed once the kernel has dropped what it had cached.
-	pendingSizes map[*Node]<-chan struct{}
-	frozen       map[*Node]bool // These files cannot follow an append, as while they are passed through.
-	unrecorded   unrecorded
-	// passedThrough holds the nodes that have ever been passed through, by their inode numbers.
-	passedThrough map[uint64][]*Node
-	// These are keyed by inode number too, so that they remain after the kernel forgets a node.
-	creators       *simplelru.LRU[uint64, uint32]
-	forgottenTimes *simplelru.LRU[uint64, forgottenTime]
+	pendingSizes shards.Map[ID, <-chan struct{}]
+	frozen       shards.Map[ID, struct{}] // These files cannot follow an append, as while they are passed through.
+	// passedThrough holds the nodes that have ever been passed through, by their inode numbers. A slice in it never changes.
+	passedThrough   shards.Map[uint64, []*Node]
+	inodes          inodes
+	forgottenTimes  *lru.Cache[uint64, forgottenTime] // It is keyed by inode number.
+	slots           slots
+	bytes, absences atomic.Int64
 }
 
 // New returns a table with only a root. That is the root of v or, if v is nil, a directory of buckets.
@@ -82,14 +88,14 @@ func New(opts Options, v *volume.Volume) *Table {
 	t := &Table{
 		opts: opts, caches: opts.Index.Options(), tooLarge: make(chan struct{}, 1), emptied: emptiedDirs{names: map[dirKey]map[string]index.Stamp{}},
 		drafts: map[*Node]Draft{}, moving: map[*Node][]chan struct{}{}, copies: map[*Node]string{}, oldSizes: map[*Node]int64{},
-		frozen: map[*Node]bool{}, pendingSizes: map[*Node]<-chan struct{}{}, passedThrough: map[uint64][]*Node{},
 	}
 	// These fail only for a size below 1.
-	t.inodes.kept, _ = simplelru.NewLRU[uint64, uint64](keptInodes, nil)
+	t.inodes.kept, _ = lru.New[uint64, uint64](keptInodes)
 	t.creators, _ = simplelru.NewLRU[uint64, uint32](keptInodes, nil)
-	t.forgottenTimes, _ = simplelru.NewLRU[uint64, forgottenTime](keptDirTimes, nil)
+	t.forgottenTimes, _ = lru.New[uint64, forgottenTime](keptDirTimes)
 	t.kernel = notify.New(opts.Deliver, t.allNames)
-	t.root = &Node{kind: index.Dir, fetched: opts.Index.Stamp(), dir: &directory{volume: v, time: dirTime{shown: t.now()}}, ino: uint64(RootID), id: t.slots.newID(), lookups: 1}
+	t.root = &Node{kind: index.Dir, fetched: opts.Index.Stamp(), dir: &directory{volume: v, time: dirTime{shown: t.now()}}, ino: uint64(RootID), id: t.slots.newID()}
+	t.root.lookups.Store(1)
 	if v != nil {
 		t.root.dir.path = v.Root
 	}
@@ -104,21 +110,38 @@ func (t *Table) Get(id ID) *Node { return t.slots.get(id) }
 
 // Usage returns how many nodes the kernel holds, and the memory that they take here.
 func (t *Table) Usage() (count int, bytes int64) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.slots.count, t.bytes
+	return t.slots.len(), t.bytes.Load()
 }
 
 // Forget takes back references that lookups gave out, and reports whether they were the last.
 func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if n == t.root || n.lookups == 0 {
+	s := t.lock(n)
+	gone = t.forget(n, lookups)
+	t.unlock(s)
+	if !gone {
 		return false
 	}
-	n.lookups -= min(lookups, n.lookups)
+	// This follows unlock, or the journal could show a new node in the slot before it shows that this one is gone.
+	t.slots.recycle(n.id.slot())
+	if n.dir != nil {
+		below := t.shardBelow(n)
+		below.Lock()
+		defer below.Unlock()
+		t.absences.Add(-int64(len(n.dir.absent)))
+		n.dir.absent = nil
+	}
+	return true
+}
+
+// forget requires the shard of n.
+func (t *Table) forget(n *Node, lookups uint32) (gone bool) {
+	held := n.lookups.Load()
+	if n == t.root || held == 0 {
+		return false
+	}
+	n.lookups.Store(held - min(lookups, held))
 	t.markUnrecorded(n)
-	if n.lookups > 0 {
+	if n.lookups.Load() > 0 {
 		return false
 	}
 	if n.attached() {
@@ -128,14 +151,10 @@ func (t *Table) Forget(n *Node, lookups uint32) (gone bool) {
 		t.rememberTime(n)
 	}
 	t.detach(n)
-	delete(t.pendingSizes, n)
+	t.pendingSizes.Delete(n.id)
 	t.forgetPassthrough(n)
 	t.slots.remove(n)
-	t.bytes -= n.bytes()
-	if n.dir != nil {
-		t.absences -= len(n.dir.absent)
-		n.dir.absent = nil
-	}
+	t.bytes.Add(-n.bytes())
 	return true
 }
 
@@ -157,21 +176,15 @@ type Info struct {
 
 // Describe returns a node's attributes, and takes no reference.
 func (t *Table) Describe(n *Node) Info {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.readLock(n)
+	defer s.RUnlock()
 	return t.describe(n)
 }
 
 // DescribeForKernel is Describe for a reply. It notes that the kernel now has the size of a file that has grown.
 func (t *Table) DescribeForKernel(n *Node) Info {
-	t.mu.RLock()
-	info, pending := t.describe(n), t.pendingSizes[n] != nil
-	t.mu.RUnlock()
-	if !pending {
-		return info
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	s := t.readLock(n)
+	defer s.RUnlock()
 	return t.describeForKernel(n)
 }
 
@@ -209,15 +222,15 @@ func (v *View) FullPath() string { return v.Volume.Name + "/" + v.Path }
 
 // View returns what is known of n.
 func (t *Table) View(n *Node) View {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.readLock(n)
+	defer s.RUnlock()
 	return t.view(n)
 }
 
 // ViewForReading is View with the node's object. It keeps a large file's object in the node, for LargeObject.
 func (t *Table) ViewForReading(n *Node) (View, *content.Object) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
+	s := t.readLock(n)
+	defer s.RUnlock()
 	v, o := t.view(n), n.object.Load()
 	if o == nil {
 		o = v.Object()
@@ -228,15 +241,15 @@ func (t *Table) ViewForReading(n *Node) (View, *content.Object) {
 	return v, o
 }
 
-// The methods below require Table.mu.
+// The methods below require the shard of the node. To attach a node that has had a name requires the whole table.
 
 func (t *Table) view(n *Node) View {
 	v := View{
-		Entry: n.entry(), Volume: n.volume(), Parent: n.parent, Path: n.path(), Copy: t.copies[n],
-		Fate: n.fate, Attached: n.attached(), Top: n.isTop(), Drafted: t.drafts[n] != nil, Frozen: t.frozen[n],
+		Entry: n.entry(), Volume: n.volume(), Parent: n.parent(), Path: n.path(), Copy: t.copies[n],
+		Fate: n.fate, Attached: n.attached(), Top: n.isTop(), Drafted: t.drafts[n] != nil, Frozen: t.frozen.Has(n.id),
 	}
-	if n.parent != nil {
-		v.Dir, v.MovedAt = n.parent.dir.path, n.parent.dir.movedAt
+	if n.parent() != nil {
+		v.Dir, v.MovedAt = n.parent().dir.path, n.parent().dir.movedAt
 	}
 	if n.dir != nil {
 		v.MovedAt = n.dir.movedAt
@@ -262,14 +275,14 @@ func (t *Table) fresh(n *Node) time.Duration {
 
 // hold takes a reference.
 func (t *Table) hold(n *Node) Info {
-	n.lookups++
+	n.lookups.Add(1)
 	t.markUnrecorded(n)
 	return t.describeForKernel(n)
 }
 
 func (t *Table) describeForKernel(n *Node) Info {
-	if !t.resizing(n) {
-		delete(t.pendingSizes, n)
+	if t.pendingSizes.Has(n.id) && !t.resizing(n) {
+		t.pendingSizes.Delete(n.id)
 	}
 	return t.describe(n)
 }
@@ -313,7 +326,7 @@ func (t *Table) add(parent *Node, e index.Entry) *Node {
 		n.dir = &directory{volume: parent.dir.volume, path: parent.dir.path + e.Name + "/"}
 	}
 	t.slots.add(n)
-	t.bytes += n.bytes()
+	t.bytes.Add(n.bytes())
 	t.attach(n, parent, e.Name)
 	if n.dir != nil {
 		t.startTime(n)
@@ -344,8 +357,9 @@ func (t *Table) attach(n, parent *Node, name string) {
 	if d.children == nil {
 		d.children = map[string]*Node{}
 	}
-	t.bytes += int64(len(name) - len(n.name))
-	n.parent, n.name = parent, name
+	t.bytes.Add(int64(len(name) - len(n.name)))
+	n.above.Store(parent)
+	n.name = name
 	d.children[name] = n
 	n.object.Store(nil)
 	t.dropAbsence(d, name)
@@ -354,10 +368,10 @@ func (t *Table) attach(n, parent *Node, name string) {
 
 // detach takes a node's name, and leaves the node to those who have it open.
 func (t *Table) detach(n *Node) {
-	if n.parent == nil || !n.attached() {
+	if n.parent() == nil || !n.attached() {
 		return
 	}
-	d := n.parent.dir
+	d := n.parent().dir
 	delete(d.children, n.name)
 	if len(d.children) == 0 {
 		d.children = nil // A map never shrinks.

@@ -1,6 +1,7 @@
 // Package opendir holds the open directories, and follows the kernel's copies of their listings.
 //
-// Locks, in order: Dir.mu, which is held while a page is awaited; then Table.mu or that of package nodes.
+// Locks, in order: Dir.mu, which is held while a page is awaited; then one of Table.handles, Table.listings and that of package nodes.
+// Those are split into shards, and only a full record of the journal locks more than one.
 package opendir
 
 import (
@@ -12,7 +13,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
+	"github.com/cistern-fs/cistern/internal/fs/shards"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
@@ -27,22 +30,43 @@ type Table struct {
 	nodes   *nodes.Table
 	index   *index.Cache
 	volumes *volume.Set
-	// onUnrecorded is called, under mu, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
-	onUnrecorded func()
+	journal *journal.Log // If it is nil, no cursor is kept.
 
-	mu         sync.Mutex // It guards the rest, and every kernelListing.
+	handles  shards.Set[handleShard]
+	listings shards.Set[map[*nodes.Node]*kernelListing] // Each shard also guards every kernelListing of its nodes.
+}
+
+// handleShard is what the table keeps of some handles.
+type handleShard struct {
 	dirs       map[Handle]*Dir
-	inKernel   map[*nodes.Node]*kernelListing
 	cursors    map[Handle]Cursor
 	unrecorded []Cursor
 }
 
-// New returns an empty Table. onUnrecorded may be nil.
-func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, onUnrecorded func()) *Table {
-	return &Table{
-		nodes: table, index: cache, volumes: volumes, onUnrecorded: onUnrecorded,
-		dirs: map[Handle]*Dir{}, inKernel: map[*nodes.Node]*kernelListing{}, cursors: map[Handle]Cursor{},
+// New returns an empty Table. log may be nil.
+func New(table *nodes.Table, cache *index.Cache, volumes *volume.Set, log *journal.Log) *Table {
+	t := &Table{nodes: table, index: cache, volumes: volumes, journal: log}
+	for s := range t.handles.All() {
+		s.State = handleShard{dirs: map[Handle]*Dir{}, cursors: map[Handle]Cursor{}}
 	}
+	for s := range t.listings.All() {
+		s.State = map[*nodes.Node]*kernelListing{}
+	}
+	return t
+}
+
+// lockHandle locks the shard of a handle.
+func (t *Table) lockHandle(h Handle) *shards.Shard[handleShard] {
+	s := t.handles.Of(uint64(h))
+	s.Lock()
+	return s
+}
+
+// lockListing locks the shard of a directory's listings in the kernel.
+func (t *Table) lockListing(n *nodes.Node) *shards.Shard[map[*nodes.Node]*kernelListing] {
+	s := t.listings.Of(uint64(n.ID()))
+	s.Lock()
+	return s
 }
 
 // Dir is an open directory.
@@ -78,21 +102,21 @@ func (t *Table) Open(h Handle, n *nodes.Node) (cached bool) {
 	if d.remembered != nil {
 		d.recordStart(Cursor{Whole: d.remembered})
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.dirs[h] = d
+	s := t.lockHandle(h)
+	defer s.Unlock()
+	s.State.dirs[h] = d
 	return d.kernel != nil
 }
 
 // Get returns an open directory. For a handle that an earlier server gave out, it opens n anew.
 func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
-	t.mu.Lock()
-	d, known := t.dirs[h]
+	s := t.lockHandle(h)
+	d, known := s.State.dirs[h]
 	if !known {
-		d = &Dir{table: t, handle: h, node: n, remembered: t.cursors[h].Whole}
-		t.dirs[h] = d
+		d = &Dir{table: t, handle: h, node: n, remembered: s.State.cursors[h].Whole}
+		s.State.dirs[h] = d
 	}
-	t.mu.Unlock()
+	s.Unlock()
 	if !known {
 		t.nodes.DirOpened(n)
 	}
@@ -101,13 +125,13 @@ func (t *Table) Get(h Handle, n *nodes.Node) *Dir {
 
 // Close closes a directory. It ignores an unknown handle.
 func (t *Table) Close(h Handle) {
-	t.mu.Lock()
-	d := t.dirs[h]
-	delete(t.dirs, h)
-	if _, recorded := t.cursors[h]; recorded {
-		t.recordCursor(Cursor{Handle: h})
+	s := t.lockHandle(h)
+	d := s.State.dirs[h]
+	delete(s.State.dirs, h)
+	if _, recorded := s.State.cursors[h]; recorded {
+		t.recordCursor(&s.State, Cursor{Handle: h})
 	}
-	t.mu.Unlock()
+	s.Unlock()
 	if d == nil {
 		return
 	}

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -21,98 +22,124 @@ type Cursor struct {
 	Names []string
 }
 
+// Code makes a Cursor a brief record of the kind journal.MovedCursor.
+func (c *Cursor) Code(codec *journal.Codec) {
+	journal.Int(codec, &c.Handle)
+	journal.Slice(codec, &c.Own, journal.String)
+	journal.Slice(codec, &c.Whole, journal.String)
+	journal.Int(codec, &c.First)
+	journal.Slice(codec, &c.Names, journal.String)
+}
+
 // recordStart records the cursor of a reader that starts from the beginning.
 func (d *Dir) recordStart(c Cursor) {
 	t := d.table
-	if t.onUnrecorded == nil {
+	if t.journal == nil {
 		return
 	}
 	c.Handle = d.handle
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if _, recorded := t.cursors[d.handle]; recorded || len(c.Own)+len(c.Whole) > 0 {
-		t.recordCursor(c)
+	s := t.lockHandle(d.handle)
+	defer s.Unlock()
+	if _, recorded := s.State.cursors[d.handle]; recorded || len(c.Own)+len(c.Whole) > 0 {
+		t.recordCursor(&s.State, c)
 	}
+}
+
+// recordedCursor returns the reader's cursor, as the journal has it.
+func (d *Dir) recordedCursor() (c Cursor, recorded bool) {
+	s := d.table.lockHandle(d.handle)
+	defer s.Unlock()
+	c, recorded = s.State.cursors[d.handle]
+	return c, recorded
 }
 
 // cursorAt starts the cursor of a reply.
 func (d *Dir) cursorAt(position int) Cursor {
-	t := d.table
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	before, _ := t.cursors[d.handle].nameBefore(position)
+	earlier, _ := d.recordedCursor()
+	before, _ := earlier.nameBefore(position)
 	return Cursor{Handle: d.handle, First: position, Names: []string{before}}
 }
 
 // advance adds a reply's entries to its cursor, and records that.
 func (d *Dir) advance(c *Cursor, entries []index.Entry) {
 	t := d.table
-	if t.onUnrecorded == nil {
+	if t.journal == nil {
 		return
 	}
+	c.Names = slices.Grow(c.Names, len(entries))
 	for i := range entries {
 		c.Names = append(c.Names, entries[i].Name)
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.recordCursor(*c)
+	s := t.lockHandle(d.handle)
+	defer s.Unlock()
+	t.recordCursor(&s.State, *c)
 }
 
-func (c Cursor) nameBefore(position int) (name string, known bool) {
+func (c *Cursor) nameBefore(position int) (name string, known bool) {
 	if position < c.First || position >= c.First+len(c.Names) {
 		return "", false
 	}
 	return c.Names[position-c.First], c.Names[position-c.First] != ""
 }
 
-// recordCursor requires Table.mu.
-func (t *Table) recordCursor(c Cursor) {
-	kept := t.cursors[c.Handle]
-	switch {
-	case len(c.Own)+len(c.Whole) > 0:
-		t.cursors[c.Handle] = c
-	case c.Names != nil:
-		kept.Handle, kept.First, kept.Names = c.Handle, c.First, c.Names
-		t.cursors[c.Handle] = kept
-	default:
-		delete(t.cursors, c.Handle)
+// recordCursor requires the lock of s.
+func (t *Table) recordCursor(s *handleShard, c Cursor) {
+	s.apply(c)
+	added := t.journal.Add(journal.MovedCursor, &c)
+	if !added {
+		s.unrecorded = append(s.unrecorded, c)
+		t.journal.Defer()
 	}
-	t.unrecorded = append(t.unrecorded, c)
-	t.onUnrecorded()
 }
 
-// TakeUnrecorded returns the cursors that have changed since the last call.
-func (t *Table) TakeUnrecorded() []Cursor {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	taken := t.unrecorded
-	t.unrecorded = nil
+func (s *handleShard) apply(c Cursor) {
+	kept := s.cursors[c.Handle]
+	switch {
+	case len(c.Own)+len(c.Whole) > 0:
+		s.cursors[c.Handle] = c
+	case c.Names != nil:
+		kept.Handle, kept.First, kept.Names = c.Handle, c.First, c.Names
+		s.cursors[c.Handle] = kept
+	default:
+		delete(s.cursors, c.Handle)
+	}
+}
+
+// Pause keeps every cursor from changing until Resume, so that a full record can be written.
+func (t *Table) Pause() { t.handles.Lock() }
+
+// Resume ends Pause.
+func (t *Table) Resume() { t.handles.Unlock() }
+
+// TakeUnrecorded returns the cursors whose changes have been deferred. It requires Pause.
+func (t *Table) TakeUnrecorded() (taken []Cursor) {
+	for s := range t.handles.All() {
+		taken, s.State.unrecorded = append(taken, s.State.unrecorded...), nil
+	}
 	return taken
 }
 
-// RecordAll returns every cursor.
-func (t *Table) RecordAll() []Cursor {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	return slices.Collect(maps.Values(t.cursors))
+// RecordAll returns every cursor. It requires Pause.
+func (t *Table) RecordAll() (all []Cursor) {
+	for s := range t.handles.All() {
+		all = slices.AppendSeq(all, maps.Values(s.State.cursors))
+	}
+	return all
 }
 
 // Restore applies an earlier server's cursors, oldest first.
 func (t *Table) Restore(cursors []Cursor) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
 	for _, c := range cursors {
-		t.recordCursor(c)
+		s := t.lockHandle(c.Handle)
+		s.State.apply(c)
+		s.Unlock()
 	}
-	t.unrecorded = nil
 }
 
 // align shifts a new pass so that position means the same name as it did for the earlier server. It requires Dir.mu.
 func (d *Dir) align(ctx context.Context, position int) error {
-	t, p := d.table, d.pass
-	t.mu.Lock()
-	cursor, recorded := t.cursors[d.handle]
-	t.mu.Unlock()
+	p := d.pass
+	cursor, recorded := d.recordedCursor()
 	if recorded {
 		p.own, p.firstListed = cursor.Own, len(cursor.Own)
 	}

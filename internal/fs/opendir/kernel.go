@@ -30,9 +30,9 @@ type kernelListing struct {
 
 // Forgotten drops what is kept of the listing of a directory that the kernel has forgotten.
 func (t *Table) Forgotten(n *nodes.Node) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	delete(t.inKernel, n)
+	s := t.lockListing(n)
+	defer s.Unlock()
+	delete(s.State, n)
 }
 
 func (t *Table) timeLeft(started index.Stamp) time.Duration {
@@ -46,20 +46,20 @@ func (d *Dir) joinKernelListing() {
 	if dir.Volume == nil {
 		return
 	}
-	t.mu.Lock()
-	old := t.inKernel[d.node]
+	s := t.lockListing(d.node)
+	old := s.State[d.node]
 	switch {
 	case old != nil && old.state == complete && old.changedAt == dir.ChangedAt && t.timeLeft(old.started) > 0:
 		d.kernel, d.remembered = old, old.names
 		d.expireWith(old.started)
 	case old == nil || old.users == 0:
 		d.kernel = &kernelListing{}
-		t.inKernel[d.node] = d.kernel
+		s.State[d.node] = d.kernel
 	}
 	if d.kernel != nil {
 		d.kernel.users++
 	}
-	t.mu.Unlock()
+	s.Unlock()
 	if old != nil && d.kernel != nil && d.kernel != old {
 		d.dropKernelListing()
 	}
@@ -84,14 +84,14 @@ func (d *Dir) leaveKernelListing() {
 	if d.expiry != nil {
 		d.expiry.Stop()
 	}
-	d.table.mu.Lock()
-	defer d.table.mu.Unlock()
+	s := d.table.lockListing(d.node)
+	defer s.Unlock()
 	d.kernel.users--
 }
 
 func (d *Dir) restartKernelListing() {
-	d.table.mu.Lock()
-	defer d.table.mu.Unlock()
+	s := d.table.lockListing(d.node)
+	defer s.Unlock()
 	d.kernel.state = filling
 	if d.kernel.users > 1 {
 		d.kernel.state = diverged
@@ -114,20 +114,20 @@ func (d *Dir) endKernelListing(ctx context.Context) {
 		}
 		names = append(names, name)
 	}
-	d.table.mu.Lock()
+	s := d.table.lockListing(d.node)
 	if k.state != diverged {
 		k.state, k.names, k.started, k.changedAt = complete, names, started, p.dir.ChangedAt
 	}
-	d.table.mu.Unlock()
+	s.Unlock()
 	d.recordStart(Cursor{Whole: names})
 	d.expireWith(started)
 	d.dropIfDiverged()
 }
 
 func (d *Dir) dropIfDiverged() {
-	d.table.mu.Lock()
+	s := d.table.lockListing(d.node)
 	state := d.kernel.state
-	d.table.mu.Unlock()
+	s.Unlock()
 	if state == diverged {
 		d.dropKernelListing()
 	}

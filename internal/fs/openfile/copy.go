@@ -41,9 +41,9 @@ type origin struct {
 
 func (o *origin) open(copied *upload.Writer) error {
 	t := o.table
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if f := t.files[o.node]; f != nil && f.writers > 0 {
+	locked := t.lock(o.node)
+	defer t.unlock(locked)
+	if f := t.fileOf(o.node); f != nil && f.writers > 0 {
 		return ErrBusy
 	}
 	o.handle = t.ownHandle()
@@ -62,19 +62,19 @@ func (o *origin) Stored() bucket.Stored {
 
 func (o *origin) Close() {
 	t := o.table
-	t.mu.Lock()
-	if f := t.files[o.node]; f != nil {
+	locked := t.lock(o.node)
+	if f := t.fileOf(o.node); f != nil {
 		delete(f.copies, o.handle)
 	}
-	t.mu.Unlock()
+	t.unlock(locked)
 	t.unregister(o.handle)
 }
 
 // detachCopies makes the uncommitted copies of f download its bytes, since a commit is about to replace its object.
 func (t *Table) detachCopies(f *file) {
-	t.mu.RLock()
+	locked := t.readLock(f.node)
 	copies := maps.Clone(f.copies)
-	t.mu.RUnlock()
+	locked.RUnlock()
 	for _, copied := range copies {
 		copied.FetchCopy(t.ctx)
 	}

@@ -14,8 +14,9 @@ import (
 type Record struct {
 	Handles []HandleRecord
 	Files   []FileRecord
-	// Backings is in every record but that of a handover.
+	// Backings is in every full record but that of a handover. A brief record has Closing instead, which adds to it.
 	Backings *BackingsRecord
+	Closing  []int32
 }
 
 // BackingsRecord shows which cache files a server that died may have left with the kernel: those that it
@@ -45,38 +46,53 @@ type FileRecord struct {
 	ChangedBy []Process
 }
 
-// unrecorded is what has changed since it was last recorded. Table.mu guards it.
+// unrecorded is what has changed in a shard since it was last recorded. The file of each of its handles is among its files.
 type unrecorded struct {
 	handles []Handle
 	files   []*file
+	brief   Record // Its slices are used again for each brief record.
 }
 
-// markUnrecorded, markHandleUnrecorded, handleRecord and backingsRecord require Table.mu.
+func (u *unrecorded) clear() {
+	clear(u.files)
+	u.handles, u.files = u.handles[:0], u.files[:0]
+}
 
+// markUnrecorded, markHandleUnrecorded and handleRecord require the file's shard.
 func (t *Table) markUnrecorded(f *file) {
-	if t.OnUnrecorded != nil {
-		t.unrecorded.files = append(t.unrecorded.files, f)
-		t.OnUnrecorded()
+	if t.Journal == nil {
+		return
+	}
+	changed := &t.shardOf(f.node).State.unrecorded
+	changed.files = append(changed.files, f)
+	if t.mu.LockedWhole() { // Table.unlock deals with a change to one shard.
+		t.Journal.Defer()
 	}
 }
 
 func (t *Table) markHandleUnrecorded(h Handle, f *file) {
-	if t.OnUnrecorded != nil && h < firstOwnHandle {
-		t.unrecorded.handles = append(t.unrecorded.handles, h)
+	if t.Journal != nil && h < firstOwnHandle {
+		changed := &t.shardOf(f.node).State.unrecorded
+		changed.handles = append(changed.handles, h)
 		t.markUnrecorded(f)
 	}
 }
 
 func (t *Table) handleRecord(h Handle) HandleRecord {
-	open, known := t.handles[h]
+	open, known := t.handles.Get(h)
 	if !known {
 		return HandleRecord{Handle: h}
 	}
 	return HandleRecord{Handle: h, Node: open.file.node.ID(), Access: open.Access, Opener: open.opener, Route: open.route, Loss: open.loss}
 }
 
+// backingsRecord requires every shard, so that no cache file is being registered.
 func (t *Table) backingsRecord() *BackingsRecord {
-	return &BackingsRecord{Last: t.lastBacking, Closing: slices.Clone(t.closing)}
+	var all BackingsRecord
+	for s := range t.mu.All() {
+		all.Last, all.Closing = max(all.Last, s.State.lastBacking), append(all.Closing, s.State.closing...)
+	}
+	return &all
 }
 
 func (f *file) record() FileRecord {
@@ -95,33 +111,38 @@ func (f *file) record() FileRecord {
 	return s
 }
 
-// TakeUnrecorded fills s with what has changed since the last call, and uses its slices again.
-func (t *Table) TakeUnrecorded(s *Record) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	s.Handles, s.Files, s.Backings = s.Handles[:0], s.Files[:0], t.backingsRecord()
-	for _, h := range slices.Compact(t.unrecorded.handles) {
+// appendUnrecorded adds the changes of a locked shard to s.
+func (t *Table) appendUnrecorded(s *Record, from *shardState) {
+	changed := &from.unrecorded
+	changed.handles, changed.files = slices.Compact(changed.handles), slices.Compact(changed.files)
+	for _, h := range changed.handles {
 		s.Handles = append(s.Handles, t.handleRecord(h))
 	}
-	for _, f := range slices.Compact(t.unrecorded.files) {
-		if t.files[f.node] == f {
+	for _, f := range changed.files {
+		if from.files[f.node] == f {
 			s.Files = append(s.Files, f.record())
 		}
 	}
-	t.unrecorded = unrecorded{handles: t.unrecorded.handles[:0], files: t.unrecorded.files[:0]}
 }
 
-// RecordAll returns the whole table.
+// TakeUnrecorded fills s with the deferred changes, and uses its slices again. It requires Pause.
+func (t *Table) TakeUnrecorded(s *Record) {
+	s.Handles, s.Files, s.Backings = s.Handles[:0], s.Files[:0], t.backingsRecord()
+	for shard := range t.mu.All() {
+		t.appendUnrecorded(s, &shard.State)
+		shard.State.unrecorded.clear()
+	}
+}
+
+// RecordAll returns the whole table. It requires Pause.
 func (t *Table) RecordAll() (s Record) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
 	s.Backings = t.backingsRecord()
-	for h := range t.handles {
+	for h := range t.handles.Clone() {
 		if h < firstOwnHandle {
 			s.Handles = append(s.Handles, t.handleRecord(h))
 		}
 	}
-	for _, f := range t.files {
+	for f := range t.allFiles {
 		s.Files = append(s.Files, f.record())
 	}
 	return s
@@ -147,10 +168,10 @@ func (t *Table) HandOver() (s Record) {
 			draft.Rescue(err)
 			continue
 		}
-		t.mu.RLock()
+		locked := t.readLock(f.node)
 		recorded := f.record()
 		recorded.Draft, recorded.ChangedBy = &handover, slices.Collect(maps.Keys(f.changedBy))
-		t.mu.RUnlock()
+		locked.RUnlock()
 		s.Files = append(s.Files, recorded)
 	}
 	return s
@@ -181,6 +202,7 @@ func (in *Inherited) Add(s *Record) {
 	if s.Backings != nil {
 		in.backings = *s.Backings
 	}
+	in.backings.Closing = append(in.backings.Closing, s.Closing...)
 }
 
 // CloseLeftBackings is called after Restore, with the last ID that the kernel has given out. It closes the cache files that the
@@ -188,10 +210,12 @@ func (in *Inherited) Add(s *Record) {
 func (t *Table) CloseLeftBackings(in *Inherited, newest int32, closeBacking func(id int32)) {
 	used := map[int32]bool{}
 	t.mu.Lock()
-	for _, f := range t.files {
+	for f := range t.allFiles {
 		used[f.backing] = true
 	}
-	t.lastBacking = newest
+	for s := range t.mu.All() {
+		s.State.lastBacking = newest
+	}
 	t.mu.Unlock()
 	for _, id := range in.backings.Closing {
 		closeBacking(id)
@@ -221,43 +245,44 @@ func (t *Table) Restore(in *Inherited) {
 			t.noteLoss(h, s.Loss)
 		}
 	}
-	for n, f := range t.files {
+	for f := range t.allFiles {
+		n := f.node
 		if f.backing != 0 {
 			t.Nodes.Freeze(n, t.Nodes.View(n).VersionID)
 			t.Nodes.NotePassedThrough(n)
-			t.passedThrough++
+			t.passedThrough.Add(1)
 		}
 		f.state = t.restoreChanges(f, new(in.files[n.ID()]))
 	}
 	t.failLostHandles()
 	for _, n := range t.Nodes.CopiedUnder(t.Nodes.Get(nodes.RootID)) {
-		if t.files[n] == nil {
+		if t.fileOf(n) == nil {
 			t.reserveAgain(n)
 		}
 	}
-	t.unrecorded = unrecorded{}
+	for s := range t.mu.All() {
+		s.State.unrecorded = unrecorded{}
+	}
 }
 
 // WriterNode returns the node that h has open for writing, or nil. A resent open finds its handle this way, and must keep it:
 // releasing it to open it again would commit a file that has only been created or emptied.
 func (t *Table) WriterNode(h Handle) *nodes.Node {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	if open := t.handles[h]; open.Write {
+	if open, _ := t.handles.Get(h); open.Write {
 		return open.file.node
 	}
 	return nil
 }
 
 // reserveAgain keeps an unlinked file's copy that no recorded handle uses, since the handles of Reserve are not recorded. The
-// expected open may still come, and only a last close removes the copy. It requires Table.mu.
+// expected open may still come, and only a last close removes the copy. It requires the file's shard.
 func (t *Table) reserveAgain(n *nodes.Node) {
 	h := t.ownHandle()
 	t.register(h, n, Access{}, Nobody).state = unlinked
 	time.AfterFunc(openFollows, func() { t.unregister(h) })
 }
 
-// restoreChanges takes over a file's draft if the record has one, and returns the file's state. It requires Table.mu.
+// restoreChanges takes over a file's draft if the record has one, and returns the file's state. It requires the file's shard.
 func (t *Table) restoreChanges(f *file, s *FileRecord) state {
 	v := t.Nodes.View(f.node)
 	if s.Draft != nil {

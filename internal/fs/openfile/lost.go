@@ -54,9 +54,8 @@ func (t *Table) lossOf(h Handle) loss {
 	if t.lostHandles.Load() == 0 {
 		return noLoss
 	}
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.handles[h].loss
+	open, _ := t.handles.Get(h)
+	return open.loss
 }
 
 // hasLostWriter reports whether a descriptor of n has lost its writes. It ignores appenders, since a log is usable without its
@@ -65,9 +64,7 @@ func (t *Table) hasLostWriter(n *nodes.Node) bool {
 	if t.lostHandles.Load() == 0 {
 		return false
 	}
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	for _, open := range t.handles {
+	for _, open := range t.handles.Clone() {
 		if open.file.node == n && open.loss == lostWriter {
 			return true
 		}
@@ -80,7 +77,8 @@ func (t *Table) hasLostWriter(n *nodes.Node) bool {
 func (t *Table) RollBackLost() {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	for n, f := range t.files {
+	for f := range t.allFiles {
+		n := f.node
 		switch {
 		case f.state != lost:
 		case !t.Nodes.View(n).Attached:
@@ -140,10 +138,10 @@ func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 	if live != nil {
 		stored = t.Index.StatOf(live)
 	}
-	t.mu.Lock()
+	locked := t.lock(f.node)
 	v := t.Nodes.View(f.node)
-	if t.files[f.node] != f || f.state != lost || stored.Kind != index.File {
-		t.mu.Unlock()
+	if t.fileOf(f.node) != f || f.state != lost || stored.Kind != index.File {
+		t.unlock(locked)
 		t.Nodes.Disown(f.node, nodes.Abandoned)
 		return
 	}
@@ -153,15 +151,15 @@ func (t *Table) rollBackTo(f *file, live *bucket.Object) {
 		t.apply(f, rolledBack)
 	}
 	shown := t.Nodes.RollBack(f.node, stored.Attrs)
-	t.mu.Unlock()
+	t.unlock(locked)
 	notify.Await(shown, rollBackPause)
 }
 
-// The methods below require Table.mu.
+// The methods below require every shard.
 
 // failLostHandles makes the descriptors of every lost file fail from now on.
 func (t *Table) failLostHandles() {
-	for h, open := range t.handles {
+	for h, open := range t.handles.Clone() {
 		switch {
 		case open.file.state != lost || open.loss != noLoss:
 		case open.Append:
@@ -176,11 +174,11 @@ func (t *Table) failLostHandles() {
 
 // noteLoss marks a descriptor as lost. It no longer counts as a writer, so that it delays no later commit.
 func (t *Table) noteLoss(h Handle, l loss) {
-	open := t.handles[h]
+	open, _ := t.handles.Get(h)
 	open.file.count(open.Access, -1)
 	open.Access, open.loss = Access{}, l
 	open.file.count(open.Access, 1)
-	t.handles[h] = open
+	t.handles.Set(h, open)
 	if open.route == undecided {
 		t.takeRoute(h, pageCache)
 	}

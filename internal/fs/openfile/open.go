@@ -20,9 +20,9 @@ func (t *Table) Open(ctx context.Context, h Handle, n *nodes.Node, access Access
 		defer release()
 	}
 	// This comes first, so that a removal either sees the descriptor or is seen by it.
-	t.mu.Lock()
+	locked := t.lock(n)
 	f := t.register(h, n, access, by)
-	t.mu.Unlock()
+	t.unlock(locked)
 	var err error
 	if access.Write {
 		err = t.excludePassthrough(ctx, f)
@@ -57,8 +57,8 @@ func (t *Table) admit(ctx context.Context, f *file, access Access) error {
 
 // admitUnlinked lets a file that has lost its name be opened, if its bytes have been kept.
 func (t *Table) admitUnlinked(f *file, v *nodes.View, access Access) error {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	kept := v.Copy != "" || v.Size == 0 || f.state == scratch && f.draft.SelfContained()
 	if !f.state.isUnlinked() || !kept {
 		t.contended.add(nameInDir{v.Parent, v.Name})
@@ -102,8 +102,8 @@ func (t *Table) admitWriter(ctx context.Context, f *file, v *nodes.View) error {
 // startDraftUnlessGrown fails if the file has grown by another client's append since v, or so recently that the kernel has the
 // old size. The draft would lack the new bytes, or the kernel would append over them.
 func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) (started bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	frozen := t.Nodes.Freeze(f.node, v.VersionID)
 	if !frozen {
 		return false
@@ -116,14 +116,14 @@ func (t *Table) startDraftUnlessGrown(f *file, v *nodes.View, o *bucket.Object) 
 	return true
 }
 
-// startDraft gives a file a draft that starts from o, unless it has one. It requires Table.mu.
+// startDraft gives a file a draft that starts from o, unless it has one. It requires the file's shard.
 func (t *Table) startDraft(f *file, v *nodes.View, o *bucket.Object) {
 	if f.draft == nil {
 		t.setDraft(f, t.Spooler.Edit(v.Volume.Bucket, storedFile{t, f.node}, o, v.Mtime))
 	}
 }
 
-// setDraft requires Table.mu.
+// setDraft requires the file's shard.
 func (t *Table) setDraft(f *file, draft *upload.Writer) {
 	f.draft = draft
 	t.Nodes.SetDraft(f.node, draft)
@@ -179,7 +179,7 @@ type NewFile struct {
 // Create makes a file that reaches the bucket when it is first committed, and opens it.
 func (t *Table) Create(nf NewFile) nodes.Info {
 	b := t.Nodes.ViewDir(nf.Parent).Volume.Bucket
-	t.mu.Lock()
+	t.mu.Lock() // The file's shard is not known before it has a node, and nobody may find that node without its file.
 	defer t.mu.Unlock()
 	var draft *upload.Writer
 	info := t.Nodes.Created(nf.Parent, nf.Name, t.Index.ExtraOf(nf.Metadata), func(n *nodes.Node) nodes.Draft {
@@ -220,8 +220,8 @@ func (t *Table) releaseWriter(open fileView) (err error) {
 		v := t.Nodes.View(f.node)
 		v.Object().Ingest(content)
 	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	t.Nodes.SetDraft(f.node, nil)
 	f.draft, f.changedBy = nil, nil
 	t.apply(f, lastWriterLeft)
@@ -238,14 +238,12 @@ func (t *Table) settle(f *file, draft *upload.Writer) {
 }
 
 func (t *Table) unregister(h Handle) {
-	t.mu.Lock()
-	open, known := t.handles[h]
-	if !known {
-		t.mu.Unlock()
+	open, locked := t.lockHandle(h)
+	if locked == nil {
 		return
 	}
 	f := open.file
-	delete(t.handles, h)
+	t.handles.Delete(h)
 	f.count(open.Access, -1)
 	if open.loss != noLoss {
 		t.lostHandles.Add(-1)
@@ -254,11 +252,11 @@ func (t *Table) unregister(h Handle) {
 	t.markHandleUnrecorded(h, f)
 	last := f.handles == 0
 	if last {
-		delete(t.files, f.node)
+		delete(locked.State.files, f.node)
 	}
-	t.mu.Unlock()
+	t.unlock(locked)
 	if unused != 0 {
-		t.closeBacking(unused)
+		t.closeBacking(f.node, unused)
 	}
 	if !last {
 		return
@@ -296,16 +294,10 @@ func (t *Table) Forgotten(n *nodes.Node) {
 	if !t.IsOpen(n) {
 		return
 	}
-	var left []Handle
-	t.mu.RLock()
-	for h, open := range t.handles {
+	for h, open := range t.handles.Clone() {
 		if open.file.node == n && h < firstOwnHandle && !open.Write { // A writer's release is still to come.
-			left = append(left, h)
+			t.unregister(h)
 		}
-	}
-	t.mu.RUnlock()
-	for _, h := range left {
-		t.unregister(h)
 	}
 }
 

@@ -29,17 +29,17 @@ var ErrRemovedFileOpen = errors.New("a removed file in it is still open, and can
 
 // AwaitClose waits briefly for the release of a file that may just have been closed, so that a removal need not copy it.
 func (t *Table) AwaitClose(n *nodes.Node) {
-	t.mu.Lock()
-	f := t.files[n]
+	locked := t.lock(n)
+	f := t.fileOf(n)
 	if f == nil {
-		t.mu.Unlock()
+		t.unlock(locked)
 		return
 	}
 	if f.closed == nil {
 		f.closed = make(chan struct{})
 	}
 	closed := f.closed
-	t.mu.Unlock()
+	t.unlock(locked)
 	notify.Await(closed, closeLag)
 }
 
@@ -133,15 +133,15 @@ func (r *Removal) Finish() {
 		return
 	}
 	t := r.table
-	t.mu.Lock()
-	f := t.files[r.node]
+	locked := t.lock(r.node)
+	f := t.fileOf(r.node)
 	var used *bucket.Object
 	if f != nil {
 		t.apply(f, removed)
 		used = r.standIn
 	}
 	t.Nodes.MarkUnlinked(r.node, used)
-	t.mu.Unlock()
+	t.unlock(locked)
 	if draft := t.find(r.node).draft; draft != nil {
 		draft.NameChanged()
 	}
@@ -173,9 +173,9 @@ func (t *Table) SpoolCopiesUnder(ctx context.Context, dir *nodes.Node) error {
 
 // draftForReaders returns nil if no descriptor reads the file through the mount.
 func (t *Table) draftForReaders(n *nodes.Node, v *nodes.View) *upload.Writer {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	f := t.files[n]
+	locked := t.lock(n)
+	defer t.unlock(locked)
+	f := t.fileOf(n)
 	if f == nil || v.Copy == "" {
 		return nil
 	}
@@ -193,8 +193,6 @@ type nameInDir struct {
 
 // Contended reports whether an open of the name has just lost such a race.
 func (t *Table) Contended(dir *nodes.Node, name string) bool {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
 	return t.contended.has(nameInDir{dir, name})
 }
 

@@ -42,9 +42,9 @@ type Backing struct {
 // Route decides how a reader's descriptor reads. It returns the ID of the cache file that it is passed
 // through to, or 0 for the page cache. offer may be nil.
 func (t *Table) Route(h Handle, offer *Backing) (backing int32) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	f := t.handles[h].file
+	open, locked := t.lockHandle(h)
+	defer t.unlock(locked)
+	f := open.file
 	if f.backing == 0 && offer != nil && f.routes[pageCache] == 0 && f.writers == 0 && !t.redirected.has(t.Nodes.Describe(f.node).Ino) {
 		t.beginPassthrough(f, offer)
 	}
@@ -57,11 +57,7 @@ func (t *Table) Route(h Handle, offer *Backing) (backing int32) {
 }
 
 // PassedThrough returns how many files the kernel is reading straight from the cache.
-func (t *Table) PassedThrough() int {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.passedThrough
-}
+func (t *Table) PassedThrough() int { return int(t.passedThrough.Load()) }
 
 // excludePassthrough lets a writer go on only if nobody reads the file straight from the cache. It is called after the writer is
 // registered, so no new passthrough can begin.
@@ -97,8 +93,8 @@ func awaitReaders(ctx context.Context, left func() bool) error {
 // retireIfUnread gives a file without readers a new node. That is not passed through before the writer's open arrives, since the
 // kernel retries only once.
 func (t *Table) retireIfUnread(f *file) (retired bool) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	if f.handles > f.writers {
 		return false
 	}
@@ -108,14 +104,14 @@ func (t *Table) retireIfUnread(f *file) (retired bool) {
 }
 
 // closeBacking ends what Backing.Register began.
-func (t *Table) closeBacking(id int32) {
+func (t *Table) closeBacking(n *nodes.Node, id int32) {
 	t.CloseBacking(id)
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.closing = slices.DeleteFunc(t.closing, func(other int32) bool { return other == id })
+	locked := t.lock(n)
+	defer t.unlock(locked)
+	locked.State.closing = slices.DeleteFunc(locked.State.closing, func(other int32) bool { return other == id })
 }
 
-// The methods below require Table.mu.
+// The methods below require the file's shard.
 
 func (t *Table) beginPassthrough(f *file, offer *Backing) {
 	frozen := t.Nodes.Freeze(f.node, offer.VersionID)
@@ -128,15 +124,15 @@ func (t *Table) beginPassthrough(f *file, offer *Backing) {
 		return
 	}
 	t.Nodes.NotePassedThrough(f.node)
-	t.lastBacking = f.backing
-	t.passedThrough++
+	t.shardOf(f.node).State.lastBacking = f.backing
+	t.passedThrough.Add(1)
 }
 
 func (t *Table) takeRoute(h Handle, r route) {
-	open := t.handles[h]
+	open, _ := t.handles.Get(h)
 	open.route = r
 	open.file.routes[r]++
-	t.handles[h] = open
+	t.handles.Set(h, open)
 	t.markHandleUnrecorded(h, open.file)
 }
 
@@ -151,8 +147,9 @@ func (t *Table) leaveRoute(open handle) (unused int32) {
 		return 0
 	}
 	t.Nodes.Thaw(f.node)
-	t.passedThrough--
+	t.passedThrough.Add(-1)
 	unused, f.backing = f.backing, 0
-	t.closing = append(t.closing, unused)
+	s := &t.shardOf(f.node).State
+	s.closing = append(s.closing, unused)
 	return unused
 }

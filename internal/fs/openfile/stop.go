@@ -39,7 +39,7 @@ func (t *Table) SyncWhole() {
 func (t *Table) ReleaseAll() {
 	handles := map[*file][]Handle{}
 	t.mu.RLock()
-	for h, open := range t.handles {
+	for h, open := range t.handles.Clone() {
 		if !open.file.state.midWrite() {
 			handles[open.file] = append(handles[open.file], h)
 		}

@@ -2,7 +2,7 @@
 // state, which makes that decision. The table in state.go says what each event does to the state.
 //
 // Locks, in order: the file's path lock, its upload.Writer's lock, Table.mu, then that of package nodes. The first two are held
-// across requests.
+// across requests. Table.mu is split into shards by node, and an operation on a file locks only that file's shard.
 package openfile
 
 import (
@@ -15,9 +15,11 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/journal"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/pathlock"
 	"github.com/cistern-fs/cistern/internal/fs/reading"
+	"github.com/cistern-fs/cistern/internal/fs/shards"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -34,9 +36,9 @@ type Options struct {
 	CloseBacking func(id int32)
 	// KernelHolds asks the kernel whether it still has a node. It is called with no lock held.
 	KernelHolds func(*nodes.Node) bool
-	// OnUnrecorded is called, under the table's lock, when TakeUnrecorded has more to return. If it is nil, nothing is noted.
-	OnUnrecorded func()
-	Log          *slog.Logger
+	// Journal takes the table's changes, or is told of them. If it is nil, nothing is noted.
+	Journal *journal.Log
+	Log     *slog.Logger
 }
 
 // Access is what a descriptor was opened for.
@@ -67,7 +69,7 @@ type handle struct {
 	loss   loss
 }
 
-// file is guarded by Table.mu.
+// file is guarded by the shard of its node.
 type file struct {
 	node                        *nodes.Node
 	state                       state
@@ -98,33 +100,49 @@ type Table struct {
 	ownHandles  atomic.Uint64
 	lostHandles atomic.Int64 // While it is 0, CheckReader and CheckWriter take no lock.
 
-	mu            sync.RWMutex
-	files         map[*nodes.Node]*file
-	handles       map[Handle]handle
-	unrecorded    unrecorded
-	contended     expectedOpens[nameInDir] // An open of each name has lost a race with a rename.
-	redirected    expectedOpens[uint64]    // A writer of each inode has been sent to a new node.
-	passedThrough int                      // This many files are passed through.
-	lastBacking   int32                    // This is the latest ID of a cache file.
-	closing       []int32                  // No file has these IDs any more, but the kernel has yet to be told.
+	mu            shards.Set[shardState]
+	handles       shards.Map[Handle, handle] // An entry changes only under its file's shard.
+	contended     expectedOpens[nameInDir]   // An open of each name has lost a race with a rename.
+	redirected    expectedOpens[uint64]      // A writer of each inode has been sent to a new node.
+	passedThrough atomic.Int64               // This many files are passed through.
 }
 
 // New returns a Table whose commits end with ctx.
 func New(ctx context.Context, opts Options) *Table {
-	return &Table{Options: opts, ctx: ctx, files: map[*nodes.Node]*file{}, handles: map[Handle]handle{}, contended: expectedOpens[nameInDir]{}, redirected: expectedOpens[uint64]{}}
+	t := &Table{Options: opts, ctx: ctx}
+	for s := range t.mu.All() {
+		s.State.files = map[*nodes.Node]*file{}
+	}
+	return t
 }
 
-// expectedOpens holds the opens that the kernel is about to retry, with the time until which each is expected.
-type expectedOpens[K comparable] map[K]time.Time
-
-func (x expectedOpens[K]) add(key K) {
-	maps.DeleteFunc(x, func(other K, _ time.Time) bool { return !x.has(other) })
-	x[key] = time.Now().Add(openFollows)
+// expectedOpens holds the opens that the kernel is about to retry, with the time until which each is expected. It is safe for
+// concurrent use. There are few, and every lookup asks, so the map is replaced and never changed.
+type expectedOpens[K comparable] struct {
+	adding sync.Mutex
+	until  atomic.Pointer[map[K]time.Time]
 }
 
-func (x expectedOpens[K]) has(key K) bool {
-	until, noted := x[key]
+func (x *expectedOpens[K]) add(key K) {
+	x.adding.Lock()
+	defer x.adding.Unlock()
+	now, next := time.Now(), map[K]time.Time{}
+	maps.Copy(next, x.current())
+	maps.DeleteFunc(next, func(_ K, until time.Time) bool { return !now.Before(until) })
+	next[key] = now.Add(openFollows)
+	x.until.Store(&next)
+}
+
+func (x *expectedOpens[K]) has(key K) bool {
+	until, noted := x.current()[key]
 	return noted && time.Now().Before(until)
+}
+
+func (x *expectedOpens[K]) current() map[K]time.Time {
+	if until := x.until.Load(); until != nil {
+		return *until
+	}
+	return nil
 }
 
 // IsOpen reports whether n has a descriptor that this mount knows of.
@@ -132,9 +150,8 @@ func (t *Table) IsOpen(n *nodes.Node) bool { return t.find(n).file != nil }
 
 // Describe returns what a handle was opened for, and by whom.
 func (t *Table) Describe(h Handle) (Access, Process) {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	return t.handles[h].Access, t.handles[h].opener
+	open, _ := t.handles.Get(h)
+	return open.Access, open.opener
 }
 
 // Uncommitted returns the number of files with changes that the bucket lacks.
@@ -148,13 +165,13 @@ type fileView struct {
 	writers, appenders int
 }
 
-// view requires Table.mu.
+// view requires the file's shard.
 func (f *file) view() fileView { return fileView{f, f.state, f.draft, f.writers, f.appenders} }
 
 func (t *Table) find(n *nodes.Node) fileView {
-	t.mu.RLock()
-	defer t.mu.RUnlock()
-	if f := t.files[n]; f != nil {
+	locked := t.readLock(n)
+	defer locked.RUnlock()
+	if f := t.fileOf(n); f != nil {
 		return f.view()
 	}
 	return fileView{}
@@ -164,7 +181,7 @@ func (t *Table) find(n *nodes.Node) fileView {
 func (t *Table) filesIn(wanted func(state) bool) (files []fileView) {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
-	for _, f := range t.files {
+	for f := range t.allFiles {
 		if wanted(f.state) {
 			files = append(files, f.view())
 		}
@@ -182,16 +199,16 @@ func (t *Table) LockPath(ctx context.Context, n *nodes.Node) (release func(), er
 
 func (t *Table) ownHandle() Handle { return firstOwnHandle + Handle(t.ownHandles.Add(1)) }
 
-// register and apply require Table.mu.
+// register and apply require the file's shard.
 
 func (t *Table) register(h Handle, n *nodes.Node, access Access, opener Process) *file {
-	f := t.files[n]
+	f := t.fileOf(n)
 	if f == nil {
 		f = &file{node: n}
-		t.files[n] = f
+		t.shardOf(n).State.files[n] = f
 	}
 	f.count(access, 1)
-	t.handles[h] = handle{file: f, Access: access, opener: opener}
+	t.handles.Set(h, handle{file: f, Access: access, opener: opener})
 	t.markHandleUnrecorded(h, f)
 	return f
 }

@@ -91,8 +91,8 @@ func (t *Table) retryAfterMoves(ctx context.Context, n *nodes.Node, change func(
 // noteChange must follow every call that may have changed a draft, and come before its reply. So a file whose draft has
 // an acknowledged change is never clean, even if a commit ran during the call.
 func (t *Table) noteChange(f *file, e event, by Process) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	if f.draft == nil || !f.draft.Dirty() { // The call changed nothing, or a commit has already stored its change.
 		return
 	}
@@ -173,13 +173,13 @@ func (t *Table) Annotate(ctx context.Context, n *nodes.Node, p bucket.Patch, by 
 // child that merely inherited the descriptor must not publish half of it. Nor does it commit a blank file if hasAnother says that
 // the process has another descriptor for writing, as a shell has after dup2.
 func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
-	t.mu.RLock()
-	f := t.files[n]
+	locked := t.readLock(n)
+	f := t.fileOf(n)
 	due := f != nil && f.state.needsSync() && (by == Unseen || f.changedBy[by] || f.changedBy[Unseen])
 	empty := due && f.state.blank()
 	// An unseen process may have another descriptor too, so its object must not be emptied before it has been written.
 	unsure := due && f.state == truncated && by == Unseen
-	t.mu.RUnlock()
+	locked.RUnlock()
 	if !due || unsure || empty && hasAnother() {
 		return nil
 	}
@@ -243,8 +243,8 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 		if appended := o.Appendable && o.VersionID == before.VersionID; !appended && !draft.NeverStored() {
 			replaced = append(replaced, before.Object())
 		}
-		t.mu.Lock()
-		defer t.mu.Unlock()
+		locked := t.lock(f.node)
+		defer t.unlock(locked)
 		t.Nodes.Stored(f.node, t.Index.StatOf(o))
 		if current {
 			f.changedBy = nil
@@ -257,8 +257,8 @@ func (t *Table) storing(f *file, draft *upload.Writer, store func(upload.Publish
 }
 
 func (t *Table) lockAndApply(f *file, e event) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
+	locked := t.lock(f.node)
+	defer t.unlock(locked)
 	t.apply(f, e)
 }
 
