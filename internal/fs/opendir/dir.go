@@ -1,7 +1,7 @@
 // Package opendir holds the open directories, and follows the kernel's copies of their listings.
 //
-// Locks, in order: Dir.mu, which is held while a page is awaited; then one of Table.handles, Table.listings and that of package nodes.
-// Those are split into shards, and only a full record of the journal locks more than one.
+// Locks, in order: Dir.mu, which is held while a page is awaited; then Table.handles or Table.listings; then that of package nodes.
+// Both are split into shards, and only a full record of the journal locks more than one shard.
 package opendir
 
 import (
