@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -17,14 +18,12 @@ import (
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
-const (
-	downloadStreams = 16
-	downloadPiece   = 16 << 20
-)
+// comparesWithDisk reports whether local files are the limit of a step. They are for cached data, and for a job that also computes.
+func (st step) comparesWithDisk() bool { return st.repeatable() || st.usesTorch() }
 
 // timeDisk times the same files on the file system under the cache.
 func (t *trial) timeDisk(round int) error {
-	if !slices.ContainsFunc(t.steps, func(st step) bool { return st.tries() > 1 }) {
+	if !slices.ContainsFunc(t.steps, step.comparesWithDisk) {
 		return nil
 	}
 	dir, err := os.MkdirTemp("", "cistern-bench")
@@ -43,10 +42,11 @@ func (t *trial) timeDisk(round int) error {
 	}
 	syscall.Sync()
 	for i, st := range t.steps {
-		if st.tries() == 1 {
+		if !st.comparesWithDisk() {
 			continue
 		}
-		seconds, err := t.best(st, dir, func() {
+		t.levelMachine(st)
+		times, err := t.tries(st, dir, func() {
 			if st.state == onDevice {
 				dropPagesUnder(dir)
 			}
@@ -54,63 +54,84 @@ func (t *trial) timeDisk(round int) error {
 		if err != nil {
 			return err
 		}
-		t.rows[i].add(disk, round, sample{seconds: seconds})
+		t.record(i, contender{program: disk}, round, sample{seconds: slices.Min(times)})
 	}
 	return nil
 }
 
 // timeDownload times what people do without a mount: a parallel download, and then the first step on the copy.
 func (t *trial) timeDownload(round int) error {
-	if t.noCache || t.access != overHTTP || !t.large() || t.steps[0].load == readRanges {
+	first := t.steps[0]
+	if !t.readsLargeFiles() || first.load == readRanges {
 		return nil
+	}
+	if first.load == directPieces { // O_DIRECT would wait until the copy has reached the device.
+		first.load = bufferedPieces
 	}
 	dir, err := os.MkdirTemp("", "cistern-bench")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir)
-	touchMemory(4 << 30)
+	t.levelMachine(first)
+	t.service.Take()
 	start := time.Now()
 	err = t.download(dir)
 	if err != nil {
 		return err
 	}
 	fetched := time.Since(start).Seconds()
-	seconds, err := t.best(t.steps[0], dir, func() {})
-	t.rows[0].add(download, round, sample{seconds: fetched + seconds})
-	t.server.Take()
-	return err
+	seconds, err := t.timeLoad(first.load, dir)
+	if err != nil {
+		return err
+	}
+	t.record(0, contender{program: download}, round, sample{seconds: fetched + seconds, traffic: t.service.Take()})
+	return nil
 }
 
+// download uses enough streams to keep the machine's cores busy.
 func (t *trial) download(dir string) error {
-	client := &http.Client{Transport: &http.Transport{MaxIdleConnsPerHost: downloadStreams}}
+	streams, piece := max(16, 4*runtime.NumCPU()), int64(16<<20)
+	if t.network == wideHTTP {
+		streams, piece = streams*wideness, 4<<20
+	}
+	client := t.service.client(streams)
 	defer client.CloseIdleConnections()
-	var pieces errgroup.Group
-	pieces.SetLimit(downloadStreams)
+	var files []*os.File
 	for _, o := range t.objects {
 		file, err := create(dir, o)
 		if err != nil {
 			return err
 		}
 		defer file.Close()
-		for off := int64(0); off < o.Size; off += downloadPiece {
-			pieces.Go(func() error { return fetchPiece(client, "http://"+t.server.Host+"/"+bucketName+"/"+o.Name, file, off) })
+		files = append(files, file)
+	}
+	var pieces errgroup.Group
+	pieces.SetLimit(streams)
+	for off := int64(0); off < t.size; off += piece {
+		for i, o := range t.objects { // The files take turns, because the kernel lets only one thread at a time write to each.
+			pieces.Go(func() error {
+				return fetchPiece(client, t.service.url()+"/"+bucketName+"/"+o.Name, files[i], off, piece)
+			})
 		}
 	}
 	return pieces.Wait()
 }
 
-func fetchPiece(client *http.Client, url string, file *os.File, off int64) error {
+func fetchPiece(client *http.Client, url string, file *os.File, off, length int64) error {
 	request, err := http.NewRequest(http.MethodGet, url, nil)
 	if err != nil {
 		return err
 	}
-	request.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", off, off+downloadPiece-1))
+	request.Header.Set("Range", fmt.Sprintf("bytes=%d-%d", off, off+length-1))
 	reply, err := client.Do(request)
 	if err != nil {
 		return err
 	}
 	defer reply.Body.Close()
+	if reply.StatusCode != http.StatusPartialContent {
+		return fmt.Errorf("downloading %s: %s", url, reply.Status)
+	}
 	checked := io.MultiWriter(crc32.New(crc32.MakeTable(crc32.Castagnoli)), io.NewOffsetWriter(file, off))
 	_, err = io.CopyBuffer(checked, reply.Body, make([]byte, bufferSize))
 	return err
@@ -123,13 +144,4 @@ func create(dir string, o *gcssim.Object) (*os.File, error) {
 		return nil, err
 	}
 	return os.Create(path)
-}
-
-// touchMemory touches and frees the memory that a cold step will fill. In a virtual machine, the first use of
-// pages that have long been free takes seconds per GiB, which would slow down whichever program runs first.
-func touchMemory(bytes int) {
-	memory, err := syscall.Mmap(-1, 0, bytes, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE|syscall.MAP_POPULATE)
-	if err == nil {
-		_ = syscall.Munmap(memory)
-	}
 }

@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"fmt"
+	"html"
 	"math"
 )
 
@@ -38,7 +39,7 @@ func chart(rows []*row) []byte {
 	}
 	for i, r := range rows {
 		y := chartTop + i*rowHeight
-		fmt.Fprintf(&b, `<text x="12" y="%d">%s</text>`+"\n", y+barHeight+4, r.step)
+		fmt.Fprintf(&b, `<text x="12" y="%d">%s</text>`+"\n", y+barHeight+4, html.EscapeString(r.step))
 		for _, p := range chartPeers {
 			if s := r.ratio(p.program); len(s) > 0 {
 				fmt.Fprintf(&b, `<path d="M%d %dH%.1f" stroke="%s" stroke-width="%d"/>`, parity, y+barHeight/2, position(s.median()), p.colour, barHeight)

@@ -5,113 +5,160 @@ import (
 	"os"
 	"os/exec"
 	"slices"
-	"strings"
-
-	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 )
 
 // program is a column of the results. A peer is another FUSE file system: gcsfuse or rclone. Each peer is timed
-// with its defaults and with its best flags, and the better time counts.
+// with several choices of flags, and the best time counts.
 type program string
 
 const (
-	cistern  program = "Cistern"
-	gcsfuse  program = "gcsfuse"
-	rclone   program = "rclone"
-	disk     program = "disk"
-	download program = "download"
+	cistern    program = "Cistern"
+	supervised program = "Cistern with `--supervise`"
+	gcsfuse    program = "gcsfuse"
+	rclone     program = "rclone"
+	disk       program = "disk"
+	download   program = "download"
 )
 
-var tunedFlags = map[program][]string{
-	gcsfuse: {
-		"--experimental-enable-dentry-cache", "--experimental-enable-readdirplus", "--enable-buffered-read",
-		"--max-read-ahead-kb=1024", "--file-cache-download-chunk-size-mb=32",
-	},
-	rclone: {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
-}
+func (p program) isPeer() bool { return p == gcsfuse || p == rclone }
 
 // tuning is a peer's choice of flags.
 type tuning string
 
 const (
-	plain  tuning = ""
-	tuned  tuning = " with its best flags"
-	direct tuning = " with `--experimental-o-direct`" // This includes the best flags.
+	plain        tuning = ""
+	tuned        tuning = " with tuned flags"
+	direct       tuning = " with `--experimental-o-direct`"
+	kernelReader tuning = " with `--enable-kernel-reader`" // This reader uses no file cache.
+	manyStreams  tuning = " with many streams"
 )
 
 // contender is a program with one choice of flags.
 type contender struct {
 	program
-	path string
 	tuning
 }
 
 func (c contender) String() string { return string(c.program) + string(c.tuning) }
 
+var contenders = []contender{
+	{cistern, plain}, {supervised, plain},
+	{gcsfuse, plain}, {gcsfuse, tuned}, {gcsfuse, direct}, {gcsfuse, kernelReader}, {gcsfuse, manyStreams},
+	{rclone, plain}, {rclone, tuned},
+}
+
+var tunedGcsfuse = []string{
+	"--experimental-enable-dentry-cache", "--experimental-enable-readdirplus", "--enable-buffered-read",
+	"--max-read-ahead-kb=1024", "--file-cache-download-chunk-size-mb=32",
+}
+
+var contenderFlags = map[contender][]string{
+	{supervised, plain}:     {"--supervise"},
+	{gcsfuse, tuned}:        tunedGcsfuse,
+	{gcsfuse, direct}:       slices.Concat(tunedGcsfuse, []string{"--experimental-o-direct"}),
+	{gcsfuse, kernelReader}: {"--enable-kernel-reader"},
+	{gcsfuse, manyStreams}: {
+		"--max-read-ahead-kb=1024", "--file-cache-download-chunk-size-mb=4", "--file-cache-cache-file-for-range-read",
+		"--file-cache-parallel-downloads-per-file=64", "--file-cache-max-parallel-downloads=-1",
+	},
+	{rclone, tuned}: {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
+}
+
+// installed returns the contenders whose programs can be found.
 func installed(o options) []contender {
-	all := []contender{{program: cistern}}
-	for _, peer := range []contender{
-		{gcsfuse, o.gcsfuse, plain}, {gcsfuse, o.gcsfuse, tuned}, {gcsfuse, o.gcsfuse, direct}, {rclone, o.rclone, plain}, {rclone, o.rclone, tuned},
-	} {
-		_, err := exec.LookPath(peer.path)
+	all := slices.Clone(contenders)
+	for _, peer := range []program{gcsfuse, rclone} {
+		_, err := exec.LookPath(o.path(peer))
 		if err != nil {
 			fmt.Fprintln(os.Stderr, peer, "is not installed, and is left out")
-			continue
+			all = slices.DeleteFunc(all, func(c contender) bool { return c.program == peer })
 		}
-		all = append(all, peer)
 	}
 	return all
 }
 
 // suits reports whether c is worth timing in s. It is not if the times cannot be compared, or if other flags are always faster.
 func (c contender) suits(s scenario) bool {
-	first := s.steps[0].load
-	switch {
-	case c.program == rclone && s.access != overHTTP:
-		return false
-	case c.program == rclone && (first == writeBig || first == writeRenamed || first == copyFile): // Its close does not wait for the upload.
-		return false
-	case c.program == rclone && c.tuning == tuned: // These flags suit large files, but take gigabytes for random reads.
-		return s.large() && first != readRanges
-	case c.tuning == direct: // Files cannot be mapped with this option.
-		return s.large() && (first == readWhole || first == shuffled64)
+	switch c.program {
+	case gcsfuse:
+		return slices.Contains(gcsfuseTunings(s), c.tuning)
+	case rclone:
+		return slices.Contains(rcloneTunings(s), c.tuning)
+	case supervised: // Supervision costs the same with any protocol.
+		return !s.usesGRPC()
+	default:
+		return true
 	}
-	return true
 }
 
-// command returns the command that mounts the scenario. No cache expires.
-func (c contender) command(s scenario, server *gcssim.Server, dir, cache string) *exec.Cmd {
-	endpoint := server.Endpoint
-	var flags []string
-	if c.tuning != plain {
-		flags = slices.Clone(tunedFlags[c.program])
+func gcsfuseTunings(s scenario) []tuning {
+	switch first := s.steps[0].load; {
+	case first.writes(): // All of the other flags concern reads.
+		return []tuning{plain}
+	case !s.readsLargeFiles():
+		return []tuning{plain, tuned}
+	case s.network == wideHTTP: // With fewer streams, it takes at least twice as long.
+		return []tuning{manyStreams}
+	case first == readRanges:
+		return []tuning{plain, direct, kernelReader}
+	case first == torchLoad: // A machine with a GPU has the cores for many streams.
+		return []tuning{tuned, kernelReader, manyStreams}
+	case first.maps(): // Files cannot be mapped with --experimental-o-direct.
+		return []tuning{tuned, kernelReader}
 	}
-	if c.tuning == direct {
-		flags = append(flags, "--experimental-o-direct")
+	return []tuning{direct, kernelReader}
+}
+
+func rcloneTunings(s scenario) []tuning {
+	switch first := s.steps[0].load; {
+	case s.network != overHTTP: // It has no gRPC, and is already the slowest without TLS and on fast streams.
+		return nil
+	case first.writes(): // Its close does not wait for the upload.
+		return nil
+	case !s.readsLargeFiles() || first.seeks(): // With the tuned flags, each seek restarts eight streams.
+		return []tuning{plain}
 	}
+	return []tuning{plain, tuned}
+}
+
+// steps returns the steps of s that c runs. Without a file cache, a later step would only repeat the first.
+func (c contender) steps(s scenario) []step {
+	if c.tuning == kernelReader {
+		return s.steps[:1]
+	}
+	return s.steps
+}
+
+// arguments returns the arguments that mount the scenario. No cache expires.
+func (c contender) arguments(s scenario, endpoint, dir, cache string) []string {
+	flags := slices.Clone(contenderFlags[c])
 	if c.program == rclone {
 		flags = append(flags, "mount", ":gcs:"+bucketName, dir, "--config=", "--gcs-anonymous", "--gcs-endpoint="+endpoint,
 			"--gcs-bucket-policy-only", "--dir-cache-time=1000h", "--attr-timeout=1000h", "--use-server-modtime")
 		if !s.noCache {
 			flags = append(flags, "--vfs-cache-mode=full", "--cache-dir="+cache)
 		}
-		return exec.Command(c.path, flags...)
-	}
-	if s.access != overHTTP {
-		flags = append(flags, "--client-protocol=grpc")
-		endpoint = strings.Replace(server.Host, "127.0.0.1", "localhost", 1) // gcsfuse refuses an IP address here.
+		return flags
 	}
 	flags = append(flags, "--foreground", "--anonymous-access", "--custom-endpoint="+endpoint, "--implicit-dirs",
 		"--log-severity=warning", "--metadata-cache-ttl-secs=-1", "--stat-cache-max-size-mb=-1", "--kernel-list-cache-ttl-secs=-1")
+	if s.usesGRPC() {
+		flags = append(flags, "--client-protocol=grpc")
+	}
 	if !s.noCache {
-		flags = append(flags, "--cache-dir="+cache, "--file-cache-enable-parallel-downloads")
+		flags = append(flags, "--cache-dir="+cache)
 	}
 	if !s.writable {
 		flags = append(flags, "-o", "ro")
 	}
-	if c.program == cistern {
-		return &exec.Cmd{Path: self, Args: slices.Concat([]string{roleCistern}, flags, s.cisternFlags, []string{bucketName, dir})}
+	if c.program == gcsfuse {
+		// gcsfuse would otherwise ask the metadata server. --disable-autoconfig would also turn off the tuning of its kernel reader.
+		flags = append(flags, "--machine-type=none")
+		if !s.noCache {
+			flags = append(flags, "--file-cache-enable-parallel-downloads")
+		}
+	} else {
+		flags = append(flags, s.cisternFlags...)
 	}
-	// Without --disable-autoconfig, gcsfuse would ask the metadata server for the machine's type.
-	return exec.Command(c.path, append(flags, "--disable-autoconfig", bucketName, dir)...)
+	return append(flags, bucketName, dir)
 }

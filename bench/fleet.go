@@ -15,7 +15,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/fleet"
 	"github.com/cistern-fs/cistern/internal/sim/fleetsim"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
-	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
 const (
@@ -45,6 +44,7 @@ type fleetCase struct {
 // fleetTrial runs one load on several mounts at the same time.
 type fleetTrial struct {
 	scenario
+	opts      options
 	load      load
 	mounts    int
 	totalRate float64
@@ -54,26 +54,26 @@ type fleetTrial struct {
 
 func printFleetTimes(w io.Writer, o options) error {
 	ours := contender{program: cistern}
-	model := fleetTrial{scenario: scenario{size: 1 << 30}, load: readWhole, mounts: fleetMounts, totalRate: cappedRate, cases: []fleetCase{
+	serving := fleetTrial{opts: o, scenario: scenario{dataset: model}, load: inOrder, mounts: fleetMounts, totalRate: cappedRate, cases: []fleetCase{
 		{title: "Model: empty fleet cache, no access checks or TLS", contender: ours, kind: unchecked},
 		{title: "Model: empty fleet cache, default access checks and TLS", contender: ours, kind: checkedByObject},
 		{title: "Model: one node killed during the load, no access checks or TLS", contender: ours, kind: unchecked, killNode: true},
 	}}
 	for _, c := range installed(o) {
-		if c.program == gcsfuse && c.tuning != tuned { // The bucket's rate limits gcsfuse, so tuning alone changes nothing.
-			model.cases = append(model.cases, fleetCase{title: "Model: " + c.String(), contender: c})
+		if c.program == gcsfuse && (c.tuning == plain || c.tuning == direct) { // The bucket's rate limits gcsfuse, so other flags change nothing.
+			serving.cases = append(serving.cases, fleetCase{title: "Model: " + c.String(), contender: c})
 		}
 	}
-	epoch := fleetTrial{scenario: scenario{files: 10_000, size: 32 << 10}, load: shuffled8, mounts: 1, prefilled: true, cases: []fleetCase{
+	epoch := fleetTrial{opts: o, scenario: scenario{dataset: dataset{samples, 10_000, 32 << 10}}, load: shuffled8, mounts: 1, prefilled: true, cases: []fleetCase{
 		{title: "Small files: no fleet cache", contender: ours},
 		{title: "Small files: filled fleet cache, no access checks or TLS", contender: ours, kind: unchecked},
 		{title: "Small files: filled fleet cache, default access checks and TLS", contender: ours, kind: checkedByObject},
 		{title: "Small files: filled fleet cache, a witness and TLS", contender: ours, kind: checkedByWitness},
 	}}
-	fmt.Fprintln(w, "| Workload | Seconds | GiB from the bucket | Requests to the bucket |\n|---|---|---|---|")
-	for _, t := range []fleetTrial{model, epoch} {
+	printHeader(w, "Workload", "Seconds", "GiB from the bucket", "Requests to the bucket")
+	for _, t := range []fleetTrial{serving, epoch} {
 		t.scenario = t.scaled(o.scale)
-		t.cases = slices.DeleteFunc(t.cases, func(c fleetCase) bool { return !o.steps.MatchString(c.title) })
+		t.cases = slices.DeleteFunc(t.cases, func(c fleetCase) bool { return !o.rows.MatchString(c.title) })
 		err := t.print(w, o.rounds)
 		if err != nil {
 			return err
@@ -83,13 +83,13 @@ func printFleetTimes(w io.Writer, o options) error {
 }
 
 func (t *fleetTrial) print(w io.Writer, rounds int) error {
-	server, err := gcssim.Start()
+	server, err := startService(overHTTP)
 	if err != nil {
 		return err
 	}
 	defer server.Close()
-	t.fill(server.Bucket(bucketName))
-	server.Bucket(bucketName).Put(witnessName, nil)
+	t.fill(server.bucket)
+	server.bucket.Put(witnessName, nil)
 	shape := gcssim.Regional
 	shape.TotalRate = t.totalRate
 	server.SetShape(shape)
@@ -114,7 +114,7 @@ func (t *fleetTrial) print(w io.Writer, rounds int) error {
 	return nil
 }
 
-func (t *fleetTrial) time(server *gcssim.Server, c fleetCase) (seconds float64, traffic gcssim.Stats, err error) {
+func (t *fleetTrial) time(server *service, c fleetCase) (seconds float64, traffic gcssim.Stats, err error) {
 	scratch, err := os.MkdirTemp("", "cistern-bench")
 	if err != nil {
 		return 0, traffic, err
@@ -131,13 +131,12 @@ func (t *fleetTrial) time(server *gcssim.Server, c fleetCase) (seconds float64, 
 	if err == nil && t.prefilled && c.kind != noFleet {
 		err = fillFleet(server, s, scratch)
 	}
-	var mounts []*mounttest.Process
+	var mounts []*mounted
 	for i := 0; i < t.mounts && err == nil; i++ {
-		var m *mounttest.Process
-		dir := filepath.Join(scratch, fmt.Sprint("mnt", i))
-		m, err = mounttest.Start(c.contender.command(s, server, dir, dir+".cache"), dir, server.Host)
+		var m *mounted
+		m, err = c.contender.mount(s, server, t.opts, filepath.Join(scratch, fmt.Sprint("mnt", i)))
 		if err == nil {
-			defer m.Kill()
+			defer m.Close()
 			mounts = append(mounts, m)
 		}
 	}
@@ -155,18 +154,18 @@ func (t *fleetTrial) time(server *gcssim.Server, c fleetCase) (seconds float64, 
 }
 
 // loadOnAll returns the time of the slowest mount.
-func (t *fleetTrial) loadOnAll(mounts []*mounttest.Process) (float64, error) {
+func (t *fleetTrial) loadOnAll(mounts []*mounted) (float64, error) {
 	times, errs := make([]float64, len(mounts)), make([]error, len(mounts))
 	var loading sync.WaitGroup
 	for i, m := range mounts {
-		loading.Go(func() { times[i], errs[i] = (&trial{scenario: t.scenario}).best(step{load: t.load}, m.Dir, nil) })
+		loading.Go(func() { times[i], errs[i] = (&trial{scenario: t.scenario}).timeLoad(t.load, m.Dir) })
 	}
 	loading.Wait()
 	return slices.Max(times), errors.Join(errs...)
 }
 
 // startFleet returns the nodes that have started, even when it also returns an error.
-func startFleet(server *gcssim.Server, kind fleetKind, scratch string) (nodes []*fleetsim.Node, flags []string, err error) {
+func startFleet(server *service, kind fleetKind, scratch string) (nodes []*fleetsim.Node, flags []string, err error) {
 	config, scheme := fleet.NodeConfig{MaxSizeMB: 4 << 10, Buckets: []string{bucketName}, Endpoint: server.Endpoint}, "http://"
 	if kind == checkedByWitness {
 		config.Witnesses = []fleet.Witness{{Bucket: bucketName, Name: witnessName}}
@@ -187,14 +186,14 @@ func startFleet(server *gcssim.Server, kind fleetKind, scratch string) (nodes []
 }
 
 // fillFleet reads all data through the nodes. It then removes their cached access checks, which another machine could not use.
-func fillFleet(server *gcssim.Server, s scenario, scratch string) error {
+func fillFleet(server *service, s scenario, scratch string) error {
 	s.noCache = true
 	dir := filepath.Join(scratch, "filler")
-	m, err := mounttest.Start(contender{program: cistern}.command(s, server, dir, ""), dir, server.Host)
+	m, err := contender{program: cistern}.mount(s, server, options{}, dir)
 	if err != nil {
 		return err
 	}
-	defer m.Kill()
+	defer m.Close()
 	out, err := again(roleCistern, "warm", dir).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("%w: %s", err, out)

@@ -8,7 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -18,32 +18,42 @@ import (
 type load string
 
 const (
-	shuffled2    load = "shuffled-2"
-	shuffled8    load = "shuffled-8"
-	shuffled64   load = "shuffled-64"
-	inOrder      load = "in-order"
-	readWhole    load = "read"
-	touchPages   load = "mmap"
-	statAll      load = "stat"
-	manifest     load = "manifest"
-	python       load = "python"
-	tensors      load = "tensors"
-	readRanges   load = "ranges"
-	listNames    load = "names"
-	copyFile     load = "copy"
-	writeBig     load = "write-big"
-	writeRenamed load = "write-renamed"
-	writeSmall   load = "write-small"
-	appendLog    load = "append"
+	shuffled2      load = "shuffled-2"
+	shuffled8      load = "shuffled-8"
+	shuffled64     load = "shuffled-64"
+	inOrder        load = "in-order"
+	directPieces   load = "direct-pieces"
+	bufferedPieces load = "buffered-pieces"
+	statAll        load = "stat"
+	manifest       load = "manifest"
+	python         load = "python"
+	tensors        load = "tensors"
+	readRanges     load = "ranges"
+	listNames      load = "names"
+	copyFile       load = "copy"
+	writeBig       load = "write-big"
+	writeRenamed   load = "write-renamed"
+	writeSmall     load = "write-small"
+	appendLog      load = "append"
 
-	bigWrite                             = 512 << 20
+	pieceBytes, pieceReaders             = 8 << 20, 16
 	smallWrite                           = 16 << 10
 	smallWrites                          = 50
 	appends, appendBytes                 = 1000, 4 << 10
 	bufferSize                           = 1 << 20
 	tensorBytes                          = 4 << 20
-	rangeBytes, rangeCount, rangeReaders = 128 << 10, 400, 4
+	rangeBytes, rangeCount, rangeReaders = 128 << 10, 200, 4
 )
+
+func (l load) writes() bool {
+	return slices.Contains([]load{copyFile, writeBig, writeRenamed, writeSmall, appendLog, torchSave, safetensorsSave}, l)
+}
+
+// seeks reports whether the load reads a file out of order.
+func (l load) seeks() bool { return l.maps() || l == readRanges || l == directPieces }
+
+// maps reports whether the load uses mmap.
+func (l load) maps() bool { return l == tensors || l == torchLoad }
 
 // pythonEpoch reads as a data loader does, and prints what runLoad would.
 const pythonEpoch = `
@@ -58,21 +68,22 @@ print(time.perf_counter() - start, total)`
 
 // job is the file or directory that a load works on.
 type job struct {
-	path  string
-	files int
+	path    string
+	files   int
+	written int // This is the size of a large file that the load writes.
 }
 
 // loads return the bytes, or the entries, that they covered.
 var loads = map[load]func(job) int64{
-	shuffled2:  func(j job) int64 { return readAll(shuffle(walk(j.path)), 2) },
-	shuffled8:  func(j job) int64 { return readAll(shuffle(walk(j.path)), 8) },
-	shuffled64: func(j job) int64 { return readAll(shuffle(walk(j.path)), 64) },
-	inOrder:    func(j job) int64 { return readAll(walk(j.path), 1) },
-	readWhole:  func(j job) int64 { return readAll([]string{j.path}, 1) },
-	touchPages: func(j job) int64 { return mapFile(j.path) },
-	tensors:    func(j job) int64 { return copyTensors(j.path) },
-	readRanges: func(j job) int64 { return readAtRandom(j.path) },
-	listNames:  func(j job) int64 { return int64(len(must(os.ReadDir(j.path)))) },
+	shuffled2:      func(j job) int64 { return readAll(shuffle(walk(j.path)), 2) },
+	shuffled8:      func(j job) int64 { return readAll(shuffle(walk(j.path)), 8) },
+	shuffled64:     func(j job) int64 { return readAll(shuffle(walk(j.path)), 64) },
+	inOrder:        func(j job) int64 { return readAll(walk(j.path), 1) },
+	directPieces:   func(j job) int64 { return readInPieces(walk(j.path), syscall.O_DIRECT) },
+	bufferedPieces: func(j job) int64 { return readInPieces(walk(j.path), 0) },
+	tensors:        func(j job) int64 { return copyTensors(j.path) },
+	readRanges:     func(j job) int64 { return readAtRandom(walk(j.path)[0]) },
+	listNames:      func(j job) int64 { return int64(len(must(os.ReadDir(j.path)))) },
 	manifest: func(j job) int64 {
 		names := make([]string, j.files)
 		for i := range names {
@@ -89,8 +100,8 @@ var loads = map[load]func(job) int64{
 		return must(os.Stat(j.path + ".copy")).Size()
 	},
 	appendLog:    func(j job) int64 { return appendAndSync(j.path + "/log") },
-	writeBig:     func(j job) int64 { return writeFile(j.path+"/big", bigWrite) },
-	writeRenamed: func(j job) int64 { return writeAsSafetensors(j.path+"/renamed", bigWrite) },
+	writeBig:     func(j job) int64 { return writeFile(j.path+"/big", j.written) },
+	writeRenamed: func(j job) int64 { return writeAsSafetensors(j.path+"/renamed", j.written) },
 	writeSmall: func(j job) (bytes int64) {
 		for i := range smallWrites {
 			bytes += writeFile(fmt.Sprintf("%s/f%03d", j.path, i), smallWrite)
@@ -102,9 +113,6 @@ var loads = map[load]func(job) int64{
 // runLoad prints a load's seconds and its amount. It runs in its own process, because a page fault
 // on a mount could pause the Go runtime that also serves the bucket.
 func runLoad(l load, j job) {
-	if l == python {
-		check(syscall.Exec(must(exec.LookPath("python3")), []string{"python3", "-c", pythonEpoch, j.path}, os.Environ()))
-	}
 	start := time.Now()
 	amount := loads[l](j)
 	fmt.Println(time.Since(start).Seconds(), amount)
@@ -163,15 +171,28 @@ func readAll(files []string, readers int) int64 {
 	return total.Load()
 }
 
-func mapFile(path string) int64 {
-	fd, size := open(path)
-	data := must(syscall.Mmap(fd, 0, int(size), syscall.PROT_READ, syscall.MAP_PRIVATE))
-	var touched byte
-	for i := 0; i < len(data); i += 4096 {
-		touched += data[i]
+// readInPieces reads one file after another, each on many threads, as the fastest model loaders do.
+func readInPieces(files []string, flags int) int64 {
+	buffers := make([][]byte, pieceReaders)
+	for i := range buffers { // O_DIRECT requires aligned memory, which mmap gives.
+		buffers[i] = must(syscall.Mmap(-1, 0, pieceBytes, syscall.PROT_READ|syscall.PROT_WRITE, syscall.MAP_ANON|syscall.MAP_PRIVATE))
 	}
-	runtime.KeepAlive(touched) // Otherwise the compiler would remove the reads.
-	return size
+	var total atomic.Int64
+	for _, path := range files {
+		fd := must(syscall.Open(path, syscall.O_RDONLY|flags, 0))
+		var next atomic.Int64
+		var running sync.WaitGroup
+		for _, buf := range buffers {
+			running.Go(func() {
+				for n := pieceBytes; n == pieceBytes; total.Add(int64(n)) {
+					n = must(syscall.Pread(fd, buf, next.Add(pieceBytes)-pieceBytes))
+				}
+			})
+		}
+		running.Wait()
+		check(syscall.Close(fd))
+	}
+	return total.Load()
 }
 
 // copyTensors maps one shard after another, reads its header, and copies its tensors in an order other than the file's.

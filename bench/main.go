@@ -1,39 +1,38 @@
 // Command bench times Cistern, gcsfuse, rclone and the local disk side by side, on a simulated
-// bucket. docs/performance.md gives the method.
+// bucket. It prints the tables of docs/performance.md, which gives the method, and logs its progress to stderr.
 package main
 
 import (
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
-	"os/exec"
 	"regexp"
+	"slices"
 	"strconv"
-	"syscall"
-
-	"golang.org/x/sys/unix"
+	"time"
 
 	"github.com/cistern-fs/cistern/internal/app/cli"
 	"github.com/cistern-fs/cistern/internal/app/mount"
 )
 
-const self = "/proc/self/exe"
-
-// The command starts itself again in these roles, and passes the role as argv[0].
-const (
-	roleCistern  = "cistern"
-	roleLoad     = "load"
-	roleIsolated = "isolated"
-)
-
 type options struct {
-	steps                  *regexp.Regexp
-	rounds                 int
-	scale                  float64
-	gcsfuse, rclone        string
-	chart, profiles        string
-	waste, snapshot, fleet bool
+	rows                        *regexp.Regexp
+	rounds                      int
+	scale                       float64
+	gcsfuse, rclone             string
+	python, device              string
+	chart, profiles             string
+	waste, snapshot, fleet, gpu bool
+}
+
+// path returns the name under which a peer is run.
+func (o options) path(peer program) string {
+	if peer == rclone {
+		return o.rclone
+	}
+	return o.gcsfuse
 }
 
 func main() {
@@ -42,9 +41,9 @@ func main() {
 	case roleCistern:
 		os.Exit(cli.Main(args, mount.Hooks{}))
 	case roleLoad:
-		runLoad(load(args[1]), job{path: args[2], files: must(strconv.Atoi(args[3]))})
+		runLoad(load(args[1]), job{path: args[2], files: must(strconv.Atoi(args[3])), written: must(strconv.Atoi(args[4]))})
 	case roleIsolated:
-		err = run(parse(args[1:]))
+		err = run(os.Stdout, parse(args[1:]))
 	default:
 		parse(os.Args[1:])
 		err = isolate()
@@ -56,75 +55,90 @@ func main() {
 }
 
 func parse(args []string) options {
-	o := options{steps: regexp.MustCompile("")}
-	flag.Func("run", "time only the scenarios that have a row whose name matches this `regexp`", func(text string) (err error) {
-		o.steps, err = regexp.Compile(text)
+	o := options{rows: regexp.MustCompile("")}
+	flag.Func("run", "run only the rows whose names match this `regexp`, and the rows that fill their caches", func(text string) (err error) {
+		o.rows, err = regexp.Compile(text)
 		return err
 	})
-	flag.IntVar(&o.rounds, "rounds", 3, "how often to repeat everything")
-	flag.Float64Var(&o.scale, "scale", 1, "multiply the number of files, or a single file's size")
+	flag.IntVar(&o.rounds, "rounds", 3, "how often to repeat everything that is timed")
+	flag.Float64Var(&o.scale, "scale", 1, "multiply the size of models and of large writes, and the number of other files")
 	flag.StringVar(&o.gcsfuse, "gcsfuse", "gcsfuse", "the `program`, which is left out if it is not installed")
 	flag.StringVar(&o.rclone, "rclone", "rclone", "the `program`, which is left out if it is not installed")
-	flag.StringVar(&o.chart, "chart", "", "write a chart to this SVG `file`")
+	flag.StringVar(&o.python, "python", "python3", "the `program`, which needs torch, numpy and safetensors for -gpu")
+	flag.StringVar(&o.device, "device", "cuda", "PyTorch's `device` for -gpu: cuda, cuda:N or cpu")
+	flag.StringVar(&o.chart, "chart", "", "write a chart of the timed rows to this SVG `file`")
 	flag.StringVar(&o.profiles, "profiles", "", "write Cistern's CPU, mutex and allocation profiles for each row to this `directory`")
 	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
 	flag.BoolVar(&o.snapshot, "snapshot", false, "time a large snapshot, and nothing else")
 	flag.BoolVar(&o.fleet, "fleet", false, "time a fleet cache, and nothing else")
+	flag.BoolVar(&o.gpu, "gpu", false, "time PyTorch jobs on a GPU, and nothing else")
 	_ = flag.CommandLine.Parse(args) // Parse exits on an error.
 	return o
 }
 
-// isolate runs the benchmark with loopback as its only network, so that no program can reach a real service.
-func isolate() error {
-	if os.Geteuid() != 0 {
-		return errors.New("run it as root, which passthrough and a network namespace need")
+func run(w io.Writer, o options) error {
+	if o.rounds < 1 || o.scale <= 0 {
+		return errors.New("-rounds and -scale must be positive")
 	}
-	cmd := again(roleIsolated, os.Args[1:]...)
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: syscall.SIGTERM}
-	return cmd.Run()
-}
-
-func again(role string, args ...string) *exec.Cmd {
-	return &exec.Cmd{Path: self, Args: append([]string{role}, args...)}
-}
-
-func enableLoopback() error {
-	socket, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(socket)
-	request, _ := unix.NewIfreq("lo")
-	request.SetUint16(unix.IFF_UP)
-	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
-}
-
-func run(o options) error {
 	if err := enableLoopback(); err != nil {
 		return fmt.Errorf("enabling the loopback interface: %w", err)
 	}
-	if o.waste {
-		return printWaste(os.Stdout)
+	machine := describeMachine()
+	switch {
+	case o.snapshot:
+		return printSnapshotCosts(w, o.scale)
+	case o.fleet:
+		return printFleetTimes(w, o)
+	case o.waste:
+		return report(w, o, machine, nil, wasteCases)
+	case o.gpu:
+		device, err := describeDevice(o)
+		if err != nil {
+			return err
+		}
+		return report(w, o, machine+", with "+device, gpuScenarios, nil)
 	}
-	if o.snapshot {
-		return printSnapshotCosts(os.Stdout, o.scale)
+	return report(w, o, machine, scenarios, wasteCases)
+}
+
+// report runs the selected rows, and prints their tables.
+func report(w io.Writer, o options, machine string, timed []scenario, counted []wasteCase) error {
+	start := time.Now()
+	timed = selected(timed, o.rows)
+	counted = slices.DeleteFunc(slices.Clone(counted), func(c wasteCase) bool { return !o.rows.MatchString(c.name) })
+	if len(timed) == 0 && len(counted) == 0 {
+		return fmt.Errorf("no row matches %q", o.rows)
 	}
-	if o.fleet {
-		return printFleetTimes(os.Stdout, o)
-	}
-	contenders := installed(o)
-	var rows []*row
-	for _, s := range scenarios {
-		if s.matches(o.steps) {
-			measured, err := s.scaled(o.scale).run(contenders, o)
-			if err != nil {
-				return err
-			}
-			rows = append(rows, measured...)
+	if len(timed) > 0 {
+		if err := printTimes(w, o, timed); err != nil {
+			return err
 		}
 	}
-	printTable(os.Stdout, rows)
+	if len(counted) > 0 {
+		if err := printWaste(w, counted); err != nil {
+			return err
+		}
+		fmt.Fprintln(w)
+	}
+	fmt.Fprintf(w, "The run took %s minutes on %s.\n", rounded(time.Since(start).Minutes()), machine)
+	return nil
+}
+
+// printTimes makes the tables and the chart from the same samples.
+func printTimes(w io.Writer, o options, timed []scenario) error {
+	entrants := installed(o)
+	var rows []*row
+	for _, s := range timed {
+		measured, err := s.scaled(o.scale).run(entrants, o)
+		if err != nil {
+			return err
+		}
+		rows = append(rows, measured...)
+	}
+	printComparison(w, rows)
+	fmt.Fprintln(w)
+	printSupervision(w, rows)
+	fmt.Fprintln(w)
 	if o.chart == "" {
 		return nil
 	}

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -17,67 +18,67 @@ import (
 
 const (
 	stepTimeout = 5 * time.Minute
-	// A step that changes no cache is short, so it is repeated and its best time counts.
-	repeats      = 3
-	zonalLatency = time.Millisecond
+	// A repeatable step is often too short to time once. It runs up to maxTries times, until it has taken enoughSeconds in all.
+	maxTries      = 3
+	enoughSeconds = 1
 )
 
 // sample is one contender's figures for one step.
 type sample struct {
-	seconds, peakMiB float64
-	cpu              time.Duration
-	traffic          gcssim.Stats
+	seconds float64
+	usage
+	traffic gcssim.Stats
 }
 
 // trial is a scenario with its bucket filled.
 type trial struct {
 	scenario
 	opts    options
-	server  *gcssim.Server
+	service *service
 	objects []*gcssim.Object
 	rows    []*row // There is one row for each step.
 }
 
-func (s scenario) run(contenders []contender, opts options) ([]*row, error) {
-	server, err := gcssim.Start()
+func (s scenario) run(all []contender, opts options) ([]*row, error) {
+	service, err := startService(s.network)
 	if err != nil {
 		return nil, err
 	}
-	defer server.Close()
-	newBucket, shape := server.Bucket, gcssim.Regional
-	if s.access == zonalOverGRPC {
-		newBucket, shape.Latency = server.ZonalBucket, zonalLatency
-	}
-	server.SetShape(shape)
-	bucket := newBucket(bucketName)
-	t := &trial{scenario: s, opts: opts, server: server, objects: s.fill(bucket)}
+	defer service.Close()
+	t := &trial{scenario: s, opts: opts, service: service, objects: s.fill(service.bucket)}
 	for _, st := range s.steps {
 		t.rows = append(t.rows, newRow(st.name, opts.rounds))
 	}
-	filled := bucket.Names()
+	entrants := slices.DeleteFunc(slices.Clone(all), func(c contender) bool { return !c.suits(s) })
 	for round := range opts.rounds {
-		for i := range contenders {
-			c := contenders[(i+round)%len(contenders)] // The order rotates, because the first program is slowed by untouched memory.
-			if !c.suits(s) {
-				continue
-			}
-			if err := t.timeMount(c, round); err != nil && c.program == cistern {
-				return nil, err
-			} else if err != nil {
-				fmt.Fprintln(os.Stderr, c, "failed:", err)
-			}
-			for _, name := range bucket.Names() {
-				if _, found := slices.BinarySearch(filled, name); !found {
-					bucket.Delete(name)
-				}
-			}
-		}
-		err := errors.Join(t.timeDisk(round), t.timeDownload(round))
+		err := t.timeRound(entrants, round)
 		if err != nil {
 			return nil, err
 		}
+		if round == 0 {
+			entrants = finalists(entrants, t.rows)
+		}
 	}
 	return t.rows, nil
+}
+
+func (t *trial) timeRound(entrants []contender, round int) error {
+	bucket := t.service.bucket
+	filled := bucket.Names()
+	for i := range entrants {
+		c := entrants[(i+round)%len(entrants)] // The order rotates, because the first program is slowed by untouched memory.
+		if err := t.timeMount(c, round); err != nil && !c.isPeer() {
+			return fmt.Errorf("%v: %w", c, err)
+		} else if err != nil {
+			fmt.Fprintln(os.Stderr, c, "failed:", err)
+		}
+		for _, name := range bucket.Names() {
+			if _, found := slices.BinarySearch(filled, name); !found {
+				bucket.Delete(name)
+			}
+		}
+	}
+	return errors.Join(t.timeDisk(round), t.timeDownload(round))
 }
 
 func (t *trial) timeMount(c contender, round int) error {
@@ -86,58 +87,75 @@ func (t *trial) timeMount(c contender, round int) error {
 		return err
 	}
 	defer os.RemoveAll(scratch)
-	dir := filepath.Join(scratch, "mnt")
-	var m *mounttest.Process
-	for i, st := range t.steps {
+	steps := c.steps(t.scenario)
+	for i := range steps {
+		t.rows[i].tried[c.program] = true
+	}
+	var m *mounted
+	for i, st := range steps {
 		if st.state == remounted {
 			_ = m.Unmount()
 		}
 		if i == 0 || st.state == remounted {
-			if m, err = mounttest.Start(c.command(t.scenario, t.server, dir, filepath.Join(scratch, "cache")), dir, t.server.Host); err != nil {
+			m, err = c.mount(t.scenario, t.service, t.opts, filepath.Join(scratch, "mnt"))
+			if err != nil {
 				return err
 			}
-			defer m.Kill()
+			defer m.Close()
 		}
 		s, err := t.timeStep(c, st, m)
 		if err != nil {
 			return fmt.Errorf("%s: %w", st.name, err)
 		}
-		fmt.Fprintf(os.Stderr, "%-56s %-38s %8.3f s %5.0f MiB %6.2f CPU s  %v\n", st.name, c, s.seconds, s.peakMiB, s.cpu.Seconds(), s.traffic)
-		t.rows[i].add(c.program, round, s)
+		t.record(i, c, round, s)
 	}
 	return nil
 }
 
-func (t *trial) timeStep(c contender, st step, m *mounttest.Process) (s sample, err error) {
+// record adds a sample to the ith row, and logs it.
+func (t *trial) record(i int, c contender, round int, s sample) {
+	t.rows[i].add(c, round, s)
+	fmt.Fprintf(os.Stderr, "%s %-56s %-38s %8.3f s %5.0f MiB %6.2f CPU s  %v\n",
+		time.Now().Format(time.TimeOnly), t.rows[i].step, c, s.seconds, s.peakMiB, s.cpu.Seconds(), s.traffic)
+}
+
+func (t *trial) timeStep(c contender, st step, m *mounted) (s sample, err error) {
 	defer time.AfterFunc(stepTimeout, m.Kill).Stop()
+	t.levelMachine(st)
 	if c.program == cistern && t.opts.profiles != "" {
-		wait := writeProfiles(m, filepath.Join(t.opts.profiles, fileName(st.name)))
+		wait := writeProfiles(m.Process, filepath.Join(t.opts.profiles, fileName(st.name)))
 		defer func() { err = errors.Join(err, wait()) }()
 	}
-	if st.state == cold && t.amount(st.load) >= 256<<20 {
-		touchMemory(4 << 30)
-	}
+	t.service.Take()
 	before := m.Usage()
-	s.seconds, err = t.best(st, m.Dir, func() {
+	times, err := t.tries(st, m.Dir, func() {
 		for _, o := range t.objects {
 			mounttest.DropPages(m.Path(o.Name))
 		}
 		if st.state == onDevice {
-			dropPagesUnder(filepath.Join(filepath.Dir(m.Dir), "cache"))
+			dropPagesUnder(cacheOf(m.Dir))
 		}
 	})
-	s.traffic = t.server.Settle()
-	after := m.Usage()
-	s.peakMiB, s.cpu = after.PeakMiB, (after.CPU-before.CPU)/time.Duration(st.tries())
-	syscall.Sync()
-	return s, err
+	if c.isPeer() && st == t.steps[len(t.steps)-1] {
+		s.traffic = t.service.Take()
+	} else { // Background work counts towards Cistern's CPU time, and must not slow the next step down.
+		s.traffic = t.service.Settle()
+	}
+	if err != nil {
+		return s, err
+	}
+	s.seconds, s.usage = slices.Min(times), m.Usage()
+	s.cpu = (s.cpu - before.cpu) / time.Duration(len(times))
+	return s, nil
 }
 
-func (st step) tries() int {
-	if st.state != cold && st.state != remounted {
-		return repeats
+// levelMachine keeps what ran earlier from slowing a step down.
+func (t *trial) levelMachine(st step) {
+	syscall.Sync()
+	if bytes := t.amount(st.load); st.state == cold && bytes >= 256<<20 {
+		// A step may hold its data in the file cache, in the mount's page cache and in buffers.
+		touchMemory(int(min(3*bytes, totalMemory()/2)))
 	}
-	return 1
 }
 
 func dropPagesUnder(dir string) {
@@ -146,20 +164,41 @@ func dropPagesUnder(dir string) {
 	}
 }
 
-func (t *trial) best(st step, root string, dropPages func()) (float64, error) {
-	times := make([]float64, st.tries())
-	for i := range times {
+// tries runs a step on the files under root, and returns the seconds of each try.
+func (t *trial) tries(st step, root string, dropPages func()) (times []float64, err error) {
+	for total := 0.0; len(times) == 0 || st.repeatable() && len(times) < maxTries && total < enoughSeconds; {
 		if st.state == onDisk || st.state == onDevice {
 			dropPages()
 		}
-		out, err := again(roleLoad, string(st.load), filepath.Join(root, top), strconv.Itoa(t.files)).CombinedOutput()
+		seconds, err := t.timeLoad(st.load, root)
 		if err != nil {
-			return 0, fmt.Errorf("%w: %s", err, bytes.TrimSpace(out))
+			return nil, err
 		}
-		var amount int64
-		if _, err := fmt.Sscan(string(out), &times[i], &amount); err != nil || amount != t.amount(st.load) {
-			return 0, fmt.Errorf("the load covered %d of %d", amount, t.amount(st.load))
-		}
+		times = append(times, seconds)
+		total += seconds
 	}
-	return slices.Min(times), nil
+	return times, nil
+}
+
+// timeLoad runs a load in a process of its own, and checks that it did all of its work.
+func (t *trial) timeLoad(l load, root string) (seconds float64, err error) {
+	path, written := filepath.Join(root, t.top()), strconv.FormatInt(t.written, 10)
+	cmd := again(roleLoad, string(l), path, strconv.Itoa(t.files), written)
+	switch {
+	case l == python:
+		cmd = exec.Command(t.opts.python, "-c", pythonEpoch, path)
+	case l.usesTorch():
+		cmd = torchCommand(t.opts, string(l), path, written)
+	}
+	var complaints bytes.Buffer
+	cmd.Stderr = &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		return 0, fmt.Errorf("%w: %.2000s", err, bytes.TrimSpace(complaints.Bytes()))
+	}
+	var amount int64
+	if _, err := fmt.Sscan(string(out), &seconds, &amount); err != nil || amount != t.amount(l) {
+		return 0, fmt.Errorf("the load covered %d of %d", amount, t.amount(l))
+	}
+	return seconds, nil
 }

@@ -1,16 +1,8 @@
 package main
 
 import (
-	"fmt"
 	"regexp"
 	"slices"
-
-	"github.com/cistern-fs/cistern/internal/sim/gcssim"
-)
-
-const (
-	bucketName  = "data"
-	filesPerDir = 200
 )
 
 // state is what the caches hold when a step begins.
@@ -31,28 +23,30 @@ type step struct {
 	state
 }
 
-// access is the protocol and the kind of bucket.
-type access int
-
-const (
-	overHTTP access = iota
-	overGRPC
-	zonalOverGRPC
-)
+// repeatable reports whether the step leaves the caches as it needs them.
+func (st step) repeatable() bool { return st.state != cold && st.state != remounted }
 
 // scenario is a data set, the way to mount it, and the steps to time on that mount.
 type scenario struct {
-	files             int // With 0, there is a single file and no directory.
-	size              int64
-	flat              bool // All files are in one directory, and their names look like hashes.
+	dataset
+	network
+	written           int64 // This is the size of a large file that a step writes.
 	noCache, writable bool
-	access
-	cisternFlags []string // These flags turn on features that the other programs do not have.
-	steps        []step
+	cisternFlags      []string // These flags turn on features that the other programs do not have.
+	steps             []step
 }
 
+var (
+	smallFiles   = dataset{samples, 1000, 32 << 10}
+	model        = dataset{oneModel, 1, 1 << 30}
+	shardedModel = dataset{shards, 4, 256 << 20}
+	hugeTable    = dataset{parquet, 1, 4 << 30}
+	// outputDir holds one empty file, which makes the directory exist.
+	outputDir = dataset{hashed, 1, 0}
+)
+
 var scenarios = []scenario{
-	{files: 1000, size: 32 << 10, steps: []step{
+	{dataset: smallFiles, steps: []step{
 		{"Small files: first epoch", shuffled8, cold},
 		{"Small files: later epoch", shuffled2, warm},
 		{"Small files: later epoch, read by Python", python, warm},
@@ -60,109 +54,96 @@ var scenarios = []scenario{
 		{"Small files: later epoch, all page caches dropped", shuffled8, onDevice},
 		{"Small files: epoch after a remount", shuffled8, remounted},
 	}},
-	{files: 1000, size: 32 << 10, cisternFlags: []string{"--file-cache-prefetch=dataset"}, steps: []step{
+	{dataset: smallFiles, cisternFlags: []string{"--file-cache-prefetch=dataset"}, steps: []step{
 		{"Small files: first epoch, with data set prefetch", shuffled8, cold},
 	}},
-	{files: 1000, size: 32 << 10, writable: true, steps: []step{
+	{dataset: smallFiles, writable: true, steps: []step{
 		{"Small files: first epoch with no listing, writable mount", manifest, cold},
 		{"Small files: later epoch, writable mount", shuffled2, warm},
 	}},
-	{files: 100, size: 32 << 10, steps: []step{
+	{dataset: dataset{samples, 100, 32 << 10}, steps: []step{
 		{"Small files: first read of 100 in order", inOrder, cold},
 	}},
-	{size: 1 << 30, writable: true, steps: []step{
-		{"Model: first read, writable mount", readWhole, cold},
-		{"Model: later read, writable mount", readWhole, onDisk},
-		{"Model: read after a remount, writable mount", readWhole, remounted},
+	{dataset: model, writable: true, steps: []step{
+		{"Model: first read, writable mount", inOrder, cold},
+		{"Model: later read, writable mount", inOrder, onDisk},
+		{"Model: read after a remount, writable mount", inOrder, remounted},
 	}},
-	{size: 1 << 30, steps: []step{
-		{"Model: first mmap", touchPages, cold},
-		{"Model: later mmap", touchPages, onDisk},
+	{dataset: model, noCache: true, steps: []step{
+		{"Model: read with no file cache", inOrder, cold},
 	}},
-	{files: 4, size: 256 << 20, steps: []step{
+	{dataset: model, network: overGRPC, writable: true, steps: []step{
+		{"Model: first read, writable mount, gRPC", inOrder, cold},
+	}},
+	{dataset: shardedModel, steps: []step{
 		{"Sharded model: first load", tensors, cold},
+		{"Sharded model: later load", tensors, onDisk},
 	}},
-	{files: 4, size: 256 << 20, cisternFlags: []string{"--profile=aiml-serving"}, steps: []step{
-		{"Sharded model: first load, with the serving profile", tensors, cold},
+	{dataset: shardedModel, network: overTLS, steps: []step{
+		{"Sharded model: first load, TLS", tensors, cold},
 	}},
-	{files: 64, size: 16 << 20, writable: true, steps: []step{
+	{dataset: shardedModel, network: wideHTTP, steps: []step{
+		{"Sharded model: first load, wide network", tensors, cold},
+	}},
+	{dataset: shardedModel, steps: []step{
+		{"Sharded model: first load, parallel O_DIRECT reads", directPieces, cold},
+	}},
+	{dataset: dataset{samples, 64, 16 << 20}, writable: true, steps: []step{
 		{"64 large files at once: first read, writable mount", shuffled64, cold},
 	}},
-	{size: 4 << 30, steps: []step{
+	{dataset: hugeTable, steps: []step{
 		{"Random reads: first time", readRanges, cold},
 	}},
-	{size: 1 << 30, noCache: true, steps: []step{
-		{"Model: read with no file cache", readWhole, cold},
+	{dataset: hugeTable, network: zonalOverGRPC, steps: []step{
+		{"Random reads: first time, zonal bucket", readRanges, cold},
 	}},
-	{files: 10_000, noCache: true, steps: []step{
+	{dataset: dataset{samples, 10_000, 0}, noCache: true, steps: []step{
 		{"Listing: 10,000 files with attributes, first time", statAll, cold},
 		{"Listing: 10,000 files with attributes, again", statAll, warm},
 	}},
-	{files: 100_000, flat: true, noCache: true, steps: []step{
+	{dataset: dataset{hashed, 100_000, 0}, noCache: true, steps: []step{
 		{"Listing: 100,000 names in one directory", listNames, cold},
 	}},
-	{files: 1, noCache: true, writable: true, steps: []step{
+	{dataset: outputDir, written: 512 << 20, noCache: true, writable: true, steps: []step{
 		{"Writing: one large file", writeBig, cold},
 		{"Writing: one large file that is sized first and renamed while open", writeRenamed, cold},
 		{"Writing: 50 small files", writeSmall, cold},
 	}},
-	{size: 256 << 20, noCache: true, writable: true, steps: []step{
+	{dataset: dataset{oneModel, 1, 256 << 20}, noCache: true, writable: true, steps: []step{
 		{"Copying a large file within the mount", copyFile, cold},
 	}},
-	{size: 1 << 30, writable: true, access: overGRPC, steps: []step{
-		{"Model: first read, writable mount, gRPC", readWhole, cold},
-	}},
-	{size: 1 << 30, noCache: true, access: overGRPC, steps: []step{
-		{"Model: read with no file cache, gRPC", readWhole, cold},
-	}},
-	{files: 1000, size: 32 << 10, access: overGRPC, steps: []step{
-		{"Small files: first epoch, gRPC", shuffled8, cold},
-	}},
-	{size: 4 << 30, access: overGRPC, steps: []step{
-		{"Random reads: first time, gRPC", readRanges, cold},
-	}},
-	{size: 4 << 30, access: zonalOverGRPC, steps: []step{
-		{"Random reads: first time, zonal bucket", readRanges, cold},
-	}},
-	{files: 1, noCache: true, writable: true, access: zonalOverGRPC, steps: []step{
+	{dataset: outputDir, network: zonalOverGRPC, noCache: true, writable: true, steps: []step{
 		{"Appends with fsync, zonal bucket", appendLog, cold},
 	}},
 }
 
-func (s scenario) large() bool { return s.size >= 16<<20 }
+// readsLargeFiles reports whether the first step reads files that are worth several streams each.
+func (s scenario) readsLargeFiles() bool {
+	large := s.size >= 16<<20 || s.layout == oneModel || s.layout == shards
+	return large && !s.steps[0].writes()
+}
 
-func (s scenario) matches(pattern *regexp.Regexp) bool {
-	return slices.ContainsFunc(s.steps, func(st step) bool { return pattern.MatchString(st.name) })
+// selected returns the scenarios that have a matching row, each up to its last such row. The rows before that one fill the caches.
+func selected(all []scenario, pattern *regexp.Regexp) (chosen []scenario) {
+	for _, s := range all {
+		for i, st := range slices.Backward(s.steps) {
+			if pattern.MatchString(st.name) {
+				s.steps = s.steps[:i+1]
+				chosen = append(chosen, s)
+				break
+			}
+		}
+	}
+	return chosen
 }
 
 func (s scenario) scaled(by float64) scenario {
-	if s.files == 0 {
-		s.size = int64(float64(s.size) * by)
-	} else {
-		s.files = max(int(float64(s.files)*by), 1)
+	s.dataset = s.dataset.scaled(by)
+	if s.written > 0 {
+		s.written = scaledSize(s.written, by)
 	}
 	return s
 }
-
-// top is the file or directory that the loads are given. It is named like model weights, because a writable
-// mount uses passthrough only for those.
-const top = "set.gguf"
-
-func (s scenario) fill(b *gcssim.Bucket) (objects []*gcssim.Object) {
-	if s.files == 0 {
-		return append(objects, b.PutSynthetic(top, s.size))
-	}
-	for i := range s.files {
-		name := sampleName(i)
-		if s.flat {
-			name = fmt.Sprintf("%08x.jpg", uint32(i)*2654435761) // An odd multiplier never repeats a name.
-		}
-		objects = append(objects, b.PutSynthetic(top+"/"+name, s.size))
-	}
-	return objects
-}
-
-func sampleName(i int) string { return fmt.Sprintf("n%05d/sample_%08d.jpg", i/filesPerDir, i) }
 
 // amount returns the bytes or entries that a load reports when it has done all of its work.
 func (s scenario) amount(l load) int64 {
@@ -173,13 +154,15 @@ func (s scenario) amount(l load) int64 {
 		return int64(s.files)
 	case readRanges:
 		return rangeCount * rangeBytes
-	case writeBig, writeRenamed:
-		return bigWrite
+	case writeBig, writeRenamed, torchSave, safetensorsSave:
+		return s.written
 	case writeSmall:
 		return smallWrites * smallWrite
 	case appendLog:
 		return appends * appendBytes
+	case torchLoad:
+		return s.bytes() - int64(s.files)*headerBytes
 	default:
-		return s.size * int64(max(s.files, 1))
+		return s.bytes()
 	}
 }

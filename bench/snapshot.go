@@ -49,7 +49,7 @@ func printSnapshotCosts(w io.Writer, scale float64) error {
 		bucket.PutSynthetic(t.name(i), 1+rand.Int64N(largestSample))
 	}
 	bucket.Names() // This makes the server sort its names before the timing starts.
-	fmt.Fprintln(w, "| Operation | Result |\n|---|---|")
+	printHeader(w, "Operation", "Result")
 	err = t.create()
 	if err != nil {
 		return err

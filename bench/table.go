@@ -3,75 +3,48 @@ package main
 import (
 	"fmt"
 	"io"
-	"slices"
-	"strconv"
+	"strings"
 )
 
-var compared = []program{gcsfuse, rclone, disk, download}
-
-// row holds a step's best sample for each round and program.
-type row struct {
-	step   string
-	rounds []map[program]sample
+// printHeader starts a Markdown table.
+func printHeader(w io.Writer, titles ...string) {
+	printCells(w, titles...)
+	fmt.Fprintln(w, strings.Repeat("|---", len(titles))+"|")
 }
 
-func newRow(step string, rounds int) *row {
-	r := &row{step: step}
-	for range rounds {
-		r.rounds = append(r.rounds, map[program]sample{})
-	}
-	return r
+func printCells(w io.Writer, cells ...string) {
+	fmt.Fprintln(w, "| "+strings.Join(cells, " | ")+" |")
 }
 
-func (r *row) add(p program, round int, s sample) {
-	if other, ok := r.rounds[round][p]; !ok || s.seconds < other.seconds {
-		r.rounds[round][p] = s
-	}
-}
-
-// spread holds the value of one figure in each round, sorted.
-type spread []float64
-
-func (s spread) median() float64 { return (s[(len(s)-1)/2] + s[len(s)/2]) / 2 }
-
-func (s spread) String() string {
-	if len(s) == 0 {
-		return ""
-	}
-	return fmt.Sprintf("%s (%s–%s)", rounded(s.median()), rounded(s[0]), rounded(s[len(s)-1]))
-}
-
-// rounded formats x with two significant digits and no exponent.
-func rounded(x float64) string {
-	x, _ = strconv.ParseFloat(strconv.FormatFloat(x, 'g', 2, 64), 64)
-	return strconv.FormatFloat(x, 'f', -1, 64)
-}
-
-// over returns a figure from each round in which p finished.
-func (r *row) over(p program, figure func(own, theirs sample) float64) (s spread) {
-	for _, round := range r.rounds {
-		if theirs, ok := round[p]; ok {
-			s = append(s, figure(round[cistern], theirs))
-		}
-	}
-	slices.Sort(s)
-	return s
-}
-
-// ratio is p's time as a multiple of Cistern's in the same round.
-func (r *row) ratio(p program) spread {
-	return r.over(p, func(own, theirs sample) float64 { return theirs.seconds / own.seconds })
-}
-
-func printTable(w io.Writer, rows []*row) {
-	fmt.Fprintln(w, "| Workload | Cistern, s | gcsfuse ÷ Cistern | rclone ÷ Cistern | Local disk ÷ Cistern | Plain download ÷ Cistern | Cistern, CPU s | Cistern, peak MiB |")
-	fmt.Fprintln(w, "|---|---|---|---|---|---|---|---|")
+// printComparison prints Cistern's figures beside the peers' and the baselines'.
+func printComparison(w io.Writer, rows []*row) {
+	printHeader(w, "Workload", "Cistern, s", "gcsfuse ÷ Cistern", "rclone ÷ Cistern", "Local disk ÷ Cistern", "Plain download ÷ Cistern",
+		"Cistern, CPU s", "Cistern, peak MiB")
 	for _, r := range rows {
-		fmt.Fprintf(w, "| %s | %s |", r.step, r.over(cistern, func(own, _ sample) float64 { return own.seconds }))
-		for _, p := range compared {
-			fmt.Fprintf(w, " %s |", r.ratio(p))
-		}
-		fmt.Fprintf(w, " %.2f | %.0f |\n", r.over(cistern, func(own, _ sample) float64 { return own.cpu.Seconds() }).median(),
-			r.over(cistern, func(own, _ sample) float64 { return own.peakMiB }).median())
+		printCells(w, r.step, r.seconds(cistern).String(), ratioCell(r, gcsfuse), ratioCell(r, rclone), ratioCell(r, disk), ratioCell(r, download),
+			cpuCell(r, cistern), memoryCell(r, cistern))
 	}
 }
+
+// printSupervision prints the rows that also ran with --supervise.
+func printSupervision(w io.Writer, rows []*row) {
+	printHeader(w, "Workload", "Time with `--supervise` ÷ without", "CPU s without", "CPU s with", "Peak MiB without", "Peak MiB with")
+	for _, r := range rows {
+		if ratio := r.ratio(supervised); len(ratio) > 0 {
+			printCells(w, r.step, ratio.format(hundredths), cpuCell(r, cistern), cpuCell(r, supervised), memoryCell(r, cistern), memoryCell(r, supervised))
+		}
+	}
+}
+
+// ratioCell is empty for a program that was left out of the row.
+func ratioCell(r *row, p program) string {
+	ratio := r.ratio(p)
+	if len(ratio) == 0 && r.tried[p] {
+		return "failed"
+	}
+	return ratio.String()
+}
+
+func cpuCell(r *row, p program) string { return hundredths(r.cpuSeconds(p).median()) }
+
+func memoryCell(r *row, p program) string { return fmt.Sprintf("%.0f", r.peakMiB(p).median()) }

@@ -73,7 +73,13 @@ func (b *Bucket) PutObject(attrs Object, data []byte) *Object {
 
 // PutSynthetic stores an object of pseudo-random bytes that takes almost no memory.
 func (b *Bucket) PutSynthetic(name string, size int64) *Object {
+	return b.PutSyntheticWithHead(name, nil, size)
+}
+
+// PutSyntheticWithHead is PutSynthetic for an object that starts with head, such as a format's header. The size includes head.
+func (b *Bucket) PutSyntheticWithHead(name string, head []byte, size int64) *Object {
 	o := &Object{Name: name}
+	o.grow(head)
 	for at := rand.Int64N(noiseLength); o.Size < size; at = 0 {
 		o.grow(noise()[at:min(at+size-o.Size, noiseLength)])
 	}
