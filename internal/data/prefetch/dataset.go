@@ -18,8 +18,10 @@ import (
 )
 
 const (
-	// datasetReads files or subdirectories of a directory must have been read before all of its tree is loaded.
+	// datasetReads files must have been read in a tree before all of it is loaded.
 	datasetReads = 16
+	// subdirReads is how many of those count for each subdirectory, so that a busy one does not bring its neighbours in.
+	subdirReads = 2
 	// retryAfter is how long after a load has failed a read may start it again.
 	retryAfter = 10 * time.Second
 )
@@ -27,21 +29,20 @@ const (
 var errCacheFull = errors.New("the data set does not fit in the cache")
 
 // count records the first read of a file in dir, and loads the highest tree that seems to be a data set.
-// A subdirectory counts once, so that one busy directory does not bring its neighbours in.
 func (w *Watcher) count(dir string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	dataset, found, isNew := "", false, true
+	dataset, found, counts := "", false, true
 	for ; ; dir, _ = format.SplitDir(dir) {
 		if w.loads[dir] != nil {
 			return
 		}
-		entries := w.entriesRead.at(dir, 0)
-		if isNew {
-			*entries++
-			isNew = *entries == 1
+		reads := w.treeReads.at(dir, 0)
+		if counts {
+			*reads++
+			counts = *reads <= subdirReads
 		}
-		if *entries >= datasetReads {
+		if *reads >= datasetReads {
 			dataset, found = dir, true
 		}
 		if len(dir) <= len(w.root.Dir) {

@@ -33,7 +33,7 @@ func TestReadsSpreadOverATreeLoadAllOfIt(t *testing.T) {
 	for _, test := range []struct {
 		subdirs, readFrom int
 		loaded            bool
-	}{{20, 16, true}, {20, 4, false}} {
+	}{{20, 16, true}, {8, 8, true}, {20, 4, false}} {
 		inWorld(t, datasets, func(w *world) {
 			var all, read []file
 			for i := range test.subdirs {

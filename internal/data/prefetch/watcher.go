@@ -93,7 +93,7 @@ type Watcher struct {
 	lastUse     time.Time                     // when credit was last earned
 	unordered   int                           // small files that were read out of order since the mount was last idle
 	shardSets   byDir[shardSet]               // by their directories and patterns
-	entriesRead byDir[int]                    // files and subdirectories
+	treeReads   byDir[int]                    // towards datasetReads
 	loads       map[string]context.CancelFunc // by the tree that is, or was, being loaded
 }
 
@@ -101,7 +101,7 @@ type Watcher struct {
 func NewWatcher(ctx context.Context, root Scope, opts Options) *Watcher {
 	w := &Watcher{
 		ctx: ctx, opts: opts, root: root, slots: semaphore.NewWeighted(int64(opts.Loads)),
-		dirs: newByDir[directory](), shardSets: newByDir[shardSet](), entriesRead: newByDir[int](), loads: map[string]context.CancelFunc{},
+		dirs: newByDir[directory](), shardSets: newByDir[shardSet](), treeReads: newByDir[int](), loads: map[string]context.CancelFunc{},
 	}
 	w.awaitsBegin.Store(opts.Wanted != nil)
 	return w
