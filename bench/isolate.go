@@ -43,7 +43,15 @@ func isolate() error {
 	cmd.Env = append(os.Environ(), "TMPDIR="+scratch)
 	cmd.Args[0] = roleIsolated
 	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
-	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: syscall.SIGTERM}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Unshareflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: syscall.SIGTERM, Setpgid: true}
+	cmd.Cancel = func() error { // A mount that was still running would write to the directory while it is removed.
+		others := descendants(cmd.Process.Pid)
+		err := syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL)
+		for _, pid := range others {
+			killAndWait(pid)
+		}
+		return err
+	}
 	return cmd.Run()
 }
 

@@ -21,6 +21,8 @@ const (
 	// A repeatable step is often too short to time once. It runs up to maxTries times, until it has taken enoughSeconds in all.
 	maxTries      = 3
 	enoughSeconds = 1
+	// leastTouched is well above what a step needs, because the kernel does not always reuse the pages that were freed last.
+	leastTouched = 4 << 30
 )
 
 // sample is one contender's figures for one step.
@@ -154,7 +156,7 @@ func (t *trial) levelMachine(st step) {
 	syscall.Sync()
 	if bytes := t.amount(st.load); st.state == cold && bytes >= 256<<20 {
 		// A step may hold its data in the file cache, in the mount's page cache and in buffers.
-		touchMemory(int(min(3*bytes, totalMemory()/2)))
+		touchMemory(int(min(max(3*bytes, leastTouched), totalMemory()/2)))
 	}
 }
 
