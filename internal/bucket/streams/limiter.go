@@ -1,13 +1,16 @@
 // Package streams finds out how many transfers should run at once, by measuring.
 //
-// While transfers have to wait for a slot, the limit is raised. It stays raised if the throughput has grown, and
-// otherwise goes back for a while. A service that throttles halves it.
+// While transfers have to wait for a slot, the limit is raised, for as long as each keeps its rate. Once they hinder
+// each other, it stays for a while at the number that would give the same throughput unhindered. More would only
+// fill socket buffers, whose data then costs twice the processor time. A service that throttles halves the limit.
 //
 // Locks: Limiter.mu, which is held across no call.
 package streams
 
 import (
 	"context"
+	"math"
+	"runtime"
 	"slices"
 	"sort"
 	"sync"
@@ -15,11 +18,12 @@ import (
 )
 
 const (
-	// worthwhile is the growth of the throughput that justifies a higher limit.
-	worthwhile = 1.2
+	// idleThroughput is the bytes a second for each core below which a machine is far from busy.
+	idleThroughput = 256 << 20
 	// unhindered is the share of its former rate that a transfer keeps if the added ones do not compete with it.
 	unhindered = 0.8
-	// restRounds is how many rounds pass before a limit that gained nothing is tried again.
+	// restRounds is the most rounds that pass before a higher limit is tried again. The first rests are shorter,
+	// since one trial can be misled by a moment's load.
 	restRounds = 16
 	// minSamples is the fewest transfers by which a round is judged.
 	minSamples = 4
@@ -39,6 +43,7 @@ type Limiter struct {
 	round   *round
 	before  level // the level that the present limit is on trial against; zero if it is not
 	rest    int   // rounds
+	misses  int   // trials in a row that have found a limit too high
 }
 
 type waiter struct {
@@ -169,7 +174,7 @@ func (s *Slot) Throttled() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if s.round == l.round {
-		l.settleAt(max(l.limit/2, 1))
+		l.settleAt(max(l.limit/2, 1), restRounds)
 	}
 }
 
@@ -202,9 +207,12 @@ func (l *Limiter) addSample(bytes int64, took time.Duration) {
 
 func (l *Limiter) judge(now level) {
 	switch onTrial := l.before.limit > 0; {
-	case onTrial && now.throughput() < worthwhile*l.before.throughput():
-		l.settleAt(l.before.limit)
-	case onTrial && now.rate >= unhindered*l.before.rate:
+	case onTrial && now.rate < unhindered*l.before.rate:
+		enough := int(math.Ceil(now.throughput() / l.before.rate))
+		l.settleAt(max(enough, l.before.limit/2), min(l.misses*l.misses, restRounds))
+		l.misses++
+	case onTrial && now.throughput() < idleThroughput*float64(runtime.GOMAXPROCS(0)):
+		l.misses = 0
 		l.raise(now, 4)
 	case l.rest > 0:
 		l.rest--
@@ -217,6 +225,6 @@ func (l *Limiter) raise(from level, factor int) {
 	l.limit, l.before = min(from.limit*factor, l.most), from
 }
 
-func (l *Limiter) settleAt(limit int) {
-	l.limit, l.before, l.rest, l.round = limit, level{}, restRounds, new(round)
+func (l *Limiter) settleAt(limit, rest int) {
+	l.limit, l.before, l.rest, l.round = limit, level{}, rest, new(round)
 }

@@ -7,7 +7,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
-// scratch is the buffer for a disk read that may hang. A hung call owns its buffer until it returns,
+// scratch is the buffer for a disk read. A hung call owns its buffer until it returns,
 // so it cannot write into one that is in use again. There are three sizes, so that small reads stay cheap.
 type scratch struct{ data []byte }
 
@@ -78,10 +78,13 @@ func (r *read) largeFromDisk() []byte {
 	if entry == nil {
 		return nil
 	}
-	done := entry.ReadNow(r.buf, off)
+	// Each waiting read has a buffer of its own, so filling r.buf would touch far more memory than these few do.
+	r.result.scratch = newScratch(int64(len(r.buf)))
+	done := entry.ReadNow(r.result.scratch.data, off)
 	if done {
-		return r.buf
+		return r.result.scratch.data
 	}
+	r.result.scratch.release()
 	r.result.scratch = r.readGuarded(int64(len(r.buf)), func(p []byte) bool { return entry.ReadAt(p, off) })
 	if r.result.scratch == nil {
 		return nil

@@ -9,6 +9,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 )
 
+// readPause is longer than the time between two reads of a program that waits for nothing else.
+const readPause = 10 * time.Millisecond
+
 // file is the state of an object while it is being read. Each of its parts has one job, and they share its lock.
 type file struct {
 	*Object
@@ -17,6 +20,7 @@ type file struct {
 	cancel context.CancelCauseFunc
 	users  atomic.Int64
 	usedAt atomic.Int64
+	readAt atomic.Int64
 	use    use
 	turn   turn
 	// allowed says that the bucket has let the mount's identity read this large object.
@@ -80,6 +84,8 @@ func (f *file) onDisk(index int64) bool {
 }
 
 func (f *file) idle() time.Duration { return time.Duration(time.Now().UnixNano() - f.usedAt.Load()) }
+
+func (f *file) isBeingRead() bool { return time.Since(time.Unix(0, f.readAt.Load())) < readPause }
 
 // expire drops the streams that have paused for idle, and the blocks that no stream needs.
 func (f *file) expire(idle time.Duration) {

@@ -79,6 +79,7 @@ func (o *Object) Read(ctx context.Context, buf []byte, off int64, r *Result) err
 	s, start := o.Bucket.store, time.Now()
 	rd := read{file: s.open(o), buf: buf[:min(int64(len(buf)), o.Size-off, maxRead)], off: off, result: r}
 	defer rd.close()
+	rd.readAt.Store(start.UnixNano())
 	err = rd.runChecked(ctx)
 	if err == nil {
 		err = rd.checkAccess(ctx)

@@ -57,6 +57,7 @@ func TestCachedReadAllocatesNothing(t *testing.T) {
 		check(t, o.Read(t.Context(), buf, off, r))
 		r.Release()
 	})
+	check(t, o.ReadAt(t.Context(), buf, off))
 	if right := bytes.Equal(buf, stored.Bytes()[off:][:len(buf)]); allocations > 0 || !right {
 		t.Errorf("%v allocations for each read; right bytes: %v", allocations, right)
 	}

@@ -16,8 +16,8 @@ const (
 	quietPoll    = 50 * time.Millisecond
 )
 
-// sealer seals one file's entry once it is complete. The sync waits until no large file is being downloaded,
-// since it would take the processor and the disk from those.
+// sealer seals one file's entry once it is complete. The sync waits until no large file is being downloaded and
+// this one is not being read, since it would take the processor and the disk from those.
 type sealer struct {
 	file    *file
 	running atomic.Bool
@@ -85,7 +85,7 @@ func (s *sealer) seal(entry *diskcache.Object) (err error) {
 	return err
 }
 
-// awaitQuiet returns once no large file is being downloaded, or hurry is true. It requires the file's lock.
+// awaitQuiet returns once a sync would hinder nothing, or hurry is true. It requires the file's lock.
 func (s *sealer) awaitQuiet(deadline time.Time, hurry func() bool) {
 	f := s.file
 	if f.disk().InMemory() { // a sync costs nothing
@@ -93,5 +93,5 @@ func (s *sealer) awaitQuiet(deadline time.Time, hurry func() bool) {
 	}
 	ctx, cancel := context.WithDeadline(f.ctx, deadline)
 	defer cancel()
-	_ = f.poll(ctx, quietPoll, func() bool { return f.store.loading.Load() == 0 || hurry() })
+	_ = f.poll(ctx, quietPoll, func() bool { return f.store.loading.Load() == 0 && !f.isBeingRead() || hurry() })
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"math"
+	"runtime"
 
 	"golang.org/x/sync/semaphore"
 
@@ -12,7 +13,8 @@ import (
 
 const (
 	// The downloads with which loads begin, before anything has been measured.
-	initialLargeDownloads = 32
+	initialLargePerCore   = 4
+	initialLargeDownloads = 32 // at most
 	initialSmallDownloads = 64
 	// usualAheadDownloads is enough for one reader, whose own speed is the limit from there on.
 	usualAheadDownloads = 16
@@ -34,7 +36,7 @@ func newSlots(limit, buffers int64) slots {
 	most := int(max(min(forLoads, buffers), 1))
 	return slots{
 		all: semaphore.NewWeighted(limit), loads: semaphore.NewWeighted(forLoads),
-		small: streams.NewLimiter(initialSmallDownloads, most), large: streams.NewLimiter(initialLargeDownloads, most),
+		small: streams.NewLimiter(initialSmallDownloads, most), large: streams.NewLimiter(min(initialLargePerCore*runtime.GOMAXPROCS(0), initialLargeDownloads), most),
 	}
 }
 
