@@ -2,6 +2,7 @@ package request
 
 import (
 	"bytes"
+	"errors"
 	"io"
 	"math/rand/v2"
 	"net"
@@ -31,7 +32,7 @@ func TestBufferedConnJoinsShortReads(t *testing.T) {
 			p := make([]byte, 1+lengths.IntN(longest))
 			n, err := conn.Read(p)
 			got = append(got, p[:n]...)
-			if err == io.EOF {
+			if errors.Is(err, io.EOF) {
 				break
 			}
 		}
