@@ -108,7 +108,12 @@ func (o *Object) MovedTo(to *Object) {
 	local, sums := o.retire()
 	if o.cacheable && to.cacheable {
 		o.disk().Write(func() {
-			o.disk().Move(o.key, to.key)
+			if finishSeal := o.disk().Move(o.key, to.key); finishSeal != nil {
+				spawned := o.Bucket.store.spawn(finishSeal)
+				if !spawned {
+					finishSeal()
+				}
+			}
 			if o.needsReceipt() {
 				o.disk().Move(o.receiptKey(), to.receiptKey())
 			}

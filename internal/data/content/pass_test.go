@@ -119,6 +119,23 @@ func TestSyncWaitsForOtherDownloads(t *testing.T) {
 	}
 }
 
+func TestRenameKeepsWhatWaitsForItsSync(t *testing.T) {
+	inWorld(t, func(w *world) {
+		first, second := w.put("a", largeSize), w.put("b", largeSize)
+		w.hang()
+		second.LoadAhead(w.Context())
+		synctest.Wait()
+		w.always(buckettest.Fate{})
+		first.LoadForOpen(w.Context())
+		renamed := first.Bucket.Object("c", first.Version)
+		first.MovedTo(renamed)
+		synctest.Wait()
+		if cached := renamed.Cached(); cached != largeSize {
+			w.Errorf("%d bytes are cached", cached)
+		}
+	})
+}
+
 func TestUnmountSyncsWhatWasPutOff(t *testing.T) {
 	inWorld(t, func(w *world) {
 		first, second := w.put("a", largeSize), w.put("b", largeSize)

@@ -71,6 +71,13 @@ func (e *entry) openUnsealed(toStore int64) (*handle, error) {
 		return nil, err
 	}
 	cut := isCutByOther(e.name, file)
+	if cut && !c.Local() {
+		err = dropStalePages(file)
+		if err != nil {
+			_ = file.Close()
+			return nil, err
+		}
+	}
 	h := newHandle(e.name, file, cut)
 	h.cut.Store(cut)
 	h.found = e.found

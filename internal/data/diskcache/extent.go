@@ -10,6 +10,9 @@ import (
 // callDeadline, and would waste all of that room if its load failed.
 const extentBlocks = (64 << 20) / BlockSize
 
+// zfsMagic is the type that statfs gives for ZFS.
+const zfsMagic = 0x2fc12fc1
+
 // extents is the parts of a file that this process has allocated and charged in advance.
 type extents struct {
 	mu        sync.Mutex // held across an allocation
@@ -22,7 +25,8 @@ type extents struct {
 // large extents, which spares each write the ledger and the file system's own accounting.
 func (o *Object) Preallocate(on bool) {
 	// On tmpfs an allocation is most of a write's work, and only one core could do it. NFS reports it late.
-	if o.one != nil && o.cache.Local() && !o.cache.InMemory() {
+	// ZFS only pretends, which addExtent cannot see in a file that already has an extent's worth of blocks.
+	if o.one != nil && o.cache.Local() && !o.cache.InMemory() && o.cache.home.Load().fsType != zfsMagic {
 		o.one.preallocating.Store(on)
 	}
 }

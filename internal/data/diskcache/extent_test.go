@@ -99,6 +99,50 @@ func TestEntryThatAwaitsItsSyncServesOtherProcesses(t *testing.T) {
 	wantCached(t, restart(t, c), it)
 }
 
+func TestEntryThatAwaitsItsSyncSurvivesAMove(t *testing.T) {
+	c, it := startRoomy(t), newItem("a", largeSize)
+	moved := it
+	moved.id = newItem("b", largeSize).id
+	o := c.Object(it.Key)
+	check(t, storeBlocks(o, it, 0, it.blocks()))
+	var finishSeal func()
+	_ = o.Seal(func() { finishSeal = c.Move(it.Key, moved.Key) }) // it finds its entry gone
+	wantCached(t, beside(t, c), moved)
+	finishSeal()
+	wantBalanced(t, c)
+	wantCached(t, restart(t, c), moved)
+}
+
+func TestCutEntryOnNFSIsNotReadFromStalePages(t *testing.T) {
+	c, it := startRoomy(t), newItem("a", largeSize)
+	other, o := beside(t, c), c.Object(it.Key)
+	pretendFileSystem(other, unix.NFS_SUPER_MAGIC)
+	check(t, storeBlocks(o, it, 0, it.blocks()))
+	check(t, o.Seal(func() {
+		// This refuses the lock that makes a client drop its pages.
+		check(t, setLock(o.openHandle().file, unix.F_WRLCK, holdByte, 1))
+		wantHits(t, other, it, 0)
+		check(t, setLock(o.openHandle().file, unix.F_UNLCK, holdByte, 1))
+		wantCached(t, other, it)
+	}))
+}
+
+func TestNothingIsAllocatedOnZFS(t *testing.T) {
+	c, tries := counting(t, t.TempDir(), "allocate", nil)
+	pretendFileSystem(c, zfsMagic)
+	it := newItem("a", largeSize)
+	o := c.Object(it.Key)
+	o.Preallocate(true)
+	check(t, storeBlocks(o, it, 0, it.blocks()))
+	wantEqual(t, "allocations", tries.Load(), 0)
+}
+
+func pretendFileSystem(c *Cache, fsType int64) {
+	h := *c.home.Load()
+	h.fsType = fsType
+	c.home.Store(&h)
+}
+
 func TestCutEntryOfADeadProcessIsNotTrusted(t *testing.T) {
 	c, it := startRoomy(t), newItem("a", largeSize)
 	check(t, storeBlocks(c.Object(it.Key), it, 0, it.blocks()))

@@ -198,24 +198,25 @@ func (c *Cache) Hold(k Key) *os.File {
 }
 
 // eachName visits every file that may hold part of k, with the matching file of other.
+// The whole entry comes last, so that one which is sealed meanwhile is not missed.
 func (k Key) eachName(other Key, visit func(own, other name)) {
+	if !k.Small() {
+		visit(k.name(partial), other.name(partial))
+		for i := range k.segments() {
+			visit(k.segment(i), other.segment(i))
+		}
+	}
 	visit(k.name(whole), other.name(whole))
-	if k.Small() {
-		return
-	}
-	visit(k.name(partial), other.name(partial))
-	for i := range k.segments() {
-		visit(k.segment(i), other.segment(i))
-	}
 }
 
 // Remove drops all that is cached of k.
 func (c *Cache) Remove(k Key) { k.eachName(k, func(n, _ name) { c.remove(n) }) }
 
 // Move files what is cached of from under to, which is another key of the same content.
-func (c *Cache) Move(from, to Key) {
+// If the entry was waiting for its sync, the caller must call finishSeal, which waits for the disk. Otherwise that is nil.
+func (c *Cache) Move(from, to Key) (finishSeal func()) {
 	if from == to {
-		return
+		return nil
 	}
 	from.eachName(to, func(source, target name) {
 		if source.ownSum != target.ownSum { // nothing has compared the content with the store's checksum
@@ -223,11 +224,15 @@ func (c *Cache) Move(from, to Key) {
 			return
 		}
 		if st, err := c.stat(source); err == nil && st.Size > 0 && c.makeShard(target) == nil {
+			if source.form == partial {
+				finishSeal = c.takeOverSeal(source, target)
+			}
 			_ = c.move(source, target)
 			c.handles.closeID(target.id)
 			c.handles.closeID(source.id)
 		}
 	})
+	return finishSeal
 }
 
 // Cached returns how many bytes of k are stored, without verifying them.

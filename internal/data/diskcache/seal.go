@@ -48,7 +48,7 @@ func (e *entry) seal(onCut func()) error {
 		setOwnSum(h.file, sum)
 	}
 	if onCut != nil {
-		_ = setLock(h.file, unix.F_WRLCK, verifiedByte, 1) // without it other processes merely wait for the sync
+		_ = setLock(h.file, unix.F_RDLCK, verifiedByte, 1) // without it other processes merely wait for the sync
 		err = c.cutTrailer(e.name, h.file)
 		if err != nil {
 			return err
@@ -56,6 +56,20 @@ func (e *entry) seal(onCut func()) error {
 		h.cut.Store(true)
 		onCut()
 	}
+	err = e.syncAndRename(h)
+	if err != nil {
+		return err
+	}
+	h.sealed.Store(true)
+	if onCut != nil {
+		return nil
+	}
+	return c.cutTrailer(e.name.as(whole), h.file)
+}
+
+// syncAndRename gives a verified partial entry the name of a whole one.
+func (e *entry) syncAndRename(h *handle) error {
+	c := e.cache
 	if err := c.call("sync", func() error { return withFd(h.file, unix.Fdatasync) }); err != nil {
 		e.discard(h) // the kernel has marked the pages clean, so a second sync would prove nothing
 		return err
@@ -71,11 +85,28 @@ func (e *entry) seal(onCut func()) error {
 		c.remove(e.name.as(whole))
 		return errGone
 	}
-	h.sealed.Store(true)
-	if onCut != nil {
+	return nil
+}
+
+// takeOverSeal keeps an entry that waits for its sync verified while it moves, since its sealer knows only the old name.
+// The function that it returns ends the seal under the new name. It is nil for any other entry.
+func (c *Cache) takeOverSeal(from, to name) (finish func()) {
+	file, err := c.open(from, unix.O_RDWR)
+	if err != nil {
 		return nil
 	}
-	return c.cutTrailer(e.name.as(whole), h.file)
+	if isCutByOther(from, file) {
+		err = setLock(file, unix.F_RDLCK, verifiedByte, 1)
+		if err == nil {
+			return func() {
+				defer file.Close()
+				moved := entry{cache: c, name: to}
+				_ = c.report(moved.syncAndRename(newHandle(to, file, false)))
+			}
+		}
+	}
+	_ = file.Close()
+	return nil
 }
 
 // isCutByOther reports whether another descriptor has verified and cut a partial entry, and is yet to sync it.
