@@ -58,7 +58,8 @@ func TestCachedReadAllocatesNothing(t *testing.T) {
 		r.Release()
 	})
 	check(t, o.ReadAt(t.Context(), buf, off))
-	if right := bytes.Equal(buf, stored.Bytes()[off:][:len(buf)]); allocations > 0 || !right {
+	direct := !o.disk().InMemory() // tmpfs refuses RWF_NOWAIT, so its reads take a goroutine
+	if right := bytes.Equal(buf, stored.Bytes()[off:][:len(buf)]); direct && allocations > 0 || !right {
 		t.Errorf("%v allocations for each read; right bytes: %v", allocations, right)
 	}
 }
