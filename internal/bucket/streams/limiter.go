@@ -211,11 +211,11 @@ func (l *Limiter) judge(now level) {
 		enough := int(math.Ceil(now.throughput() / l.before.rate))
 		l.settleAt(max(enough, l.before.limit/2), min(l.misses*l.misses, restRounds))
 		l.misses++
-	case onTrial && now.throughput() < idleThroughput*float64(runtime.GOMAXPROCS(0)):
-		l.misses = 0
-		l.raise(now, 4)
 	case l.rest > 0:
 		l.rest--
+	case (onTrial || l.misses == 0) && now.throughput() < idleThroughput*float64(runtime.GOMAXPROCS(0)):
+		l.misses = 0
+		l.raise(now, 4)
 	default:
 		l.raise(now, 2)
 	}
