@@ -179,6 +179,7 @@ func TestCachedReadsAndOrdinaryOpensTakeNoLock(t *testing.T) {
 	inWorld(t, s, func(w *world) {
 		files := slices.Concat(w.putShards("m-1-of-1.gguf"), scattered(w.fill("e/", 50, fileSize)))
 		w.read(files...)
+		w.read(files...) // A file that was paid for after its first read counts as used only now.
 		w.read(files[1]) // This is the one read that looks for the continuation of a run.
 		cold := w.putShards("video1.mp4")[0]
 		w.mu.Lock() // Whatever asks for it now never returns.

@@ -22,6 +22,7 @@ type run struct {
 	order          order
 	last, frontier string // the furthest names read and fetched
 	streak         int    // files read in order
+	passedOver     int    // files before last that may yet be read late
 	atEnd          bool   // no file follows last
 	// firstInodes holds the inode numbers of the first files read, for as long as those have risen.
 	firstInodes []uint64
@@ -143,8 +144,12 @@ func (d *directory) advance(name string, previous *directory) {
 		d.credit += moved
 	case skipped >= 0 && r.last != "":
 		r.last, r.streak = name, max(r.streak+1-skipped, -maxOutOfOrder)
+		r.passedOver = min(r.passedOver+skipped, maxOutOfOrder)
 	case r.distance(name, r.last) >= 0:
-		r.streak += 2
+		if r.passedOver > 0 { // In a shuffled pass, a short step back is common.
+			r.streak += 2
+			r.passedOver--
+		}
 	default:
 		*r = run{order: r.order, last: name, streak: 1, firstInodes: r.firstInodes}
 	}

@@ -50,6 +50,9 @@ func TestFilesReadInOrderAreFetchedAheadOnceEach(t *testing.T) {
 func TestReadsThatShowNoOrderFetchNothingAhead(t *testing.T) {
 	for title, choose := range map[string]func([]file) []file{
 		"scattered": func(files []file) []file { return scattered(files)[:40] },
+		"short steps back": func(files []file) []file {
+			return []file{files[50], files[45], files[90], files[80], files[78], files[20], files[19]}
+		},
 		"every other file": func(files []file) (some []file) {
 			for i := 0; i < len(files); i += 2 {
 				some = append(some, files[i])
