@@ -69,6 +69,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/app/version
             - github.com/cistern-fs/cistern/internal/csi/
             - github.com/cistern-fs/cistern/internal/data/rescue
+            - github.com/cistern-fs/cistern/internal/fs/writeback
             - github.com/cistern-fs/cistern/internal/kernel/mounttable
             - github.com/cistern-fs/cistern/internal/observe/
         kernel:
@@ -92,6 +93,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/bucket$
             - github.com/cistern-fs/cistern/internal/bucket/checksum
             - github.com/cistern-fs/cistern/internal/bucket/format
+            - github.com/cistern-fs/cistern/internal/bucket/streams
             - github.com/cistern-fs/cistern/internal/data/
             - github.com/cistern-fs/cistern/internal/fs/
             - github.com/cistern-fs/cistern/internal/meta/

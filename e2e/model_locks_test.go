@@ -46,6 +46,7 @@ func (m *machine) editCached(t *rapid.T) {
 		t.Skip("there is no room")
 	}
 	data := payload()[:2*mib]
+	m.flush()
 	m.bucket.Put(name, data)
 	m.tree.changeOutside(name, data, !m.hierarchical)
 	m.invalidate("")
@@ -72,7 +73,7 @@ func (m *machine) listAcrossServers(t *rapid.T) {
 	size, err := unix.Getdents(int(dir.Fd()), first)
 	m.ok(err)
 	_, _, got := unix.ParseDirent(first[:size], -1, nil)
-	if len(m.tree.hollow()) == 0 && !slices.ContainsFunc(m.handles, func(h *handle) bool { return h.writes }) {
+	if m.mayKillServer() && len(m.tree.hollow()) == 0 && !slices.ContainsFunc(m.handles, func(h *handle) bool { return h.writes }) {
 		m.killServer()
 	} else {
 		m.upgrade()

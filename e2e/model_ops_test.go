@@ -241,6 +241,7 @@ func (m *machine) awaitCommit(n *inode) {
 	if name, ok := m.tree.pathOf(n); ok {
 		m.eventually(name+" is committed", func() bool {
 			dirty := m.tree.paths(func(_ string, n *inode) bool { return n.dirty })
+			m.flush()
 			o := m.bucket.Get(name)
 			return o.Size == int64(len(n.data)) && o.CRC32C == checksum.Of(n.data) && m.status().UncommittedFiles <= len(dirty)
 		})

@@ -38,6 +38,7 @@ type machine struct {
 	flags        []string
 	readPaths    []string // of a read-only mount, which takes the next at each remount
 	hierarchical bool
+	writesBack   bool
 	stepClock    func(time.Duration) // nil if the TTLs are endless
 	handles      []*handle
 	verified     map[*gcssim.Object]*byte
@@ -66,7 +67,10 @@ func TestModel(t *testing.T) {
 			m.flags = append(m.flags, w.cached, "--writable-passthrough-min-size-mb=1")
 		}
 		choose("more", "", "", "--stat-cache-max-size-mb=0", "--stat-cache-max-size-mb=0 --type-cache-max-size-mb=0", "--file-cache-prefetch=dataset")
-		mode := choose("mode", "", "", "", "--enable-streaming-writes=false", "--write-parallel-uploads=4", readOnly, readOnly, readOnly)
+		mode := choose("mode", "", "", writeBack, writeBack, "--enable-streaming-writes=false", "--write-parallel-uploads=4", readOnly, readOnly, readOnly)
+		if m.writesBack = mode == writeBack; m.writesBack {
+			w.bucket.Zonal, w.bucket.SizesLag = false, false
+		}
 		supervision := choose("supervision", "", "", "", supervised)
 		if mode == readOnly {
 			m.readPaths = []string{"passthrough", "no-open", "page-cache"}
@@ -84,12 +88,51 @@ func TestModel(t *testing.T) {
 		if mode != readOnly {
 			maps.Copy(actions, m.writingActions())
 		}
+		if m.writesBack {
+			m.adaptToWriteBack(actions)
+		}
 		t.Repeat(actions)
 		m.remount(t)
 		m.checkBucket(t)
 		m.walk(t)
 		m.want(!slices.ContainsFunc(w.bucket.Names(), isTemporary), "the bucket holds %q", w.bucket.Names())
 	})
+}
+
+// adaptToWriteBack looks at the bucket only after a flush, and lets other clients act only in turn with the mount.
+func (m *machine) adaptToWriteBack(actions map[string]func(*rapid.T)) {
+	delete(actions, "")
+	delete(actions, "conflict")
+	actions["flush"] = func(t *rapid.T) {
+		m.flush()
+		m.checkBucket(t)
+	}
+	actions["kill"] = func(*rapid.T) {
+		m.closeAll()
+		m.eventually("every close has arrived", func() bool { return m.status().UncommittedFiles == 0 })
+		if slices.Contains(m.flags, supervised) && m.mayKillServer() {
+			m.killServer()
+			return
+		}
+		m.kill()
+		m.mountIn(m.world)
+		m.tree.refresh()
+	}
+	for _, name := range []string{"put outside", "delete outside"} {
+		change := actions[name]
+		actions[name] = func(t *rapid.T) {
+			m.flush()
+			change(t)
+			m.invalidate("")
+			m.tree.refresh()
+		}
+	}
+}
+
+func (m *machine) closeAll() {
+	for len(m.handles) > 0 {
+		m.closeHandle(m.handles[0])
+	}
 }
 
 func (m *machine) mountIn(w *world) {
@@ -233,9 +276,7 @@ func (m *machine) refresh(t *rapid.T) {
 }
 
 func (m *machine) remount(*rapid.T) {
-	for len(m.handles) > 0 {
-		m.closeHandle(m.handles[0])
-	}
+	m.closeAll()
 	m.unmount()
 	m.mountIn(m.world)
 	m.tree.refresh()

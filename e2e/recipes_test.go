@@ -45,7 +45,7 @@ func (w *world) recipe(page, heading string, replacements ...string) []byte {
 func TestRecipes(t *testing.T) {
 	needRoot(t)
 	t.Parallel()
-	for _, heading := range []string{"Training", "A training run that can be repeated", "A machine without a network", "Serving a model", "Checkpoints"} {
+	for _, heading := range []string{"Training", "A training run that can be repeated", "A machine without a network", "Serving a model", "Checkpoints", "Unpacking many small files"} {
 		t.Run(heading, func(t *testing.T) { makeWorld(t, false).recipe("recipes.md", heading) })
 	}
 	t.Run("Notifications", func(t *testing.T) {

@@ -23,8 +23,12 @@ const supervised = "--supervise"
 // killServer returns once another server answers.
 func (m *mounted) killServer() {
 	m.t.Helper()
+	m.kills++
 	m.ok(m.ReplaceServer(syscall.SIGKILL))
 }
+
+// mayKillServer reports false once the supervisor would begin to take the kills for a crash loop.
+func (m *mounted) mayKillServer() bool { return m.kills < 5 }
 
 func (m *mounted) upgrade() {
 	m.t.Helper()

@@ -44,16 +44,20 @@ func TestTools(t *testing.T) {
 			if slices.Contains(streamers, name) {
 				size = 9 * mib
 			}
-			inBothLayouts(t, func(w *world) {
+			run := func(w *world, flags string) {
 				const isolated = `export HOME="$1" GIT_AUTHOR_NAME=test GIT_COMMITTER_NAME=test EMAIL=test@example.invalid; `
 				local := w.path("tree")
 				must(os.MkdirAll(local+"/a/b", 0o755))
 				must(os.WriteFile(local+"/a/b/large", noise(1, size), 0o644))
 				w.shell(`cd "$1"; mkdir empty; echo text >text; : >nothing; ln -s text link; for i in 1 2 3; do seq $i 999 >"a/f $i"; done
 					touch -d '2020-02-02 02:02:02' a/b/large`, local)
-				w.shell(isolated+tool.work, local, w.mount(w.cached).Dir)
+				first := w.mount(w.cached, flags)
+				w.shell(isolated+tool.work, local, first.Dir)
+				first.flush()
 				w.shell(isolated+tool.check, local, w.mount().Dir)
-			})
+			}
+			inBothLayouts(t, func(w *world) { run(w, "") })
+			t.Run("write-back", func(t *testing.T) { run(makeWorld(t, false), writeBack) })
 		})
 	}
 }

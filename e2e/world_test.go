@@ -121,6 +121,7 @@ type mounted struct {
 	*mounttest.Process
 	*world
 	ended bool
+	kills int // of its servers
 }
 
 func (w *world) mount(flags ...string) *mounted {

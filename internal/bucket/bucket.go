@@ -4,8 +4,10 @@
 package bucket
 
 import (
+	"cmp"
 	"context"
 	"io"
+	"maps"
 	"time"
 )
 
@@ -112,6 +114,25 @@ type Patch struct {
 	// Headers, if set, replaces the five content headers, and the custom time unless that is empty.
 	Headers *Attrs
 	ACL     []Grant // replaces the object's, unless it is nil
+}
+
+// Applied returns what the patch makes of a.
+func (p Patch) Applied(a Attrs) Attrs {
+	metadata := map[string]string{}
+	maps.Copy(metadata, a.Metadata)
+	maps.Copy(metadata, p.Set)
+	for _, key := range p.Remove {
+		delete(metadata, key)
+	}
+	a.Metadata = metadata
+	if h := p.Headers; h != nil {
+		a.ContentType, a.ContentEncoding, a.ContentLanguage = h.ContentType, h.ContentEncoding, h.ContentLanguage
+		a.ContentDisposition, a.CacheControl, a.CustomTime = h.ContentDisposition, h.CacheControl, cmp.Or(h.CustomTime, a.CustomTime)
+	}
+	if p.ACL != nil {
+		a.ACL = p.ACL
+	}
+	return a
 }
 
 // Move renames a version of Name to To, replacing the version IfVersion there; 0 creates.

@@ -10,6 +10,8 @@ import (
 const (
 	// PartSize is the length of an object's first parts, and the most that is worth sending in a single request.
 	PartSize = 8 << 20
+	// PartsFrom is the size from which content is sent in parts. Less goes at its commit, and so makes exactly one object.
+	PartsFrom = 64 << 20
 	// partsPerSize parts have one length, and the next as many twice that. So the largest object stays within
 	// the 10,000 parts of at most 5 GiB that stores allow, although its size is not known when it begins.
 	partsPerSize = 1000

@@ -6,6 +6,9 @@ import "context"
 // A store whose own token is longer gives a hash of it.
 type VersionID int64
 
+// Provisional reports whether the version is only in this mount's write-back queue. No store gives a negative ID.
+func (id VersionID) Provisional() bool { return id < 0 }
+
 // AttrsID tells edits of one version's Attrs apart, in the same way. 0 is unknown.
 type AttrsID int64
 

@@ -9,10 +9,12 @@ import (
 	"slices"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/cistern-fs/cistern/internal/data/rescue"
+	"github.com/cistern-fs/cistern/internal/fs/writeback"
 )
 
 // namespaceFile lies beside the rescued files, since it must outlast the record and a reboot.
@@ -48,7 +50,12 @@ func (d *driver) admitWriter(namespace string) error {
 		if err != nil || string(theirs) != namespace || v.isRunning() {
 			continue
 		}
-		if used := rescue.Dir(v.tempDir).Usage(); used > 0 {
+		used := rescue.Dir(v.tempDir).Usage()
+		queues, _ := writeback.ListLeft(v.tempDir)
+		for _, q := range queues {
+			used += max(q.Bytes, 1)
+		}
+		if used > 0 {
 			bytes, example = bytes+used, v.tempDir
 		}
 	}
@@ -65,7 +72,7 @@ func (d *driver) admitWriter(namespace string) error {
 func (v volume) clearTempDir() ([]rescue.File, error) {
 	dir := rescue.Dir(v.tempDir)
 	_, unrescued := dir.Recover(0)
-	files, err := dir.List()
+	files, err := writeback.ListRescued(dir)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return nil, nil
@@ -81,7 +88,11 @@ func (d *driver) logLeftovers(v volume, target string, files []rescue.File, err 
 		d.log.Error("the volume may have left files that were not stored", "target", target, "temp-dir", v.tempDir, "error", err)
 	}
 	for _, f := range files {
-		d.log.Error("a file was not stored in the bucket, and is kept on the node for cistern rescue",
+		what := "a file was not stored in the bucket, and is"
+		if f.Changes > 0 {
+			what = english.Plural(f.Changes, "change was not stored in the bucket, and is", "changes were not stored in the bucket, and are")
+		}
+		d.log.Error(what+" kept on the node for cistern rescue",
 			"target", target, "bucket", f.Bucket, "object", f.Object, "reason", f.Reason, "temp-dir", v.tempDir)
 	}
 }
@@ -110,7 +121,8 @@ func (d *driver) sweep(ctx context.Context, firstRound bool) {
 func (d *driver) rescuedFiles() (count int) {
 	for _, name := range d.tempDirNames() {
 		files, _ := os.ReadDir(rescue.Dir(d.volumeNamed(name).tempDir).Path(""))
-		count += len(files)
+		queues, _ := writeback.ListLeft(d.volumeNamed(name).tempDir)
+		count += len(files) + len(queues)
 	}
 	return count
 }

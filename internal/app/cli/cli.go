@@ -83,7 +83,7 @@ func NewCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), snapshotCommand(), upgradeCommand(), rescueCommand(), demoCommand()}},
+		{"Mounting:", []*cobra.Command{mountCommand(argv, hooks), unmountCommand(), flushCommand(), snapshotCommand(), upgradeCommand(), rescueCommand(), demoCommand()}},
 		{"Caches:", []*cobra.Command{warmCommand(), pinsCommand(), unpinCommand(), evictCommand(), statusCommand(), topCommand(), invalidateCommand(), cacheCommand(), fleetCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})

@@ -15,6 +15,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/rescue"
 	"github.com/cistern-fs/cistern/internal/data/upload"
+	"github.com/cistern-fs/cistern/internal/fs/writeback"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -44,7 +45,7 @@ func rescueListCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		kept, err := rescueDir(c, cfg).List()
+		kept, err := writeback.ListRescued(rescueDir(c, cfg))
 		switch {
 		case err != nil:
 			return err
@@ -62,7 +63,7 @@ func printRescued(c *cobra.Command, kept []rescue.File) error {
 	rows := [][]string{{"NAME", "SIZE", "KEPT AT", "OBJECT", "NOTES"}}
 	for _, f := range kept {
 		object := "unknown"
-		if f.Object != "" {
+		if f.Bucket != "" {
 			object = objectURL(f.Bucket, f.Object)
 		}
 		rows = append(rows, []string{f.Name, size(f.Size), f.Time.Local().Format(time.DateTime), object, rescueNotes(f)})
@@ -79,6 +80,8 @@ func rescueNotes(f rescue.File) string {
 		notes = append(notes, "may be incomplete")
 	}
 	switch {
+	case f.Changes > 0:
+		notes = append(notes, "a write-back queue of "+changes(f.Changes))
 	case f.Object == "":
 		return strings.Join(append(notes, "no record, so it needs --to"), "; ")
 	case f.StartLost:
@@ -100,6 +103,7 @@ func rescueUploadCommand() *cobra.Command {
 	all := c.Flags().Bool("all", false, "upload every rescued file, oldest first, except those that a crash left")
 	overwrite := c.Flags().Bool("overwrite", false, "replace the object even if it has changed")
 	to := c.Flags().String("to", "", "store one file as `gs://BUCKET/NAME` instead")
+	held := takeHeldFlag(c)
 	connect := takeConnectionFlags(c, "temp-dir")
 	c.RunE = func(c *cobra.Command, names []string) (err error) {
 		request := upload.Resend{Overwrite: *overwrite}
@@ -115,6 +119,10 @@ func rescueUploadCommand() *cobra.Command {
 			}
 			request.Bucket, request.Object = url.Bucket, url.Name
 		}
+		choice, err := held()
+		if err != nil {
+			return err
+		}
 		storage, err := connect()
 		if err != nil {
 			return err
@@ -122,16 +130,16 @@ func rescueUploadCommand() *cobra.Command {
 		defer storage.Close()
 		dir := rescueDir(c, storage.cfg)
 		if *all {
-			return uploadAllRescued(c, storage, dir, request)
+			return uploadAllRescued(c, storage, dir, request, choice)
 		}
-		return uploadRescued(c, storage, names, request)
+		return uploadRescued(c, storage, names, request, choice)
 	}
 	return c
 }
 
 // uploadAllRescued publishes nothing that may be half written.
-func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, request upload.Resend) error {
-	kept, err := dir.List()
+func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, request upload.Resend, held writeback.Held) error {
+	kept, err := writeback.ListRescued(dir)
 	if err != nil {
 		return err
 	}
@@ -148,10 +156,10 @@ func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, req
 			names = append(names, f.Name)
 		}
 	}
-	return cmp.Or(uploadRescued(c, storage, names, request), status)
+	return cmp.Or(uploadRescued(c, storage, names, request, held), status)
 }
 
-func uploadRescued(c *cobra.Command, storage *connection, names []string, request upload.Resend) error {
+func uploadRescued(c *cobra.Command, storage *connection, names []string, request upload.Resend, held writeback.Held) error {
 	write := &storage.cfg.Write
 	spooler := upload.New(upload.Options{TempDir: write.TempDir, MaxBytes: write.SpoolSize, Streams: write.ParallelUploads, TakeOver: write.RapidAppends, Log: storage.log, Now: time.Now})
 	defer spooler.Close()
@@ -167,6 +175,10 @@ func uploadRescued(c *cobra.Command, storage *connection, names []string, reques
 		return buckets[name], nil
 	}
 	return forEachRescued(c, names, func(name string) (string, error) {
+		outcome, err := sendQueue(c, storage, name, held)
+		if !errors.Is(err, writeback.ErrUnknown) {
+			return outcome, err
+		}
 		request.Name = name
 		sent, err := spooler.Resend(c.Context(), request)
 		if sent.AlreadyThere {
@@ -185,7 +197,7 @@ func rescueDropCommand() *cobra.Command {
 			return err
 		}
 		dir := rescueDir(c, cfg)
-		return forEachRescued(c, names, func(name string) (string, error) { return "dropped", dir.Drop(name) })
+		return forEachRescued(c, names, func(name string) (string, error) { return "dropped", dropRescued(dir, name) })
 	}
 	return c
 }

@@ -115,6 +115,11 @@ func describeStatus(s *control.Status) string {
 	if s.UncommittedFiles > 0 {
 		row("Uncommitted", files(int64(s.UncommittedFiles)))
 	}
+	if s.WriteBack != nil {
+		for _, line := range describeWriteBack(s.WriteBack) {
+			row("Write-back", line)
+		}
+	}
 	row("Kernel path", s.ReadPath+": "+s.ReadPathReason)
 	for _, advice := range s.Advice {
 		row("Advice", advice)

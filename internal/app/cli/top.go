@@ -75,6 +75,11 @@ func describeWaits(before, now *control.Status) string {
 	line("%-12s %s/s; %s in all", "Downloads", size(int64(float64(now.DownloadedBytes-before.DownloadedBytes)/span)), size(now.DownloadedBytes))
 	line("%-12s %s, of which %s has not been used", "Read ahead", size(now.PrefetchedBytes), size(now.PrefetchUnusedBytes))
 	line("%-12s %s", "Requests", describeBilling(&now.Billing))
+	if now.WriteBack != nil {
+		for _, text := range describeWriteBack(now.WriteBack) {
+			line("%-12s %s", "Write-back", text)
+		}
+	}
 	line("")
 	line("%10s %8s  %s", "WAITED", "PID", "PROCESS, IN THE LAST MINUTE")
 	for _, p := range w.Processes {

@@ -18,15 +18,16 @@ func unmountCommand() *cobra.Command {
 	c := &cobra.Command{
 		Use:     "unmount [flags] MOUNTPOINT",
 		Aliases: []string{"umount"},
-		Short:   "Unmount, and wait until the cache has been written",
+		Short:   "Unmount, and wait until the cache and the changes have been written",
 		Args:    operands(1, 1),
 	}
 	lazy := c.Flags().BoolP("lazy", "z", false, "hide a mount that is in use; it ends when its last file is closed")
-	c.RunE = func(c *cobra.Command, args []string) error { return unmount(c.Context(), args[0], *lazy) }
+	c.RunE = func(c *cobra.Command, args []string) error { return unmount(c, args[0], *lazy) }
 	return c
 }
 
-func unmount(ctx context.Context, path string, lazy bool) error {
+func unmount(c *cobra.Command, path string, lazy bool) error {
+	ctx := c.Context()
 	table, err := mounttable.Read()
 	if err != nil {
 		return err
@@ -49,6 +50,13 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 		}
 		unanswered.Stop()
 	}
+	var unstored error
+	if done != nil { // the mount would send its changes by itself, but could not report on them
+		unstored = flush(c, control.NewClient(place.Mount), control.FlushRequest{})
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
 	if err := mounttable.Unmount(place.Path, lazy); errors.Is(err, unix.EBUSY) {
 		return fmt.Errorf("%[1]s is in use; end the programs that fuser -m %[1]s shows, or unmount with --lazy", place.Path)
 	} else if err != nil {
@@ -56,6 +64,9 @@ func unmount(ctx context.Context, path string, lazy bool) error {
 	}
 	if done != nil {
 		awaitEnd(done)
+	}
+	if unstored != nil && ctx.Err() == nil {
+		return fmt.Errorf("%s is unmounted, but not all of its changes are stored; see cistern rescue list", place.Path)
 	}
 	return ctx.Err()
 }

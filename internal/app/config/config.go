@@ -177,6 +177,7 @@ type Write struct {
 	SpoolSize       int64         // may be Unlimited
 	ParallelUploads int           // 0 is off, and -1 sets no limit
 	CommitInterval  time.Duration // 0 is off
+	Back            bool
 }
 
 // Metrics says where Prometheus metrics are served, and what requests cost.

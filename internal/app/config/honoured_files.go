@@ -178,7 +178,12 @@ func writeOptions(d *draft) []option {
 		{
 			flag: "write-commit-interval", key: "write.commit-interval", def: "0s", own: true,
 			value: into(&d.Write.CommitInterval, zeroOr(duration, time.Second, "1s")),
-			help:  "How often files held open for appending are committed, at least 1s; 0 is off.",
+			help:  "How often logs that are held open are committed, at least 1s; 0 is off. With --write-back, also the least time between two uploads of one file.",
+		},
+		{
+			flag: "write-back", key: "write.back", def: "false", own: true,
+			value: into(&d.Write.Back, boolean),
+			help:  "Return from each change once it is in a queue under --temp-dir, and send it in the background. `fsync` still waits for the bucket.",
 		},
 	}
 }

@@ -68,6 +68,11 @@ func (c *Client) Evict(ctx context.Context, r PathsRequest, report func(Progress
 	return post(ctx, c, "/evict", r, report)
 }
 
+// Flush returns when the bucket has the changes, or cannot be given them.
+func (c *Client) Flush(ctx context.Context, r FlushRequest, report func(FlushProgress)) error {
+	return post(ctx, c, "/flush", r, report)
+}
+
 // Upgrade returns when the old server has left the mount. That may cut its reply short, which gives ErrEnded.
 func (c *Client) Upgrade(ctx context.Context, r UpgradeRequest) error {
 	return post(ctx, c, "/upgrade", r, func(Progress) {})

@@ -29,6 +29,8 @@ type Service interface {
 	Pins(ctx context.Context, r PathsRequest, report func(Pin)) error
 	// KeepPins removes the pins of every owner that r leaves out. Those without an owner stay.
 	KeepPins(ctx context.Context, r OwnersRequest) error
+	// Flush reports what waits, and last what could not be stored.
+	Flush(ctx context.Context, r FlushRequest, report func(FlushProgress)) error
 	// Upgrade returns once the mount has been handed to another program.
 	Upgrade(ctx context.Context, r UpgradeRequest) error
 	Describe() Description
@@ -57,6 +59,20 @@ type WarmRequest struct {
 // PathsRequest names some trees.
 type PathsRequest struct {
 	Paths []string `json:"paths"`
+}
+
+// FlushRequest covers the whole mount if it has no Paths. Held is a writeback.Held.
+type FlushRequest struct {
+	Paths []string `json:"paths"`
+	Held  string   `json:"held"`
+}
+
+// FlushProgress has what waits in the whole mount or, in the last report, the outcome.
+type FlushProgress struct {
+	Changes  int            `json:"changes"`
+	Bytes    int64          `json:"bytes"`
+	Failures []WriteFailure `json:"failures"`
+	Held     int            `json:"held"`
 }
 
 // OwnersRequest names some owners of pins.
@@ -90,7 +106,9 @@ type Pin struct {
 }
 
 // reported is what the lines of a reply can hold.
-type reported interface{ Status | Progress | Pin }
+type reported interface {
+	Status | Progress | FlushProgress | Pin
+}
 
 // Description says what a mount shows and how, so that a request to mount the same again can be recognised.
 type Description struct {

@@ -49,6 +49,8 @@ func (echo) Unpin(context.Context, PathsRequest, func(Progress)) error { return 
 
 func (echo) Pins(context.Context, PathsRequest, func(Pin)) error { return nil }
 
+func (echo) Flush(context.Context, FlushRequest, func(FlushProgress)) error { return nil }
+
 func (echo) Evict(context.Context, PathsRequest, func(Progress)) error { return nil }
 
 func (echo) KeepPins(context.Context, OwnersRequest) error { return nil }

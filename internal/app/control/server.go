@@ -149,6 +149,7 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 	mux.Handle("POST /pins", streamed(service.Pins))
 	mux.Handle("POST /keep-pins", withoutReports(service.KeepPins))
 	mux.Handle("POST /evict", streamed(service.Evict))
+	mux.Handle("POST /flush", streamed(service.Flush))
 	mux.Handle("POST /upgrade", withoutReports(service.Upgrade))
 	mux.HandleFunc("GET /description", func(w http.ResponseWriter, _ *http.Request) {
 		_ = json.NewEncoder(w).Encode(service.Describe())
@@ -167,7 +168,7 @@ func handler(service Service, finished <-chan struct{}) *http.ServeMux {
 }
 
 type request interface {
-	StatusRequest | WarmRequest | PathsRequest | OwnersRequest | UpgradeRequest
+	StatusRequest | WarmRequest | PathsRequest | FlushRequest | OwnersRequest | UpgradeRequest
 }
 
 func withoutReports[R request](serve func(context.Context, R) error) http.HandlerFunc {

@@ -25,6 +25,7 @@ type Status struct {
 	Metadata      MetadataStatus      `json:"metadata_cache"`
 	Fleet         *FleetStatus        `json:"fleet_cache,omitempty"`
 	Notifications *NotificationStatus `json:"notifications,omitempty"`
+	WriteBack     *WriteBackStatus    `json:"write_back,omitempty"`
 	Waits         WaitStatus          `json:"waits"`
 	Billing       BillingStatus       `json:"billing"`
 
@@ -119,6 +120,29 @@ type NotificationStatus struct {
 	FallbackTTLSeconds float64 `json:"fallback_ttl_seconds"`
 	Messages           int64   `json:"messages"`
 	Malformed          int64   `json:"malformed"`
+}
+
+// WriteBackStatus is there for a mount that was made with --write-back.
+type WriteBackStatus struct {
+	Changes       int     `json:"changes"` // that the bucket lacks
+	Bytes         int64   `json:"bytes"`
+	OldestSeconds float64 `json:"oldest_seconds"`
+	Held          int     `json:"held"` // changes that wait behind a failure
+
+	Stored int64 `json:"stored"`
+	Folded int64 `json:"folded"` // into later ones, so that they were never sent
+	Failed int64 `json:"failed"`
+	// Failures are those that no flush has given up or reported yet.
+	Failures []WriteFailure `json:"failures"`
+}
+
+// WriteFailure is a change that could not be stored.
+type WriteFailure struct {
+	Object string `json:"object"`
+	Change string `json:"change"`
+	Reason string `json:"reason"`
+	Kept   string `json:"kept,omitempty"` // the path of its rescued content
+	Holds  bool   `json:"holds"`          // later changes wait for it
 }
 
 // WaitStatus gives the seconds during which at least one caller was waiting, and who waited most in about the last minute.

@@ -25,7 +25,7 @@ const (
 // limits shares the process's memory and descriptors out, so that no part can starve another.
 type limits struct {
 	buffers, nodes                  int64 // bytes
-	lists                           int64 // bytes, for the paths and files of one warm or prefetch list
+	lists                           int64 // bytes, for the paths and files of one warm or prefetch list, or the changes of a write-back queue
 	spoolFiles, sockets, cacheFiles int
 }
 

@@ -81,7 +81,8 @@ func (m *Mount) indexOptions() index.Options {
 	meta, fs := &m.cfg.Metadata, &m.cfg.FileSystem
 	opts := index.Options{
 		TTL: meta.TTL, NegativeTTL: meta.NegativeTTL, ListTTL: m.cfg.Mount.ListCacheTTL, StatBytes: meta.StatCacheSize, TypeBytes: meta.TypeCacheSize,
-		ImplicitDirs: fs.ImplicitDirs, Owners: fs.PosixMetadata, Xattrs: fs.Xattrs, CheckSymlinks: fs.StrongConsistency, Now: m.opts.Hooks.Now,
+		ImplicitDirs: fs.ImplicitDirs, Owners: fs.PosixMetadata, Xattrs: fs.Xattrs, CheckSymlinks: fs.StrongConsistency, SoleWriter: m.writesBack(),
+		Now: m.opts.Hooks.Now,
 	}
 	if meta.Prefetch {
 		opts.ListAhead, opts.BurstEntries = min(meta.PrefetchWorkers, unlimitedWorkers), meta.PrefetchEntries
@@ -113,11 +114,15 @@ func (m *Mount) joinFleet(ctx context.Context) (*fleet.Fleet, error) {
 
 func (m *Mount) spoolOptions() upload.Options {
 	write := &m.cfg.Write
-	return upload.Options{
+	opts := upload.Options{
 		TempDir: write.TempDir, MaxBytes: write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles), MinFreePercent: int64(m.cfg.MinFreePercent),
 		Streaming: write.Streaming, Streams: write.ParallelUploads, TakeOver: write.RapidAppends, Finalize: write.Finalize,
 		Log: m.log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	}
+	if m.writesBack() {
+		opts.Backlog = backlog{m}
+	}
+	return opts
 }
 
 func (m *Mount) prepareSpool() error {
@@ -154,7 +159,7 @@ func (m *Mount) openNamespace(ctx context.Context) (_ *namespace.Namespace, err 
 	return namespace.New(ctx, namespace.Options{
 		Bucket: m.target.Bucket, Attach: m.attach, Index: m.index, Spooler: m.spooler, Journal: journal,
 		UID: fs.UID, GID: fs.GID, FileMode: fs.FileMode, DirMode: fs.DirMode, NodeBytes: m.limits.nodes,
-		ReadOnly: cfg.Mount.ReadOnly, CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
+		ReadOnly: cfg.Mount.ReadOnly, WriteBack: m.writesBack(), CheckAtOpen: fs.StrongConsistency, StandardSymlinks: fs.StandardSymlinks, NoKernelEntries: m.opts.Hooks.NoKernelEntries,
 		Hidden: dirops.Hidden(fs.RemoveHidden), RenameDirLimit: fs.RenameDirLimit, CommitInterval: cfg.Write.CommitInterval, CreateEmpty: cfg.Write.CreateEmpty, Log: m.log,
 	})
 }

@@ -2,6 +2,7 @@ package mount
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 )
@@ -26,6 +27,15 @@ func (m *Mount) Close(ctx context.Context) error {
 	stillOurs := m.beginStop()
 	if !stillOurs {
 		return nil
+	}
+	err := m.unmount(ctx)
+	return errors.Join(err, m.ns.Queues().Drain(ctx))
+}
+
+// unmount returns once no more changes can come.
+func (m *Mount) unmount(ctx context.Context) error {
+	for _, q := range m.ns.Queues() {
+		q.Hurry()
 	}
 	select {
 	case <-m.served:

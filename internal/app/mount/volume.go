@@ -34,10 +34,18 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record)
 	if err != nil {
 		return nil, err
 	}
-	v, access := &volume.Volume{Name: name, Root: m.target.Root}, m.accessTo(ctx, name, earlier)
+	v := &volume.Volume{Name: name, Root: m.target.Root}
+	v.Queue, err = m.openQueue(ctx, b, earlier)
+	if err != nil {
+		return nil, err
+	}
+	access := m.accessTo(ctx, v, earlier)
 	var reader bucket.Reader
 	if b != nil {
 		reader = access.Proofs.Observe(b)
+	}
+	if v.Queue != nil {
+		b, reader = v.Queue, v.Queue.Over(reader)
 	}
 	if saved != nil {
 		v.Snapshot, v.Folders, reader = saved.ID, saved.Hierarchical, saved.View(reader, m.log)
@@ -58,7 +66,7 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record)
 }
 
 // accessTo keeps the identity of an earlier server, since the metadata server may be out of reach by now.
-func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Record) content.Access {
+func (m *Mount) accessTo(ctx context.Context, v *volume.Volume, earlier *volume.Record) content.Access {
 	if m.cfg.Offline {
 		return content.Access{}
 	}
@@ -72,7 +80,11 @@ func (m *Mount) accessTo(ctx context.Context, name string, earlier *volume.Recor
 	if m.cfg.Tenant == "" && m.disk != nil {
 		m.disk.NoteIdentity(identity)
 	}
-	proofs := rights.New(m.ctx, rights.Options{Bucket: m.storage.client.open(name, bucket.Capabilities{}, m.storage.checkRunner(config.Forever)), TTL: m.cfg.RightsTTL})
+	var checked bucket.Reader = m.storage.client.open(v.Name, bucket.Capabilities{}, m.storage.checkRunner(config.Forever))
+	if v.Queue != nil {
+		checked = v.Queue.Following(checked)
+	}
+	proofs := rights.New(m.ctx, rights.Options{Bucket: checked, TTL: m.cfg.RightsTTL})
 	return content.Access{Identity: identity, Proofs: proofs}
 }
 

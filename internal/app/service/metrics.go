@@ -35,6 +35,14 @@ func (s *Service) RegisterMetrics() {
 	gauge("uncommitted_files", "Open files with changes that the bucket does not hold yet.", func() int64 { return int64(s.Namespace.Files.Uncommitted()) })
 	gauge("spool_bytes", "Disk space that staged writes take.", s.Spooler.Bytes)
 	gauge("file_cache_disk_out", "1 while the cache disk hangs or fails, and is left out.", func() int64 { return oneIf(s.Disk != nil && s.Disk.Err() != nil) })
+	if s.Namespace.WritesBack() {
+		gauge("write_back_changes", "Changes that wait for the bucket.", func() int64 { return int64(s.writeBackStatus().Changes) })
+		gauge("write_back_bytes", "Disk space that they take.", func() int64 { return s.writeBackStatus().Bytes })
+		gauge("write_back_oldest_seconds", "How long the oldest has waited.", func() int64 { return int64(s.writeBackStatus().OldestSeconds) })
+		gauge("write_back_held_changes", "Changes that wait behind one that has failed.", func() int64 { return int64(s.writeBackStatus().Held) })
+		counter("write_back_stored", "Changes that the bucket has taken.", func() int64 { return s.writeBackStatus().Stored })
+		counter("write_back_failures", "Changes that the bucket has refused, or that met a conflict.", func() int64 { return s.writeBackStatus().Failed })
+	}
 	if s.Fleet != nil {
 		counter("fleet_hits", "Requests for slices that a node had.", func() int64 { return s.Fleet.Stats().Hits })
 		counter("fleet_misses", "Requests for slices that a node had to download.", func() int64 { return s.Fleet.Stats().Misses })

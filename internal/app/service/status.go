@@ -119,7 +119,7 @@ func (s *Service) status(inside string, c *census) control.Status {
 		Metadata: control.MetadataStatus{UsedBytes: names.StatBytes + names.TypeBytes, Hits: names.Hits, Misses: names.Misses, Evictions: names.Evictions},
 		Requests: s.Metrics.Requests(), RequestsSaved: store.Hits + names.Hits, DownloadedBytes: store.DownloadedBytes,
 		PrefetchedBytes: store.PrefetchedBytes, PrefetchUsedBytes: store.PrefetchUsed, PrefetchUnusedBytes: store.PrefetchedBytes - store.PrefetchUsed,
-		UncommittedFiles: s.Namespace.Files.Uncommitted(), SpoolBytes: s.Spooler.Bytes(),
+		UncommittedFiles: s.Namespace.Files.Uncommitted(), SpoolBytes: s.Spooler.Bytes(), WriteBack: s.writeBackStatus(),
 	}
 	report.Advice = advise(s.Config, &report)
 	return report

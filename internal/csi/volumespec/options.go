@@ -22,7 +22,7 @@ var allowedFlags = strings.Fields(`
 	stat-cache-ttl type-cache-ttl stat-cache-capacity
 	kernel-read-path writable-passthrough-min-size-mb kernel-list-cache-ttl-secs disable-parallel-dirops experimental-o-direct
 	max-background congestion-threshold max-read-ahead-kb
-	enable-streaming-writes create-empty-file enable-rapid-appends finalize-file-for-rapid write-parallel-uploads write-commit-interval
+	enable-streaming-writes create-empty-file enable-rapid-appends finalize-file-for-rapid write-parallel-uploads write-commit-interval write-back
 	client-protocol grpc-path-strategy experimental-grpc-conn-pool-size http-client-timeout max-conns-per-host max-idle-conns-per-host
 	limit-bytes-per-sec limit-ops-per-sec retry-deadline max-retry-attempts max-retry-sleep retry-multiplier enable-read-stall-retry
 	read-stall-min-req-timeout chunk-retry-deadline-secs chunk-transfer-timeout-secs

@@ -40,7 +40,7 @@ func (o *Object) keyFor(identity string) diskcache.Key {
 
 // otherKeys returns the other entries that a small object can be served from: the one without an owner, and offline those of all identities.
 func (o *Object) otherKeys() (keys []diskcache.Key) {
-	if !o.Small() {
+	if !o.Small() || o.VersionID.Provisional() {
 		return nil
 	}
 	for _, identity := range o.Bucket.otherIdentities {
@@ -68,7 +68,7 @@ func (b *Bucket) NotePages(name string, v bucket.Version) {
 
 // CheckDirectory returns nil if the mount has a proof for the object's directory.
 func (o *Object) CheckDirectory(ctx context.Context) error {
-	if o.Bucket.Proofs == nil {
+	if o.Bucket.Proofs == nil || o.VersionID.Provisional() {
 		return nil
 	}
 	return o.Bucket.Proofs.Check(ctx, o.forRights())
@@ -77,7 +77,7 @@ func (o *Object) CheckDirectory(ctx context.Context) error {
 // checkAccess comes after a read and before its reply, so that a read which had to download sends no check.
 func (f *file) checkAccess(ctx context.Context) error {
 	proofs := f.Bucket.Proofs
-	if proofs == nil {
+	if proofs == nil || f.VersionID.Provisional() { // this mount has just written it
 		return nil
 	}
 	if f.needsReceipt() && !f.findReceipt() {

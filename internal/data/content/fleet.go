@@ -18,7 +18,7 @@ type Fleet interface {
 }
 
 func (o *Object) openRange(ctx context.Context, r bucket.Range) (io.ReadCloser, error) {
-	if o.Bucket.Fleet == nil {
+	if o.Bucket.Fleet == nil || o.VersionID.Provisional() {
 		return o.Bucket.Read(ctx, r)
 	}
 	return o.Bucket.Fleet.Read(ctx, r, o.Version), nil

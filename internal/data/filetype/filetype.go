@@ -83,3 +83,21 @@ func isSafetensors(head []byte) bool {
 func isText(head []byte) bool {
 	return len(head) > 0 && strings.HasPrefix(http.DetectContentType(head), "text/")
 }
+
+// IsLog reports whether a file that is being written from its start is of use in part. Lines of text under a name that says
+// nothing count only if the file is slow, since a program that saves a document does not pause.
+func IsLog(name string, head []byte, slow bool) bool {
+	byName, name := Of(name, nil), strings.ToLower(name)
+	named := func(words ...string) bool {
+		return slices.ContainsFunc(words, func(word string) bool { return strings.Contains(name, word) })
+	}
+	switch {
+	case Of(name, head) != Log:
+		return false
+	case byName == Log:
+		return isText(head) || named("tfevents")
+	case byName != Other || strings.HasSuffix(name, ".json") || !bytes.ContainsAny(head, "\r\n"):
+		return false
+	}
+	return named("log", "stdout", "stderr") || slow && !named("checkpoint", "ckpt", "model", "state")
+}

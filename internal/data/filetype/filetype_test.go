@@ -34,3 +34,25 @@ func TestOf(t *testing.T) {
 		}
 	}
 }
+
+func TestOnlyWhatIsOfUseInPartIsALog(t *testing.T) {
+	for _, c := range []struct {
+		name, head string
+		slow, want bool
+	}{
+		{"train.log", "step 1\n", false, true},
+		{"log", "step 1\n", false, true},
+		{"STDOUT", "step 1\r", false, true},
+		{"events.out.tfevents.1.host", "\x18\x00\x00\x00", false, true},
+		{"results", "step 1\n", false, false},
+		{"results", "step 1\n", true, true},
+		{"train.log", "\x80\x02\x00pickle", true, false},
+		{"model.pt", "step 1\n", true, false},
+		{"checkpoint-5", "weights\n", true, false},
+		{"config.json", "{\n", true, false},
+	} {
+		if got := IsLog(c.name, []byte(c.head), c.slow); got != c.want {
+			t.Errorf("%+v gives %t", c, got)
+		}
+	}
+}

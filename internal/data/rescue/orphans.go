@@ -28,6 +28,8 @@ type Label struct {
 	Record
 	// HandedOver means that the file is about to lose its lock, and that the mount's next server will take it.
 	HandedOver bool `json:"handed_over,omitempty"`
+	// Linked means that a write-back queue may have a link to the file, for what it held at an earlier commit.
+	Linked bool `json:"linked,omitempty"`
 }
 
 func (d Dir) spoolPath(spool string) string {
@@ -124,7 +126,7 @@ func (d Dir) recoverOne(spool string, minAge time.Duration) (*File, error) {
 		return nil, err
 	}
 	l, labelled := d.label(spool)
-	if alreadyRescued := st.Nlink > 1; !labelled || alreadyRescued || st.Size <= l.Offset {
+	if alreadyRescued := st.Nlink > 1 && !l.Linked; !labelled || alreadyRescued || st.Size <= l.Offset {
 		return nil, os.Remove(content.Name())
 	}
 	l.Time, l.Reason, l.Incomplete = time.Unix(st.Mtim.Unix()).UTC(), crashReason, true

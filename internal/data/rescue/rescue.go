@@ -8,6 +8,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path"
@@ -60,6 +61,8 @@ type File struct {
 	Path  string `json:"path"`
 	Size  int64  `json:"size"`
 	InUse bool   `json:"in_use"`
+	// Changes is set only for a write-back queue, whose Object is the directory that its mount showed.
+	Changes int `json:"changes,omitempty"`
 	Record
 }
 
@@ -88,6 +91,38 @@ func (d Dir) Link(path, object string) (name string, err error) {
 		return "", &os.PathError{Op: "link into", Path: dir.Name(), Err: err}
 	}
 	return name, nil
+}
+
+// Keep rescues a file of some size, and returns its name. It links the file at path, or without one copies content from r.Offset on.
+func (d Dir) Keep(r Record, size int64, path string, content io.ReaderAt) (name string, err error) {
+	if path != "" {
+		name, err = d.Link(path, r.Object)
+	} else {
+		name, err = d.copy(r, size, content)
+	}
+	if err != nil {
+		return "", err
+	}
+	return name, d.Describe(name, r)
+}
+
+func (d Dir) copy(r Record, size int64, content io.ReaderAt) (name string, err error) {
+	dir, err := privatedir.Open(string(d), filesDir)
+	if err != nil {
+		return "", err
+	}
+	defer dir.Close()
+	name = fileName(time.Now(), rand.Text(), r.Object)
+	file, err := os.OpenFile(d.Path(name), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return "", err
+	}
+	_, err = io.Copy(io.NewOffsetWriter(file, r.Offset), io.NewSectionReader(content, r.Offset, size-r.Offset))
+	err = errors.Join(err, file.Truncate(size), file.Sync(), file.Close())
+	if err != nil {
+		_ = os.Remove(file.Name())
+	}
+	return name, err
 }
 
 func fileName(at time.Time, random, object string) string {

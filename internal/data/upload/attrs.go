@@ -72,6 +72,9 @@ func (w *Writer) Annotate(ctx context.Context, p bucket.Patch) (metadata map[str
 	defer w.leave()
 	if !w.Dirty() {
 		w.tail.mtimePending = false // the caller's own patch holds a time
+		if w.spooler.writesBack() { // no precondition would tell the next commit of it
+			w.attrs.stored = p.Applied(w.attrs.stored)
+		}
 		return nil, nil
 	}
 	if _, setsTime := p.Set[format.KeyMtime]; setsTime {

@@ -198,6 +198,9 @@ func (c *commit) send() (o *bucket.Object, err error) {
 		return nil, err
 	}
 	c.abortStreamIfMisnamed()
+	if c.spooler.writesBack() && c.spoolHasAll() {
+		c.abortStream()
+	}
 	for range sendAttempts {
 		if c.stream == nil && !c.spoolHasAll() {
 			return nil, fmt.Errorf("%w: %w", errStreamedAway, err)
@@ -246,7 +249,7 @@ func (c *commit) refresh(s bucket.Upload, to bucket.Stored, size int64) (bucket.
 	c.noteSniffedType(c.ctx, to)
 	// A rename carries edits of the attributes to a new version, whose attributes' version does not show them.
 	renamed := c.attrs.version != to.VersionID
-	if c.NeverStored() || !renamed && s.GuardsAttrs(size) {
+	if c.NeverStored() || (!renamed || c.spooler.writesBack()) && s.GuardsAttrs(size) {
 		return to, nil
 	}
 	live, err := c.bucket.Stat(c.ctx, to.Name)

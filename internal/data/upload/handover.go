@@ -24,6 +24,7 @@ type Handover struct {
 	Dirty                 bool
 	Size, Mtime           int64
 	SpooledFrom, AppendAt int64
+	LinkedEnd             int64
 
 	Stored    bucket.Attrs
 	VersionID bucket.VersionID
@@ -75,6 +76,7 @@ func (w *Writer) HandOver() (Handover, error) {
 	h := w.describe()
 	w.abortStream()
 	if w.spool != nil {
+		h.LinkedEnd = w.spool.linkedEnd.Load()
 		h.Spool, h.Rescued = w.spool.handOver()
 		w.spool = nil
 	}
@@ -110,6 +112,7 @@ func (s *Spooler) TakeOver(b bucket.Bucket, file File, h *Handover) (*Writer, er
 			return nil, fmt.Errorf("%w: %w", ErrSpool, err)
 		}
 		w.spool, spool.rescued = spool, h.Rescued
+		spool.linkedEnd.Store(h.LinkedEnd)
 	}
 	w.presumed.Store(h.Presumed)
 	w.size.Store(h.Size)

@@ -92,7 +92,7 @@ func TestWritersCostOnlyThePartsThatTheyChange(t *testing.T) {
 
 func TestFileBelowTheThresholdMakesOneObjectUnderItsLastName(t *testing.T) {
 	inParallelWorld(t, "", func(w *world) {
-		w.spooler.largeFrom = largeFrom
+		w.spooler.largeFrom = bucket.PartsFrom
 		f := w.create("f", false)
 		f.append(noise(0, threeParts))
 		f.renameTo("g")

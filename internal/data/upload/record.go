@@ -55,7 +55,7 @@ func (w *Writer) updateRecordLocked(s *spool) {
 
 // writeLabel does not fail the write that it follows, which needs the label only if the process dies.
 func (s *spool) writeLabel(label rescue.Label) {
-	s.labelState = labelled
+	s.labelState, label.Linked = labelled, s.linkedEnd.Load() > 0
 	err := s.spooler.rescued.dir.SetLabel(filepath.Base(s.Name()), label)
 	if err != nil {
 		s.spooler.opts.Log.Warn("the file could not be rescued after a crash", "object", label.Object, "error", err)

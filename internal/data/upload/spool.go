@@ -4,9 +4,11 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"sync"
+	"sync/atomic"
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
@@ -42,6 +44,9 @@ type spool struct {
 	spooler *Spooler
 	// beside is nil for a rescued file that is being uploaded, which the others must not hold up.
 	beside *rescuedSpace
+
+	// linkedEnd is where the bytes end that a write-back queue reads through a link of its own.
+	linkedEnd atomic.Int64
 
 	// Guarded by the writer's lock.
 	charged    int64 // to Spooler.bytes
@@ -92,7 +97,7 @@ func (s *spool) write(p []byte, off int64) error {
 	if s.room == full && !s.spooler.handingOver.Load() { // no room can be freed then, and only the writes under way are left
 		return s.limitError()
 	}
-	return s.spooler.call("spool-write", func() error {
+	return s.change("spool-write", off, math.MaxInt64, func() error {
 		_, err := s.WriteAt(p, off)
 		return err
 	})
@@ -114,7 +119,7 @@ func (s *spool) measure(coming int64) {
 	if err != nil {
 		return // the write will fail too
 	}
-	spooled := s.charge(file.Blocks*512 + coming)
+	spooled := s.charge(file.Blocks*512+coming) + s.spooler.backlogBytes()
 	rescued := s.beside.estimate()
 	s.room = s.spooler.roomFor(spooled+rescued, coming, &disk)
 	if s.room == full && rescued > 0 { // some may have been removed
@@ -148,12 +153,12 @@ func (s *spool) charge(bytes int64) int64 {
 
 func (s *spool) resize(size int64) error {
 	defer s.measure(0)
-	return s.spooler.call("spool-size", func() error { return s.Truncate(size) })
+	return s.change("spool-size", size, size, func() error { return s.Truncate(size) })
 }
 
 func (s *spool) punch(from, to int64) error {
 	defer s.measure(0)
-	return s.spooler.call("spool-punch", func() error {
+	return s.change("spool-punch", from, math.MaxInt64, func() error {
 		return unix.Fallocate(int(s.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, from, to-from)
 	})
 }

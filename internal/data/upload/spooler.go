@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"math"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -57,8 +58,10 @@ type Options struct {
 	Streams int
 	// In a bucket that can append, TakeOver lets a commit add to an appendable object, and Finalize is for Settle.
 	TakeOver, Finalize bool
-	Log                *slog.Logger
-	Now                func() time.Time
+	// Backlog is nil unless commits go to write-back queues.
+	Backlog Backlog
+	Log     *slog.Logger
+	Now     func() time.Time
 	// Fail, if set, is asked before each change to the disk, and its error replaces that call.
 	Fail func(call string) error
 }
@@ -81,7 +84,10 @@ type Spooler struct {
 // New touches nothing on disk.
 func New(opts Options) *Spooler {
 	s := &Spooler{opts: opts, files: semaphore.NewWeighted(opts.MaxFiles), rescued: &rescuedSpace{dir: rescue.Dir(opts.TempDir), now: opts.Now}}
-	s.limiter, s.largeFrom = streams.NewLimiter(initialStreams, maxStreams), largeFrom
+	s.limiter, s.largeFrom = streams.NewLimiter(initialStreams, maxStreams), bucket.PartsFrom
+	if opts.Backlog != nil { // only a file that the disk cannot hold is sent while it is written
+		s.largeFrom = math.MaxInt64
+	}
 	if opts.Streams < 0 {
 		s.opts.Streams = maxStreams
 	}

@@ -6,10 +6,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-// largeFrom is the size from which a file is sent in parts. A smaller one goes at its commit, and so makes
-// exactly one object, whatever its name is by then.
-const largeFrom = 64 << 20
-
 // The methods below require the writer's lock.
 
 // extendsInPlace reports whether a commit adds to an appendable object, which others would see at once.
@@ -58,7 +54,8 @@ func (w *Writer) advanceStream(ctx context.Context, written span) {
 	if w.stream != nil {
 		w.stream.noteFilled(written, w.Size())
 	}
-	for freed := hasPart; freed && w.spool.room != roomy; {
+	// With write-back, a file that is streamed cannot be queued, so that begins only when the spool is full.
+	for freed := hasPart && (w.stream != nil || !w.spooler.writesBack()); freed && w.spool.room != roomy; {
 		// Programs go back to their first part to patch a header.
 		freed = w.freeSpool(ctx, span{0, 1})
 	}

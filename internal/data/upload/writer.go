@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"golang.org/x/sync/semaphore"
 
@@ -36,6 +37,7 @@ type Writer struct {
 	state        atomic.Int32
 	size, mtime  atomic.Int64
 	neverStored  atomic.Bool
+	growingSince atomic.Int64 // the time of the first write, or -1 once any has not been at the end
 	onDisk       atomic.Pointer[onDisk]
 	blank        atomic.Pointer[Handover]
 	leavingSpool atomic.Bool // a call under way may make the file depend on bytes outside the spool
@@ -118,6 +120,15 @@ func (w *Writer) Mtime() int64 { return w.mtime.Load() }
 // NeverStored reports, without waiting, whether the file has yet to be committed for the first time.
 // If it has been renamed over another, the object that it is to replace holds none of its bytes.
 func (w *Writer) NeverStored() bool { return w.neverStored.Load() }
+
+// GrowingFor returns, without waiting, how long the file has been written at its end. It returns 0 if it has been changed elsewhere.
+func (w *Writer) GrowingFor() time.Duration {
+	since := w.growingSince.Load()
+	if since <= 0 {
+		return 0
+	}
+	return max(time.Duration(format.Nanos(w.spooler.opts.Now())-since), 1)
+}
 
 // NotePresumed follows a rename whose result is a bucket.Object.Presumed.
 func (w *Writer) NotePresumed() { w.presumed.Store(true) }
@@ -261,6 +272,14 @@ func (w *Writer) prepareChange(ctx context.Context, change span, keep int64) err
 		w.apply(restarted)
 	}
 	w.mtime.Store(format.Nanos(w.spooler.opts.Now()))
+	switch {
+	case keep == 0 && change.end <= w.Size(): // it is being emptied
+		w.growingSince.Store(0)
+	case change.off != w.Size() || keep != w.Size():
+		w.growingSince.Store(-1)
+	default:
+		w.growingSince.CompareAndSwap(0, w.Mtime())
+	}
 	w.apply(changed)
 	return nil
 }
@@ -287,8 +306,11 @@ func (w *Writer) spoolBytes(ctx context.Context, p []byte, off int64) error {
 		if err == nil {
 			return nil
 		}
+		if isFull(err) && w.spooler.backlogBytes() > 0 && w.spooler.opts.Backlog.AwaitRoom(ctx) {
+			continue
+		}
 		written := span{off, off + int64(len(p))}
-		if !isFull(err) || off < w.spooledFrom {
+		if !isFull(err) || off < w.spooledFrom || w.spooler.backlogBytes() > 0 { // a stream would wait for the same changes
 			return w.failOnDisk(err)
 		}
 		freed := w.freeSpool(ctx, written)

@@ -53,6 +53,10 @@ type lease struct {
 
 // lock waits until no other mount is renaming from or to a directory that overlaps this rename's. It returns the objects to move.
 func (r *Rename) lock(planning, moving context.Context) (l *lease, objects []bucket.Object, err error) {
+	if r.Lock == "" {
+		objects, err = r.plan(planning)
+		return &lease{Rename: r, stop: func() {}, renewing: semaphore.NewWeighted(1)}, objects, err
+	}
 	for {
 		if l == nil {
 			l, err = r.createLock(moving)

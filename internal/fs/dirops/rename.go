@@ -43,7 +43,7 @@ type Rename struct {
 	Limit int // This bounds the objects to move one by one, not counting the directory's own placeholder.
 	// Held lists the files that the kernel holds, and Known those in the index. The keys are object names.
 	Held, Known map[string]bucket.Version
-	Lock        string // This is the name of the lock object.
+	Lock        string // This is the name of the lock object, or "" for none.
 	// Stage is Moving only for a rename that an earlier server began. OnMoving is called when this one gets there.
 	Stage    Stage
 	OnMoving func()

@@ -125,6 +125,14 @@ func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.Vi
 // patchPlaceholder changes the metadata of a directory's placeholder, and creates the placeholder if it is missing.
 func (ns *Namespace) patchPlaceholder(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
 	b := v.Volume.Bucket
+	if ns.opts.WriteBack && v.VersionID != 0 { // The queue may know that version, and then sends no request.
+		p.Ref = bucket.Ref{Name: v.Path, VersionID: v.VersionID}
+		o, err := b.Patch(ctx, p)
+		if err == nil {
+			ns.Nodes.Stored(n, ns.opts.Index.DirStat(o))
+			return nil
+		}
+	}
 	o, err := b.Stat(ctx, v.Path)
 	if err == nil {
 		p.Ref = bucket.Ref{Name: v.Path, VersionID: o.VersionID}

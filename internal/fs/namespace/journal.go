@@ -193,6 +193,9 @@ func (ns *Namespace) HandOver() {
 	files := ns.Files.HandOver()
 	ns.stop()
 	ns.tasks.Wait()
+	for _, q := range ns.Queues() {
+		q.HandOver()
+	}
 	j := ns.opts.Journal
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -41,6 +41,9 @@ func (ns *Namespace) Lookup(ctx context.Context, parent *nodes.Node, name string
 // requiresBucket reports whether a lookup must bypass the caches. That is so for a lock file, and for a file that the kernel
 // looks up although its own entry is still valid, which it does before O_EXCL and similar calls.
 func (ns *Namespace) requiresBucket(parent *nodes.Node, name string) bool {
+	if ns.opts.WriteBack { // An answer would prove nothing, since the name is taken only when the change is sent.
+		return false
+	}
 	if !ns.opts.ReadOnly && isLockFile(name) {
 		return true
 	}

@@ -22,7 +22,7 @@ func (ns *Namespace) Create(ctx context.Context, f openfile.NewFile, owner forma
 		return ns.Nodes.DescribeForKernel(n), ns.storeIfDue(n, f)
 	}
 	err := ns.checkName(f.Parent, f.Name)
-	if err == nil && !ns.Nodes.JustFoundAbsent(f.Parent, f.Name) {
+	if err == nil && !ns.opts.WriteBack && !ns.Nodes.JustFoundAbsent(f.Parent, f.Name) {
 		err = ns.checkFree(ctx, f.Parent, f.Name)
 	}
 	if errors.Is(err, bucket.ErrExists) && !f.Exclusive {
@@ -58,7 +58,7 @@ func (ns *Namespace) madeBy(info nodes.Info, maker format.Owner) nodes.Info {
 
 // storeIfDue commits a new file that must not wait for its close. If that fails, it undoes the creation.
 func (ns *Namespace) storeIfDue(n *nodes.Node, f openfile.NewFile) error {
-	if due := ns.opts.CreateEmpty || f.Exclusive && isLockFile(f.Name); !due {
+	if due := ns.opts.CreateEmpty || f.Exclusive && isLockFile(f.Name) && !ns.opts.WriteBack; !due {
 		return nil
 	}
 	ns.Record() // Otherwise the next server would take the object for another client's.

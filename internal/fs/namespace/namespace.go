@@ -62,6 +62,7 @@ type Options struct {
 	FileMode, DirMode uint32
 	NodeBytes         int64 // Above this much memory, the kernel is asked to forget nodes.
 	ReadOnly          bool
+	WriteBack         bool // Every volume has a queue.
 	CheckAtOpen       bool
 	StandardSymlinks  bool
 	CreateEmpty       bool // A new file is stored at once.
@@ -69,7 +70,7 @@ type Options struct {
 	NoKernelEntries bool
 	Hidden          dirops.Hidden
 	RenameDirLimit  int
-	CommitInterval  time.Duration // Files that are open for appending are committed this often, or never if it is 0.
+	CommitInterval  time.Duration // Logs are committed this often, or never if it is 0.
 	Log             *slog.Logger
 }
 
@@ -117,8 +118,9 @@ func New(ctx context.Context, opts Options) (*Namespace, error) {
 	ns.Reader = reading.New(ns.ctx, ns.Nodes)
 	ns.Files = openfile.New(ns.ctx, openfile.Options{
 		Nodes: ns.Nodes, PathLocks: &ns.pathLocks, Reader: ns.Reader, Index: opts.Index, Spooler: opts.Spooler, CheckAtOpen: opts.CheckAtOpen,
-		KernelHolds:  func(n *nodes.Node) bool { return ns.kernel.Holds(n.ID()) },
-		CloseBacking: ns.closeBacking, Journal: opts.Journal.log(), Log: opts.Log,
+		CommitInterval: opts.CommitInterval,
+		KernelHolds:    func(n *nodes.Node) bool { return ns.kernel.Holds(n.ID()) },
+		CloseBacking:   ns.closeBacking, Journal: opts.Journal.log(), Log: opts.Log,
 	})
 	ns.Dirs = opendir.New(ns.Nodes, opts.Index, ns.volumes, opts.Journal.log())
 	return ns, nil
@@ -131,6 +133,9 @@ func (ns *Namespace) attach(ctx context.Context, name string, earlier *volume.Re
 	}
 	if proofs := v.Content.Proofs; proofs != nil {
 		proofs.Start(volumePages{ns, v})
+	}
+	if v.Queue != nil {
+		v.Queue.Start(queueObserver{ns, v})
 	}
 	v.Tree.OnListed = func(dir string, found index.Summary) { ns.Nodes.Listed(v, dir, found) }
 	return v, nil
@@ -180,7 +185,10 @@ func (ns *Namespace) prune() {
 
 func (ns *Namespace) commitPeriodically() {
 	for gax.Sleep(ns.ctx, ns.opts.CommitInterval) == nil {
-		ns.Files.SyncAppenders()
+		ns.Files.SyncLogs()
+		for _, q := range ns.Queues() {
+			q.Hurry()
+		}
 		ns.Record()
 	}
 }
@@ -205,6 +213,9 @@ func (ns *Namespace) Close() {
 	ns.stop()
 	ns.Files.Close()
 	ns.tasks.Wait()
+	for _, q := range ns.Queues() {
+		q.Close()
+	}
 	ns.Nodes.DrainNotices()
 }
 

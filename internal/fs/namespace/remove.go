@@ -116,7 +116,10 @@ func (ns *Namespace) Rmdir(ctx context.Context, parent *nodes.Node, name string)
 	changing, done := ns.uninterrupted(ctx)
 	defer done()
 	dir := ns.Nodes.ViewDir(n)
-	err = ns.dirsOf(dir.Volume).RemoveEmpty(changing, dir.Path, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
+	removed := ns.removeKnownEmpty(changing, n)
+	if !removed {
+		err = ns.dirsOf(dir.Volume).RemoveEmpty(changing, dir.Path, func() error { return ns.Files.SpoolCopiesUnder(ctx, n) })
+	}
 	if errors.Is(err, bucket.ErrNotEmpty) { // The listing must be refreshed, or rm -r would never see the remaining names.
 		ns.Nodes.Changed(nodes.ChangeIn(n, "", nodes.Listing))
 	}

@@ -47,7 +47,10 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 	defer ns.Forget(n, 1)
 	r := &renaming{Namespace: ns, node: n, to: to, newName: newName, keep: openfile.Duplicate}
 	r.intent = intent{Request: request, Node: n.ID(), To: to.ID(), NewName: newName, Temp: bucket.NewTempName(ns.Nodes.ViewDir(to).Path + newName)}
-	if n.IsDir() {
+	switch {
+	case n.IsDir() && ns.opts.WriteBack: // A lock would be gone before the objects have moved.
+		r.intent.Temp = ""
+	case n.IsDir():
 		r.intent.Temp = fromVolume.Bucket.Temps().NewLockName()
 	}
 	target := ns.Nodes.Find(to, newName).Node
@@ -60,7 +63,7 @@ func (ns *Namespace) Rename(ctx context.Context, request Request, from *nodes.No
 	if err != nil {
 		return err
 	}
-	end, err := r.begin(ctx)
+	end, err := r.beginSettled(ctx)
 	if err != nil {
 		return err
 	}
@@ -193,9 +196,9 @@ func (r *renaming) moveFile(ctx context.Context) (err error) {
 }
 
 // moveCached gives the cached content of an object its new name, unless the move's result is only presumed to match it.
-func (r *renaming) moveCached(from *content.Object, name string, to bucket.Version, presumed bool) {
+func (ns *Namespace) moveCached(from *content.Object, name string, to bucket.Version, presumed bool) {
 	if presumed {
-		r.Files.NotePresumed()
+		ns.Files.NotePresumed()
 		from.Discard()
 	} else {
 		from.MovedTo(from.Bucket.Object(name, to))

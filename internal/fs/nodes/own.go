@@ -17,7 +17,7 @@ func (t *Table) Made(parent *Node, name string, s index.Stat) Info {
 	defer t.mu.Unlock()
 	n := t.add(parent, t.putInIndex(parent, name, s))
 	if n.dir != nil {
-		n.dir.volume.Tree.ForgetDir(n.dir.path)
+		n.dir.volume.Tree.MadeDir(n.dir.path)
 		n.dir.time = dirTime{shown: cmp.Or(s.Mtime, t.now())}
 	}
 	t.touch(parent)
@@ -70,6 +70,36 @@ func (t *Table) Stored(n *Node, s index.Stat) {
 	}
 	n.fate = Live
 	t.kernel.Post(nameNotice(n))
+}
+
+// VersionStored gives a name the version that the bucket has made of the one in c, which a write-back queue has shown.
+// It does nothing unless show, which it calls with the table locked, reports true.
+func (t *Table) VersionStored(c Change, s index.Stat, show func() bool) (shown bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	shown = show()
+	if !shown {
+		return false
+	}
+	parent, name := t.findDir(c.Volume, c.Dir), c.Name
+	known, _ := c.Volume.Tree.Peek(c.Dir, name)
+	if n := childOf(parent, name); s.Kind != index.Dir && (known.Kind == index.Dir || n != nil && n.IsDir()) {
+		name += format.ShadowSuffix
+	}
+	e := c.Volume.Tree.Put(c.Dir, strings.Clone(name), s)
+	if parent == nil {
+		return true
+	}
+	parent.dir.changedAt = t.opts.Index.Stamp()
+	switch n := parent.dir.children[name]; {
+	case n == nil && s.Kind != index.Dir:
+		t.inodes.kept.Add(naturalIno(parent.dir, name, s.Kind, s.VersionID), t.inodes.get(naturalIno(parent.dir, name, s.Kind, c.VersionID)))
+	case n != nil && (n.attrs.VersionID == c.VersionID || n.IsDir()):
+		attrs := n.attrs
+		attrs.VersionID = s.VersionID
+		t.update(n, e.Fetched, attrs)
+	}
+	return true
 }
 
 // Annotated sets the owner and extended attributes that a file's next commit will store.

@@ -22,7 +22,9 @@ func SetAside(ctx context.Context, b bucket.Bucket, o *content.Object, temp stri
 
 // Duplicate is a Keep that leaves the object alone.
 func Duplicate(ctx context.Context, b bucket.Bucket, o *content.Object, temp string) (*bucket.Object, error) {
-	b.Temps().Mark(ctx, temp)
+	if !o.VersionID.Provisional() { // The copy of such a version stays in the write-back queue.
+		b.Temps().Mark(ctx, temp)
+	}
 	kept, err := b.Copy(ctx, bucket.Stored{Name: o.Name, Version: o.Version}, contentReader{ctx, o}, temp)
 	return adopt(b, kept, err)
 }

@@ -31,7 +31,7 @@ func (t *Table) FetchMapped(ctx context.Context) {
 // SyncWhole commits the files that are whole at any moment: logs, and those changed through mappings.
 // Any other would be published half written.
 func (t *Table) SyncWhole() {
-	t.syncAll(func(f fileView) bool { return f.state == deferred || f.appenders > 0 && f.state == written })
+	t.syncAll(func(f fileView) bool { return f.state == deferred || f.state == written && t.isLog(f) })
 }
 
 // ReleaseAll is called after an unmount, at which the kernel drops the releases that it has not delivered. It leaves out a file

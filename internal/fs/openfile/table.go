@@ -32,6 +32,8 @@ type Options struct {
 	Spooler   *upload.Spooler
 	// CheckAtOpen makes every open ask the bucket, and not only one for writing.
 	CheckAtOpen bool
+	// CommitInterval is how often SyncLogs is called, or 0.
+	CommitInterval time.Duration
 	// CloseBacking ends what Backing.Register began. It is called with no lock held.
 	CloseBacking func(id int32)
 	// KernelHolds asks the kernel whether it still has a node. It is called with no lock held.

@@ -191,7 +191,7 @@ func (t *Table) Flush(n *nodes.Node, by Process, hasAnother func() bool) error {
 	return err
 }
 
-// Sync returns once the bucket holds the file as it is now.
+// Sync commits the file as it is now.
 func (t *Table) Sync(n *nodes.Node) error {
 	open := t.find(n)
 	if open.state.needsSync() {
@@ -266,12 +266,11 @@ func (t *Table) lockAndApply(f *file, e event) {
 func (t *Table) syncAll(wanted func(fileView) bool) {
 	var commits sync.WaitGroup
 	for _, open := range t.filesIn(state.uncommitted) {
-		if wanted(open) {
-			commits.Go(func() { _ = t.Sync(open.file.node) })
-		}
+		commits.Go(func() {
+			if wanted(open) {
+				_ = t.Sync(open.file.node)
+			}
+		})
 	}
 	commits.Wait()
 }
-
-// SyncAppenders commits the files that are open for appending.
-func (t *Table) SyncAppenders() { t.syncAll(func(f fileView) bool { return f.appenders > 0 }) }

@@ -15,6 +15,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/prefetch"
+	"github.com/cistern-fs/cistern/internal/fs/writeback"
 	"github.com/cistern-fs/cistern/internal/meta/index"
 )
 
@@ -22,7 +23,8 @@ import (
 type Volume struct {
 	Name string
 	bucket.Capabilities
-	Bucket   bucket.Bucket // Changes go through it. It is nil for a snapshot.
+	Bucket   bucket.Bucket    // Changes go through it. It is nil for a snapshot.
+	Queue    *writeback.Queue // With write-back it is the Bucket, and otherwise nil.
 	Content  *content.Bucket
 	Tree     *index.Tree
 	Watcher  *prefetch.Watcher
@@ -43,6 +45,7 @@ type Record struct {
 	Capabilities bucket.Capabilities
 	Snapshot     string
 	Identity     string
+	Queue        string // This is the name of the write-back queue, or "".
 }
 
 // Attach connects to a bucket, or returns bucket.ErrNotFound. Given an earlier server's record, it sends no request.
@@ -101,7 +104,11 @@ func (s *Set) add(ctx context.Context, name string, earlier *Record) error {
 // Records returns a record of every attached volume.
 func (s *Set) Records() (records []Record) {
 	for name, v := range s.Attached() {
-		records = append(records, Record{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Content.Identity})
+		r := Record{Name: name, Capabilities: v.Capabilities, Snapshot: v.Snapshot, Identity: v.Content.Identity}
+		if v.Queue != nil {
+			r.Queue = v.Queue.QueueName()
+		}
+		records = append(records, r)
 	}
 	return records
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/fs/namespace"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/writeback"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -29,6 +30,7 @@ var errnos = []struct {
 	{nodes.ErrStale, syscall.ESTALE},
 	{bucket.ErrPrecondition, syscall.ESTALE},
 	{upload.ErrNoSpace, syscall.ENOSPC},
+	{writeback.ErrFull, syscall.ENOSPC},
 	{upload.ErrTooLarge, syscall.EFBIG},
 	{bucket.ErrNotFound, syscall.ENOENT},
 	{bucket.ErrPermission, syscall.EACCES},

@@ -217,7 +217,18 @@ func (fs *fileSystem) Flush(interrupt <-chan struct{}, in *fuse.FlushIn) fuse.St
 func (fs *fileSystem) Fsync(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
 	return fs.serveWriter(opSync, interrupt, &in.InHeader, in.Fh, func(c *call) error {
 		c.showWait()
-		return fs.ns.Files.Sync(c.node)
+		return fs.ns.Sync(c, c.node)
+	})
+}
+
+// FsyncDir answers ENOSYS if every change waits for the bucket anyway. The kernel then reports success by itself.
+func (fs *fileSystem) FsyncDir(interrupt <-chan struct{}, in *fuse.FsyncIn) fuse.Status {
+	if !fs.ns.WritesBack() {
+		return fuse.ENOSYS
+	}
+	return fs.serve(opSync, interrupt, &in.InHeader, func(c *call) error {
+		c.showWait()
+		return fs.ns.Sync(c, c.node)
 	})
 }
 

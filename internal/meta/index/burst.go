@@ -39,8 +39,12 @@ func (t *Tree) noteFileLookup(d *dir, at Stamp) {
 	}
 	d.prefetched = at
 	l := t.newListing(d.path, Speculative)
+	limit := t.opts.BurstEntries
+	if t.opts.SoleWriter { // A directory that this mount is filling is worth knowing whole.
+		limit += 2 * d.ownNames
+	}
 	go func() {
 		defer l.Close()
-		_, _ = l.upTo(t.ctx, t.opts.BurstEntries)
+		_, _ = l.upTo(t.ctx, limit)
 	}()
 }

@@ -2,7 +2,7 @@
 //
 // A directory is a sorted run of chunks. A chunk counts against the stat cache's limit; when that
 // evicts it, it keeps its names and kinds under the type cache's limit; when that evicts it, it is
-// gone. A name counts as absent only if the bucket has said so about that very name: a listing adds
+// gone. A name counts as absent only if the bucket has said so about that very name (but see whole.go): a listing adds
 // and removes entries, but never makes a negative one. A request in flight records the changes that
 // this mount makes in its directory meanwhile, so that its answer cannot undo them.
 //
@@ -28,6 +28,8 @@ type Options struct {
 	StatBytes, TypeBytes      int64
 	ImplicitDirs              bool
 	Owners, Xattrs            bool
+	// SoleWriter says that no other client is expected to add names. See whole.go.
+	SoleWriter bool
 	// CheckSymlinks makes a symlink never count as fresh.
 	CheckSymlinks bool
 	// ListAhead is how many directories may be listed ahead of a walk at once, and BurstEntries how

@@ -61,7 +61,10 @@ func (t *Tree) Put(dir, name string, s Stat) Entry {
 	if s.Kind == Absent {
 		d.dropExpiredAbsences(name)
 	}
-	d.put(e)
+	was := d.put(e)
+	if was == Absent && s.Kind != Absent {
+		d.ownNames++
+	}
 	return e
 }
 
@@ -95,7 +98,7 @@ func (t *Tree) Forget(dir, name string) {
 	if d := t.dirs[dir]; d != nil {
 		c, _, _ := d.locate(name)
 		d.removeIf(d.chunks[c], func(r record) bool { return r.name == name })
-		d.listed = 0
+		d.listed, d.whole = 0, 0
 	}
 }
 

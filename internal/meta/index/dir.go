@@ -73,6 +73,10 @@ type dir struct {
 	listed Stamp
 	// seenWhole means that some listing has shown all its names, and none has been evicted. It serves only for guesses.
 	seenWhole bool
+	// whole is when all its names were last known. It is zero once any has been evicted or forgotten.
+	whole     Stamp
+	hasHidden bool // That listing left objects out.
+	ownNames  int  // This mount has put so many names in it.
 	// prefetched is when lookups last caused a listing.
 	prefetched Stamp
 	// short means that a user has listed it, and that it had at most shortListing names.
@@ -252,7 +256,7 @@ func (d *dir) detach(ch *chunk) {
 }
 
 func (d *dir) evict(ch *chunk) {
-	d.listed, d.seenWhole = 0, false
+	d.listed, d.whole, d.seenWhole = 0, 0, false
 	d.tree.noteEviction(d.path)
 	d.detach(ch)
 	if len(d.chunks) == 0 {

@@ -53,6 +53,7 @@ type Listing struct {
 	entries       []Entry
 	maybeShadowed []Entry // A directory on a later page may yet take the name of one of these files.
 	placeholder   *bucket.Object
+	hasHidden     bool
 	summary       Summary
 	wanted        int
 	progress      chan struct{} // It is closed when the state gathering or fetching ends.

@@ -66,6 +66,10 @@ func (t *Tree) lookUp(ctx context.Context, dir, name string, after Stamp) (Found
 		t.hits.Add(1)
 		return Found{Entry: known}, nil
 	}
+	if asked := t.Stamp(); after == 0 && t.knownAbsent(dir, name) {
+		t.hits.Add(1)
+		return Found{Entry: Entry{Name: name, Fetched: asked}}, nil
+	}
 	var began Stamp // It is stamped before the first wait.
 	for {
 		t.mu.Lock()
@@ -146,7 +150,7 @@ func (t *Tree) ask(ctx context.Context, l *lookup) {
 		t.walk.discard(l.dir)
 		delete(t.latest, l.dir)
 	}
-	if a.Kind == File {
+	if a.Kind == File || a.Kind == Absent && t.opts.SoleWriter {
 		t.noteFileLookup(d, l.started)
 	}
 	if a.below == nil {

@@ -24,6 +24,7 @@ type page struct {
 	placeholder *bucket.Object // This is the placeholder of the listed directory itself.
 	reached     string         // This is the last name, relative to the directory.
 	last        bool
+	hasHidden   bool // Some of its objects have no entry.
 }
 
 // fetchPage fetches and adds one page. It runs while the listing's state is fetching.
@@ -67,11 +68,14 @@ func (l *Listing) convert(fetched pager.Page) page {
 		case strings.HasSuffix(name, "/"):
 			placeholders[o.Name] = o
 		case bucket.IsTemp(name):
+			p.hasHidden = true
 			if t.OnTemp != nil {
 				t.OnTemp(o)
 			}
 		case format.Mappable(name):
 			p.files = append(p.files, Entry{Name: strings.Clone(name), Fetched: stamp, Stat: t.listedStat(o)})
+		default:
+			p.hasHidden = true
 		}
 	}
 	for _, prefix := range fetched.Prefixes {
@@ -85,6 +89,7 @@ func (l *Listing) convert(fetched pager.Page) page {
 			p.dirs = append(p.dirs, Entry{Name: strings.Clone(name), Fetched: stamp, Stat: stat})
 		}
 	}
+	p.hasHidden = p.hasHidden || len(p.dirs) < len(fetched.Prefixes)
 	return p
 }
 
@@ -92,6 +97,7 @@ func (l *Listing) convert(fetched pager.Page) page {
 
 // add appends a page to the listing and to the index.
 func (l *Listing) add(p page) {
+	l.hasHidden = l.hasHidden || p.hasHidden
 	if p.placeholder != nil {
 		l.placeholder = p.placeholder
 	}
@@ -159,6 +165,9 @@ func (l *Listing) finish() {
 	}
 	d := l.tree.dir(l.dir)
 	d.seenWhole = !l.watch.evicted
+	if d.seenWhole && l.started > d.whole {
+		d.whole, d.hasHidden = l.started, l.hasHidden
+	}
 	for _, ch := range slices.Clone(d.chunks) {
 		d.removeIf(ch, func(r record) bool {
 			gone := r.fetched() < l.started && r.kind() != Absent
