@@ -31,6 +31,7 @@ const (
 	direct       tuning = " with `--experimental-o-direct`"
 	kernelReader tuning = " with `--enable-kernel-reader`" // This reader uses no file cache.
 	manyStreams  tuning = " with many streams"
+	writingBack  tuning = " with write-back" // gcsfuse has none.
 )
 
 // contender is a program with one choice of flags.
@@ -61,7 +62,9 @@ var contenderFlags = map[contender][]string{
 		"--max-read-ahead-kb=1024", "--file-cache-download-chunk-size-mb=4", "--file-cache-cache-file-for-range-read",
 		"--file-cache-parallel-downloads-per-file=64", "--file-cache-max-parallel-downloads=-1",
 	},
-	{rclone, tuned}: {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
+	{cistern, writingBack}: {"--write-back"},
+	{rclone, writingBack}:  {"--transfers=64", "--vfs-write-back=1s"},
+	{rclone, tuned}:        {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
 }
 
 // installed returns the contenders whose programs can be found.

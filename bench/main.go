@@ -25,6 +25,7 @@ type options struct {
 	python, device              string
 	chart, profiles             string
 	waste, snapshot, fleet, gpu bool
+	writeBack                   bool
 }
 
 // path returns the name under which a peer is run.
@@ -71,6 +72,7 @@ func parse(args []string) options {
 	flag.BoolVar(&o.waste, "waste", false, "count what prefetching wastes, and time nothing")
 	flag.BoolVar(&o.snapshot, "snapshot", false, "time a large snapshot, and nothing else")
 	flag.BoolVar(&o.fleet, "fleet", false, "time a fleet cache, and nothing else")
+	flag.BoolVar(&o.writeBack, "write-back", false, "time jobs that write many small files, and nothing else")
 	flag.BoolVar(&o.gpu, "gpu", false, "time PyTorch jobs on a GPU, and nothing else")
 	_ = flag.CommandLine.Parse(args) // Parse exits on an error.
 	return o
@@ -89,6 +91,8 @@ func run(w io.Writer, o options) error {
 		return printSnapshotCosts(w, o.scale)
 	case o.fleet:
 		return printFleetTimes(w, o)
+	case o.writeBack:
+		return printTreeTimes(w, o)
 	case o.waste:
 		return report(w, o, machine, nil, wasteCases)
 	case o.gpu:

@@ -43,7 +43,7 @@ func (s *episodes) watch() (overlapped func() bool) {
 func (s *episodes) count() int64 { return s.edges.Load() / 2 }
 
 type disruptions struct {
-	kills                            [2]episodes // The index is that of the mount.
+	kills                            [3]episodes // The index is that of the mount.
 	cuts, freezes, diskFailures      episodes
 	failedChanges, failedPassthrough atomic.Int64
 	slowestReplacement               time.Duration
@@ -51,7 +51,7 @@ type disruptions struct {
 
 func (t *disruptions) String() string {
 	return fmt.Sprintf("%d kills (slowest replacement %v, %d changes failed), %d network cuts, %d freezes, %d disk failures (%d reads in passthrough failed)",
-		t.kills[0].count()+t.kills[1].count(), t.slowestReplacement.Round(time.Millisecond), t.failedChanges.Load(),
+		t.kills[0].count()+t.kills[1].count()+t.kills[2].count(), t.slowestReplacement.Round(time.Millisecond), t.failedChanges.Load(),
 		t.cuts.count(), t.freezes.count(), t.diskFailures.count(), t.failedPassthrough.Load())
 }
 

@@ -1,5 +1,5 @@
-// Command soak runs 64 readers and writers on three supervised mounts that share one small cache. Meanwhile
-// the bucket fails one request in twenty, the network is cut, the cache disk freezes and fails, and two of
+// Command soak runs 64 readers and writers on four supervised mounts that share one small cache. Meanwhile
+// the bucket fails one request in twenty, the network is cut, the cache disk freezes and fails, and three of
 // the mounts have their servers killed. It verifies every byte, and fails if a mount keeps growing,
 // or if the cache exceeds its limit, shrinks, or disagrees with its ledger.
 // It needs root, a loop device and mkfs.ext4.
@@ -32,10 +32,14 @@ const (
 	samples          = 30
 )
 
-// mountFlags gives each mount a different way to read. The last mount's server is never killed, so that a leak would show.
+// writeBackMount is an index of mountFlags.
+const writeBackMount = 2
+
+// mountFlags gives each mount a different way to read or write. The last mount's server is never killed, so that a leak would show.
 var mountFlags = [][]string{
 	{"-o", "ro", "--kernel-read-path=passthrough"},
 	{"--file-cache-eviction=epoch", "--kernel-list-cache-ttl-secs=5"},
+	{"--write-back"},
 	{"--write-parallel-uploads=4", "--metadata-cache-ttl-secs=2"},
 }
 

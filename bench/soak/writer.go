@@ -17,6 +17,9 @@ import (
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
 )
 
+// A writer with write-back looks at the bucket after one step in flushEvery.
+const flushEvery = 8
+
 // lateRequests is how long the requests of a dead server may still take to reach the bucket.
 const lateRequests = time.Second
 
@@ -24,13 +27,14 @@ const lateRequests = time.Second
 type writer struct {
 	*world
 	random *rand.Rand
+	index  int // of the mount
 	mount  *mounttest.Process
 	names  []string
 	files  map[string][]byte
 }
 
 func (w *world) newWriter(id int, random *rand.Rand) *writer {
-	wr := &writer{world: w, random: random, mount: w.mounts[1+id%2], files: map[string][]byte{}}
+	wr := &writer{world: w, random: random, index: 1 + id%3, mount: w.mounts[1+id%3], files: map[string][]byte{}}
 	for i := range 4 {
 		wr.names = append(wr.names, fmt.Sprintf("out/%d/%d", id, i))
 	}
@@ -50,7 +54,7 @@ func (w *writer) content() []byte {
 func (w *writer) step() (err error) {
 	name, other := pick(w.random, w.names), pick(w.random, w.names)
 	old, exists := w.files[name]
-	before, killed := maps.Clone(w.files), w.disruptions.kills[1].watch()
+	before, killed := maps.Clone(w.files), w.watchKills()
 	switch draw := w.random.IntN(10); {
 	case !exists || draw < 3:
 		w.files[name] = w.content()
@@ -66,19 +70,52 @@ func (w *writer) step() (err error) {
 		delete(w.files, name)
 		err = os.Remove(w.mount.Path(name))
 	}
-	if err != nil && w.mount == w.mounts[1] && killed() {
+	if err != nil && killed() {
 		err = w.recover(before)
 	}
 	if err != nil {
 		return err
 	}
-	return errors.Join(w.verify(name), w.verify(other))
+	if w.index == writeBackMount && w.random.IntN(flushEvery) > 0 {
+		return errors.Join(w.verifyMount(name), w.verifyMount(other))
+	}
+	err = w.flush()
+	for _, name := range w.names {
+		err = errors.Join(err, w.verifyBucket(name))
+	}
+	return errors.Join(err, w.verifyMount(name), w.verifyMount(other))
+}
+
+func (w *writer) watchKills() (overlapped func() bool) {
+	if w.index >= len(w.disruptions.kills) {
+		return func() bool { return false }
+	}
+	return w.disruptions.kills[w.index].watch()
+}
+
+// flush returns once the bucket has the writer's changes.
+func (w *writer) flush() error {
+	for w.index == writeBackMount {
+		killed := w.watchKills()
+		dir, err := os.Open(w.mount.Path(path.Dir(w.names[0])))
+		if err == nil {
+			err = errors.Join(dir.Sync(), dir.Close())
+		}
+		if err == nil || !killed() {
+			return err
+		}
+	}
+	return nil
 }
 
 // recover handles a change that failed because its server was killed. The change must have been made completely, or not at all.
 func (w *writer) recover(before map[string][]byte) error {
 	w.disruptions.failedChanges.Add(1)
 	time.Sleep(lateRequests)
+	err := w.flush()
+	if err != nil {
+		return err
+	}
 	stored := map[string][]byte{}
 	for _, name := range w.names {
 		if o := w.bucket.Get(name); o != nil {
@@ -89,7 +126,6 @@ func (w *writer) recover(before map[string][]byte) error {
 		return fmt.Errorf("after a change that failed, %s holds neither what it did before nor what was wanted", path.Dir(w.names[0]))
 	}
 	w.files = stored
-	var err error
 	for range 3 { // The next server may be killed too.
 		err = w.mount.Control().Invalidate(context.Background(), control.PathsRequest{Paths: w.names})
 		if err == nil {
@@ -110,13 +146,20 @@ func (w *writer) writeAt(name string, off int) error {
 	return errors.Join(err, file.Close())
 }
 
-// verify compares both the bucket and the mount with what was acknowledged.
-func (w *writer) verify(name string) error {
+func (w *writer) verifyBucket(name string) error {
 	want, exists := w.files[name]
 	stored := w.bucket.Get(name)
 	if exists != (stored != nil) {
 		return fmt.Errorf("%s is in the bucket: %t, and should be: %t", name, stored != nil, exists)
 	}
+	if !exists {
+		return nil
+	}
+	return w.compare("the object "+name, stored.Bytes(), want)
+}
+
+func (w *writer) verifyMount(name string) error {
+	want, exists := w.files[name]
 	if !exists {
 		if _, err := os.Stat(w.mount.Path(name)); !errors.Is(err, fs.ErrNotExist) {
 			return errors.Join(fmt.Errorf("%s is still seen after its removal", name), err)
@@ -124,5 +167,5 @@ func (w *writer) verify(name string) error {
 		return nil
 	}
 	mounttest.DropPages(w.mount.Path(name))
-	return errors.Join(w.compare("the object "+name, stored.Bytes(), want), w.verifyFile(w.mount.Path(name), want))
+	return w.verifyFile(w.mount.Path(name), want)
 }
