@@ -34,9 +34,7 @@ func (m *Mount) Close(ctx context.Context) error {
 
 // unmount returns once no more changes can come.
 func (m *Mount) unmount(ctx context.Context) error {
-	for _, q := range m.ns.Queues() {
-		q.Hurry()
-	}
+	m.ns.Queues().Hurry()
 	select {
 	case <-m.served:
 		m.afterUnmount(ctx)

@@ -40,6 +40,9 @@ func CheckName(object string, hierarchical bool) error {
 	return nil
 }
 
+// AfterDir returns the first name that follows all those in a directory. "0" is the character after the slash.
+func AfterDir(dir string) string { return strings.TrimSuffix(dir, "/") + "0" }
+
 // SplitDir splits "a/b/" into "a/" and "b".
 func SplitDir(dir string) (parent, name string) {
 	dir = strings.TrimSuffix(dir, "/")

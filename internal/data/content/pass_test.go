@@ -119,14 +119,20 @@ func TestSyncWaitsForOtherDownloads(t *testing.T) {
 	}
 }
 
+// loadWithSyncPutOff loads a file while the load of another hangs.
+func (w *world) loadWithSyncPutOff() testFile {
+	first, second := w.put("a", largeSize), w.put("b", largeSize)
+	w.hang()
+	second.LoadAhead(w.Context())
+	synctest.Wait()
+	w.always(buckettest.Fate{})
+	first.LoadForOpen(w.Context())
+	return first
+}
+
 func TestRenameKeepsWhatWaitsForItsSync(t *testing.T) {
 	inWorld(t, func(w *world) {
-		first, second := w.put("a", largeSize), w.put("b", largeSize)
-		w.hang()
-		second.LoadAhead(w.Context())
-		synctest.Wait()
-		w.always(buckettest.Fate{})
-		first.LoadForOpen(w.Context())
+		first := w.loadWithSyncPutOff()
 		renamed := first.Bucket.Object("c", first.Version)
 		first.MovedTo(renamed)
 		synctest.Wait()
@@ -138,12 +144,7 @@ func TestRenameKeepsWhatWaitsForItsSync(t *testing.T) {
 
 func TestUnmountSyncsWhatWasPutOff(t *testing.T) {
 	inWorld(t, func(w *world) {
-		first, second := w.put("a", largeSize), w.put("b", largeSize)
-		w.hang()
-		second.LoadAhead(w.Context())
-		synctest.Wait()
-		w.always(buckettest.Fate{})
-		first.LoadForOpen(w.Context())
+		first := w.loadWithSyncPutOff()
 		w.within(time.Second, w.remount)
 		first.in(w).readAll()
 		w.downloaded(0)

@@ -53,13 +53,7 @@ func (a *attributes) xattrs() map[string]string {
 func (a *attributes) edited() bool { return len(a.set)+len(a.removed) > 0 }
 
 func (a *attributes) metadata() map[string]string {
-	metadata := map[string]string{}
-	maps.Copy(metadata, a.stored.Metadata)
-	maps.Copy(metadata, a.set)
-	for _, key := range a.removed {
-		delete(metadata, key)
-	}
-	return metadata
+	return bucket.Patch{Set: a.set, Remove: a.removed}.Applied(a.stored).Metadata
 }
 
 // Annotate changes the metadata that the next commit writes, and returns all of it. It changes

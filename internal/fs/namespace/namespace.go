@@ -186,9 +186,7 @@ func (ns *Namespace) prune() {
 func (ns *Namespace) commitPeriodically() {
 	for gax.Sleep(ns.ctx, ns.opts.CommitInterval) == nil {
 		ns.Files.SyncLogs()
-		for _, q := range ns.Queues() {
-			q.Hurry()
-		}
+		ns.Queues().Hurry()
 		ns.Record()
 	}
 }

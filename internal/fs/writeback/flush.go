@@ -115,13 +115,6 @@ func (q *Queue) drain(ctx context.Context) error {
 	return nil
 }
 
-// Hurry has all changes sent now, and does not wait.
-func (q *Queue) Hurry() {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.hurryAll()
-}
-
 func (q *Queue) awaitRoom(ctx context.Context) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
 // checksAtOnce bounds the requests that find out whether directories will be left.
@@ -130,7 +131,7 @@ func (q *Queue) addPresent(l *listing) {
 		name, isPrefix := l.nameOf(s.key)
 		from = s.key + "\x00"
 		if isPrefix {
-			from = afterDir(name)
+			from = format.AfterDir(name)
 		}
 		switch {
 		case l.bounded && name > l.end:
@@ -203,7 +204,7 @@ func (v view) dropEmptied(ctx context.Context, l *listing, doubtful []string) er
 // pastEnd returns the name at which the next page starts.
 func (l *listing) pastEnd() string {
 	if l.Shallow && l.end != l.Prefix && strings.HasSuffix(l.end, "/") {
-		return afterDir(l.end)
+		return format.AfterDir(l.end)
 	}
 	return l.end + "\x01"
 }

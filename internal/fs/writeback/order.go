@@ -198,7 +198,7 @@ func (q *Queue) blocker(c *change) *change {
 	}
 	var last *change
 	// From the end, since the first names are likely to be sent first.
-	q.names.tree.DescendLessOrEqual(&slot{key: afterDir(c.Name)}, func(s *slot) bool {
+	q.names.tree.DescendLessOrEqual(&slot{key: format.AfterDir(c.Name)}, func(s *slot) bool {
 		if strings.HasPrefix(s.key, c.Name) && len(s.changes) > 0 && s.changes[0].Seq < c.Seq && s.changes[0].pending() {
 			last = s.changes[0]
 		}

@@ -166,6 +166,3 @@ func (o *overlay) reap() {
 		}
 	}
 }
-
-// afterDir returns the first name that follows all those in a directory.
-func afterDir(dir string) string { return dir[:len(dir)-1] + "0" }

@@ -37,6 +37,15 @@ func (all Queues) AwaitRoom(ctx context.Context) bool {
 	return slices.ContainsFunc(all, func(q *Queue) bool { return q.awaitRoom(ctx) })
 }
 
+// Hurry has all changes sent now, and does not wait.
+func (all Queues) Hurry() {
+	for _, q := range all {
+		q.mu.Lock()
+		q.hurryAll()
+		q.mu.Unlock()
+	}
+}
+
 // Drain is for a mount that is stopping. It returns once the bucket has every change, or cannot be given the rest.
 func (all Queues) Drain(ctx context.Context) error {
 	var draining errgroup.Group

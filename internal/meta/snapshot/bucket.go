@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
 )
 
 // ErrOffline is for bytes that an offline mount would have to download.
@@ -75,7 +76,7 @@ func (v *view) List(ctx context.Context, q bucket.Query) (*bucket.Page, error) {
 		}
 		if folded {
 			page.Prefixes = append(page.Prefixes, q.Prefix+subdir+"/")
-			c.Seek(q.Prefix + subdir + "0") // "0" is the character after the slash.
+			c.Seek(format.AfterDir(q.Prefix + subdir + "/"))
 		}
 	}
 	page.Objects = slices.Grow(page.Objects, len(found))

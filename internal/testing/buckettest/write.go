@@ -1,11 +1,9 @@
 package buckettest
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"io"
-	"maps"
 	"strings"
 	"time"
 	"unicode/utf8"
@@ -127,7 +125,7 @@ func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 		if err != nil {
 			return nil, err
 		}
-		attrs := patched(live.Attrs, p)
+		attrs := p.Applied(live.Attrs)
 		if !validMetadata(attrs.Metadata) || customTime(attrs).Before(customTime(live.Attrs)) {
 			return nil, bucket.ErrInvalid
 		}
@@ -139,26 +137,6 @@ func (b *Bucket) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, err
 func customTime(attrs bucket.Attrs) time.Time {
 	t, _ := time.Parse(time.RFC3339, attrs.CustomTime)
 	return t
-}
-
-func patched(old bucket.Attrs, p bucket.Patch) bucket.Attrs {
-	attrs := old
-	if p.Headers != nil {
-		attrs = *p.Headers
-		attrs.CustomTime = cmp.Or(attrs.CustomTime, old.CustomTime)
-		attrs.StorageClass, attrs.KMSKey = old.StorageClass, old.KMSKey
-	}
-	attrs.ACL = old.ACL
-	if p.ACL != nil {
-		attrs.ACL = p.ACL
-	}
-	attrs.Metadata = map[string]string{}
-	maps.Copy(attrs.Metadata, old.Metadata)
-	maps.Copy(attrs.Metadata, p.Set)
-	for _, key := range p.Remove {
-		delete(attrs.Metadata, key)
-	}
-	return attrs
 }
 
 // Move implements gcs.API.

@@ -11,6 +11,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
 )
 
@@ -134,8 +135,7 @@ func (h *handle) List(ctx context.Context, q bucket.Query) (*bucket.Page, error)
 
 // folderTimes returns when the folders were created, which a listing of objects does not say.
 func (h *handle) folderTimes(ctx context.Context, prefix string, folders []string) (created map[string]time.Time, err error) {
-	// "0" comes after "/", so the range ends with the last folder and what is in it.
-	before := strings.TrimSuffix(folders[len(folders)-1], "/") + "0"
+	before := format.AfterDir(folders[len(folders)-1])
 	q := bucket.Query{Prefix: prefix, From: folders[0], Before: before, Limit: maxFolderPage}
 	created = map[string]time.Time{}
 	for {
