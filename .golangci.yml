@@ -67,6 +67,7 @@ linters:
             - github.com/cistern-fs/cistern/internal/app/config
             - github.com/cistern-fs/cistern/internal/app/control
             - github.com/cistern-fs/cistern/internal/app/version
+            - github.com/cistern-fs/cistern/internal/bucket$
             - github.com/cistern-fs/cistern/internal/csi/
             - github.com/cistern-fs/cistern/internal/data/rescue
             - github.com/cistern-fs/cistern/internal/fs/writeback

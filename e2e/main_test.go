@@ -28,6 +28,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/csi"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/kernel/mounttable"
+	"github.com/cistern-fs/cistern/internal/testing/s3test"
 )
 
 const (
@@ -58,7 +59,9 @@ func TestMain(m *testing.M) {
 		must(flag.Set(name, value))
 	}
 	install()
+	s3test.UseEnvironment()
 	status := m.Run()
+	s3Server.Close()
 	must(os.RemoveAll(binDir))
 	os.Exit(status)
 }

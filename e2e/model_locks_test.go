@@ -47,7 +47,7 @@ func (m *machine) editCached(t *rapid.T) {
 	}
 	data := payload()[:2*mib]
 	m.flush()
-	m.bucket.Put(name, data)
+	m.store.put(name, data)
 	m.tree.changeOutside(name, data, !m.hierarchical)
 	m.invalidate("")
 	m.tree.refresh()

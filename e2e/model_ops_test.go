@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"os"
 	"path"
@@ -9,8 +10,6 @@ import (
 	"syscall"
 
 	"pgregory.net/rapid"
-
-	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 )
 
 const (
@@ -242,8 +241,7 @@ func (m *machine) awaitCommit(n *inode) {
 		m.eventually(name+" is committed", func() bool {
 			dirty := m.tree.paths(func(_ string, n *inode) bool { return n.dirty })
 			m.flush()
-			o := m.bucket.Get(name)
-			return o.Size == int64(len(n.data)) && o.CRC32C == checksum.Of(n.data) && m.status().UncommittedFiles <= len(dirty)
+			return m.store.has(name, n.data) && m.status().UncommittedFiles <= len(dirty)
 		})
 	}
 }
@@ -257,11 +255,13 @@ func (m *machine) conflict(t *rapid.T) {
 	if !named || !n.changed || n.writers > 1 || !m.tree.reachable(name) {
 		t.Skip("the close would not commit")
 	}
-	m.bucket.Put(name, append(slices.Clip(theirs), "theirs"...))
+	theirs = append(slices.Clip(theirs), fmt.Sprint("theirs ", len(n.data), m.conflicts)...) // On S3 the same bytes would be the same version.
+	m.conflicts++
+	m.store.put(name, theirs)
 	m.unlock(h)
 	m.fails(h.Close(), syscall.ESTALE)
 	m.drop(h)
-	m.tree.changeOutside(name, m.bucket.Get(name).Bytes(), false)
+	m.tree.changeOutside(name, theirs, false)
 	delete(m.tree.earlier, name) // the mount has learnt of it
 	m.compare(name)
 	m.compare(path.Dir(name))

@@ -17,10 +17,10 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
-	"github.com/cistern-fs/cistern/internal/bucket/checksum"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
 	"github.com/cistern-fs/cistern/internal/testing/mounttest"
+	"github.com/cistern-fs/cistern/internal/testing/s3test"
 )
 
 var (
@@ -41,62 +41,79 @@ type machine struct {
 	writesBack   bool
 	stepClock    func(time.Duration) // nil if the TTLs are endless
 	handles      []*handle
-	verified     map[*gcssim.Object]*byte
+	store        modelStore
+	conflicts    int
 }
 
 func TestModel(t *testing.T) {
 	t.Parallel()
 	needFUSE(t)
 	rapid.Check(t, func(t *rapid.T) {
-		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical"), verified: map[*gcssim.Object]*byte{}}
+		m := &machine{tree: newTree(), hierarchical: rapid.Bool().Draw(t, "hierarchical")}
 		w := makeWorld(t, m.hierarchical)
 		w.bucket.PageSize, w.bucket.Descending = rapid.SampledFrom([]int{0, 2}).Draw(t, "page"), rapid.Bool().Draw(t, "descending")
 		w.protocol = rapid.SampledFrom([]string{"http1", "grpc"}).Draw(t, "protocol")
 		w.bucket.Zonal = m.hierarchical && rapid.Bool().Draw(t, "appendable")
 		w.bucket.SizesLag = w.bucket.Zonal
-		choose := func(label string, flags ...string) string {
-			m.flags = append(m.flags, rapid.SampledFrom(flags).Draw(t, label))
-			return m.flags[len(m.flags)-1]
-		}
-		if choose("ttl", everyCache, forever, "", "--kernel-list-cache-ttl-secs=60"); !strings.Contains(m.flags[0], forever) {
-			m.stepClock = w.useClock()
-		} else if m.flags[0] == forever {
-			m.flags[0] += " --metadata-cache-negative-ttl-secs=0"
-		}
-		if size := choose("cache", "--file-cache-max-size-mb=64", "--file-cache-max-size-mb=5", ""); size != "" {
-			m.flags = append(m.flags, w.cached, "--writable-passthrough-min-size-mb=1")
-		}
-		choose("more", "", "", "--stat-cache-max-size-mb=0", "--stat-cache-max-size-mb=0 --type-cache-max-size-mb=0", "--file-cache-prefetch=dataset")
-		mode := choose("mode", "", "", writeBack, writeBack, "--enable-streaming-writes=false", "--write-parallel-uploads=4", readOnly, readOnly, readOnly)
-		if m.writesBack = mode == writeBack; m.writesBack {
-			w.bucket.Zonal, w.bucket.SizesLag = false, false
-		}
-		supervision := choose("supervision", "", "", "", supervised)
-		if mode == readOnly {
-			m.readPaths = []string{"passthrough", "no-open", "page-cache"}
-		}
-		m.mountIn(w)
-
-		actions := map[string]func(*rapid.T){
-			"": m.checkBucket, "look": m.look, "walk": m.walk, "open to read": m.openToRead, "pread": m.pread, "close": m.close,
-			"put outside": m.putOutside, "delete outside": m.deleteOutside,
-			"refresh": m.refresh, "remount": m.remount, "faults": m.setFaults, "evict": m.evict, "lock": m.lock,
-		}
-		if supervision != "" {
-			actions["list across servers"] = m.listAcrossServers
-		}
-		if mode != readOnly {
-			maps.Copy(actions, m.writingActions())
-		}
-		if m.writesBack {
-			m.adaptToWriteBack(actions)
-		}
-		t.Repeat(actions)
-		m.remount(t)
-		m.checkBucket(t)
-		m.walk(t)
-		m.want(!slices.ContainsFunc(w.bucket.Names(), isTemporary), "the bucket holds %q", w.bucket.Names())
+		m.store = simulatedStore{w, map[*gcssim.Object]*byte{}}
+		m.runIn(t, w)
 	})
+}
+
+func TestModelOnS3(t *testing.T) {
+	t.Parallel()
+	needFUSE(t)
+	needTools(t, s3test.Program())
+	rapid.Check(t, func(t *rapid.T) {
+		w := makeS3World(t, s3test.Disguise{Nameless: s3test.Program() == "minio" && rapid.Bool().Draw(t, "nameless")})
+		m := &machine{tree: newTree(), store: s3Store{w, map[string]*byte{}}}
+		m.runIn(t, w)
+	})
+}
+
+func (m *machine) runIn(t *rapid.T, w *world) {
+	choose := func(label string, flags ...string) string {
+		m.flags = append(m.flags, rapid.SampledFrom(flags).Draw(t, label))
+		return m.flags[len(m.flags)-1]
+	}
+	if choose("ttl", everyCache, forever, "", "--kernel-list-cache-ttl-secs=60"); !strings.Contains(m.flags[0], forever) {
+		m.stepClock = w.useClock()
+	} else if m.flags[0] == forever {
+		m.flags[0] += " --metadata-cache-negative-ttl-secs=0"
+	}
+	if size := choose("cache", "--file-cache-max-size-mb=64", "--file-cache-max-size-mb=5", ""); size != "" {
+		m.flags = append(m.flags, w.cached, "--writable-passthrough-min-size-mb=1")
+	}
+	choose("more", "", "", "--stat-cache-max-size-mb=0", "--stat-cache-max-size-mb=0 --type-cache-max-size-mb=0", "--file-cache-prefetch=dataset")
+	mode := choose("mode", "", "", writeBack, writeBack, "--enable-streaming-writes=false", "--write-parallel-uploads=4", readOnly, readOnly, readOnly)
+	if m.writesBack = mode == writeBack; m.writesBack {
+		w.bucket.Zonal, w.bucket.SizesLag = false, false
+	}
+	supervision := choose("supervision", "", "", "", supervised)
+	if mode == readOnly {
+		m.readPaths = []string{"passthrough", "no-open", "page-cache"}
+	}
+	m.mountIn(w)
+
+	actions := map[string]func(*rapid.T){
+		"": m.checkBucket, "look": m.look, "walk": m.walk, "open to read": m.openToRead, "pread": m.pread, "close": m.close,
+		"put outside": m.putOutside, "delete outside": m.deleteOutside,
+		"refresh": m.refresh, "remount": m.remount, "faults": m.setFaults, "evict": m.evict, "lock": m.lock,
+	}
+	if supervision != "" {
+		actions["list across servers"] = m.listAcrossServers
+	}
+	if mode != readOnly {
+		maps.Copy(actions, m.writingActions())
+	}
+	if m.writesBack {
+		m.adaptToWriteBack(actions)
+	}
+	t.Repeat(actions)
+	m.remount(t)
+	m.checkBucket(t)
+	m.walk(t)
+	m.want(!slices.ContainsFunc(m.store.names(), isTemporary), "the bucket holds %q", m.store.names())
 }
 
 // adaptToWriteBack looks at the bucket only after a flush, and lets other clients act only in turn with the mount.
@@ -185,16 +202,12 @@ func (m *machine) checkBucket(*rapid.T) {
 	for _, dir := range m.tree.paths(func(name string, n *inode) bool { return n.kind == isDir && !n.implicit && name != "." }) {
 		want = append(want, dir+"/")
 	}
-	got := slices.DeleteFunc(append(m.bucket.Names(), m.bucket.Folders()...), isTemporary)
+	got := slices.DeleteFunc(m.store.names(), isTemporary)
 	slices.Sort(want)
 	slices.Sort(got)
 	m.want(slices.Equal(got, want), "the bucket holds %q, want %q", got, want)
 	for name, data := range m.tree.objects {
-		o := m.bucket.Get(name)
-		if m.want(o.Size == int64(len(data)), "%q has %d bytes in the bucket, want %d", name, o.Size, len(data)); o.Size > 0 && m.verified[o] != &data[0] {
-			m.want(o.CRC32C == checksum.Of(data), "%q is wrong in the bucket", name)
-			m.verified[o] = &data[0]
-		}
+		m.want(m.store.has(name, data), "%q is wrong in the bucket", name)
 	}
 }
 
@@ -253,13 +266,14 @@ func (m *machine) putOutside(t *rapid.T) {
 		t.Skip("the name is taken")
 	}
 	data := drawData(t)
-	m.bucket.PutObject(gcssim.Object{Name: name, Unfinalized: m.bucket.Zonal && len(data)%2 == 0}, data)
-	m.tree.changeOutside(name, data, !m.hierarchical)
+	m.store.put(name, data)
+	// SeaweedFS has real directories, as a hierarchical bucket does.
+	m.tree.changeOutside(name, data, !m.hierarchical && (m.s3 == nil || s3test.Program() == "minio"))
 }
 
 func (m *machine) deleteOutside(t *rapid.T) {
 	name := m.drawFile(t, func(_ string, n *inode) bool { return n.writers == 0 })
-	m.bucket.Delete(name)
+	m.store.remove(name)
 	m.tree.changeOutside(name, nil, false)
 }
 
@@ -287,7 +301,7 @@ func (m *machine) setFaults(t *rapid.T) {
 	seed := rapid.Uint64Range(0, 8).Draw(t, "seed")
 	random := rand.New(rand.NewPCG(seed, 0))
 	faults := []gcssim.Fault{gcssim.Unavailable, gcssim.Throttled, gcssim.CutBody, gcssim.LoseReply, gcssim.EmptyPage, gcssim.FlipByte}
-	m.server.SetFaults(func(r gcssim.Request) gcssim.Fault {
+	m.store.setFaults(func(r gcssim.Request) gcssim.Fault {
 		fault := faults[random.IntN(len(faults))]
 		if seed == 0 || random.IntN(5) > 0 || fault == gcssim.FlipByte && (r.Kind == gcssim.Read || random.IntN(4) > 0) {
 			return gcssim.None

@@ -70,8 +70,11 @@ func (p *plugin) start(flags ...string) {
 	log := value(os.OpenFile(p.path("plugin.log"), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600))
 	defer log.Close()
 	earlier := len(p.log())
+	if p.s3 == nil {
+		flags = append([]string{"--mount-flag=--custom-endpoint=" + p.url}, flags...)
+	}
 	p.process = p.command("--node-name=node --leave-container=false --http-address=127.0.0.1:0 --sts-audience=audience --socket="+p.path("socket"),
-		"--run-dir="+p.path("run"), "--temp-dir="+p.path("temp"), "--cache-dir="+p.path("cache"), "--mount-flag=--custom-endpoint="+p.url,
+		"--run-dir="+p.path("run"), "--temp-dir="+p.path("temp"), "--cache-dir="+p.path("cache"),
 		"--sts-url="+p.url+identitytest.STSPath, "--iam-url="+p.url+identitytest.IAMPath, "--oauth-url="+p.url+identitytest.OAuthPath, strings.Join(flags, " "))
 	p.process.Args[0], p.process.Stdout, p.process.Stderr = "cistern-csi", log, log
 	p.process.Env = append(p.process.Env, "KUBERNETES_SERVICE_HOST=")

@@ -4,6 +4,8 @@ import (
 	"os"
 	"slices"
 	"testing"
+
+	"github.com/cistern-fs/cistern/internal/testing/s3test"
 )
 
 // In each script $1 is a local tree and $2 the mount. The check runs on a second mount.
@@ -54,9 +56,11 @@ func TestTools(t *testing.T) {
 				first := w.mount(w.cached, flags)
 				w.shell(isolated+tool.work, local, first.Dir)
 				first.flush()
-				w.shell(isolated+tool.check, local, w.mount().Dir)
+				w.shell(isolated+tool.check, local, w.mount(w.exactListings()).Dir)
 			}
 			inBothLayouts(t, func(w *world) { run(w, "") })
+			t.Run("s3", func(t *testing.T) { run(makeS3World(t, s3test.Disguise{}), "") })
+			t.Run("s3 with write-back", func(t *testing.T) { run(makeS3World(t, s3test.Disguise{}), writeBack) })
 			t.Run("write-back", func(t *testing.T) { run(makeWorld(t, false), writeBack) })
 		})
 	}

@@ -48,6 +48,7 @@ type world struct {
 	t        tester
 	server   *gcssim.Server
 	bucket   *gcssim.Bucket
+	s3       *s3World // If it is set, mounts use it in place of the simulator.
 	dir      string
 	cached   string // the flag that turns the file cache on
 	protocol string
@@ -113,7 +114,17 @@ func (w *world) command(args ...string) *exec.Cmd {
 
 // connection is the flags that reach the server.
 func (w *world) connection() string {
+	if w.s3 != nil {
+		return "--max-retry-sleep=5ms"
+	}
 	return "--anonymous-access --max-retry-sleep=5ms --client-protocol=" + w.protocol + " --custom-endpoint=" + w.server.Endpoint
+}
+
+func (w *world) source() string {
+	if w.s3 != nil {
+		return "s3://" + w.s3.Name
+	}
+	return "data"
 }
 
 // mounted is a mount, with checks that fail its world's test.
@@ -127,7 +138,7 @@ type mounted struct {
 func (w *world) mount(flags ...string) *mounted {
 	w.t.Helper()
 	dir := w.newMountPoint()
-	return w.start(w.command("--foreground", w.connection(), strings.Join(flags, " "), "data", dir), dir)
+	return w.start(w.command("--foreground", w.connection(), strings.Join(flags, " "), w.source(), dir), dir)
 }
 
 func (w *world) newMountPoint() string {

@@ -13,11 +13,12 @@ import (
 
 // Limits that hold for every store.
 const (
-	MaxNameBytes     = 1024
-	MaxFolderBytes   = 512 // the folder part of a name, in a bucket with folders
-	MaxObjectBytes   = 5 << 40
-	MaxMetadataBytes = 8 << 10
-	MaxPage          = 5000 // objects and prefixes
+	MaxNameBytes       = 1024
+	MaxFolderBytes     = 512 // the folder part of a name, in a bucket with folders
+	MaxObjectBytes     = 5 << 40
+	MaxMetadataBytes   = 8 << 10
+	SmallMetadataBytes = 1 << 10 // half of S3's limit, since headers need an encoding
+	MaxPage            = 5000    // objects and prefixes
 )
 
 // Attrs are the properties of an object that a writer chooses.
@@ -95,6 +96,7 @@ type Range struct {
 	Name           string
 	VersionID      VersionID
 	Offset, Length int64
+	ToEnd          bool // the last byte is known to be the object's
 }
 
 // Target is an object to be written. IfVersion is the version to replace; 0 creates.
@@ -153,6 +155,12 @@ type Capabilities struct {
 	Copy bool
 	// Append means that an Appendable object can grow in place.
 	Append bool
+	// SparseListings means that a listing may leave out Metadata, and the placeholders of subdirectories.
+	SparseListings bool
+	// PatchCopies means that Patch makes the object anew, at the cost of a copy.
+	PatchCopies bool
+	// SmallMetadata means that an object has room for SmallMetadataBytes, in place of MaxMetadataBytes.
+	SmallMetadata bool
 }
 
 // Reader is the part of a bucket that changes nothing. It is safe for concurrent use.

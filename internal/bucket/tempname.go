@@ -47,6 +47,9 @@ func IsTemp(name string) bool {
 	return len(name) >= tempSuffix && strings.HasPrefix(name[len(name)-tempSuffix:], tempMark) && tempPattern.MatchString(name)
 }
 
+// FileOfTemp undoes NewTempName, unless that had to cut the name short.
+func FileOfTemp(name string) string { return name[:max(len(name)-tempSuffix, 0)] }
+
 // SplitTemp returns the random end of a temporary object's name, and what all those of its file start with.
 func SplitTemp(name string) (prefix, id string) {
 	return name[:len(name)-idDigits], name[len(name)-idDigits:]

@@ -47,6 +47,8 @@ type Manner struct {
 	Parallel bool
 	// AnyName means that Commit takes any target, and another after a conflict. Otherwise it is that of the UploadSpec.
 	AnyName bool
+	// ViaFirstName means that the content reaches another target by way of the UploadSpec's name, which must then be free.
+	ViaFirstName bool
 }
 
 // Part is some bytes of an upload's Data.

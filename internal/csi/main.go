@@ -40,7 +40,7 @@ type options struct {
 	rightsTTL                 time.Duration
 	fleet, fleetCAFile        string
 	mountFlags                []string
-	google                    identity.Services
+	identities                identity.Services
 }
 
 // Main runs a command line, which starts with the program's name, and returns its exit status.
@@ -73,7 +73,7 @@ func NewCommand() *cobra.Command {
 	flags := c.Flags()
 	flags.SortFlags = false
 	flags.StringVar(&o.node, "node-name", "", "this node's `NAME` in Kubernetes")
-	flags.StringVar(&o.google.Audience, "sts-audience", "", "the cluster's workload identity provider, as STS knows it")
+	flags.StringVar(&o.identities.Audience, "sts-audience", "", "the cluster's workload identity provider, as STS knows it")
 	flags.StringVar(&o.cacheDir, "cache-dir", "/var/lib/cistern/cache", "the node's one file cache")
 	flags.Int64Var(&o.cacheMB, "cache-max-size-mb", 10<<10, "its limit; -1 is what the disk can spare, and 0 is off")
 	flags.StringVar(&o.tempDir, "temp-dir", "/var/lib/cistern/temp", "for writes on their way, and those that could not be stored")
@@ -92,16 +92,16 @@ func NewCommand() *cobra.Command {
 	flags.StringVar(&o.runDir, "run-dir", "/run/cistern", "for the state and credentials of volumes; it should be in memory")
 	flags.StringVar(&o.program, "program", filepath.Join(filepath.Dir(self), "cistern"), "the program that serves a mount")
 	flags.BoolVar(&o.leaveContainer, "leave-container", true, "run mounts on the node, so that they outlive this container")
-	flags.StringVar(&o.google.STS, "sts-url", "https://sts.googleapis.com/v1/token", "where a pod's token is exchanged")
-	flags.StringVar(&o.google.IAM, "iam-url", "https://iamcredentials.googleapis.com", "where a service account is impersonated")
-	flags.StringVar(&o.google.OAuth, "oauth-url", "https://oauth2.googleapis.com/token", "where a Secret's key is exchanged")
+	flags.StringVar(&o.identities.STS, "sts-url", "https://sts.googleapis.com/v1/token", "where a pod's token is exchanged")
+	flags.StringVar(&o.identities.IAM, "iam-url", "https://iamcredentials.googleapis.com", "where a service account is impersonated")
+	flags.StringVar(&o.identities.OAuth, "oauth-url", "https://oauth2.googleapis.com/token", "where a Secret's key is exchanged")
 	_ = c.MarkFlagRequired("node-name")
 	c.RunE = func(c *cobra.Command, _ []string) error {
 		api := identity.APIServer{Dir: "/var/run/secrets/kubernetes.io/serviceaccount"}
 		if host := os.Getenv("KUBERNETES_SERVICE_HOST"); host != "" {
 			api.Address = net.JoinHostPort(host, os.Getenv("KUBERNETES_SERVICE_PORT"))
 		}
-		o.google.Impersonated = api.Impersonated
+		o.identities.Annotation = api.Annotation
 		d, err := newDriver(c.Context(), o, logging.To(os.Stdout, logging.Options{Format: "json", Level: slog.LevelInfo}))
 		if err != nil {
 			return err

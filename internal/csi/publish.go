@@ -19,6 +19,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/csi/detach"
 	"github.com/cistern-fs/cistern/internal/csi/identity"
 	"github.com/cistern-fs/cistern/internal/csi/volumespec"
@@ -147,7 +148,11 @@ func (p *publication) refreshCredentials(r *record) {
 	if r.Anonymous {
 		return
 	}
-	err := p.opts.google.Refresh(p.dir, p.pod)
+	refresh := p.opts.identities.Refresh
+	if bucket.IsS3(r.Bucket) {
+		refresh = identity.RefreshAWS
+	}
+	err := refresh(p.dir, p.pod)
 	if err != nil {
 		p.log.Error("the volume keeps its old credentials", "volume", r.String(), "error", err)
 	}
@@ -214,14 +219,23 @@ func (p *publication) blockTarget() error {
 	return unix.Mount("cistern-unmounted", p.target, "tmpfs", unix.MS_RDONLY, "mode=0")
 }
 
-// credentialFlags always choose some, so that a mount never falls back on the node's.
-func (p *publication) credentialFlags(ctx context.Context, spec *volumespec.Spec) ([]string, error) {
-	if spec.Anonymous {
-		return []string{"--tenant=anonymous"}, nil
+// credentials always chooses some, so that a mount never falls back on the node's.
+func (p *publication) credentials(ctx context.Context, spec *volumespec.Spec) (flags, environment []string, err error) {
+	p.pod.Pool, p.pod.Provider, p.pod.Role = spec.Pool, spec.Provider, spec.Role
+	tenant := "anonymous"
+	switch {
+	case spec.Anonymous:
+	case bucket.IsS3(spec.Bucket):
+		tenant, environment, err = p.opts.identities.WriteAWS(ctx, p.dir, p.pod)
+	default:
+		tenant, err = p.opts.identities.Write(ctx, p.dir, p.pod)
+		flags = []string{"--key-file=" + identity.KeyFile(p.dir)}
 	}
-	p.pod.Pool, p.pod.Provider = spec.Pool, spec.Provider
-	tenant, err := p.opts.google.Write(ctx, p.dir, p.pod)
-	return []string{"--tenant=" + tenant, "--key-file=" + identity.KeyFile(p.dir)}, err
+	var certificates []string
+	if err == nil && bucket.IsS3(spec.Bucket) {
+		certificates, err = identity.CopyAWSCertificates(p.dir)
+	}
+	return append(flags, "--tenant="+tenant), slices.Concat(identity.WithoutAWSCredentials(os.Environ()), environment, certificates), err
 }
 
 func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *record) error {
@@ -230,7 +244,7 @@ func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *reco
 		return err
 	}
 	_ = os.Mkdir(p.target, 0o750) // the mount explains whatever is wrong with it
-	credentials, err := p.credentialFlags(ctx, spec)
+	credentials, environment, err := p.credentials(ctx, spec)
 	if err != nil {
 		return err
 	}
@@ -251,9 +265,9 @@ func (p *publication) launch(ctx context.Context, spec *volumespec.Spec, r *reco
 	cmd := p.program.Command(slices.Concat([]string{"cistern", "mount"}, spec.Flags, credentials, []string{
 		"--foreground", "--supervise", "--mount-id=" + r.String(), "--temp-dir=" + p.tempDir,
 		"--log-file=" + p.logFile(), "--log-rotate-max-file-size-mb=4", "--log-rotate-backup-file-count=1", "--log-rotate-compress=false",
-		"--", cmp.Or(spec.Bucket, "_"), p.target,
+		"--", spec.String(), p.target,
 	}), lock, place)
-	cmd.Stderr, cmd.Env = stderr, append(os.Environ(), p.shares.environment()...)
+	cmd.Stderr, cmd.Env = stderr, slices.Concat(environment, p.shares.environment())
 	err = cmd.Start()
 	if err == nil {
 		go func() { _ = cmd.Wait() }()

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/fleet"
 )
 
@@ -38,6 +39,9 @@ func parseWitness(text string) (fleet.Witness, error) {
 	u, err := config.ParseObjectURL(text)
 	if err != nil {
 		return fleet.Witness{}, fmt.Errorf("--witness: %w", err)
+	}
+	if bucket.IsS3(u.Bucket) {
+		return fleet.Witness{}, errors.New("--witness: a fleet cache works only with Cloud Storage")
 	}
 	return fleet.Witness{Bucket: u.Bucket, Name: u.Name}, nil
 }

@@ -27,27 +27,29 @@ func mountCommand(argv []string, hooks mount.Hooks) *cobra.Command {
 	c := &cobra.Command{
 		Use:   "mount [flags] [BUCKET] MOUNTPOINT",
 		Short: "Mount a bucket; the word is needed only for a bucket named like a command",
-		Long: "Mount a Cloud Storage bucket or, without BUCKET, every bucket under its own name.\n" +
+		Long: "Mount a Cloud Storage bucket or, without BUCKET, every bucket under its own name. For S3, write s3://BUCKET[/PREFIX].\n" +
 			"gcsfuse's flags and config files work too. All options: man cistern, or docs/configuration.md.",
 		Args: operands(1, 2),
 	}
 	c.Flags().AddFlagSet(flags.Set())
 	c.RunE = func(c *cobra.Command, args []string) (err error) {
 		opts := mount.Options{MountPoint: args[len(args)-1], Version: version.String(), Type: mountSubtype(argv[0]), Hooks: hooks}
+		var source config.Source
 		if len(args) == 2 {
-			if opts.Bucket, err = config.ParseBucket(args[0]); err != nil {
+			if source, err = config.ParseSource(args[0]); err != nil {
 				return err
 			}
 		}
+		opts.Bucket = source.Bucket
 		if supervisor.IsServer() {
-			return serveSupervised(c.Context(), opts)
+			return serveSupervised(c.Context(), source, opts)
 		}
 		settings, err := flags.Settings()
 		if err != nil {
 			return err
 		}
 		var warnings []string
-		opts.Config, warnings, err = settings.Load()
+		opts.Config, warnings, err = settings.Load(source)
 		if err != nil {
 			return err
 		}

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
 
 	"github.com/spf13/cobra"
@@ -19,10 +18,7 @@ func sendQueue(c *cobra.Command, storage *connection, name string, held writebac
 	cfg := storage.cfg
 	opts := writeback.Options{TempDir: cfg.Write.TempDir, Inherit: name, PartsPerFile: cfg.Write.ParallelUploads, Log: slog.New(slog.DiscardHandler)}
 	report, err := writeback.SendLeft(c.Context(), opts, held, func(ctx context.Context, p writeback.Place) (bucket.Bucket, error) {
-		if p.Endpoint != cfg.Connection.Endpoint {
-			return nil, fmt.Errorf("its mount had --custom-endpoint=%q; give the same", p.Endpoint)
-		}
-		return storage.Bucket(ctx, p.Bucket, p.Dir)
+		return storage.BucketAt(ctx, p)
 	})
 	if err != nil {
 		return "", err

@@ -20,7 +20,7 @@ import (
 
 func snapshotCommand() *cobra.Command {
 	c := parentCommand("snapshot create|info|ls|diff", "Save the listing of a tree, to mount exactly that version",
-		"Make and read the files that --snapshot mounts. Each FILE is a local path or gs://BUCKET/NAME.")
+		"Make and read the files that --snapshot mounts. Each FILE is a local path, gs://BUCKET/NAME or s3://BUCKET/NAME.")
 	c.AddCommand(
 		snapshotCreateCommand(),
 		snapshotReader("info [flags] FILE", "Check a snapshot, and describe it", 1, 0, showInfo),

@@ -10,8 +10,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -67,7 +67,7 @@ func describeStatus(s *control.Status) string {
 	hitRate := func(hits, misses int64, what string) string {
 		return fmt.Sprintf("%s of %s %s hit", percent(hits, hits+misses), number(hits+misses), what)
 	}
-	url, mode, unlisted := config.Scheme+cmp.Or(s.Bucket, "*"), "writable", ""
+	url, mode, unlisted := bucket.PathURL(cmp.Or(s.Bucket, "*")), "writable", ""
 	if s.ReadOnly {
 		mode = "read-only"
 	}

@@ -55,12 +55,12 @@ func logFailure(cfg *config.Config, failure error) {
 }
 
 // serveSupervised is the whole life of a process that a supervisor has started. That reports its errors.
-func serveSupervised(ctx context.Context, opts mount.Options) error {
+func serveSupervised(ctx context.Context, source config.Source, opts mount.Options) error {
 	link, err := supervisor.Join()
 	if err != nil {
 		return err
 	}
-	err = serveJoined(ctx, opts, link)
+	err = serveJoined(ctx, source, opts, link)
 	if err != nil {
 		link.Fail(err)
 		return exitStatus(1)
@@ -68,13 +68,13 @@ func serveSupervised(ctx context.Context, opts mount.Options) error {
 	return nil
 }
 
-func serveJoined(ctx context.Context, opts mount.Options, link *supervisor.Server) error {
+func serveJoined(ctx context.Context, source config.Source, opts mount.Options, link *supervisor.Server) error {
 	var settings config.Settings
 	err := json.Unmarshal(link.Settings, &settings)
 	if err != nil {
 		return err
 	}
-	cfg, warnings, err := settings.Load()
+	cfg, warnings, err := settings.Load(source)
 	if err != nil {
 		return err
 	}

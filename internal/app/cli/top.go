@@ -9,8 +9,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/observe/logging"
 )
 
@@ -64,7 +64,7 @@ func describeWaits(before, now *control.Status) string {
 		line("%-16s %7.0f%% %11.0f%%", label, min(100*(total-earlier)/span, 100), 100*total/now.UptimeSeconds)
 	}
 	old, w := &before.Waits, &now.Waits
-	line("%s on %s", config.Scheme+cmp.Or(now.Bucket, "*"), now.MountPoint)
+	line("%s on %s", bucket.PathURL(cmp.Or(now.Bucket, "*")), now.MountPoint)
 	line("")
 	line("%-16s %8s %12s", "WAITING ON", "NOW", "SINCE START")
 	share("anything", old.Seconds, w.Seconds)

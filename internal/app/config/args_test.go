@@ -122,3 +122,20 @@ func FuzzMountHelperArgs(f *testing.F) {
 		_, _ = parseMountOptions(flags.values[mountOptionsFlag].String())
 	})
 }
+
+func TestSourceOnS3(t *testing.T) {
+	for arg, want := range map[string]Source{
+		"s3://data": {"s3:data", ""}, "S3://data/": {"s3:data", ""}, "s3:data": {"s3:data", ""}, "s3://data/a/b": {"s3:data", "a/b/"}, "data": {"data", ""},
+	} {
+		got, err := ParseSource(arg)
+		again, _ := ParseSource(got.String())
+		if got != want || again != want || err != nil {
+			t.Errorf("%q gives %+v, %v", arg, got, err)
+		}
+	}
+	for _, arg := range []string{"s3://", "s3:", "s3://Data", "s3://data/a\nb"} {
+		if got, err := ParseSource(arg); err == nil {
+			t.Errorf("%q gives %+v", arg, got)
+		}
+	}
+}

@@ -30,7 +30,7 @@ func compatOptions() []option {
 			compat("file-cache-experimental-enable-chunk-cache", "file-cache.experimental-enable-chunk-cache", "false", checked(boolean)),
 			compat("file-cache-shared-cache-chunk-size-mb", "file-cache.shared-cache-chunk-size-mb", "8", checked(anyInt)),
 		),
-		because(needless, "Cistern always checks CRC32C.",
+		because(needless, "Cistern checks CRC32C wherever the store has one.",
 			compat("file-cache-enable-crc", "file-cache.enable-crc", "false", checked(boolean)),
 			compat("enable-grpc-read-checksums", "read.enable-grpc-read-checksums", "false", checked(boolean)),
 		),

@@ -38,6 +38,7 @@ type Config struct {
 
 	Auth       Auth
 	Connection Connection
+	S3         S3
 	Retry      Retry
 	Mount      Mount
 	FileSystem FileSystem
@@ -61,7 +62,7 @@ type Auth struct {
 	ReuseToken bool
 }
 
-// Connection describes how Cloud Storage is reached.
+// Connection describes how the store is reached.
 type Connection struct {
 	Endpoint       string // as given, so possibly without a scheme; "" is Google's
 	BillingProject string
@@ -75,6 +76,17 @@ type Connection struct {
 	MaxIdleConns   int
 	BytesPerSec    float64 // 0 is no limit
 	OpsPerSec      float64 // 0 is no limit
+}
+
+// S3 holds what only that store needs.
+type S3 struct {
+	Region, Profile string // "" leaves it to the environment
+	Addressing      string
+	RequesterPays   bool
+	Encryption      string // as S3 spells it; "" is the bucket's default
+	KMSKey          string
+	ListMetadata    bool
+	Unconditional   bool
 }
 
 // Retry says how failed and stalled requests are repeated.

@@ -76,7 +76,7 @@ func (f *Flags) Load() (*Config, []string, error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	return settings.Load()
+	return settings.Load(Source{})
 }
 
 // Settings returns what the config file and the parsed flags say.

@@ -15,6 +15,7 @@ func honouredGroups(d *draft) []group {
 		{"Writes", writeOptions(d)},
 		{"Credentials", authOptions(d)},
 		{"Connection", connectionOptions(d)},
+		{"S3", s3Options(d)},
 		{"Retries", retryOptions(d)},
 		{"Logs and metrics", logOptions(d)},
 		{"OpenTelemetry", exportOptions(d)},
@@ -61,7 +62,7 @@ func generalOptions(d *draft) []option {
 		{
 			flag: "snapshot", key: "snapshot", own: true, everyday: true,
 			value: into(&d.Snapshot, pathOrURL),
-			help:  "Mount, read-only, the version that this file from `cistern snapshot create` holds. It may be a `gs://` URL.",
+			help:  "Mount, read-only, the version that this file from `cistern snapshot create` holds. It may be a `gs://` or `s3://` URL.",
 		},
 		{
 			flag: "offline", key: "offline", def: "false", own: true,
@@ -141,7 +142,7 @@ func logOptions(d *draft) []option {
 		{
 			flag: "price-class-a", key: "metrics.price-class-a", def: "0.005", own: true,
 			value: into(&d.Metrics.PriceClassA, price),
-			help:  "What 1,000 requests of class A cost, for `cistern top`. The default is in dollars, for Standard storage in one region.",
+			help:  "What 1,000 requests of class A cost, for `cistern top`. The default is in dollars, for Standard storage in one region, and is the same on both stores.",
 		},
 		{
 			flag: "price-class-b", key: "metrics.price-class-b", def: "0.0004", own: true,

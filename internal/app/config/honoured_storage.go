@@ -36,7 +36,7 @@ func connectionOptions(d *draft) []option {
 		{
 			flag: "custom-endpoint", key: "gcs-connection.custom-endpoint",
 			value: into(&d.Connection.Endpoint, address),
-			help:  "Use this server in place of Google's. `HOST:PORT` means TLS, except for anonymous access over gRPC.",
+			help:  "Use this server in place of Google's or Amazon's. `HOST:PORT` means TLS, except for anonymous access over gRPC.",
 		},
 		{
 			flag: "billing-project", key: "gcs-connection.billing-project",

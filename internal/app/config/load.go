@@ -28,7 +28,7 @@ type loader struct {
 
 // Default returns the configuration of a mount that is given no options.
 func Default() *Config {
-	c, _, err := load(nil)
+	c, _, err := load(nil, Source{})
 	if err != nil {
 		panic(err) // a fault in the table, which any test run shows
 	}
@@ -37,7 +37,7 @@ func Default() *Config {
 
 // load builds a Config from settings, of which later ones win. Those that lose
 // are checked too, so that a flag does not hide a fault in the file.
-func load(settings []setting) (*Config, []string, error) {
+func load(settings []setting, source Source) (*Config, []string, error) {
 	l := &loader{options: map[string]option{}, given: map[string]setting{}}
 	for _, o := range table(&l.draft) {
 		l.options[o.flag] = o
@@ -55,6 +55,9 @@ func load(settings []setting) (*Config, []string, error) {
 		return nil, nil, err
 	}
 	if err := l.resolve(); err != nil {
+		return nil, nil, err
+	}
+	if err := l.applySource(source); err != nil {
 		return nil, nil, err
 	}
 	if err := l.reviewCompat(); err != nil {
@@ -113,13 +116,13 @@ func (l *loader) reviewCompat() error {
 type Settings []setting
 
 // Load combines the settings with the profile and the defaults. It also returns warnings for the user.
-func (s Settings) Load() (*Config, []string, error) {
+func (s Settings) Load(source Source) (*Config, []string, error) {
 	for _, given := range s {
 		if _, ok := known().byFlag[given.flag]; !ok {
 			return nil, nil, fmt.Errorf("%s%s is unknown to this version", given.place, given.name)
 		}
 	}
-	return load(s)
+	return load(s, source)
 }
 
 // MarshalJSON writes bytes, since a path need not be UTF-8.

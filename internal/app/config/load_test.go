@@ -64,6 +64,7 @@ func TestDefault(t *testing.T) {
 	want := &Config{
 		Auth:       Auth{ReuseToken: true},
 		Connection: Connection{Protocol: HTTP1, GRPCConns: 4, MaxIdleConns: 256},
+		S3:         S3{Addressing: "auto"},
 		Retry: Retry{
 			Deadline: time.Minute, MaxSleep: 30 * time.Second, Multiplier: 2,
 			ReadStall: 3 * time.Second, WriteDeadline: 2 * time.Minute, WriteStall: 10 * time.Second,

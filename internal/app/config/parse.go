@@ -260,8 +260,8 @@ var localPath = parser[string]{"path", func(s string) (string, error) {
 
 // objectPrefix reads a directory of the bucket, as "" or "a/b/".
 var objectPrefix = parser[string]{"string", func(s string) (string, error) {
-	if strings.HasPrefix(s, Scheme) {
-		return "", errors.New("give only the directory, without gs:// and the bucket")
+	if IsURL(s) {
+		return "", errors.New("give only the directory, without gs:// or s3:// and the bucket")
 	}
 	if strings.ContainsAny(s, "\x00\r\n") {
 		return "", errors.New("write the directory on one line, without control characters")

@@ -50,6 +50,9 @@ func (l *loader) resolve() error {
 	}
 	l.resolveTempDir()
 	l.resolveFleet()
+	if err := l.resolveS3(); err != nil {
+		return err
+	}
 	return l.resolveSnapshot()
 }
 

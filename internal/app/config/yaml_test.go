@@ -120,7 +120,7 @@ func FuzzYAML(f *testing.F) {
 	f.Fuzz(func(t *testing.T, data []byte) {
 		settings, err := parseYAML("c.yaml", data)
 		if err == nil {
-			_, _, err = load(settings)
+			_, _, err = load(settings, Source{})
 		}
 		if err != nil && (!strings.HasPrefix(err.Error(), "c.yaml: ") || strings.Contains(err.Error(), "\n")) {
 			t.Errorf("error is not one line that names the file: %q", err)

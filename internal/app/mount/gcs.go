@@ -1,12 +1,10 @@
 package mount
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
-	"math"
 	"os"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
@@ -19,21 +17,21 @@ import (
 
 // This file has all that the package knows of Cloud Storage.
 
-// storeClient is the connection to the service that has the buckets.
-type storeClient struct {
+// gcsClient implements storeClient.
+type gcsClient struct {
 	*gcsclient.Client
 	cfg *config.Config
 	log *slog.Logger
 }
 
-// newClient finds the credentials.
-func (s *Storage) newClient(ctx context.Context) (*storeClient, error) {
-	c, auth, conn := &storeClient{cfg: s.cfg, log: s.log}, &s.cfg.Auth, &s.cfg.Connection
+// newGCSClient finds the credentials.
+func (s *Storage) newGCSClient(ctx context.Context) (*gcsClient, error) {
+	c, auth, conn := &gcsClient{cfg: s.cfg, log: s.log}, &s.cfg.Auth, &s.cfg.Connection
 	var err error
 	c.Client, err = gcsclient.NewClient(context.WithoutCancel(ctx), gcsclient.Options{
 		Endpoint: conn.Endpoint, BillingProject: conn.BillingProject, UserAgent: s.userAgent(), ManagedFolders: s.cfg.FileSystem.ManagedFolders,
 		Anonymous: auth.Anonymous, KeyFile: auth.KeyFile, TokenURL: auth.TokenURL, ReuseToken: auth.ReuseToken,
-		LocalAddress: conn.LocalAddress, HTTP2: conn.Protocol == config.HTTP2, MaxConns: min(cmp.Or(conn.MaxConns, math.MaxInt), s.sockets),
+		LocalAddress: conn.LocalAddress, HTTP2: conn.Protocol == config.HTTP2, MaxConns: s.maxConns(),
 		MaxIdleConns: conn.MaxIdleConns, Timeout: conn.Timeout,
 		GRPC: conn.Protocol == config.GRPC, DirectPathOnly: conn.DirectPathOnly, GRPCConns: conn.GRPCConns, GRPCMetrics: s.grpcMetrics,
 		OnDirectPath: c.logDirectPath,
@@ -47,7 +45,7 @@ func (s *Storage) newClient(ctx context.Context) (*storeClient, error) {
 	return c, nil
 }
 
-func (c *storeClient) logDirectPath(failure error) {
+func (c *gcsClient) logDirectPath(failure error) {
 	if failure == nil {
 		c.log.Info("DirectPath works again")
 		return
@@ -55,13 +53,11 @@ func (c *storeClient) logDirectPath(failure error) {
 	c.log.Warn("DirectPath does not work, so gRPC takes the ordinary route until it does", "error", failure)
 }
 
-// open sends no request.
-func (c *storeClient) open(name string, can bucket.Capabilities, runner *request.Runner) bucket.Bucket {
+func (c *gcsClient) open(name string, can bucket.Capabilities, runner *request.Runner) bucket.Bucket {
 	return c.Open(gcs.Options{Name: name, Root: c.cfg.FileSystem.OnlyDir, Capabilities: can, Log: c.log}, runner)
 }
 
-// capabilities asks a bucket what it can do. The credentials need rights only in dir.
-func (c *storeClient) capabilities(ctx context.Context, name, dir string, runner *request.Runner) (bucket.Capabilities, error) {
+func (c *gcsClient) capabilities(ctx context.Context, name, dir string, runner *request.Runner) (bucket.Capabilities, error) {
 	can, err := c.Probe(ctx, name, dir, runner)
 	if err != nil {
 		return can, c.withAdvice(err, checkNetwork)
@@ -73,8 +69,7 @@ func (c *storeClient) capabilities(ctx context.Context, name, dir string, runner
 	return can, nil
 }
 
-// withAdvice explains the failure of a first request. inOutage is the advice for a service that does not answer.
-func (c *storeClient) withAdvice(err error, inOutage string) error {
+func (c *gcsClient) withAdvice(err error, inOutage string) error {
 	switch noToken := c.CredentialsFault(); {
 	case err == nil, errors.Is(err, context.Canceled):
 	case noToken != nil:
@@ -101,3 +96,5 @@ func pubSub(ctx context.Context, auth *config.Auth) (dial events.Dialer, onUnaut
 	}
 	return events.Service(client.Address, client.Authorization), client.Refused, nil
 }
+
+func (*gcsClient) checkWrites(context.Context, string, string, *request.Runner) error { return nil }

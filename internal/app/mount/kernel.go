@@ -55,6 +55,14 @@ func (m *Mount) serveKernel(context.Context) (err error) {
 	return nil
 }
 
+// source is what the mount table shows. It is as fstab has it, since mount -a compares the two.
+func (m *Mount) source() string {
+	if m.target.Bucket == "" {
+		return "cistern"
+	}
+	return config.Source{Bucket: m.target.Bucket, Dir: m.target.Root}.String()
+}
+
 func (m *Mount) kernelOptions() fusefs.Options {
 	given := &m.cfg.Mount
 	opts := fusefs.Options{
@@ -62,7 +70,7 @@ func (m *Mount) kernelOptions() fusefs.Options {
 			Want: given.ReadPath, ReadOnly: given.ReadOnly, DirectReads: given.DirectReads, WritablePassthroughFrom: given.WritablePassthroughFrom,
 			CheckAtOpen: m.cfg.FileSystem.StrongConsistency, StopLoadAtClose: m.cfg.FileCache.StopLoadAtClose,
 		},
-		Source: cmp.Or(m.target.Bucket, "cistern"), Type: cmp.Or(m.opts.Type, "cistern"), Words: given.Options, AllowOther: given.AllowOther,
+		Source: m.source(), Type: cmp.Or(m.opts.Type, "cistern"), Words: given.Options, AllowOther: given.AllowOther,
 		SerialDirOps: given.SerialDirOps, Xattrs: m.cfg.FileSystem.Xattrs, KernelParamsFile: given.KernelParamsFile,
 		MaxBackground: given.MaxBackground, CongestionThreshold: given.CongestionThreshold, MaxReadAhead: given.MaxReadAhead,
 		Deadline: m.cfg.Retry.Deadline, Outage: m.storage.health.Failing,

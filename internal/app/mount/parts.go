@@ -1,6 +1,7 @@
 package mount
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"os"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/service"
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
 	"github.com/cistern-fs/cistern/internal/data/fleet"
@@ -23,7 +25,7 @@ func (m *Mount) telemetryOptions() telemetry.Options {
 	auth := &m.cfg.Auth
 	return telemetry.Options{
 		Export: telemetry.Export(m.cfg.Export), Version: m.opts.Version, MountID: m.cfg.MountID, Metrics: m.metrics.Gatherer(), Log: m.log,
-		KeyFile: auth.KeyFile, NoMetadataServer: auth.Anonymous || m.cfg.Offline || m.cfg.Connection.Endpoint != "",
+		KeyFile: auth.KeyFile, NoMetadataServer: auth.Anonymous || m.cfg.Offline || m.cfg.Connection.Endpoint != "" || bucket.IsS3(m.opts.Bucket),
 	}
 }
 
@@ -95,14 +97,14 @@ func (m *Mount) joinFleet(ctx context.Context) (*fleet.Fleet, error) {
 	if len(nodes.URLs) == 0 {
 		return nil, nil
 	}
-	if err := m.cfg.CheckTLS(); err != nil {
+	if err := cmp.Or(m.onlyOnCloudStorage("--fleet-cache"), m.cfg.CheckTLS()); err != nil {
 		return nil, err
 	}
-	if err := m.storage.connect(ctx); err != nil {
+	if err := m.storage.connect(ctx, m.target.Bucket); err != nil {
 		return nil, err
 	}
 	f, err := fleet.New(ctx, fleet.Options{
-		URLs: nodes.URLs, CAFile: nodes.CAFile, DNSServer: nodes.DNSServer, Authorize: m.storage.client.Authorize,
+		URLs: nodes.URLs, CAFile: nodes.CAFile, DNSServer: nodes.DNSServer, Authorize: m.storage.gcs.Authorize,
 		MaxIdleConns: min(m.limits.sockets/2, unlimitedWorkers), Log: m.log,
 	})
 	if err != nil {
@@ -146,8 +148,8 @@ func (m *Mount) prepareSpool() error {
 
 func (m *Mount) openNamespace(ctx context.Context) (_ *namespace.Namespace, err error) {
 	cfg, fs := m.cfg, &m.cfg.FileSystem
-	if !cfg.Offline {
-		err = m.storage.connect(ctx)
+	if !cfg.Offline || bucket.IsS3(m.target.Bucket) { // the cache keys need S3's endpoint, which takes no request
+		err = m.storage.connect(ctx, m.target.Bucket)
 	}
 	var journal *namespace.Journal
 	if err == nil && m.opts.Supervisor != nil {
@@ -168,6 +170,9 @@ func (m *Mount) openNamespace(ctx context.Context) (_ *namespace.Namespace, err 
 func (m *Mount) subscribe(ctx context.Context) (*events.Listener, error) {
 	if m.cfg.Notifications.Name == "" {
 		return nil, nil
+	}
+	if err := m.onlyOnCloudStorage("--notifications"); err != nil {
+		return nil, err
 	}
 	dial, onRefusal, err := pubSub(ctx, &m.cfg.Auth)
 	if err != nil {

@@ -67,6 +67,7 @@ func (m *Mount) tryFirstObject(ctx context.Context) error {
 	if first == nil {
 		return err
 	}
-	_, err = m.storage.client.open(m.target.Snapshot.Bucket, bucket.Capabilities{}, m.storage.checkRunner(firstAnswerTimeout)).Stat(ctx, first.Name)
-	return m.storage.client.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
+	client := m.storage.client(m.target.Bucket)
+	_, err = client.open(m.target.Bucket, bucket.Capabilities{}, m.storage.checkRunner(firstAnswerTimeout)).Stat(ctx, first.Name)
+	return client.withAdvice(bucket.Unless(err, bucket.ErrNotFound), checkNetwork+", or mount with --offline")
 }

@@ -34,7 +34,7 @@ func (m *Mount) checkCredentials(ctx context.Context) error {
 	}
 	limited, cancel := context.WithTimeout(ctx, startCheckTimeout)
 	defer cancel()
-	err := m.storage.client.CheckCredentials(limited)
+	err := m.storage.gcs.CheckCredentials(limited)
 	switch {
 	case err == nil, ctx.Err() != nil:
 		return ctx.Err()

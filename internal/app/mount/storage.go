@@ -1,11 +1,13 @@
 package mount
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"io"
 	"log/slog"
+	"math"
 	"os"
 	"strings"
 	"time"
@@ -36,7 +38,8 @@ type Storage struct {
 	grpcMetrics metric.MeterProvider // or nil
 	sockets     int
 
-	client  *storeClient // nil until connect
+	gcs     *gcsClient // nil until it is needed
+	s3      *s3Client  // likewise
 	runner  request.Runner
 	health  request.Health
 	closers closers
@@ -50,20 +53,68 @@ func NewStorage(cfg *config.Config, version string, log *slog.Logger) *Storage {
 // Close ends the connection, and closes the files that were opened.
 func (s *Storage) Close() { s.closers.run() }
 
-func (s *Storage) connect(ctx context.Context) (err error) {
-	if s.client != nil {
-		return nil
+// storeClient is the connection to the service that has a bucket.
+type storeClient interface {
+	Identity(ctx context.Context) string
+	// open sends no request.
+	open(name string, can bucket.Capabilities, runner *request.Runner) bucket.Bucket
+	// capabilities asks a bucket what it can do. The credentials need rights only in dir.
+	capabilities(ctx context.Context, name, dir string, runner *request.Runner) (bucket.Capabilities, error)
+	// checkWrites fails for a server to which nothing can be written safely.
+	checkWrites(ctx context.Context, name, dir string, runner *request.Runner) error
+	// withAdvice explains the failure of a first request. inOutage is the advice for a service that does not answer.
+	withAdvice(err error, inOutage string) error
+}
+
+// connect finds the credentials for a bucket's store. The name "" stands for Cloud Storage.
+func (s *Storage) connect(ctx context.Context, name string) error {
+	if s.gcs == nil && s.s3 == nil {
+		s.makeRunner()
 	}
-	if s.client, err = s.newClient(ctx); err != nil {
-		return err
+	switch onS3 := bucket.IsS3(name); {
+	case onS3 && s.s3 == nil:
+		client, err := s.newS3Client(ctx)
+		if err != nil {
+			return err
+		}
+		s.s3 = client
+	case !onS3 && s.gcs == nil:
+		client, err := s.newGCSClient(ctx)
+		if err != nil {
+			return err
+		}
+		s.gcs = client
+		s.closers.add(client.Close)
 	}
-	s.closers.add(s.client.Close)
+	return nil
+}
+
+// client requires a connection to that bucket's store.
+func (s *Storage) client(name string) storeClient {
+	if bucket.IsS3(name) {
+		return s.s3
+	}
+	return s.gcs
+}
+
+// endpoint tells buckets of one name apart. Only that of S3 requires a connection, since the environment may name it.
+func (s *Storage) endpoint(name string) string {
+	if bucket.IsS3(name) {
+		return s.s3.Endpoint()
+	}
+	return s.cfg.Connection.Endpoint
+}
+
+func (s *Storage) maxConns() int {
+	return min(cmp.Or(s.cfg.Connection.MaxConns, math.MaxInt), s.sockets)
+}
+
+func (s *Storage) makeRunner() {
 	conn, r := &s.cfg.Connection, &s.cfg.Retry
 	s.runner = request.Runner{Limits: request.NewLimits(conn.OpsPerSec, conn.BytesPerSec), Metrics: s.metrics, Log: s.log, Policy: request.Policy{
 		Deadline: r.Deadline, WriteDeadline: r.WriteDeadline, MaxAttempts: r.MaxAttempts, MaxSleep: r.MaxSleep, Multiplier: r.Multiplier,
 		StallTimeout: r.ReadStall, WriteStallTimeout: r.WriteStall, Health: &s.health,
 	}}
-	return nil
 }
 
 func (s *Storage) userAgent() string {
@@ -83,21 +134,18 @@ func (s *Storage) checkRunner(deadline time.Duration) *request.Runner {
 
 // knownBucket returns a bucket whose capabilities are known or do not matter, without a request.
 func (s *Storage) knownBucket(ctx context.Context, name string, can bucket.Capabilities) (bucket.Bucket, error) {
-	if err := s.connect(ctx); err != nil {
+	if err := s.connect(ctx, name); err != nil {
 		return nil, err
 	}
-	return s.client.open(name, can, &s.runner), nil
+	return s.client(name).open(name, can, &s.runner), nil
 }
 
 // Bucket returns a bucket once it has answered for dir, and said what it can do.
 func (s *Storage) Bucket(ctx context.Context, name, dir string) (bucket.Bucket, error) {
-	if parsed, err := config.ParseBucket(name); err != nil || parsed != name {
-		return nil, bucket.ErrNotFound
-	}
-	if err := s.connect(ctx); err != nil {
+	if err := s.connect(ctx, name); err != nil {
 		return nil, err
 	}
-	can, err := s.client.capabilities(ctx, name, dir, s.checkRunner(firstAnswerTimeout))
+	can, err := s.client(name).capabilities(ctx, name, dir, s.checkRunner(firstAnswerTimeout))
 	if err != nil {
 		return nil, err
 	}
@@ -159,9 +207,9 @@ func (s *Storage) OpenFile(ctx context.Context, name string) (snapshot.File, err
 	case errors.Is(err, bucket.ErrNotFound):
 		return snapshot.File{}, fmt.Errorf("%s does not exist", name)
 	case errors.Is(err, context.DeadlineExceeded):
-		return snapshot.File{}, s.client.withAdvice(fmt.Errorf("%s cannot be reached: %w", name, bucket.ErrUnavailable), checkNetwork)
+		return snapshot.File{}, s.client(url.Bucket).withAdvice(fmt.Errorf("%s cannot be reached: %w", name, bucket.ErrUnavailable), checkNetwork)
 	case err != nil:
-		return snapshot.File{}, s.client.withAdvice(err, checkNetwork)
+		return snapshot.File{}, s.client(url.Bucket).withAdvice(err, checkNetwork)
 	}
 	return snapshot.Remote(name, b, o), nil
 }

@@ -19,6 +19,9 @@ import (
 
 // attach builds the layers between the namespace and one bucket.
 func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record) (_ *volume.Volume, err error) {
+	if parsed, err := config.ParseBucket(name); m.target.Bucket == "" && (err != nil || parsed != name) {
+		return nil, bucket.ErrNotFound
+	}
 	var b bucket.Bucket
 	saved := m.target.Snapshot
 	switch {
@@ -30,6 +33,9 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record)
 		b, err = m.awaitBucket(ctx, name)
 	default:
 		b, err = m.storage.Bucket(ctx, name, m.target.Root)
+	}
+	if err == nil && earlier == nil && !m.cfg.Mount.ReadOnly {
+		err = m.storage.client(name).checkWrites(ctx, name, m.target.Root, m.storage.checkRunner(firstAnswerTimeout))
 	}
 	if err != nil {
 		return nil, err
@@ -52,7 +58,7 @@ func (m *Mount) attach(ctx context.Context, name string, earlier *volume.Record)
 	} else {
 		v.Bucket, v.Capabilities = b, b.Capabilities()
 	}
-	v.Content = m.content.Bucket(m.cfg.Connection.Endpoint, name, reader, access)
+	v.Content = m.content.Bucket(m.storage.endpoint(name), name, reader, access)
 	if m.fleet != nil {
 		v.Content.Fleet = m.fleet.Bucket(name, reader)
 	}
@@ -75,12 +81,12 @@ func (m *Mount) accessTo(ctx context.Context, v *volume.Volume, earlier *volume.
 		identity = earlier.Identity
 	}
 	if identity == "" && m.disk != nil {
-		identity = m.storage.client.Identity(ctx)
+		identity = m.storage.client(v.Name).Identity(ctx)
 	}
 	if m.cfg.Tenant == "" && m.disk != nil {
 		m.disk.NoteIdentity(identity)
 	}
-	var checked bucket.Reader = m.storage.client.open(v.Name, bucket.Capabilities{}, m.storage.checkRunner(config.Forever))
+	var checked bucket.Reader = m.storage.client(v.Name).open(v.Name, bucket.Capabilities{}, m.storage.checkRunner(config.Forever))
 	if v.Queue != nil {
 		checked = v.Queue.Following(checked)
 	}

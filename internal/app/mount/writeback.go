@@ -19,7 +19,7 @@ func (m *Mount) openQueue(ctx context.Context, b bucket.Bucket, earlier *volume.
 	if b == nil {
 		return nil, nil
 	}
-	place := writeback.Place{Endpoint: m.cfg.Connection.Endpoint, Bucket: b.Name(), Dir: m.target.Root}
+	place := writeback.Place{Endpoint: m.storage.endpoint(b.Name()), Bucket: b.Name(), Dir: m.target.Root}
 	if !m.writesBack() {
 		m.warnOfLeftQueues(place)
 		return nil, nil
@@ -45,6 +45,18 @@ func (m *Mount) openQueue(ctx context.Context, b bucket.Bucket, earlier *volume.
 		m.closers.add(q.Close)
 	}
 	return q, nil
+}
+
+// BucketAt returns the bucket of a queue, and refuses one of the same name at another endpoint.
+func (s *Storage) BucketAt(ctx context.Context, p writeback.Place) (bucket.Bucket, error) {
+	err := s.connect(ctx, p.Bucket)
+	if err != nil {
+		return nil, err
+	}
+	if p.Endpoint != s.endpoint(p.Bucket) {
+		return nil, fmt.Errorf("its mount had --custom-endpoint=%q; give the same", p.Endpoint)
+	}
+	return s.Bucket(ctx, p.Bucket, p.Dir)
 }
 
 func (m *Mount) warnOfLeftQueues(place writeback.Place) {

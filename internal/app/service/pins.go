@@ -8,7 +8,6 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
@@ -138,9 +137,9 @@ func (s *Service) Pins(ctx context.Context, r control.PathsRequest, report func(
 	pins, err := s.Disk.ListPins(matches)
 	for _, pin := range pins {
 		name := content.ParsePinName(pin.Name)
-		listed := control.Pin{Object: config.Scheme + name.Object, Owner: name.Owner, Bytes: pin.Size, CacheDir: s.Config.FileCache.Dir}
+		listed := control.Pin{Object: bucket.PathURL(name.Object), Owner: name.Owner, Bytes: pin.Size, CacheDir: s.Config.FileCache.Dir}
 		if name.Via != "" {
-			listed.Via = config.Scheme + name.Via
+			listed.Via = bucket.PathURL(name.Via)
 		}
 		report(listed)
 	}

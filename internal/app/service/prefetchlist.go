@@ -45,10 +45,10 @@ func (t Target) pathInside(path, mountPoint string) (inside string, known bool) 
 	switch {
 	case strings.HasPrefix(path, "/"):
 		return strings.CutPrefix(path, mountPoint+"/")
-	case !strings.HasPrefix(path, config.Scheme):
+	case !config.IsURL(path):
 		return strings.TrimPrefix(path, "./"), true
 	case t.Bucket == "":
-		return strings.CutPrefix(path, config.Scheme)
+		return strings.CutPrefix(path, bucket.PathURL(""))
 	}
 	return strings.CutPrefix(path, t.URL())
 }

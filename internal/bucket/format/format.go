@@ -24,8 +24,10 @@ const (
 	KeyUnixMtime = "goog-reserved-file-mtime"
 
 	keyRcloneMtime = "mtime"
-	keyTarget      = "gcsfuse_symlink_target"
-	keyIsSymlink   = "goog-reserved-file-is-symlink"
+
+	// A symlink has its target in KeyTarget. With KeyIsSymlink, its body holds it too.
+	KeyTarget    = "gcsfuse_symlink_target"
+	KeyIsSymlink = "goog-reserved-file-is-symlink"
 )
 
 // MaxTarget is the longest target of a symlink that Linux takes.
@@ -77,8 +79,8 @@ func MtimeText(nanos int64) string { return time.Unix(0, nanos).UTC().Format(tim
 
 // Symlink reports whether o is a symlink. An empty target means that it must be read from the body.
 func Symlink(o *bucket.Object) (target string, ok bool) {
-	target, legacy := o.Metadata[keyTarget]
-	if o.Metadata[keyIsSymlink] == "true" && o.Size > 0 && o.Size <= MaxTarget {
+	target, legacy := o.Metadata[KeyTarget]
+	if o.Metadata[KeyIsSymlink] == "true" && o.Size > 0 && o.Size <= MaxTarget {
 		if !o.HasCRC32C() || int64(len(target)) != o.Size || checksum.Of([]byte(target)) != o.Checksum {
 			target = ""
 		}
@@ -93,9 +95,9 @@ func Symlink(o *bucket.Object) (target string, ok bool) {
 // NewSymlink returns the metadata and body of a symlink. The legacy form has no body.
 func NewSymlink(target string, standard bool) (metadata map[string]string, body string) {
 	if standard {
-		return map[string]string{keyTarget: target, keyIsSymlink: "true"}, target
+		return map[string]string{KeyTarget: target, KeyIsSymlink: "true"}, target
 	}
-	return map[string]string{keyTarget: target}, ""
+	return map[string]string{KeyTarget: target}, ""
 }
 
 // Owner is the POSIX metadata of one object. A field that is not set is -1.

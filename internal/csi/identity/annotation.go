@@ -24,8 +24,8 @@ type APIServer struct {
 	Dir     string // with the driver's token and ca.crt
 }
 
-// Impersonated reads the annotation that binds a Kubernetes service account to one of Google's.
-func (a APIServer) Impersonated(ctx context.Context, namespace, serviceAccount string) (string, error) {
+// Annotation reads one of a service account's annotations.
+func (a APIServer) Annotation(ctx context.Context, namespace, serviceAccount, key string) (string, error) {
 	if a.Address == "" {
 		return "", nil
 	}
@@ -33,7 +33,7 @@ func (a APIServer) Impersonated(ctx context.Context, namespace, serviceAccount s
 	if err != nil {
 		return "", fmt.Errorf("cannot read the service account %s/%s: %w", namespace, serviceAccount, err)
 	}
-	return annotations[bindingAnnotation], nil
+	return annotations[key], nil
 }
 
 func (a APIServer) annotations(ctx context.Context, path string) (map[string]string, error) {

@@ -28,8 +28,8 @@ type Services struct {
 	STS, IAM, OAuth string // URLs
 	// Audience names the cluster's workload identity provider to STS.
 	Audience string
-	// Impersonated returns the Google service account that a Kubernetes one is bound to, or "".
-	Impersonated func(ctx context.Context, namespace, serviceAccount string) (string, error)
+	// Annotation returns one of a Kubernetes service account's annotations, or "".
+	Annotation func(ctx context.Context, namespace, serviceAccount, key string) (string, error)
 }
 
 // Pod is what kubelet has sent for one volume.
@@ -37,7 +37,7 @@ type Pod struct {
 	Namespace, ServiceAccount string
 	Tokens                    string // JSON, by audience
 	Secrets                   map[string]string
-	Pool, Provider            string // from the volume's attributes
+	Pool, Provider, Role      string // from the volume's attributes
 }
 
 // KeyFile returns where the credentials in dir are.
@@ -60,7 +60,7 @@ func (s *Services) Write(ctx context.Context, dir string, pod Pod) (tenant strin
 	if err != nil {
 		return "", err
 	}
-	email, err := s.Impersonated(ctx, pod.Namespace, pod.ServiceAccount)
+	email, err := s.Annotation(ctx, pod.Namespace, pod.ServiceAccount, bindingAnnotation)
 	if err != nil {
 		return "", err
 	}
@@ -116,10 +116,15 @@ func (s *Services) audience(pod Pod, tokenAudience string) (string, error) {
 	return s.Audience, nil
 }
 
+func parseTokens(tokens string) (byAudience map[string]struct{ Token string }) {
+	_ = json.Unmarshal([]byte(tokens), &byAudience)
+	return byAudience
+}
+
 // writeToken's errors do not quote tokens.
 func writeToken(dir, tokens string) (audience string, err error) {
-	var byAudience map[string]struct{ Token string }
-	_ = json.Unmarshal([]byte(tokens), &byAudience)
+	byAudience := parseTokens(tokens)
+	delete(byAudience, AWSAudience)
 	audiences := slices.Collect(maps.Keys(byAudience))
 	if len(audiences) != 1 || byAudience[audiences[0]].Token == "" {
 		return "", errors.New("the volume has no identity; give the CSIDriver one entry in tokenRequests, or the volume a nodePublishSecretRef or the mount option anonymous-access")

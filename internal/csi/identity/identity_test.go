@@ -3,11 +3,12 @@ package identity
 import (
 	"context"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 )
 
-var google = Services{STS: "https://sts", IAM: "https://iam", OAuth: "https://oauth", Audience: "cluster", Impersonated: func(_ context.Context, _, account string) (string, error) {
+var google = Services{STS: "https://sts", IAM: "https://iam", OAuth: "https://oauth", Audience: "cluster", Annotation: func(_ context.Context, _, account, _ string) (string, error) {
 	return map[string]string{"bound": "robot/../x"}[account], nil
 }}
 
@@ -68,5 +69,18 @@ func TestKeyMayBeRotatedButNotSwappedForAnotherAccounts(t *testing.T) {
 	written, _ := os.ReadFile(KeyFile(dir))
 	if err != nil || rotated != nil || swapped == nil || !strings.Contains(string(written), "second") {
 		t.Errorf("got %v, %v and %v, and %s", err, rotated, swapped, written)
+	}
+}
+
+func TestMountGetsItsOwnCopyOfTheCertificates(t *testing.T) {
+	inContainer, dir := filepath.Join(t.TempDir(), "ca"), t.TempDir()
+	t.Setenv("AWS_CA_BUNDLE", inContainer)
+	if err := os.WriteFile(inContainer, []byte("certificates"), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	environment, err := CopyAWSCertificates(dir)
+	copied := strings.TrimPrefix(strings.Join(environment, " "), "AWS_CA_BUNDLE=")
+	if got, _ := os.ReadFile(copied); err != nil || filepath.Dir(copied) != dir || string(got) != "certificates" {
+		t.Errorf("got %q and %v, and the content %q", environment, err, got)
 	}
 }

@@ -23,6 +23,7 @@ var attributes = map[string]func(b *builder, value string) error{
 	"bucketName":                     ignore, // Parse reads these three
 	"identityPool":                   ignore,
 	"identityProvider":               ignore,
+	"roleARN":                        ignore,
 	"mountOptions":                   (*builder).addOptions,
 	"fileCacheCapacity":              sized("file-cache-max-size-mb"),
 	"metadataStatCacheCapacity":      sized("stat-cache-max-size-mb"),

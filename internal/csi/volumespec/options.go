@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/app/config"
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // allowedFlags name no file, host or credential, and change nothing for other volumes.
@@ -26,6 +27,7 @@ var allowedFlags = strings.Fields(`
 	client-protocol grpc-path-strategy experimental-grpc-conn-pool-size http-client-timeout max-conns-per-host max-idle-conns-per-host
 	limit-bytes-per-sec limit-ops-per-sec retry-deadline max-retry-attempts max-retry-sleep retry-multiplier enable-read-stall-retry
 	read-stall-min-req-timeout chunk-retry-deadline-secs chunk-transfer-timeout-secs
+	s3-region s3-requester-pays s3-sse s3-sse-kms-key-id s3-list-metadata s3-unconditional-writes
 	log-severity debug_fuse debug_gcs debug_mutex price-class-a price-class-b`)
 
 // ignoredFlags are the driver's to set, and a volume is as safe without them. GKE drops those of the first three lines too.
@@ -112,8 +114,8 @@ func (b *builder) addOption(name, value string) error {
 	case flag == "file-cache-max-size-mb":
 		return b.useCache(value)
 	case flag == "snapshot", flag == "file-cache-prefetch-list":
-		if !config.IsURL(value) {
-			return errors.New("it must be a gs:// URL, since a volume cannot name the node's files")
+		if u, _ := config.ParseObjectURL(value); !config.IsURL(value) || bucket.IsS3(u.Bucket) != bucket.IsS3(b.Bucket) {
+			return errors.New("it must be a gs:// URL, or for a volume on S3 an s3:// URL, since a volume cannot use the node's files or credentials")
 		}
 	case !inert && !slices.Contains(allowedFlags, flag):
 		return errNotAllowed

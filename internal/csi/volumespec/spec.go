@@ -51,13 +51,14 @@ type Node struct {
 
 // Spec is a volume that has been checked.
 type Spec struct {
-	Bucket              string // "" is every bucket
+	config.Source
 	Flags               []string
 	Warnings            []string // of what is ignored or lowered
 	Anonymous, ReadOnly bool
 	Warm, Pin           []string // from the volume's root
 	NoMetrics           bool
 	Pool, Provider      string // override those of the node's workload identity
+	Role                string // of AWS, in place of the one that the service account names
 }
 
 // builder collects a Spec.
@@ -79,6 +80,7 @@ func Parse(r Request, node Node) (*Spec, error) {
 	}
 	b := &builder{node: node}
 	b.Pool, b.Provider = strings.TrimSpace(r.Attributes["identityPool"]), strings.TrimSpace(r.Attributes["identityProvider"])
+	b.Role = strings.TrimSpace(r.Attributes["roleARN"])
 	if r.Group != "" { // first, so that an option beats it
 		b.Flags = []string{"--gid=" + r.Group, "--file-mode=664", "--dir-mode=775"}
 	}
@@ -99,7 +101,12 @@ func Parse(r Request, node Node) (*Spec, error) {
 }
 
 func (b *builder) setBucket(r Request) (err error) {
-	name, _, _ := strings.Cut(r.VolumeID, ":") // what follows only keeps two volumes of one bucket apart
+	// What follows a colon only keeps two volumes of one bucket apart.
+	rest, onS3 := strings.CutPrefix(r.VolumeID, "s3://")
+	name, _, _ := strings.Cut(rest, ":")
+	if onS3 {
+		name = "s3://" + name
+	}
 	setting := "the volumeHandle"
 	if r.Attributes[ephemeralKey] == "true" {
 		name, setting = strings.TrimSpace(r.Attributes["bucketName"]), "the volume attribute bucketName"
@@ -107,7 +114,7 @@ func (b *builder) setBucket(r Request) (err error) {
 	if name == "" {
 		return fmt.Errorf("%s must name a bucket, or be _ for all of them", setting)
 	}
-	b.Bucket, err = config.ParseBucket(name)
+	b.Source, err = config.ParseSource(name)
 	if err != nil {
 		return fmt.Errorf("%s: %w", setting, err)
 	}

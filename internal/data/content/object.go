@@ -3,6 +3,7 @@ package content
 import (
 	"context"
 	"os"
+	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/diskcache"
@@ -22,7 +23,7 @@ type Object struct {
 // Object names a version in the bucket.
 func (b *Bucket) Object(name string, v bucket.Version) *Object {
 	opts := &b.store.opts
-	path := b.name + "/" + name
+	path := strings.TrimPrefix(b.name, bucket.S3Prefix) + "/" + name
 	o := &Object{
 		Bucket: b, Name: name, Version: v,
 		cacheable: opts.Disk != nil && v.Size > 0 &&

@@ -177,7 +177,7 @@ func (c countedBody) Read(p []byte) (int, error) {
 func (r *request) fromOrigin(end int64, read func(io.Reader) error) error {
 	byteRange := func() bucket.Range {
 		off := r.pending[0].index * blockSize
-		return bucket.Range{Name: r.Name, VersionID: r.VersionID, Offset: off, Length: min(end*blockSize, r.Size) - off}
+		return bucket.Range{Name: r.Name, VersionID: r.VersionID, Offset: off, Length: min(end*blockSize, r.Size) - off, ToEnd: end*blockSize >= r.Size}
 	}
 	r.mu.Lock()
 	local := r.load.local

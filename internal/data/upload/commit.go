@@ -149,10 +149,14 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 	if err != nil || !earlier.Landed(live) {
 		return nil, bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPermission)
 	}
+	compared := bucket.ForComparing(c.ctx, c.bucket, live, earlier.Result.Content())
+	if !earlier.Landed(compared) {
+		return nil, nil
+	}
 	c.attrs.observe(live)
 	c.presumed.Store(true)
 	content, err := c.content()
-	if err == nil && live.Holds(content) {
+	if err == nil && compared.Holds(content) {
 		c.abortStream()
 		return c.correctAttrs(c.ctx, live, live.Attrs, c.target(to).Attrs), nil
 	}
@@ -306,7 +310,7 @@ func (c *commit) finish(s bucket.Upload, to bucket.Stored, content bucket.Conten
 			return nil, err
 		case live.VersionID == to.VersionID && sent.IfAttrs != 0 && live.AttrsID != sent.IfAttrs:
 			c.attrs.observe(live)
-		case live.VersionID != to.VersionID && live.Holds(content) && !c.exclusive:
+		case live.VersionID != to.VersionID && !c.exclusive && bucket.ForComparing(c.ctx, c.bucket, live, content).Holds(content):
 			return c.acceptIdentical(live), nil
 		default:
 			return nil, err

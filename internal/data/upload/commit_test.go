@@ -91,6 +91,22 @@ func TestIdenticalContentIsNoConflict(t *testing.T) {
 	}
 }
 
+func TestContentIsComparedWhereTheStoreHasNoChecksum(t *testing.T) {
+	for theirs, want := range map[string]error{"same": nil, "else": bucket.ErrPrecondition} {
+		inSubWorld(t, theirs, func(w *world) {
+			w.bucket.Plain = true
+			w.reopen()
+			f := w.create("f", false)
+			f.append([]byte("same"))
+			w.next(1, buckettest.Fate{Err: bucket.ErrUnavailable}, buckettest.Put)
+			w.fails(f.commit(), bucket.ErrUnavailable)
+			w.bucket.StoreAttrs("f", []byte(theirs), f.unconfirmed.Attrs) // It has the same size and time, and so looks like that commit's object.
+			w.fails(f.commit(), want)
+			w.holds("f", []byte(theirs))
+		})
+	}
+}
+
 func TestIdenticalContentIsAConflictForAnExclusiveCreate(t *testing.T) {
 	inWorld(t, func(w *world) {
 		f := w.create("lock", true)

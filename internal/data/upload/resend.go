@@ -109,7 +109,7 @@ func (r *resend) run() (written bool, err error) {
 	}
 	c := &commit{Writer: w, ctx: r.ctx, publish: func(*bucket.Object, bool) {}}
 	content, err := c.content()
-	if err != nil || live.Holds(content) {
+	if err != nil || live.VersionID != 0 && bucket.ForComparing(r.ctx, b, live, content).Holds(content) {
 		return false, err
 	}
 	if changed && !r.Overwrite {
@@ -143,7 +143,7 @@ func (r *resend) conflict(live *bucket.Object, toReplace bucket.VersionID) error
 	case toReplace == 0:
 		what = "exists, with other content"
 	}
-	return conflictError(fmt.Sprintf("gs://%s/%s %s; use --overwrite, or choose another name with --to", r.Bucket, r.Object, what))
+	return conflictError(fmt.Sprintf("%s %s; use --overwrite, or choose another name with --to", bucket.URL(r.Bucket, r.Object), what))
 }
 
 // conflictError is a bucket.ErrPrecondition in its own words.
@@ -201,8 +201,8 @@ func (r *resend) restoreStart(w *Writer, live *bucket.Object) (err error) {
 		return err
 	}
 	if base.VersionID != r.kept.Replaces || offset > min(base.Size, r.kept.Size) {
-		return fmt.Errorf("%w: the bytes before offset %d were in version %d of gs://%s/%s, which has been replaced or removed",
-			ErrOnlyEnd, offset, r.kept.Replaces, r.kept.Bucket, r.kept.Object)
+		return fmt.Errorf("%w: the bytes before offset %d were in version %d of %s, which has been replaced or removed",
+			ErrOnlyEnd, offset, r.kept.Replaces, bucket.URL(r.kept.Bucket, r.kept.Object))
 	}
 	if !r.redirected() && w.appendOffset(base.Version) == offset {
 		w.spooledFrom = offset

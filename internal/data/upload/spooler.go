@@ -75,6 +75,7 @@ type Spooler struct {
 	bytes       atomic.Int64 // in spool files
 	handingOver atomic.Bool  // see ExpectHandover
 	rescued     *rescuedSpace
+	firstNames  sync.Map // of the writers in the state streamOnly whose uploads have bucket.Manner.ViaFirstName
 
 	ctx      context.Context // of streams and clean-ups
 	stop     context.CancelFunc

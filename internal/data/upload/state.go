@@ -39,6 +39,9 @@ func (w *Writer) apply(e event) {
 	if !possible {
 		panic(fmt.Sprintf("upload: event %d in state %d", e, w.currentState()))
 	}
+	if w.currentState() == streamOnly && next != streamOnly {
+		w.spooler.firstNames.Delete(w)
+	}
 	w.state.Store(int32(next))
 }
 

@@ -2,6 +2,7 @@ package upload
 
 import (
 	"context"
+	"slices"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -108,15 +109,29 @@ func (w *Writer) freeSpool(ctx context.Context, keep span) (freed bool) {
 		return false
 	}
 	w.moving.Lock()
-	if w.spoolHasAll() && s.misnamed(w.file.Stored()) { // it was renamed meanwhile
+	if to := w.file.Stored(); w.spoolHasAll() && (s.misnamed(to) || s.manner.ViaFirstName && s.to.Name != to.Name) { // it has been renamed
 		w.moving.Unlock()
+		w.abortStream()
 		return w.freeSpool(ctx, keep)
 	}
 	defer w.moving.Unlock()
 	w.head() // which keeps a copy
 	w.freed.add(held)
 	w.nameFixed.Store(s.tiedToName())
+	if s.manner.ViaFirstName {
+		w.spooler.firstNames.Store(w, s.to.Name)
+	}
 	w.apply(spoolFreed)
 	w.publishOnDisk() // first, so that no record of a rescued file ever lists bytes that are gone
 	return w.spool.punch(held.off, held.end) == nil
+}
+
+// NeedsName reports whether a file that has passed the spool, and was then renamed, can only be committed while that name is free.
+func (s *Spooler) NeedsName(bucketName, name string) bool {
+	for writer, first := range s.firstNames.Range {
+		if w, _ := writer.(*Writer); first == name && w.bucket.Name() == bucketName && !slices.Contains([]string{name, ""}, w.file.Stored().Name) {
+			return true
+		}
+	}
+	return false
 }

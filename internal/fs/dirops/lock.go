@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/googleapis/gax-go/v2"
@@ -41,7 +42,7 @@ var errLockLost = errors.New("another mount has taken this one for dead, and bro
 // lease is one rename's ownership of a lock object. Its object is nil if the credentials may not create one.
 type lease struct {
 	*Rename
-	object *bucket.Object
+	object atomic.Pointer[bucket.Object]
 	stop   context.CancelFunc
 	// unbroken means that an earlier server had acquired this same lock, so every other rename is waiting for it.
 	unbroken bool
@@ -98,7 +99,7 @@ func (r *Rename) createLock(ctx context.Context) (*lease, error) {
 	if bucket.Unless(err, bucket.ErrPermission) != nil { // The role may be limited to other prefixes.
 		return nil, err
 	}
-	l.object = o
+	l.object.Store(o)
 	ctx, l.stop = context.WithCancel(ctx)
 	go func() {
 		for gax.Sleep(ctx, lockRenewal) == nil {
@@ -199,12 +200,15 @@ func (l *lease) renewAfter(ctx context.Context, age time.Duration) error {
 		return err
 	}
 	defer l.renewing.Release(1)
-	for l.object != nil && !l.lost && time.Since(l.renewed) >= age {
+	for l.object.Load() != nil && !l.lost && time.Since(l.renewed) >= age {
 		sent := time.Now()
 		now := map[string]string{format.KeyMtime: format.MtimeText(format.Nanos(l.Now()))}
-		_, err := l.Bucket.Patch(ctx, bucket.Patch{Ref: bucket.Ref{Name: l.object.Name, VersionID: l.object.VersionID}, Set: now})
+		patched, err := l.Bucket.Patch(ctx, bucket.Patch{Ref: l.object.Load().Ref(), Set: now})
+		if err == nil { // A patch may give the object another version.
+			l.object.Store(patched)
+		}
 		if errors.Is(err, bucket.ErrPermission) { // This role cannot renew, but can still see that the lock is there.
-			_, err = l.Bucket.Stat(ctx, l.object.Name)
+			_, err = l.Bucket.Stat(ctx, l.Lock)
 		}
 		l.lost = errors.Is(err, bucket.ErrNotFound) || errors.Is(err, bucket.ErrPrecondition)
 		if err != nil && !l.lost {
@@ -224,8 +228,8 @@ func (l *lease) release() {
 		return
 	}
 	l.stop()
-	if l.object != nil {
-		l.CleanUp(func(ctx context.Context) { _ = removeLock(ctx, l.Bucket, l.object) })()
+	if o := l.object.Load(); o != nil {
+		l.CleanUp(func(ctx context.Context) { _ = removeLock(ctx, l.Bucket, o) })()
 	}
 }
 

@@ -130,6 +130,19 @@ func (r *Rename) clearTarget(ctx context.Context) error {
 	return err
 }
 
+// deepestFirst groups placeholders by depth. A server with real directories keeps one whose subdirectory is still there.
+func deepestFirst(placeholders []*bucket.Object) (levels [][]*bucket.Object) {
+	byDepth := map[int][]*bucket.Object{}
+	for _, o := range placeholders {
+		depth := strings.Count(o.Name, "/")
+		byDepth[depth] = append(byDepth[depth], o)
+	}
+	for _, depth := range slices.Backward(slices.Sorted(maps.Keys(byDepth))) {
+		levels = append(levels, byDepth[depth])
+	}
+	return levels
+}
+
 // moveObjects copies placeholders first and removes them last, so that every object stays reachable throughout.
 func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.Object) (map[string]*nodes.Move, error) {
 	moves := make(map[string]*nodes.Move, len(objects))
@@ -171,15 +184,19 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 			if err == nil {
 				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.VersionID, Presumed: moved.Presumed}
 			}
+			if errors.Is(err, bucket.ErrPrecondition) && o.AttrsID == 0 {
+				return r.moveHiddenSymlink(ctx, o, err)
+			}
 			if bucket.IsTemp(o.Name) { // Its writer may have finished with it.
 				return bucket.Unless(err, bucket.ErrNotFound)
 			}
 			return err
 		})
 	}
-	if err == nil {
-		slices.Reverse(placeholders)
-		err = each(placeholders, func(o *bucket.Object) error { return remove(ctx, r.Bucket, o) })
+	for _, level := range deepestFirst(placeholders) {
+		if err == nil {
+			err = each(level, func(o *bucket.Object) error { return remove(ctx, r.Bucket, o) })
+		}
 	}
 	if err != nil {
 		r.Log.Error("a directory was moved only in part; each object is under at least one of its two names",
@@ -188,6 +205,19 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 		return moves, fmt.Errorf("%w: %s", ErrMovedInPart, err.Error())
 	}
 	return moves, nil
+}
+
+// moveHiddenSymlink is for an object that a listing without metadata has shown as a file. It returns refusal unless that is a symlink.
+func (r *Rename) moveHiddenSymlink(ctx context.Context, listed *bucket.Object, refusal error) error {
+	live, err := r.Bucket.Stat(ctx, listed.Name)
+	if err != nil {
+		return err
+	}
+	if _, isLink := format.Symlink(live); !isLink {
+		return refusal
+	}
+	_, err = r.MoveFile(ctx, bucket.Move{Name: live.Name, Version: live.Version, To: r.Renamed(live.Name)}, format.Mtime(live), r.Stage)
+	return err
 }
 
 // MoveFile renames an object whose file has mtime. In the stage Moving, an earlier server may have done that already.

@@ -11,10 +11,16 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/openfile"
+	"github.com/cistern-fs/cistern/internal/fs/volume"
 )
 
 // maxXattrBytes leaves room in an object's metadata for the keys that store its time, owner and symlink target.
-const maxXattrBytes = bucket.MaxMetadataBytes - 256
+func maxXattrBytes(v *volume.Volume) int {
+	if v != nil && v.SmallMetadata {
+		return bucket.SmallMetadataBytes - 256
+	}
+	return bucket.MaxMetadataBytes - 256
+}
 
 // SetAttr changes the time, if mtime is set, and the owner. An owner that the mount does not keep
 // is ignored, since cp -a and tar take a refusal for a failure.
@@ -67,7 +73,7 @@ func (ns *Namespace) SetXattr(ctx context.Context, n *nodes.Node, key, value str
 			size += len(other) + len(text)
 		}
 	}
-	if size > maxXattrBytes {
+	if size > maxXattrBytes(ns.Nodes.View(n).Volume) {
 		return ErrTooMuch
 	}
 	return ns.patch(ctx, n, bucket.Patch{Set: map[string]string{key: value}}, by)
@@ -117,6 +123,9 @@ func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.Vi
 	patched, err := v.Volume.Bucket.Patch(ctx, p)
 	if err == nil {
 		patched.Version = v.Becomes(patched.Version)
+		if patched.VersionID != v.VersionID {
+			ns.moveCached(v.Object(), v.Path, patched.Version, patched.Presumed)
+		}
 		ns.Nodes.Stored(n, ns.opts.Index.StatOf(patched))
 	}
 	return err

@@ -328,6 +328,26 @@ func TestRacingRenamesOfOneDirectoryDoNotSplitIt(t *testing.T) {
 	})
 }
 
+func TestSlowRenameKeepsALockWhoseRenewalChangesItsVersion(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.bucket.Plain = true
+		w.fill("a/", "a/1")
+		m := w.mount()
+		gate := make(chan struct{})
+		w.bucket.SetRule(func(r buckettest.Request) buckettest.Fate {
+			if r.Method == buckettest.Put && r.Name == "b/1" {
+				return buckettest.Fate{HoldBefore: gate}
+			}
+			return buckettest.Fate{}
+		})
+		renamed := begin(func() error { return m.rename("a", "b") })
+		time.Sleep(time.Minute + time.Second)
+		close(gate)
+		w.ok(renamed())
+		w.holdsOnly("b/", "b/1")
+	})
+}
+
 func TestRenameTakesOverTheLockOfADeadMount(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.fill("a/1")

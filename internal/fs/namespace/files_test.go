@@ -195,7 +195,7 @@ func TestOwnersAndExtendedAttributesReachAnotherMount(t *testing.T) {
 			w.ok(m.ns.RemoveXattr(m.ctx, n, "dropped", 1))
 			w.fails(m.ns.RemoveXattr(m.ctx, n, "dropped", 1), ErrNoAttribute)
 			w.fails(m.ns.SetXattr(m.ctx, n, format.KeyMtime, "x", 1), format.ErrBadName)
-			w.fails(m.ns.SetXattr(m.ctx, n, "huge", strings.Repeat("x", maxXattrBytes), 1), ErrTooMuch)
+			w.fails(m.ns.SetXattr(m.ctx, n, "huge", strings.Repeat("x", maxXattrBytes(nil)), 1), ErrTooMuch)
 		}
 		w.ok(draft.close())
 		other := w.mount(keep)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/data/content"
 	"github.com/cistern-fs/cistern/internal/fs/nodes"
 	"github.com/cistern-fs/cistern/internal/fs/volume"
@@ -66,7 +67,7 @@ func (ns *Namespace) URL(n *nodes.Node) string {
 	if v.Volume == nil {
 		return "gs://"
 	}
-	return "gs://" + v.FullPath()
+	return bucket.PathURL(v.FullPath())
 }
 
 // DirURL is URL for a directory, or for the one that a file is in.

@@ -22,7 +22,8 @@ const (
 )
 
 // ErrBusy is for the rename of a file that has passed the spool, in a bucket that takes it only over one connection to its present name.
-var ErrBusy = errors.New("the file is being streamed under its present name")
+// It is also for a new file under a name that upload.Spooler.NeedsName.
+var ErrBusy = errors.New("a file is being streamed under that name")
 
 // ErrRemovedFileOpen keeps a directory from being removed.
 var ErrRemovedFileOpen = errors.New("a removed file in it is still open, and cannot be copied to --temp-dir")

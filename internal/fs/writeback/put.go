@@ -82,9 +82,10 @@ func (a *attempt) examine(target *bucket.Target) (*bucket.Object, error) {
 // isResult reports whether live is this change's own object, or one that is as good.
 func (a *attempt) isResult(live *bucket.Object, target bucket.Target) bool {
 	content := a.version().Content()
+	live = bucket.ForComparing(a.ctx, a.q.remote, live, content)
 	theirs, _ := format.Symlink(live)
 	ours, _ := format.Symlink(a.object())
-	return bucket.WriteOf(target, content).Landed(live) || theirs == ours && (live.Holds(content) || live.Size == 0 && a.Size == 0)
+	return bucket.WriteOf(target, content).Landed(live) || theirs == ours && live.Holds(content)
 }
 
 func withOthers(own, others map[string]string) map[string]string {

@@ -10,7 +10,7 @@ import (
 // Method is a kind of request to a bucket.
 type Method int
 
-// The values of the gcs_method label. All but the last three are gcsfuse's.
+// The values of the gcs_method label. All but the last five are gcsfuse's.
 const (
 	StatObject Method = iota
 	ListObjects
@@ -31,6 +31,8 @@ const (
 	GetStorageLayout
 	CancelUpload
 	GetBucket
+	UploadPart     // on S3, which bills each
+	CompleteUpload // likewise
 )
 
 var methodLabels = [...]string{
@@ -53,6 +55,8 @@ var methodLabels = [...]string{
 	GetStorageLayout:             "GetStorageLayout",
 	CancelUpload:                 "CancelUpload",
 	GetBucket:                    "GetBucket",
+	UploadPart:                   "UploadPart",
+	CompleteUpload:               "CompleteUpload",
 }
 
 func (m Method) String() string { return methodLabels[m] }

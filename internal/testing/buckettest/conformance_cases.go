@@ -22,7 +22,7 @@ func (s suite) attributes() {
 	}
 	page, err := s.b.List(s.Context(), bucket.Query{})
 	s.check(err)
-	if len(page.Objects) != 1 || page.Objects[0].Merge(o.Version) != o.Version || !maps.Equal(page.Objects[0].Metadata, attrs.Metadata) {
+	if len(page.Objects) != 1 || page.Objects[0].Merge(o.Version) != o.Version || !s.b.Capabilities().SparseListings && !maps.Equal(page.Objects[0].Metadata, attrs.Metadata) {
 		s.Errorf("listed %+v, want %+v", page.Objects, o)
 	}
 	s.wantLive(s.put("empty", ""), nil)
@@ -85,7 +85,11 @@ func (s suite) listing() {
 	s.wantListed(bucket.Query{Prefix: "absent/", Shallow: true}, nil, nil)
 	if !s.b.Capabilities().Folders {
 		s.put("d/marked/", "")
-		s.wantListed(bucket.Query{Prefix: "d/m", Shallow: true}, []string{"d/marked/"}, []string{"d/marked/"})
+		placeholders := []string{"d/marked/"}
+		if s.b.Capabilities().SparseListings {
+			placeholders = nil
+		}
+		s.wantListed(bucket.Query{Prefix: "d/m", Shallow: true}, placeholders, []string{"d/marked/"})
 	}
 }
 
@@ -157,7 +161,8 @@ func (s suite) guardedAttrs() {
 	target := bucket.Target{Name: "f", IfVersion: edited.VersionID, IfAttrs: old.AttrsID}
 	upload := s.b.NewUpload(bucket.UploadSpec{Target: target, Data: bytes.NewReader(data)})
 	var want error
-	if old.AttrsID != 0 && upload.GuardsAttrs(int64(len(data))) {
+	countsAfresh := edited.VersionID != old.VersionID && edited.AttrsID == old.AttrsID
+	if old.AttrsID != 0 && !countsAfresh && upload.GuardsAttrs(int64(len(data))) {
 		want = bucket.ErrPrecondition
 	}
 	s.wantErr(errOf(s.commit(upload, target, data)), want)

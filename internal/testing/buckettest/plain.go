@@ -83,6 +83,12 @@ func (p *plain) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error)
 	return moved, bucket.Unless(p.Delete(ctx, bucket.Ref{Name: m.Name, VersionID: m.VersionID}), bucket.ErrNotFound, bucket.ErrPrecondition)
 }
 
+// Patch makes a new version.
+func (p *plain) Patch(ctx context.Context, patch bucket.Patch) (*bucket.Object, error) {
+	from := bucket.Stored{Name: patch.Name, Version: bucket.Version{VersionID: patch.VersionID}}
+	return p.copyTo(ctx, from, bucket.Target{Name: patch.Name, IfVersion: patch.VersionID}, patch.Applied)
+}
+
 func (p *plain) NewUpload(spec bucket.UploadSpec) bucket.Upload {
 	return &plainUpload{store: p, data: spec.Data}
 }

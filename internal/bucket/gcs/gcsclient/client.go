@@ -6,7 +6,7 @@
 // Requests are built here from Google's generated types, because Google's client repeats requests by its own rules, allocates a
 // buffer for each upload, and cannot resume at a chosen offset. Only the shared read streams in rpcshared.go use that client.
 //
-// Locks: each one here guards a few fields, and only uploadData.mu is held across a call.
+// Locks: each one here guards a few fields, and none is held across a call.
 package gcsclient
 
 import (

@@ -21,6 +21,8 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/endpoint"
+	"github.com/cistern-fs/cistern/internal/bucket/identity"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
@@ -130,9 +132,9 @@ func describeFileError(err error) string {
 // urlProvider gets tokens in OAuth 2 form from an HTTP server, perhaps on a Unix socket.
 func urlProvider(address string) (tokenProvider, error) {
 	s := tokenProvider{name: "the token URL", advice: "check the server that --token-url names"}
-	holder := address + "\x00" + podAccount()
+	holder := address + "\x00" + identity.PodAccount()
 	s.holder = func(context.Context) string { return holder }
-	t := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: idleTimeout}
+	t := &http.Transport{Proxy: http.ProxyFromEnvironment, IdleConnTimeout: request.IdleTimeout}
 	u, err := url.Parse(address)
 	_, webErr := endpoint.Parse(address, "")
 	switch {

@@ -18,6 +18,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 // maxDrain is the most that is read from an unwanted reply to keep its connection.
@@ -32,7 +33,7 @@ func classify(ctx context.Context, err error) error {
 	if err == nil {
 		return nil
 	}
-	if own, ok := errors.AsType[*dataError](err); ok {
+	if own, ok := errors.AsType[*request.DataError](err); ok {
 		return own
 	}
 	if ctx.Err() != nil {
@@ -114,7 +115,7 @@ func (b *bucketInfo) failed(ctx context.Context, verb, name string, err error) e
 }
 
 func (b *bucketInfo) describe(verb, name string, err error) error {
-	return fmt.Errorf("%s %q: %w", verb, "gs://"+b.name+"/"+name, err)
+	return fmt.Errorf("%s %q: %w", verb, bucket.URL(b.name, name), err)
 }
 
 func discard(res *http.Response) {

@@ -13,6 +13,7 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
 	"github.com/cistern-fs/cistern/internal/bucket/gcs"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 // maxFolderPage is the service's limit.
@@ -162,9 +163,9 @@ func (h *handle) Retains(ctx context.Context) (bool, error) {
 
 func (h *handle) Put(ctx context.Context, t bucket.Target, data io.ReaderAt, c bucket.Content) (*bucket.Object, error) {
 	return h.write(ctx, "write", t.Name, c, func() (*bucket.Object, error) {
-		body := &uploadData{data: data}
+		body := request.Lend(data)
 		o, err := h.via.put(ctx, t, body, c)
-		return o, body.release(err)
+		return o, body.Release(err)
 	})
 }
 

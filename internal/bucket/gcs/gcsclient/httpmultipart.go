@@ -13,6 +13,7 @@ import (
 	"google.golang.org/api/googleapi"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 // Multipart uploads always use the XML API, since neither of the others has them.
@@ -67,7 +68,7 @@ func (h *handle) StartMultipart(ctx context.Context, t bucket.Target) (string, e
 
 func (h *handle) SendPart(ctx context.Context, u bucket.Multipart, data io.ReaderAt, p bucket.Part) (string, error) {
 	return attempt(ctx, h, "upload", u.Name, func() (string, error) {
-		body := &uploadData{data: data}
+		body := request.Lend(data)
 		reply, err := h.sendXML(ctx, u.Name, "partNumber="+decimal(p.Index+1)+"&"+uploadQuery(u), httpRequest{
 			method: http.MethodPut, header: http.Header{"X-Goog-Hash": {"crc32c=" + encodeCRC(p.CRC32C)}},
 			body: io.NewSectionReader(body, p.Offset, p.Length), length: p.Length,
@@ -75,7 +76,7 @@ func (h *handle) SendPart(ctx context.Context, u bucket.Multipart, data io.Reade
 		if refused, ok := errors.AsType[*googleapi.Error](err); ok && refused.Code == http.StatusBadRequest { // All else about a part is fixed.
 			err = bucket.Errorf(bucket.ErrChecksum, "%v (HTTP %d: %s)", bucket.ErrChecksum, refused.Code, message(refused))
 		}
-		return reply.Get("ETag"), body.release(err)
+		return reply.Get("ETag"), body.Release(err)
 	})
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
@@ -57,8 +58,8 @@ func (a *appender) Flush(ctx context.Context, data io.ReaderAt, end int64, then 
 	if a.failure != nil {
 		return a.held, a.failure
 	}
-	body := &uploadData{data: data}
-	err := a.handle.run(ctx, "append to", a.target.Name, func() error { return body.release(a.flush(ctx, body, end, then)) })
+	body := request.Lend(data)
+	err := a.handle.run(ctx, "append to", a.target.Name, func() error { return body.Release(a.flush(ctx, body, end, then)) })
 	if err != nil {
 		a.Abort()
 	}

@@ -22,6 +22,7 @@ import (
 	"google.golang.org/grpc/stats/opentelemetry"
 
 	pb "github.com/cistern-fs/cistern/internal/bucket/gcs/storageproto"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 const (
@@ -120,7 +121,7 @@ func dialOptions(o Options, h *headers) []option.ClientOption {
 		grpc.WithReadBufferSize(socketBuffer), grpc.WithWriteBufferSize(socketBuffer),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(maxMessage)),
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: pingInterval, Timeout: pingTimeout}),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: connectTimeout}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: request.ConnectTimeout}),
 		grpc.WithUserAgent(o.UserAgent),
 	}
 	if o.LocalAddress != "" { // a dialler of our own would bypass a proxy

@@ -2,22 +2,13 @@ package gcsclient
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"net"
 	"net/http"
-	"net/netip"
-	"time"
 
 	raw "google.golang.org/api/storage/v1"
 
 	"github.com/cistern-fs/cistern/internal/bucket/request"
-)
-
-const (
-	defaultIdleConns = 100
-	connectTimeout   = 30 * time.Second
-	idleTimeout      = 90 * time.Second
 )
 
 // transport sends HTTP requests, with the headers that each must carry.
@@ -30,40 +21,18 @@ type transport struct {
 }
 
 func newTransport(o Options) (*transport, error) {
-	dialer := &net.Dialer{Timeout: connectTimeout}
-	if o.LocalAddress != "" {
-		ip, err := netip.ParseAddr(o.LocalAddress)
-		if err != nil {
-			return nil, fmt.Errorf("the local address %q is not an IP address; give one of this machine's", o.LocalAddress)
-		}
-		dialer.LocalAddr = net.TCPAddrFromAddrPort(netip.AddrPortFrom(ip, 0))
+	connections := request.Connections{LocalAddress: o.LocalAddress, HTTP2: o.HTTP2, MaxConns: o.MaxConns, MaxIdleConns: o.MaxIdleConns}
+	dialer, err := connections.Dialer()
+	if err != nil {
+		return nil, err
 	}
-	idle := o.MaxIdleConns
-	if idle <= 0 {
-		idle = defaultIdleConns
-	}
-	// HTTP/2 would put parallel downloads on one connection, and so under one connection's limit.
-	var protocols http.Protocols
-	protocols.SetHTTP1(true)
-	protocols.SetHTTP2(o.HTTP2)
-	base := &http.Transport{
-		Proxy:               http.ProxyFromEnvironment,
-		DialContext:         request.Buffered(dialer.DialContext),
-		Protocols:           &protocols,
-		MaxConnsPerHost:     o.MaxConns,
-		MaxIdleConnsPerHost: idle,
-		IdleConnTimeout:     idleTimeout,
-		TLSHandshakeTimeout: connectTimeout,
-		DisableCompression:  true,
-		// Without pings, every retry would go to the same dead connection.
-		HTTP2: &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second},
-	}
+	base := new(http.Transport)
+	connections.Configure(base, dialer)
 	client := &http.Client{Transport: base, Timeout: o.Timeout, CheckRedirect: noRedirect}
 	t := &transport{client: client, dialer: dialer, userAgent: o.UserAgent, billingProject: o.BillingProject}
 	if o.Anonymous {
 		return t, nil
 	}
-	var err error
 	t.tokens, err = newTokenCache(o, raw.DevstorageFullControlScope) // Changing metadata requires this scope.
 	return t, err
 }

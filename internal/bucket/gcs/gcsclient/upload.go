@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/bucket/request"
 )
 
 // session is the service's side of a resumable upload.
@@ -47,7 +48,7 @@ func (u *upload) Finish(ctx context.Context, data io.ReaderAt, c bucket.Content)
 
 // advance sends the bytes before end and, given the whole content, commits.
 func (u *upload) advance(ctx context.Context, data io.ReaderAt, end int64, whole *bucket.Content) error {
-	body := &uploadData{data: data}
+	body := request.Lend(data)
 	var err error
 	if u.unsure {
 		err = u.acknowledge(u.session.status(ctx))
@@ -62,7 +63,7 @@ func (u *upload) advance(ctx context.Context, data io.ReaderAt, end int64, whole
 	if err == nil && whole == nil && u.result != nil {
 		err = bucket.Errorf(bucket.ErrInvalid, "the service committed the upload before its end")
 	}
-	err = classify(ctx, body.release(err))
+	err = classify(ctx, body.Release(err))
 	u.unsure = err != nil
 	if known, ok := errors.AsType[*bucket.Error](err); ok && u.session.id() != "" { // A reply may quote the ID.
 		return bucket.Errorf(known.Class, "%s", strings.ReplaceAll(known.Text, u.session.id(), "…"))
