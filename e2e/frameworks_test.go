@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
+	"github.com/cistern-fs/cistern/internal/testing/s3test"
 )
 
 const checkpointBytes = 256 * mib
@@ -26,6 +27,50 @@ func (w *world) checkpoint(kind, action, name string, mounts ...*mounted) {
 		ranks.Go(cmd.Run)
 	}
 	w.ok(ranks.Wait())
+}
+
+// onEachStore runs a test on both stores, with and without write-back.
+func onEachStore(t *testing.T, test func(w *world, flags string)) {
+	t.Run("gcs", func(t *testing.T) { test(makeWorld(t, false), "") })
+	t.Run("gcs with write-back", func(t *testing.T) { test(makeWorld(t, false), writeBack) })
+	t.Run("s3", func(t *testing.T) { test(makeS3World(t, nameless), "") })
+	t.Run("s3 with write-back", func(t *testing.T) { test(makeS3World(t, nameless), writeBack) })
+}
+
+func TestFrameworksWriteWhatAnotherMountReads(t *testing.T) {
+	scripts := map[string]string{
+		"safetensors": "checkpoints", "torch": "checkpoints", "hub-cache": "tools", "trainer": "tools", "orbax": "tools", "tensorboard": "tools",
+	}
+	for tool, script := range scripts {
+		t.Run(tool, func(t *testing.T) {
+			onEachStore(t, func(w *world, flags string) {
+				for _, action := range []string{"save", "load"} {
+					m := w.mount(w.cached, flags)
+					cmd := exec.Command(os.Getenv("PYTHON"), "frameworks/"+script+".py", tool, action, m.Path("out"))
+					cmd.Env = append(os.Environ(), "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_TELEMETRY=1", "HF_HOME="+w.path("home"), "JAX_PLATFORMS=cpu")
+					out, err := cmd.CombinedOutput()
+					w.want(err == nil, "%s: %v\n%s", action, err, out)
+					m.flush()
+					w.cached += "-" + action // the reader must not find the writer's cache
+				}
+			})
+		})
+	}
+}
+
+func TestFrameworksShareACheckpointOnS3(t *testing.T) {
+	w := makeS3World(t, nameless)
+	w.checkpoint("distributed", "save", "step-1", w.mount(), w.mount())
+	w.checkpoint("distributed", "load", "step-1", w.mount(), w.mount())
+}
+
+func TestFrameworksShareABucketWithTheAWSCLI(t *testing.T) {
+	w := makeS3World(t, s3test.Disguise{})
+	needTools(t, "aws")
+	w.shell(`export AWS_ENDPOINT_URL="$4"; cd "$1"
+		mkdir -p tree/d; head -c 70M /dev/urandom >tree/large; echo text >'tree/d/ü +%20'; : >tree/empty
+		aws s3 sync --quiet tree "$3/theirs"; diff -r tree "$2/theirs"
+		cp -r tree "$2/ours"; mv "$2/ours" "$2/moved"; aws s3 sync --quiet "$3/moved" back; diff -r tree back`, w.dir, w.mount().Dir, w.source(), w.s3.proxy.URL)
 }
 
 func TestFrameworksSendEachByteOnce(t *testing.T) {

@@ -19,6 +19,7 @@ func (w *world) recipe(page, heading string, replacements ...string) []byte {
 	w.bucket.Put("train/a/1", []byte("first "))
 	w.bucket.Put("llm/2", []byte("second"))
 	dir := w.newMountPoint()
+	must(os.Mkdir(w.path("out"), 0o755))
 	w.t.Cleanup(func() { _ = w.command("unmount", dir).Run() })
 	_, section, _ := strings.Cut(string(value(os.ReadFile("../docs/"+page))), "\n## "+heading+"\n")
 	section, _, _ = strings.Cut(section, "\n## ")
@@ -45,7 +46,7 @@ func (w *world) recipe(page, heading string, replacements ...string) []byte {
 func TestRecipes(t *testing.T) {
 	needRoot(t)
 	t.Parallel()
-	for _, heading := range []string{"Training", "A training run that can be repeated", "A machine without a network", "Serving a model", "Checkpoints", "Unpacking many small files"} {
+	for _, heading := range []string{"Training", "A training run that can be repeated", "A machine without a network", "Serving a model", "Checkpoints", "Unpacking many small files", "A job on several machines", "Rolling out a new model"} {
 		t.Run(heading, func(t *testing.T) { makeWorld(t, false).recipe("recipes.md", heading) })
 	}
 	t.Run("Notifications", func(t *testing.T) {
