@@ -62,7 +62,7 @@ func (t *trial) timeDisk(round int) error {
 // timeDownload times what people do without a mount: a parallel download, and then the first step on the copy.
 func (t *trial) timeDownload(round int) error {
 	first := t.steps[0]
-	if !t.readsLargeFiles() || first.load == readRanges {
+	if !t.readsLargeFiles() || first.load == readRanges || t.network == onS3 {
 		return nil
 	}
 	if first.load == directPieces { // O_DIRECT would wait until the copy has reached the device.

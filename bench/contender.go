@@ -7,20 +7,25 @@ import (
 	"slices"
 )
 
-// program is a column of the results. A peer is another FUSE file system: gcsfuse or rclone. Each peer is timed
+// program is a column of the results. A peer is another FUSE file system. Each peer is timed
 // with several choices of flags, and the best time counts.
 type program string
 
 const (
 	cistern    program = "Cistern"
 	supervised program = "Cistern with `--supervise`"
+	onGCS      program = "Cistern on Cloud Storage" // It runs beside the mounts of S3.
 	gcsfuse    program = "gcsfuse"
 	rclone     program = "rclone"
+	s3fs       program = "s3fs"
+	geesefs    program = "GeeseFS"
 	disk       program = "disk"
 	download   program = "download"
 )
 
-func (p program) isPeer() bool { return p == gcsfuse || p == rclone }
+var peers = []program{gcsfuse, rclone, s3fs, geesefs}
+
+func (p program) isPeer() bool { return slices.Contains(peers, p) }
 
 // tuning is a peer's choice of flags.
 type tuning string
@@ -31,6 +36,7 @@ const (
 	direct       tuning = " with `--experimental-o-direct`"
 	kernelReader tuning = " with `--enable-kernel-reader`" // This reader uses no file cache.
 	manyStreams  tuning = " with many streams"
+	readingAhead tuning = " with a long read-ahead"
 	writingBack  tuning = " with write-back" // gcsfuse has none.
 )
 
@@ -43,9 +49,10 @@ type contender struct {
 func (c contender) String() string { return string(c.program) + string(c.tuning) }
 
 var contenders = []contender{
-	{cistern, plain}, {supervised, plain},
+	{cistern, plain}, {supervised, plain}, {onGCS, plain},
 	{gcsfuse, plain}, {gcsfuse, tuned}, {gcsfuse, direct}, {gcsfuse, kernelReader}, {gcsfuse, manyStreams},
-	{rclone, plain}, {rclone, tuned},
+	{rclone, plain}, {rclone, tuned}, {rclone, readingAhead},
+	{s3fs, plain}, {s3fs, tuned}, {geesefs, plain}, {geesefs, tuned},
 }
 
 var tunedGcsfuse = []string{
@@ -63,17 +70,25 @@ var contenderFlags = map[contender][]string{
 		"--file-cache-parallel-downloads-per-file=64", "--file-cache-max-parallel-downloads=-1",
 	},
 	{cistern, writingBack}: {"--write-back"},
+	{rclone, readingAhead}: {"--vfs-read-ahead=256M"},
 	{rclone, writingBack}:  {"--transfers=64", "--vfs-write-back=1s"},
-	{rclone, tuned}:        {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
+	{s3fs, tuned}:          {"-o", "max_thread_count=64,multipart_size=16,streamupload"},
+	{geesefs, tuned}: {
+		"--memory-limit=4000", "--read-ahead=262144", "--read-ahead-small=262144", "--read-ahead-large=262144",
+		"--max-parallel-parts=32", "--max-flushers=32", "--no-checksum",
+	},
+	{rclone, tuned}: {"--vfs-read-chunk-streams=8", "--vfs-read-chunk-size=16M"},
 }
 
 // installed returns the contenders whose programs can be found.
-func installed(o options) []contender {
+func installed(o options, wanted []program) []contender {
 	all := slices.Clone(contenders)
-	for _, peer := range []program{gcsfuse, rclone} {
+	for _, peer := range peers {
 		_, err := exec.LookPath(o.path(peer))
-		if err != nil {
+		if err != nil && slices.Contains(wanted, peer) {
 			fmt.Fprintln(os.Stderr, peer, "is not installed, and is left out")
+		}
+		if err != nil || !slices.Contains(wanted, peer) {
 			all = slices.DeleteFunc(all, func(c contender) bool { return c.program == peer })
 		}
 	}
@@ -82,7 +97,12 @@ func installed(o options) []contender {
 
 // suits reports whether c is worth timing in s. It is not if the times cannot be compared, or if other flags are always faster.
 func (c contender) suits(s scenario) bool {
+	if s.network == onS3 {
+		return c.suitsS3(s)
+	}
 	switch c.program {
+	case onGCS:
+		return false
 	case gcsfuse:
 		return slices.Contains(gcsfuseTunings(s), c.tuning)
 	case rclone:
@@ -114,10 +134,12 @@ func gcsfuseTunings(s scenario) []tuning {
 
 func rcloneTunings(s scenario) []tuning {
 	switch first := s.steps[0].load; {
-	case s.network != overHTTP: // It has no gRPC, and is already the slowest without TLS and on fast streams.
+	case s.network != overHTTP && s.network != onS3: // It has no gRPC, and is already the slowest without TLS and on fast streams.
 		return nil
-	case first.writes(): // Its close does not wait for the upload.
+	case first.writes() && s.network != onS3: // Its close waits for the upload only on a store that takes a stream.
 		return nil
+	case first.maps():
+		return []tuning{plain, readingAhead}
 	case !s.readsLargeFiles() || first.seeks(): // With the tuned flags, each seek restarts eight streams.
 		return []tuning{plain}
 	}
@@ -135,6 +157,9 @@ func (c contender) steps(s scenario) []step {
 // arguments returns the arguments that mount the scenario. No cache expires.
 func (c contender) arguments(s scenario, endpoint, dir, cache string) []string {
 	flags := slices.Clone(contenderFlags[c])
+	if s.network == onS3 && c.program != onGCS {
+		return append(flags, c.s3Arguments(s, endpoint, dir, cache)...)
+	}
 	if c.program == rclone {
 		flags = append(flags, "mount", ":gcs:"+bucketName, dir, "--config=", "--gcs-anonymous", "--gcs-endpoint="+endpoint,
 			"--gcs-bucket-policy-only", "--dir-cache-time=1000h", "--attr-timeout=1000h", "--use-server-modtime")

@@ -59,7 +59,7 @@ func printFleetTimes(w io.Writer, o options) error {
 		{title: "Model: empty fleet cache, default access checks and TLS", contender: ours, kind: checkedByObject},
 		{title: "Model: one node killed during the load, no access checks or TLS", contender: ours, kind: unchecked, killNode: true},
 	}}
-	for _, c := range installed(o) {
+	for _, c := range installed(o, o.peers()) {
 		if c.program == gcsfuse && (c.tuning == plain || c.tuning == direct) { // The bucket's rate limits gcsfuse, so other flags change nothing.
 			serving.cases = append(serving.cases, fleetCase{title: "Model: " + c.String(), contender: c})
 		}

@@ -18,22 +18,27 @@ import (
 )
 
 type options struct {
-	rows                        *regexp.Regexp
-	rounds                      int
-	scale                       float64
-	gcsfuse, rclone             string
-	python, device              string
-	chart, profiles             string
-	waste, snapshot, fleet, gpu bool
-	writeBack                   bool
+	rows                           *regexp.Regexp
+	rounds                         int
+	scale                          float64
+	gcsfuse, rclone, s3fs, geesefs string
+	python, device                 string
+	chart, profiles                string
+	waste, snapshot, fleet, gpu    bool
+	writeBack, s3                  bool
 }
 
 // path returns the name under which a peer is run.
 func (o options) path(peer program) string {
-	if peer == rclone {
-		return o.rclone
+	return map[program]string{gcsfuse: o.gcsfuse, rclone: o.rclone, s3fs: o.s3fs, geesefs: o.geesefs}[peer]
+}
+
+// peers returns those that the run compares Cistern with.
+func (o options) peers() []program {
+	if o.s3 {
+		return []program{rclone, s3fs, geesefs}
 	}
-	return o.gcsfuse
+	return []program{gcsfuse, rclone}
 }
 
 func main() {
@@ -65,6 +70,9 @@ func parse(args []string) options {
 	flag.Float64Var(&o.scale, "scale", 1, "multiply the size of models and of large writes, and the number of other files")
 	flag.StringVar(&o.gcsfuse, "gcsfuse", "gcsfuse", "the `program`, which is left out if it is not installed")
 	flag.StringVar(&o.rclone, "rclone", "rclone", "the `program`, which is left out if it is not installed")
+	flag.StringVar(&o.s3fs, "s3fs", "s3fs", "the `program`, which is left out if it is not installed")
+	flag.StringVar(&o.geesefs, "geesefs", "geesefs", "the `program`, which is left out if it is not installed")
+	flag.BoolVar(&o.s3, "s3", false, "time mounts of S3 on MinIO, which must be installed, and nothing else")
 	flag.StringVar(&o.python, "python", "python3", "the `program`, which needs torch, numpy and safetensors for -gpu")
 	flag.StringVar(&o.device, "device", "cuda", "PyTorch's `device` for -gpu: cuda, cuda:N or cpu")
 	flag.StringVar(&o.chart, "chart", "", "write a chart of the timed rows to this SVG `file`")
@@ -93,6 +101,8 @@ func run(w io.Writer, o options) error {
 		return printFleetTimes(w, o)
 	case o.writeBack:
 		return printTreeTimes(w, o)
+	case o.s3:
+		return report(w, o, machine, s3Scenarios, nil)
 	case o.waste:
 		return report(w, o, machine, nil, wasteCases)
 	case o.gpu:
@@ -130,7 +140,7 @@ func report(w io.Writer, o options, machine string, timed []scenario, counted []
 
 // printTimes makes the tables and the chart from the same samples.
 func printTimes(w io.Writer, o options, timed []scenario) error {
-	entrants := installed(o)
+	entrants := installed(o, o.peers())
 	var rows []*row
 	for _, s := range timed {
 		measured, err := s.scaled(o.scale).run(entrants, o)
@@ -138,6 +148,10 @@ func printTimes(w io.Writer, o options, timed []scenario) error {
 			return err
 		}
 		rows = append(rows, measured...)
+	}
+	if o.s3 {
+		printS3Comparison(w, rows)
+		return nil
 	}
 	printComparison(w, rows)
 	fmt.Fprintln(w)

@@ -6,6 +6,7 @@ import (
 	"net/http/httptest"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -27,6 +28,7 @@ const (
 	wideHTTP
 	overGRPC
 	zonalOverGRPC
+	onS3
 )
 
 func (n network) usesGRPC() bool { return n == overGRPC || n == zonalOverGRPC }
@@ -48,6 +50,7 @@ type service struct {
 	*gcssim.Server
 	network
 	bucket *gcssim.Bucket
+	s3     *s3Service       // It has a copy of the bucket, and is nil on the other networks.
 	secure *httptest.Server // It serves the same bucket over TLS, and is nil on the other networks.
 }
 
@@ -66,10 +69,53 @@ func startService(n network) (*service, error) {
 	if n == overTLS {
 		s.secure = httptest.NewTLSServer(server)
 	}
-	return s, nil
+	if n == onS3 {
+		s.s3, err = startS3(n.shape())
+	}
+	return s, err
+}
+
+// seenBy returns the service as c uses it.
+func (s *service) seenBy(c contender) *service {
+	if c.program == onGCS {
+		return &service{Server: s.Server, network: overHTTP, bucket: s.bucket}
+	}
+	return s
+}
+
+// Take returns the traffic since the last call.
+func (s *service) Take() gcssim.Stats {
+	if s.s3 != nil {
+		return s.s3.proxy.Take()
+	}
+	return s.Server.Take()
+}
+
+// Settle is Take, once the mount is idle.
+func (s *service) Settle() gcssim.Stats {
+	if s.s3 != nil {
+		return s.s3.proxy.Settle()
+	}
+	return s.Server.Settle()
+}
+
+// keepOnly removes what a workload has written. names is sorted.
+func (s *service) keepOnly(names []string) error {
+	for _, name := range s.bucket.Names() {
+		if _, found := slices.BinarySearch(names, name); !found {
+			s.bucket.Delete(name)
+		}
+	}
+	if s.s3 != nil {
+		return s.s3.keepOnly(names)
+	}
+	return nil
 }
 
 func (s *service) Close() {
+	if s.s3 != nil {
+		s.s3.close()
+	}
 	if s.secure != nil {
 		s.secure.CloseClientConnections()
 		s.secure.Close()
@@ -87,6 +133,9 @@ func (s *service) url() string {
 
 // endpoint is what a mount is pointed at.
 func (s *service) endpoint() string {
+	if s.s3 != nil {
+		return s.s3.proxy.URL
+	}
 	if s.usesGRPC() {
 		return strings.Replace(s.Host, "127.0.0.1", "localhost", 1) // gcsfuse refuses an IP address here.
 	}

@@ -48,6 +48,12 @@ func (s scenario) run(all []contender, opts options) ([]*row, error) {
 	}
 	defer service.Close()
 	t := &trial{scenario: s, opts: opts, service: service, objects: s.fill(service.bucket)}
+	if service.s3 != nil {
+		err = service.s3.copy(t.objects)
+	}
+	if err != nil {
+		return nil, err
+	}
 	for _, st := range s.steps {
 		t.rows = append(t.rows, newRow(st.name, opts.rounds))
 	}
@@ -65,8 +71,7 @@ func (s scenario) run(all []contender, opts options) ([]*row, error) {
 }
 
 func (t *trial) timeRound(entrants []contender, round int) error {
-	bucket := t.service.bucket
-	filled := bucket.Names()
+	filled := t.service.bucket.Names()
 	for i := range entrants {
 		c := entrants[(i+round)%len(entrants)] // The order rotates, because the first program is slowed by untouched memory.
 		if err := t.timeMount(c, round); err != nil && !c.isPeer() {
@@ -74,10 +79,8 @@ func (t *trial) timeRound(entrants []contender, round int) error {
 		} else if err != nil {
 			fmt.Fprintln(os.Stderr, c, "failed:", err)
 		}
-		for _, name := range bucket.Names() {
-			if _, found := slices.BinarySearch(filled, name); !found {
-				bucket.Delete(name)
-			}
+		if err := t.service.keepOnly(filled); err != nil {
+			return err
 		}
 	}
 	return errors.Join(t.timeDisk(round), t.timeDownload(round))
@@ -99,7 +102,7 @@ func (t *trial) timeMount(c contender, round int) error {
 			_ = m.Unmount()
 		}
 		if i == 0 || st.state == remounted {
-			m, err = c.mount(t.scenario, t.service, t.opts, filepath.Join(scratch, "mnt"))
+			m, err = c.mount(t.scenario, t.service.seenBy(c), t.opts, filepath.Join(scratch, "mnt"))
 			if err != nil {
 				return err
 			}
@@ -128,7 +131,8 @@ func (t *trial) timeStep(c contender, st step, m *mounted) (s sample, err error)
 		wait := writeProfiles(m.Process, filepath.Join(t.opts.profiles, fileName(st.name)))
 		defer func() { err = errors.Join(err, wait()) }()
 	}
-	t.service.Take()
+	service := t.service.seenBy(c)
+	service.Take()
 	before := m.Usage()
 	times, err := t.tries(st, m.Dir, func() {
 		for _, o := range t.objects {
@@ -139,9 +143,9 @@ func (t *trial) timeStep(c contender, st step, m *mounted) (s sample, err error)
 		}
 	})
 	if c.isPeer() && st == t.steps[len(t.steps)-1] {
-		s.traffic = t.service.Take()
+		s.traffic = service.Take()
 	} else { // Background work counts towards Cistern's CPU time, and must not slow the next step down.
-		s.traffic = t.service.Settle()
+		s.traffic = service.Settle()
 	}
 	if err != nil {
 		return s, err

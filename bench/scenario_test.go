@@ -37,6 +37,10 @@ func TestSelectedKeepsTheStepsThatFillTheCaches(t *testing.T) {
 func TestOnlyCisternGetsItsOwnFlags(t *testing.T) {
 	s := scenario{cisternFlags: []string{"--own"}}
 	for _, c := range contenders {
+		s.network = overHTTP
+		if c.program == s3fs || c.program == geesefs {
+			s.network = onS3
+		}
 		args := c.arguments(s, "endpoint", "dir", "cache")
 		if slices.Contains(args, "--own") == c.isPeer() || slices.Contains(args, "--supervise") != (c.program == supervised) {
 			t.Errorf("%v gets %q", c, args)
