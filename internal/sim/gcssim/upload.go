@@ -175,8 +175,14 @@ func (c *call) settle(s *session, size int64, final bool) (stored int64, done *O
 	defer s.mu.Unlock()
 	if s.done == nil && final && size == s.content.Size {
 		c.query = s.query
-		s.done = c.create(s.attrs, s.content)
-		return 0, s.done, s.done != nil
+		made := c.create(s.attrs, s.content)
+		if made == nil {
+			return 0, nil, false
+		}
+		// A finished session lives on to answer a repeat, and must not keep the content in memory.
+		s.done, s.content = new(*made), Object{Size: size}
+		s.done.extents = nil
+		return 0, made, true
 	}
 	return s.content.Size, s.done, true
 }
