@@ -86,7 +86,12 @@ func (b *balance) itemised() bool { return b.sum() == b.used() }
 
 // enter records that a shard has grown by bytes, which may be negative.
 func (b *balance) enter(shard int, bytes int64) {
-	b.accounts[shard].bytes = max(b.accounts[shard].bytes+bytes, 0)
+	held := b.accounts[shard].bytes
+	// An entry that came without its lock can be removed before its shard is counted. The totals never had it either.
+	if held+bytes < 0 && b.itemised() {
+		bytes = -held
+	}
+	b.accounts[shard].bytes = max(held+bytes, 0)
 	b.grow(bytes)
 }
 

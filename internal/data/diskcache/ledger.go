@@ -7,7 +7,6 @@ import (
 	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,11 +19,7 @@ const (
 	entryBytes    = 1 << 32
 	shardSpan     = 1 << 24
 	maxSpareFiles = 4
-	// ledgerTimeout outlasts any holder that is running. One that is stopped costs this once.
-	ledgerTimeout = 2 * time.Second
 )
-
-var errLedgerHeld = errors.New("a stopped process holds the cache's ledger")
 
 // ledger is the file that counts the space that all processes have allocated.
 type ledger struct {
@@ -124,14 +119,20 @@ func (l *ledger) lock() error {
 	return l.balanceWait.retry(func() error { return setLock(l.file, unix.F_WRLCK, balanceByte, 1) })
 }
 
-// lockEntry locks all forms of an entry until unlock is called with the file that it returns. It does not wait.
-func (l *ledger) lockEntry(n name, kind int16) (*os.File, error) {
+// shardLock is a lock on one or all of a shard's entries.
+type shardLock struct {
+	file  *os.File
+	shard int
+}
+
+// lockEntry locks all forms of an entry until unlock is called. It does not wait.
+func (l *ledger) lockEntry(n name, kind int16) (shardLock, error) {
 	within := int64(n.id[1])<<16 | int64(n.id[2])<<8 | int64(n.id[3])
-	return l.lockRange(kind, entryBytes+int64(n.shardIndex())*shardSpan+within, 1)
+	return l.lockRange(kind, n.shardIndex(), within, 1)
 }
 
 // awaitEntry is lockEntry that waits.
-func (l *ledger) awaitEntry(n name, kind int16) (lock *os.File, err error) {
+func (l *ledger) awaitEntry(n name, kind int16) (lock shardLock, err error) {
 	err = l.shardWaits[n.shardIndex()].retry(func() (err error) {
 		lock, err = l.lockEntry(n, kind)
 		return err
@@ -140,31 +141,32 @@ func (l *ledger) awaitEntry(n name, kind int16) (lock *os.File, err error) {
 }
 
 // lockShard is lockEntry for all of a shard's entries.
-func (l *ledger) lockShard(shard int) (*os.File, error) {
-	return l.lockRange(unix.F_WRLCK, entryBytes+int64(shard)*shardSpan, shardSpan)
+func (l *ledger) lockShard(shard int) (shardLock, error) {
+	return l.lockRange(unix.F_WRLCK, shard, 0, shardSpan)
 }
 
 // lockRange takes a descriptor of its own, so that the lock excludes this process's other goroutines too.
-func (l *ledger) lockRange(kind int16, start, length int64) (*os.File, error) {
+func (l *ledger) lockRange(kind int16, shard int, within, length int64) (shardLock, error) {
 	file, err := l.takeFile()
 	if err != nil {
-		return nil, err
+		return shardLock{}, err
 	}
-	err = setLock(file, kind, start, length)
+	err = setLock(file, kind, entryBytes+int64(shard)*shardSpan+within, length)
 	if err != nil {
 		l.putFile(file)
-		return nil, err
+		return shardLock{}, err
 	}
-	return file, nil
+	return shardLock{file, shard}, nil
 }
 
-func (l *ledger) unlock(file *os.File) {
-	err := setLock(file, unix.F_UNLCK, 0, 0)
+func (l *ledger) unlock(lock shardLock) {
+	defer l.shardWaits[lock.shard].wake()
+	err := setLock(lock.file, unix.F_UNLCK, 0, 0)
 	if err != nil {
-		_ = file.Close()
+		_ = lock.file.Close()
 		return
 	}
-	l.putFile(file)
+	l.putFile(lock.file)
 }
 
 func (l *ledger) takeFile() (*os.File, error) {
@@ -201,24 +203,4 @@ func (l *ledger) close() {
 		_ = file.Close()
 	}
 	_ = l.file.Close()
-}
-
-// lockWait waits for a lock that other processes hold only briefly.
-type lockWait struct {
-	timedOut atomic.Bool // the last wait did, so the next one tries only once
-}
-
-func (w *lockWait) retry(lock func() error) error {
-	start := time.Now()
-	for pause := 20 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
-		if err := lock(); !errors.Is(err, ErrBusy) {
-			w.timedOut.Store(false)
-			return err
-		}
-		if w.timedOut.Load() || time.Since(start) > ledgerTimeout {
-			w.timedOut.Store(true)
-			return errLedgerHeld
-		}
-		time.Sleep(pause)
-	}
 }

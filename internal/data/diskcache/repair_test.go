@@ -129,6 +129,38 @@ func TestRemovalInTheMiddleOfAnotherChangeIsCreditedOnce(t *testing.T) {
 	}
 }
 
+func TestRemovalOfAnEntryThatWasNeverChargedKeepsTheLedgerExact(t *testing.T) {
+	c, it := startRoomy(t), newItem("a", SmallSize).inShard(1)
+	moved := it.inShard(9)
+	mustStore(t, c, it)
+	mustStore(t, c, newItem("b", largeSize).inShard(2))
+	check(t, c.makeShard(moved.name(whole)))
+	ledger := c.home.Load().ledger
+	lock, err := ledger.lockShard(9)
+	check(t, err)
+	c.Move(it.Key, moved.Key)
+	ledger.unlock(lock)
+	c.Remove(moved.Key)
+	c.settleShards()
+	wantExact(t, c)
+}
+
+func TestWriterGoesOnAsSoonAsItsOwnProcessHasCountedTheShard(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c, it := startRoomy(t), newItem("a", SmallSize).inShard(1)
+		ledger := c.home.Load().ledger
+		lock, err := ledger.lockShard(1)
+		check(t, err)
+		stored := make(chan error)
+		go func() { stored <- store(c, it) }()
+		synctest.Wait()
+		released := time.Now()
+		ledger.unlock(lock)
+		check(t, <-stored)
+		wantEqual(t, "the wait after the release", time.Since(released), 0)
+	})
+}
+
 func TestLedgerStaysExactAmongBusyProcesses(t *testing.T) {
 	opts := Options{Dir: t.TempDir(), Limit: 3 << 20}
 	var items []item
