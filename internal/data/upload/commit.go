@@ -149,9 +149,9 @@ func (c *commit) confirmEarlier() (*bucket.Object, error) {
 	if err != nil || !earlier.Landed(live) {
 		return nil, bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPermission)
 	}
-	compared := bucket.ForComparing(c.ctx, c.bucket, live, earlier.Result.Content())
-	if !earlier.Landed(compared) {
-		return nil, nil
+	compared, err := bucket.ForComparing(c.ctx, c.bucket, live, earlier.Result.Content())
+	if err != nil || !earlier.Landed(compared) {
+		return nil, bucket.Unless(err, bucket.ErrNotFound, bucket.ErrPermission)
 	}
 	c.attrs.observe(live)
 	c.presumed.Store(true)
@@ -310,7 +310,11 @@ func (c *commit) finish(s bucket.Upload, to bucket.Stored, content bucket.Conten
 			return nil, err
 		case live.VersionID == to.VersionID && sent.IfAttrs != 0 && live.AttrsID != sent.IfAttrs:
 			c.attrs.observe(live)
-		case live.VersionID != to.VersionID && !c.exclusive && bucket.ForComparing(c.ctx, c.bucket, live, content).Holds(content):
+		case live.VersionID != to.VersionID && !c.exclusive:
+			same, _ := bucket.ProveHolds(c.ctx, c.bucket, live, content) // Without a proof, the conflict stands.
+			if !same {
+				return nil, err
+			}
 			return c.acceptIdentical(live), nil
 		default:
 			return nil, err

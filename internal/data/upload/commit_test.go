@@ -101,6 +101,9 @@ func TestContentIsComparedWhereTheStoreHasNoChecksum(t *testing.T) {
 			w.next(1, buckettest.Fate{Err: bucket.ErrUnavailable}, buckettest.Put)
 			w.fails(f.commit(), bucket.ErrUnavailable)
 			w.bucket.StoreAttrs("f", []byte(theirs), f.unconfirmed.Attrs) // It has the same size and time, and so looks like that commit's object.
+			w.next(1, outage, buckettest.Read)
+			w.fails(f.commit(), bucket.ErrUnavailable)
+
 			w.fails(f.commit(), want)
 			w.holds("f", []byte(theirs))
 		})

@@ -109,8 +109,14 @@ func (r *resend) run() (written bool, err error) {
 	}
 	c := &commit{Writer: w, ctx: r.ctx, publish: func(*bucket.Object, bool) {}}
 	content, err := c.content()
-	if err != nil || live.VersionID != 0 && bucket.ForComparing(r.ctx, b, live, content).Holds(content) {
+	if err != nil {
 		return false, err
+	}
+	if live.VersionID != 0 {
+		same, err := bucket.ProveHolds(r.ctx, b, live, content)
+		if same || bucket.Unless(err, bucket.ErrPermission) != nil { // A role that may not read can still overwrite.
+			return false, err
+		}
 	}
 	if changed && !r.Overwrite {
 		return false, r.conflict(live, toReplace)
@@ -163,12 +169,7 @@ func (r *resend) endsIn(b bucket.Bucket, live *bucket.Object) (bool, error) {
 	if err != nil {
 		return false, err
 	}
-	body, err := b.Read(r.ctx, bucket.Range{Name: live.Name, VersionID: live.VersionID, Offset: offset, Length: length})
-	if err != nil {
-		return false, err
-	}
-	defer body.Close()
-	theirs, err := checksum.OfReader(body)
+	theirs, err := bucket.DownloadChecksum(r.ctx, b, bucket.Range{Name: live.Name, VersionID: live.VersionID, Offset: offset, Length: length})
 	return err == nil && theirs == ours, err
 }
 

@@ -130,7 +130,8 @@ func (r *Rename) clearTarget(ctx context.Context) error {
 	return err
 }
 
-// deepestFirst groups placeholders by depth. A server with real directories keeps one whose subdirectory is still there.
+// deepestFirst groups placeholders by depth. Removing them in this order leaves none without its parent if the rename fails.
+// Also, a server with real directories refuses to remove one whose subdirectory is still there.
 func deepestFirst(placeholders []*bucket.Object) (levels [][]*bucket.Object) {
 	byDepth := map[int][]*bucket.Object{}
 	for _, o := range placeholders {
@@ -185,7 +186,7 @@ func (r *Rename) moveObjects(ctx context.Context, lock *lease, objects []bucket.
 				*moves[o.Name] = nodes.Move{From: withChecksumOf(moved, o.Version), To: moved.VersionID, Presumed: moved.Presumed}
 			}
 			if errors.Is(err, bucket.ErrPrecondition) && o.AttrsID == 0 {
-				return r.moveHiddenSymlink(ctx, o, err)
+				err = r.moveHiddenSymlink(ctx, o, err)
 			}
 			if bucket.IsTemp(o.Name) { // Its writer may have finished with it.
 				return bucket.Unless(err, bucket.ErrNotFound)

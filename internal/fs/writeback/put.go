@@ -72,9 +72,15 @@ func (a *attempt) examine(target *bucket.Target) (*bucket.Object, error) {
 			target.IfAttrs, target.Metadata = live.AttrsID, withOthers(target.Metadata, live.Metadata)
 		}
 		return nil, nil
-	case !a.isResult(live, *target):
+	}
+	compared, err := bucket.ForComparing(a.ctx, a.q.remote, live, a.version().Content())
+	if bucket.Unless(err, bucket.ErrNotFound) != nil {
+		return nil, err
+	}
+	if err != nil || !a.isResult(compared, *target) {
 		return nil, bucket.ErrPrecondition
 	}
+
 	live.Presumed = true
 	return live, nil
 }
@@ -82,7 +88,7 @@ func (a *attempt) examine(target *bucket.Target) (*bucket.Object, error) {
 // isResult reports whether live is this change's own object, or one that is as good.
 func (a *attempt) isResult(live *bucket.Object, target bucket.Target) bool {
 	content := a.version().Content()
-	live = bucket.ForComparing(a.ctx, a.q.remote, live, content)
+
 	theirs, _ := format.Symlink(live)
 	ours, _ := format.Symlink(a.object())
 	return bucket.WriteOf(target, content).Landed(live) || theirs == ours && live.Holds(content)
