@@ -34,15 +34,16 @@ var (
 // it draws another action, and does not skip the test.
 type machine struct {
 	*mounted
-	tree         *tree
-	flags        []string
-	readPaths    []string // of a read-only mount, which takes the next at each remount
-	hierarchical bool
-	writesBack   bool
-	stepClock    func(time.Duration) // nil if the TTLs are endless
-	handles      []*handle
-	store        modelStore
-	conflicts    int
+	tree           *tree
+	flags          []string
+	readPaths      []string // of a read-only mount, which takes the next at each remount
+	hierarchical   bool
+	writesBack     bool
+	stepClock      func(time.Duration) // nil if the TTLs are endless
+	handles        []*handle
+	store          modelStore
+	conflicts      int
+	queueWasKilled bool
 }
 
 func TestModel(t *testing.T) {
@@ -113,7 +114,8 @@ func (m *machine) runIn(t *rapid.T, w *world) {
 	m.remount(t)
 	m.checkBucket(t)
 	m.walk(t)
-	m.want(!slices.ContainsFunc(m.store.names(), isTemporary), "the bucket holds %q", m.store.names())
+	mayHaveLeftMarker := m.s3 != nil && m.queueWasKilled // A kill can interrupt a queued copy, whose marker waits for a sweep.
+	m.want(mayHaveLeftMarker || !slices.ContainsFunc(m.store.names(), isTemporary), "the bucket holds %q", m.store.names())
 }
 
 // adaptToWriteBack looks at the bucket only after a flush, and lets other clients act only in turn with the mount.
@@ -127,6 +129,7 @@ func (m *machine) adaptToWriteBack(actions map[string]func(*rapid.T)) {
 	actions["kill"] = func(*rapid.T) {
 		m.closeAll()
 		m.eventually("every close has arrived", func() bool { return m.status().UncommittedFiles == 0 })
+		m.queueWasKilled = true
 		if slices.Contains(m.flags, supervised) && m.mayKillServer() {
 			m.killServer()
 			return

@@ -3,7 +3,6 @@ package e2e
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -116,7 +115,7 @@ func TestS3CachesOutliveTheMount(t *testing.T) {
 
 func TestS3LargeFileIsSentOnce(t *testing.T) {
 	w := newS3World(t, nameless)
-	m, data := w.mount("--write-spool-max-size-mb=32"), noise(1, 40*mib)
+	m, data := w.mount("--write-spool-max-size-mb=32 --chunk-transfer-timeout-secs=600"), noise(1, 40*mib)
 	file := m.create("model.tmp", data)
 	w.ok(os.Rename(m.Path("model.tmp"), m.Path("model")))
 	w.fails(os.WriteFile(m.Path("model.tmp"), nil, 0o644), syscall.EBUSY) // The upload still needs that name.
@@ -128,7 +127,73 @@ func TestS3LargeFileIsSentOnce(t *testing.T) {
 	m.readsAt(reader, 39*mib, data[39*mib:])
 	w.want(w.s3.proxy.Take().Uploaded < 41*mib, "more was sent than the file")
 	w.storedOnS3("model", data)
-	w.want(len(value(w.s3.ETags())) == 1, "the bucket holds %v", value(w.s3.ETags()))
+	w.eventually("the upload's marker is gone", func() bool { return len(value(w.s3.ETags())) == 1 })
+}
+
+func TestS3DirectoryDoesNotTakeTheNameThatAnUploadNeeds(t *testing.T) {
+	w := newS3World(t, nameless)
+	w.ok(errors.Join(w.s3.Put("new/f", []byte("next")), w.s3.Put("latest/", nil)))
+	m, data := w.mount("--write-spool-max-size-mb=32"), noise(1, 40*mib)
+	file := m.create("latest/f", data)
+	w.ok(os.Rename(m.Path("latest"), m.Path("old")))
+	w.fails(os.Rename(m.Path("new"), m.Path("latest")), syscall.EBUSY)
+	w.ok(file.Close())
+	w.ok(os.Rename(m.Path("new"), m.Path("latest")))
+	w.storedOnS3("old/f", data)
+	w.storedOnS3("latest/f", []byte("next"))
+}
+
+func TestS3UploadStartsAgainAfterARaceHasEndedIt(t *testing.T) {
+	t.Parallel()
+	for name, flags := range map[string]string{"plain": "", "write-back": writeBack} {
+		t.Run(name, func(t *testing.T) {
+			w := makeS3World(t, nameless)
+			m, data := w.mount(flags), noise(1, 65*mib)
+			var spent atomic.Value
+			w.s3.proxy.SetFaults(func(r gcssim.Request) gcssim.Fault {
+				if r.Method != http.MethodPost || !strings.Contains(r.Path, "uploadId=") {
+					return gcssim.None
+				}
+				spent.CompareAndSwap(nil, r.Path)
+				if spent.Load() == r.Path {
+					return s3test.Raced
+				}
+				return gcssim.None
+			})
+			m.write("f", data)
+			m.unmount()
+			w.want(spent.Load() != nil, "the file was not sent in parts")
+			w.storedOnS3("f", data)
+		})
+	}
+}
+
+func TestS3WriteBackVerifiesAndCaches(t *testing.T) {
+	w := newS3World(t, s3test.Disguise{})
+	files := map[string][]byte{"small": noise(1, kib), "large": noise(2, 3*mib)}
+	m := w.mount(writeBack, w.cached)
+	for name, data := range files {
+		m.write(name, data)
+		m.holds(name, data)
+	}
+	m.flush()
+	m.unmount()
+	m = w.mount(writeBack, w.cached)
+	w.s3.proxy.Take()
+	for name, data := range files {
+		m.holds(name, data)
+	}
+	w.want(w.s3.proxy.Take().Downloaded <= 2, "written files were downloaded")
+	m.unmount()
+
+	var reads atomic.Int64
+	w.s3.proxy.SetFaults(func(r gcssim.Request) gcssim.Fault {
+		if r.Kind == gcssim.Read && reads.Add(1) == 1 {
+			return gcssim.FlipByte
+		}
+		return gcssim.None
+	})
+	w.mount(writeBack).holds("small", files["small"])
 }
 
 func TestS3LogOutgrowsTheSpoolAfterItsRotation(t *testing.T) {
@@ -149,6 +214,15 @@ func TestS3RenamesADirectoryWithAnotherToolsSymlink(t *testing.T) {
 	m := w.mount()
 	w.ok(os.Rename(m.Path("a"), m.Path("b")))
 	w.want(value(os.Readlink(m.Path("b/link"))) == "target" && len(value(w.s3.ETags())) == 1, "the bucket holds %v", value(w.s3.ETags()))
+}
+
+func TestS3RenamedDirectoryKeepsItsAttributes(t *testing.T) {
+	w := newS3World(t, nameless)
+	w.ok(w.s3.PutWith("a/", nil, map[string]string{"mode": "16872", "mtime": "1000000000"}))
+	m := w.mount("--posix-metadata")
+	w.ok(os.Rename(m.Path("a"), m.Path("b")))
+	stored := value(w.s3.Head("b/")).Metadata
+	w.want(stored["mode"] == "16872" && stored["mtime"] == "1000000000", "the directory has %v", stored)
 }
 
 func TestS3RewriteWithTheSameBytes(t *testing.T) {
@@ -173,7 +247,11 @@ func TestS3ConflictIsRescued(t *testing.T) {
 	w.fails(file.Close(), syscall.ESTALE)
 	w.storedOnS3("f", []byte("theirs"))
 	w.want(bytes.Contains(w.run(w.command("rescue list")), []byte(w.source()+"/f")), "the file is not listed by its URL")
+	elsewhere := value(s3Server.Get()).NewProxy()
+	defer elsewhere.Close()
+	w.refuses(w.command("rescue upload --all --overwrite --custom-endpoint="+elsewhere.URL), w.s3.proxy.URL)
 	w.run(w.command("rescue upload --all --overwrite"))
+
 	w.storedOnS3("f", []byte("ours"))
 
 	file = m.create("config", []byte("same"))
@@ -205,6 +283,11 @@ func TestS3StartNamesWhatCannotWork(t *testing.T) {
 	w.refuses(w.command("--foreground -o ro --notifications=projects/p/topics/topic", w.source(), dir), "--notifications works only with Cloud Storage")
 	w.refuses(w.command("--foreground s3://absent", dir), "s3://absent/ does not exist")
 	w.refuses(w.command("--foreground --only-dir=a", w.source()+"/b", dir), "--only-dir")
+	endpoint := "--custom-endpoint=" + w.s3.proxy.URL
+	w.s3.proxy.Take()
+	w.refuses(w.command("--foreground --snapshot=gs://data/snapshot", endpoint, w.source(), dir), "cannot be the server of both")
+	w.refuses(w.command("snapshot create", endpoint, w.source(), "gs://data/snapshot"), "cannot be the server of both")
+	w.want(w.s3.proxy.Take().Requests() == 0, "the server was sent a request")
 	m := w.mount(readOnly, "--billing-project=p --client-protocol=grpc")
 	w.want(strings.Contains(m.Log(), "mean nothing on S3: --billing-project, --client-protocol"), "the log is %s", m.Log())
 	w.want(len(value(w.s3.ETags())) == 0, "the bucket holds %v", value(w.s3.ETags()))
@@ -265,15 +348,7 @@ func TestS3Volumes(t *testing.T) {
 	p := preparePlugin(t)
 	p.s3 = makeS3World(t, s3test.Disguise{}).s3
 	p.ok(p.s3.Put("d/f", []byte("content")))
-	sts := httptest.NewServer(http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
-		if r.FormValue("WebIdentityToken") != "pod-token" || r.FormValue("RoleArn") != "arn:aws:iam::1:role/reader" {
-			out.WriteHeader(http.StatusForbidden)
-			return
-		}
-		fmt.Fprintf(out, `<AssumeRoleWithWebIdentityResponse><AssumeRoleWithWebIdentityResult><Credentials><AccessKeyId>%s</AccessKeyId>
-			<SecretAccessKey>%s</SecretAccessKey><SessionToken></SessionToken><Expiration>2100-01-01T00:00:00Z</Expiration></Credentials>
-			</AssumeRoleWithWebIdentityResult></AssumeRoleWithWebIdentityResponse>`, s3test.KeyID, s3test.Secret)
-	}))
+	sts := httptest.NewServer(s3test.STS(func(token, role string) bool { return token == "pod-token" && role == "arn:aws:iam::1:role/reader" }))
 	defer sts.Close()
 	p.env = []string{"AWS_ENDPOINT_URL_S3=" + p.s3.proxy.URL, "AWS_ENDPOINT_URL_STS=" + sts.URL} // The node also has keys, which no volume may get.
 	p.start()
@@ -301,7 +376,7 @@ func TestS3ManualFromALocalMinIO(t *testing.T) {
 	needTools(t, "minio", "rclone")
 	page, _, _ := strings.Cut(string(value(os.ReadFile("../docs/s3.md"))), "\n## Credentials")
 	script := `cd "$1"; export HOME="$1" TMPDIR="$1" MINIO_UPDATE=off MINIO_BROWSER=off
-		trap 'cistern unmount mnt 2>/dev/null || :; kill $! 2>/dev/null || :' EXIT
+		trap 'cistern unmount mnt 2>/dev/null || :; kill -KILL $! && wait $! || :' EXIT
 	`
 	for _, block := range regexp.MustCompile("(?s)```sh\n(.*?)```").FindAllStringSubmatch(page, -1) {
 		script += block[1]

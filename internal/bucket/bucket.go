@@ -50,6 +50,9 @@ type Object struct {
 	Presumed bool
 	// Retained means that a retention policy or a hold keeps it from being removed. A listing does not say.
 	Retained bool
+	// Lineage names the write that made the content, in a store that has no checksum to recognise it by. A Patch keeps it. A listing does not say.
+	Lineage string
+
 	Attrs
 }
 

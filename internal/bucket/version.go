@@ -1,6 +1,11 @@
 package bucket
 
-import "context"
+import (
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+)
 
 // VersionID tells the versions of one name apart. It is opaque: only equality means anything, and 0 is no object.
 // A store whose own token is longer gives a hash of it.
@@ -111,6 +116,20 @@ func (w Write) Landed(live *Object) bool {
 	return true
 }
 
+// Lineage returns that of the object which m makes, in a store that keeps one.
+func (m Move) Lineage() string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q %d", m.Name, m.VersionID))
+	return hex.EncodeToString(sum[:8])
+}
+
+// MayHaveMade reports whether nothing tells live, which may be nil, from the result of m.
+func (m Move) MayHaveMade(live *Object) bool {
+	if live != nil && live.Lineage != "" && !m.VersionID.Provisional() {
+		return live.Lineage == m.Lineage()
+	}
+	return Write{Target: Target{IfVersion: m.IfVersion}, Result: m.Version}.Landed(live)
+}
+
 // FindResult returns the object that an earlier attempt at m has made, or else refusal. stat gives nil or ErrNotFound for no object.
 func (m Move) FindResult(ctx context.Context, stat func(context.Context, string) (*Object, error), refusal error) (*Object, error) {
 	source, err := stat(ctx, m.Name)
@@ -124,7 +143,7 @@ func (m Move) FindResult(ctx context.Context, stat func(context.Context, string)
 	if Unless(err, ErrNotFound) != nil {
 		return nil, err
 	}
-	if move := (Write{Target: Target{Name: m.To, IfVersion: m.IfVersion}, Result: m.Version}); !move.Landed(live) {
+	if !m.MayHaveMade(live) {
 		return nil, refusal
 	}
 	live.Presumed = true

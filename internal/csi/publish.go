@@ -100,7 +100,10 @@ func (p *publication) run(ctx context.Context) (err error) {
 	switch {
 	case err != nil && mounted && p.isRunning(): // a failure would have some releases of kubelet remove the target
 		p.log.Error("the volume is left as it is", "target", p.target, "error", err)
-		p.refreshCredentials(p.newRecord(new(volumespec.Spec), published))
+		if spec, err := volumespec.Parse(p.request, p.node); err == nil {
+			p.refreshCredentials(p.newRecord(spec, published))
+		}
+
 		return nil
 	case err != nil:
 		return status.Error(codes.Unavailable, err.Error())

@@ -102,7 +102,7 @@ func rescueUploadCommand() *cobra.Command {
 	}
 	all := c.Flags().Bool("all", false, "upload every rescued file, oldest first, except those that a crash left")
 	overwrite := c.Flags().Bool("overwrite", false, "replace the object even if it has changed")
-	to := c.Flags().String("to", "", "store one file as `gs://BUCKET/NAME` instead")
+	to := c.Flags().String("to", "", "store one file at this `URL` instead, which starts with gs:// or s3://")
 	held := takeHeldFlag(c)
 	connect := takeConnectionFlags(c, "temp-dir")
 	c.RunE = func(c *cobra.Command, names []string) (err error) {
@@ -152,9 +152,13 @@ func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, req
 		if f.Incomplete {
 			c.PrintErrln("cistern:", logging.Printable(f.Name+": a crash left it, so it may be incomplete; check it, and upload it by its name"))
 			status = exitStatus(1)
-		} else {
-			names = append(names, f.Name)
+			continue
 		}
+		err = storage.Expect(f.Bucket)
+		if err != nil {
+			return err
+		}
+		names = append(names, f.Name)
 	}
 	return cmp.Or(uploadRescued(c, storage, names, request, held), status)
 }
@@ -174,6 +178,7 @@ func uploadRescued(c *cobra.Command, storage *connection, names []string, reques
 		}
 		return buckets[name], nil
 	}
+	request.CheckEndpoint = storage.CheckEndpoint
 	return forEachRescued(c, names, func(name string) (string, error) {
 		outcome, err := sendQueue(c, storage, name, held)
 		if !errors.Is(err, writeback.ErrUnknown) {

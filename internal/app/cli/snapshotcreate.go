@@ -21,7 +21,7 @@ import (
 
 func snapshotCreateCommand() *cobra.Command {
 	c := &cobra.Command{
-		Use:   "create [flags] gs://BUCKET[/DIR] FILE",
+		Use:   "create [flags] gs|s3://BUCKET[/DIR] FILE",
 		Short: "List a tree, and save that",
 		Long:  "List a tree, and save that as FILE, in place of any file of that name. Objects that change meanwhile may be in it or not.",
 		Args:  operands(2, 2),
@@ -39,6 +39,10 @@ func snapshotCreateCommand() *cobra.Command {
 			return err
 		}
 		defer storage.Close()
+		err = storage.Expect(tree.Bucket)
+		if err != nil {
+			return err
+		}
 		m := &snapshotMaker{storage: storage.Storage, tree: tree, reports: *reports, tempDir: storage.cfg.Write.TempDir, display: newProgressDisplay(os.Stderr)}
 		info, err := m.save(c.Context(), args[1])
 		m.display.clear()
@@ -84,6 +88,9 @@ func (m *snapshotMaker) save(ctx context.Context, name string) (snapshot.Info, e
 
 func (m *snapshotMaker) saveInBucket(ctx context.Context, name string) (snapshot.Info, error) {
 	to, err := config.ParseObjectURL(name)
+	if err == nil {
+		err = m.storage.Expect(to.Bucket)
+	}
 	if err != nil {
 		return snapshot.Info{}, err
 	}

@@ -27,7 +27,7 @@ const (
 // and paths are absolute.
 type Config struct {
 	Foreground     bool
-	Snapshot       string // a path or a gs:// URL; "" mounts the bucket as it is
+	Snapshot       string // a path or an object's URL; "" mounts the bucket as it is
 	Offline        bool
 	Supervise      bool
 	MountID        string
@@ -64,7 +64,7 @@ type Auth struct {
 
 // Connection describes how the store is reached.
 type Connection struct {
-	Endpoint       string // as given, so possibly without a scheme; "" is Google's
+	Endpoint       string // as given, so possibly without a scheme; "" is the store's own
 	BillingProject string
 	AppName        string
 	Protocol       Protocol
@@ -157,7 +157,7 @@ type FileCache struct {
 	Include, Exclude  *regexp.Regexp // matched against "bucket/object"; nil when not set
 	Eviction          Eviction
 	Prefetch          Prefetch
-	PrefetchList      string // a path or a gs:// URL
+	PrefetchList      string // a path or an object's URL
 	LoadAtOpen        LoadAtOpen
 	StopLoadAtClose   bool
 	ParallelDownloads bool

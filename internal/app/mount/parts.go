@@ -119,7 +119,7 @@ func (m *Mount) spoolOptions() upload.Options {
 	opts := upload.Options{
 		TempDir: write.TempDir, MaxBytes: write.SpoolSize, MaxFiles: int64(m.limits.spoolFiles), MinFreePercent: int64(m.cfg.MinFreePercent),
 		Streaming: write.Streaming, Streams: write.ParallelUploads, TakeOver: write.RapidAppends, Finalize: write.Finalize,
-		Log: m.log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
+		Endpoint: m.storage.endpoint, Log: m.log, Now: m.opts.Hooks.Now, Fail: m.opts.Hooks.Fail,
 	}
 	if m.writesBack() {
 		opts.Backlog = backlog{m}

@@ -22,8 +22,9 @@ const (
 // resolveTarget opens --snapshot, which decides the bucket and the directory unless the user has named them.
 func (s *Storage) resolveTarget(ctx context.Context, bucketName string) (service.Target, error) {
 	t, name := service.Target{Bucket: bucketName, Root: s.cfg.FileSystem.OnlyDir}, s.cfg.Snapshot
-	if name == "" {
-		return t, nil
+	err := s.Expect(bucketName)
+	if err != nil || name == "" {
+		return t, err
 	}
 	file, err := s.OpenFile(ctx, name)
 	if err != nil {
@@ -40,7 +41,7 @@ func (s *Storage) resolveTarget(ctx context.Context, bucketName string) (service
 	if t.Bucket != saved.Bucket || !strings.HasPrefix(t.Root, saved.Prefix) {
 		return t, fmt.Errorf("the snapshot %s is of %s, which does not hold %s", name, config.ObjectURL{Bucket: saved.Bucket, Name: saved.Prefix}, t.URL())
 	}
-	return t, nil
+	return t, s.Expect(t.Bucket)
 }
 
 // snapshotBucket returns the bucket of the snapshot, once the service has accepted this mount's credentials. Offline it returns nil.

@@ -38,11 +38,12 @@ type Storage struct {
 	grpcMetrics metric.MeterProvider // or nil
 	sockets     int
 
-	gcs     *gcsClient // nil until it is needed
-	s3      *s3Client  // likewise
-	runner  request.Runner
-	health  request.Health
-	closers closers
+	firstBucket string     // the first that was expected
+	gcs         *gcsClient // nil until it is needed
+	s3          *s3Client  // likewise
+	runner      request.Runner
+	health      request.Health
+	closers     closers
 }
 
 // NewStorage returns a Storage that the caller closes.
@@ -66,8 +67,23 @@ type storeClient interface {
 	withAdvice(err error, inOutage string) error
 }
 
+// Expect says that a bucket will be used. --custom-endpoint names the server of one store, which must not get the
+// other's credentials. So a command names its buckets here before its first request. The name "" is ignored.
+func (s *Storage) Expect(name string) error {
+	s.firstBucket = cmp.Or(s.firstBucket, name)
+	if name != "" && s.cfg.Connection.Endpoint != "" && bucket.IsS3(name) != bucket.IsS3(s.firstBucket) {
+		return fmt.Errorf("--custom-endpoint cannot be the server of both %s and %s; use one store at a time, or name S3's server with AWS_ENDPOINT_URL alone",
+			bucket.URL(s.firstBucket, ""), bucket.URL(name, ""))
+	}
+	return nil
+}
+
 // connect finds the credentials for a bucket's store. The name "" stands for Cloud Storage.
 func (s *Storage) connect(ctx context.Context, name string) error {
+	if err := s.Expect(name); err != nil {
+		return err
+	}
+
 	if s.gcs == nil && s.s3 == nil {
 		s.makeRunner()
 	}
@@ -103,6 +119,18 @@ func (s *Storage) endpoint(name string) string {
 		return s.s3.Endpoint()
 	}
 	return s.cfg.Connection.Endpoint
+}
+
+// CheckEndpoint refuses a bucket that only has the name of one at another endpoint.
+func (s *Storage) CheckEndpoint(ctx context.Context, name, endpoint string) error {
+	err := s.connect(ctx, name)
+	switch {
+	case err != nil, endpoint == s.endpoint(name):
+		return err
+	case endpoint == "":
+		return fmt.Errorf("its mount did not use the endpoint %q; leave that out", s.endpoint(name))
+	}
+	return fmt.Errorf("its mount had --custom-endpoint=%q; give the same", endpoint)
 }
 
 func (s *Storage) maxConns() int {

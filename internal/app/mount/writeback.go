@@ -49,12 +49,9 @@ func (m *Mount) openQueue(ctx context.Context, b bucket.Bucket, earlier *volume.
 
 // BucketAt returns the bucket of a queue, and refuses one of the same name at another endpoint.
 func (s *Storage) BucketAt(ctx context.Context, p writeback.Place) (bucket.Bucket, error) {
-	err := s.connect(ctx, p.Bucket)
+	err := s.CheckEndpoint(ctx, p.Bucket, p.Endpoint)
 	if err != nil {
 		return nil, err
-	}
-	if p.Endpoint != s.endpoint(p.Bucket) {
-		return nil, fmt.Errorf("its mount had --custom-endpoint=%q; give the same", p.Endpoint)
 	}
 	return s.Bucket(ctx, p.Bucket, p.Dir)
 }

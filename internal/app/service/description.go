@@ -11,6 +11,7 @@ import (
 
 	"github.com/cistern-fs/cistern/internal/app/config"
 	"github.com/cistern-fs/cistern/internal/app/control"
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // Describe implements control.Service.
@@ -25,11 +26,21 @@ func Describe(t Target, cfg config.Config) control.Description {
 	cfg.Foreground, cfg.FileSystem.OnlyDir = false, t.Root
 	cfg.Mount.Options = slices.Compact(slices.Sorted(slices.Values(cfg.Mount.Options)))
 	addFields(d.Settings, "", reflect.ValueOf(cfg))
-	if auth := cfg.Auth; !auth.Anonymous && auth.KeyFile == "" && auth.TokenURL == "" {
-		const variable = "GOOGLE_APPLICATION_CREDENTIALS"
+	for _, variable := range decidingVariables(t, cfg.Auth) {
 		d.Settings[variable] = os.Getenv(variable)
 	}
 	return d
+}
+
+// decidingVariables names those of the environment that choose a mount's server or identity.
+func decidingVariables(t Target, auth config.Auth) []string {
+	switch {
+	case bucket.IsS3(t.Bucket):
+		return []string{"AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_PROFILE", "AWS_ROLE_ARN", "AWS_ACCESS_KEY_ID"}
+	case auth.Anonymous || auth.KeyFile != "" || auth.TokenURL != "":
+		return nil
+	}
+	return []string{"GOOGLE_APPLICATION_CREDENTIALS"}
 }
 
 // addFields adds each field of a struct as text, under a name such as FileCache.Dir.

@@ -358,3 +358,14 @@ func TestDifferenceNamesSettingsButNotTheirValues(t *testing.T) {
 		}
 	}
 }
+
+func TestMountOfAnotherS3ServerDiffers(t *testing.T) {
+	describe := func(endpoint string) control.Description {
+		t.Setenv("AWS_ENDPOINT_URL", endpoint)
+		return service.Describe(service.Target{Bucket: "s3:data"}, *config.Default())
+	}
+	want := "a mount of s3://data/ that has other settings (AWS_ENDPOINT_URL)"
+	if got := service.Difference(describe("http://localhost:1"), describe("http://localhost:2")); got != want {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}

@@ -70,7 +70,7 @@ func (s *store) tryConditions(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	defer s.removeTrial(ctx, name)
+	defer cleanUp(ctx, func(ctx context.Context) { s.removeTrial(ctx, name) })
 	other := new(*live)
 	other.etag = `"` + strings.Repeat("0", 32) + `"`
 	trials := map[string]func() (*object, error){
@@ -99,10 +99,8 @@ func ignored(condition string) error {
 
 // removeTrial leaves a failure to a later listing, which removes old temporary objects.
 func (s *store) removeTrial(ctx context.Context, name string) {
-	cleaning, cancel := context.WithTimeout(context.WithoutCancel(ctx), bucket.CleanUpTimeout)
-	defer cancel()
-	live, err := s.lookUp(cleaning, name)
+	live, err := s.lookUp(ctx, name)
 	if err == nil {
-		_ = s.remove(cleaning, live, true)
+		_ = s.remove(ctx, live, true)
 	}
 }

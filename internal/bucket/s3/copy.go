@@ -5,7 +5,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/md5"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +14,7 @@ import (
 	sdk "github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 	"github.com/aws/smithy-go/encoding/httpbinding"
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
@@ -107,7 +107,7 @@ func (s *store) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error)
 	target.IfVersion, target.Attrs = m.IfVersion, source.Attrs
 	target.Metadata = metadata
 	d, err := s.prepareCopy(ctx, source, target)
-	d.writeID = fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q %d %d", m.Name, m.VersionID, source.AttrsID)))[:32]
+	d.writeID = fmt.Sprintf("%s.%x", m.Lineage(), source.AttrsID)
 	var moved *object
 	if err == nil {
 		moved, err = s.copy(ctx, source, d)
@@ -129,17 +129,28 @@ func (s *store) Move(ctx context.Context, m bucket.Move) (*bucket.Object, error)
 	return moved.public(), nil
 }
 
-// Patch copies the object onto itself, since S3 cannot edit one.
+// Patch copies the object onto itself, since S3 cannot edit one. Repeated after that has changed the ETag, it finds its result.
 func (s *store) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, error) {
 	err := s.checkConditions(ctx, p.Name)
 	if err != nil {
 		return nil, err
 	}
-	live, err := s.expect(ctx, p.Ref)
+	live, err := s.lookUp(ctx, p.Name)
 	if err != nil {
 		return nil, err
 	}
+	digest := xxhash.Sum64(fmt.Appendf(nil, "%d %q %v", p.VersionID, p.Remove, p.Applied(bucket.Attrs{})))
+	writeID := fmt.Sprintf("%s.%x", live.Lineage, digest)
+	if live.VersionID != p.VersionID {
+		if live.writeID != writeID {
+			return nil, s.describe("change", p.Name, bucket.ErrPrecondition)
+		}
+		live.Presumed = true
+		return live.public(), nil
+	}
 	d := s.destinationOf(bucket.Target{Name: p.Name, IfVersion: p.VersionID, Attrs: p.Applied(live.Attrs)})
+	d.writeID = writeID
+
 	d.replacing(live)
 	var o *object
 	if isSymlink(live.Metadata) || live.Size == 0 || live.Size > copyPartSize && s.server() != minIO || s.server() == seaweedFS {

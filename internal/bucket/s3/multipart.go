@@ -95,13 +95,6 @@ func (m *multipart) close(ctx context.Context) {
 	}
 }
 
-// closeSoon is close for a call whose context may have ended.
-func (m *multipart) closeSoon(ctx context.Context) {
-	cleaning, cancel := context.WithTimeout(context.WithoutCancel(ctx), bucket.CleanUpTimeout)
-	defer cancel()
-	m.close(cleaning)
-}
-
 func partNumber(p bucket.Part) *int32 { return new(int32(p.Index + 1)) }
 
 func (m *multipart) hold(p heldPart) {
@@ -213,7 +206,7 @@ func (s *store) inParts(ctx context.Context, d destination, algorithm types.Chec
 	if err != nil {
 		return nil, err
 	}
-	defer m.closeSoon(ctx)
+	defer cleanUp(ctx, m.close)
 	if c.Size > smallBytes {
 		m.mark(ctx)
 	}

@@ -2,6 +2,7 @@ package s3
 
 import (
 	"cmp"
+	"strconv"
 	"strings"
 	"time"
 
@@ -63,8 +64,15 @@ func described(name string, reply *sdk.HeadObjectOutput) *object {
 		ContentDisposition: aws.ToString(reply.ContentDisposition), CacheControl: aws.ToString(reply.CacheControl),
 		StorageClass: string(reply.StorageClass), KMSKey: aws.ToString(reply.SSEKMSKeyId), Metadata: fromHeaders(name, reply.Metadata),
 	})
-	o.serverID, o.writeID, o.encryption = aws.ToString(reply.VersionId), reply.Metadata[headerWriteID], reply.ServerSideEncryption
+	o.serverID, o.encryption = aws.ToString(reply.VersionId), reply.ServerSideEncryption
+	o.setWriteID(reply.Metadata[headerWriteID])
 	return o
+}
+
+// setWriteID takes "" for another tool's object. An ID is the object's lineage, to which a move or a patch adds a dot and a digest of itself.
+func (o *object) setWriteID(id string) {
+	lineage, _, _ := strings.Cut(id, ".")
+	o.writeID, o.Lineage = id, cmp.Or(lineage, strconv.FormatInt(int64(o.VersionID), 16))
 }
 
 // public returns nil for nil.

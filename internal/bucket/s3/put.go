@@ -83,6 +83,7 @@ func (s *store) written(d destination, etag *string, size int64, reply middlewar
 		now = time.Now()
 	}
 	o := newObject(d.Name, aws.ToString(etag), size, now, d.storedAttrs())
+	o.setWriteID(d.writeID)
 	s.remember(o, now)
 	return o
 }

@@ -162,6 +162,16 @@ func (s *store) checkUnchanged(ctx context.Context, seen *object) error {
 	return nil
 }
 
+// cleanUp removes what a call has made for itself, even if that call has been cancelled. It is in a hurry only then.
+func cleanUp(call context.Context, remove func(context.Context)) {
+	const patience = 30 * time.Second
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(call), patience)
+	defer cancel()
+	stopWatching := context.AfterFunc(call, func() { time.AfterFunc(bucket.CleanUpTimeout, cancel) })
+	defer stopWatching()
+	remove(ctx)
+}
+
 // The methods below need capabilities that S3 lacks.
 
 func (*store) StatFolder(context.Context, string) (time.Time, error) {

@@ -188,6 +188,35 @@ func TestRenameThatWasCutShortGoesOn(t *testing.T) {
 	}
 }
 
+func TestRepeatedPatchFindsOnlyItsOwnResult(t *testing.T) {
+	w := newWorld(t, nameless)
+	u, content := w.sendParts("f")
+	old, err := u.Commit(w.Context(), bucket.Target{Name: "f"}, content)
+	w.ok(err)
+	w.opts.KMSKey = "test-key" // With it, a copy has another ETag.
+	w.connect()
+	patch := bucket.Patch{Ref: old.Ref(), Set: map[string]string{"k": "v"}}
+	first, err := w.Patch(w.Context(), patch)
+	w.ok(err)
+	w.connect()
+	again, err := w.Patch(w.Context(), patch)
+	w.ok(err)
+	w.want(first.VersionID != old.VersionID && again.VersionID == first.VersionID, "%d became %d, and then %d", old.VersionID, first.VersionID, again.VersionID)
+	patch.Set["k"] = "other"
+	w.fails(errOf(w.Patch(w.Context(), patch)), bucket.ErrPrecondition)
+}
+
+func TestFinishedMoveIsToldFromALookalike(t *testing.T) {
+	w := newWorld(t, nameless)
+	move := bucket.Move{Name: "a", Version: w.put("a", "same", nil).Version, To: "b", IfVersion: w.put("b", "same", nil).VersionID}
+	moved, err := w.Move(w.Context(), move)
+	w.ok(err)
+	w.ok(errOf(w.Patch(w.Context(), bucket.Patch{Ref: moved.Ref(), Set: map[string]string{"k": "v"}})))
+	w.ok(errOf(move.FindResult(w.Context(), w.Stat, bucket.ErrNotFound)))
+	w.ok(w.other.Put("b", []byte("else")))
+	w.fails(errOf(move.FindResult(w.Context(), w.Stat, bucket.ErrNotFound)), bucket.ErrNotFound)
+}
+
 func (w *world) sendParts(name string) (bucket.Upload, bucket.Content) {
 	w.Helper()
 	content := bucket.Content{Size: int64(len(large)), CRC32C: checksum.Of([]byte(large))}

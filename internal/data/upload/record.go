@@ -35,6 +35,9 @@ func (w *Writer) updateRecord(s *spool) {
 func (w *Writer) updateRecordLocked(s *spool) {
 	disk, to := w.onDisk.Load(), w.file.Stored()
 	s.record.Offset, s.record.StartLost = disk.from, disk.startLost
+	if endpointOf := w.spooler.opts.Endpoint; endpointOf != nil {
+		s.record.Endpoint = endpointOf(w.bucket.Name())
+	}
 	if to.Name != "" {
 		s.record.Bucket, s.record.Object, s.record.Replaces, s.record.AppendableSize = w.bucket.Name(), to.Name, to.VersionID, nil
 	}

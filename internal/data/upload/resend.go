@@ -16,7 +16,7 @@ import (
 
 // Why a rescued file cannot be uploaded, besides the bucket's errors.
 var (
-	ErrNoRecord = errors.New("there is no record of where it belongs; name the object with --to gs://BUCKET/NAME")
+	ErrNoRecord = errors.New("there is no record of where it belongs; name the object with --to gs://BUCKET/NAME or s3://BUCKET/NAME")
 	ErrOnlyEnd  = errors.New("only its end was kept")
 )
 
@@ -27,6 +27,8 @@ type Resend struct {
 	// Overwrite replaces whatever object is there, and not only the one that the file was to replace.
 	Overwrite bool
 	Attach    func(ctx context.Context, bucket string) (bucket.Bucket, error)
+	// CheckEndpoint fails unless Attach would reach a bucket at that endpoint. Only S3 needs it, where any server may have a bucket of any name.
+	CheckEndpoint func(ctx context.Context, bucket, endpoint string) error
 }
 
 // Resent is where a rescued file has gone.
@@ -67,6 +69,12 @@ func (s *Spooler) Resend(ctx context.Context, request Resend) (Resent, error) {
 	}
 	if r.Object == "" {
 		return Resent{}, ErrNoRecord
+	}
+	if request.Object == "" && bucket.IsS3(r.Bucket) {
+		err = r.CheckEndpoint(ctx, r.Bucket, kept.Endpoint)
+	}
+	if err != nil {
+		return Resent{}, err
 	}
 	written, err := r.run()
 	if err != nil {

@@ -58,6 +58,8 @@ type Options struct {
 	Streams int
 	// In a bucket that can append, TakeOver lets a commit add to an appendable object, and Finalize is for Settle.
 	TakeOver, Finalize bool
+	// Endpoint, if set, gives that of a bucket for the records of rescued files.
+	Endpoint func(bucket string) string
 	// Backlog is nil unless commits go to write-back queues.
 	Backlog Backlog
 	Log     *slog.Logger

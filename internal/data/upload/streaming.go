@@ -2,7 +2,6 @@ package upload
 
 import (
 	"context"
-	"slices"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -126,12 +125,14 @@ func (w *Writer) freeSpool(ctx context.Context, keep span) (freed bool) {
 	return w.spool.punch(held.off, held.end) == nil
 }
 
-// NeedsName reports whether a file that has passed the spool, and was then renamed, can only be committed while that name is free.
-func (s *Spooler) NeedsName(bucketName, name string) bool {
-	for writer, first := range s.firstNames.Range {
-		if w, _ := writer.(*Writer); first == name && w.bucket.Name() == bucketName && !slices.Contains([]string{name, ""}, w.file.Stored().Name) {
-			return true
+// NeededNames returns the first names of files that have passed the spool, and were then renamed. Each file can be committed only while its first name is free.
+func (s *Spooler) NeededNames(bucketName string) (names []string) {
+	for writer, value := range s.firstNames.Range {
+		w, _ := writer.(*Writer)
+		first, _ := value.(string)
+		if now := w.file.Stored().Name; w.bucket.Name() == bucketName && now != first && now != "" {
+			names = append(names, first)
 		}
 	}
-	return false
+	return names
 }

@@ -1,6 +1,7 @@
 package dirops
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -246,6 +247,13 @@ func withChecksumOf(moved *bucket.Object, listed bucket.Version) bucket.Version 
 }
 
 func (r *Rename) copyPlaceholder(ctx context.Context, o *bucket.Object) error {
+	if o.AttrsID == 0 { // The listing has left its metadata out.
+		live, err := r.Bucket.Stat(ctx, o.Name)
+		if bucket.Unless(err, bucket.ErrNotFound) != nil {
+			return err
+		}
+		o = cmp.Or(live, o)
+	}
 	metadata := map[string]string{}
 	maps.Copy(metadata, o.Metadata)
 	metadata[format.KeyMtime] = format.MtimeText(format.Mtime(o))
@@ -276,7 +284,8 @@ func (r *Rename) moveFolder(ctx context.Context) error {
 // confirm gives m the version of the object under its new name, if that has the file's content.
 func (r *Rename) confirm(ctx context.Context, name string, m *nodes.Move) error {
 	o, err := r.Bucket.Stat(ctx, r.Renamed(name))
-	if err == nil && (o.MayMatch(m.From) || m.From.Appendable && o.VersionID == m.From.VersionID) {
+	move := bucket.Move{Name: name, Version: m.From}
+	if err == nil && (move.MayHaveMade(o) || m.From.Appendable && o.VersionID == m.From.VersionID) {
 		m.To, m.Presumed = o.VersionID, o.VersionID != m.From.VersionID
 	}
 	return bucket.Unless(err, bucket.ErrNotFound)

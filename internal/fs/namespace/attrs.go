@@ -119,6 +119,10 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 }
 
 func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
+	if v.Volume.PatchCopies { // It may replace the version that others are reading.
+		endMove := ns.Nodes.BeginMove(n)
+		defer endMove()
+	}
 	p.Ref = bucket.Ref{Name: v.Path, VersionID: v.VersionID}
 	patched, err := v.Volume.Bucket.Patch(ctx, p)
 	if err == nil {

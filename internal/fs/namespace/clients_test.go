@@ -348,6 +348,20 @@ func TestSlowRenameKeepsALockWhoseRenewalChangesItsVersion(t *testing.T) {
 	})
 }
 
+func TestReaderOutlivesAPatchThatReplacesItsVersion(t *testing.T) {
+	inWorld(t, func(w *world) {
+		w.bucket.Plain = true
+		w.bucket.Store("f", []byte("content"))
+		m := w.mount()
+		f := m.open("f", os.O_RDONLY)
+		w.always(buckettest.Put, buckettest.Fate{After: time.Second})
+		touched := begin(func() error { return m.ns.SetAttr(m.ctx, f.node(), new(int64(1)), format.NoOwner, 1) })
+		synctest.Wait()
+		m.readsOpen(f, "content")
+		w.ok(touched())
+	})
+}
+
 func TestRenameTakesOverTheLockOfADeadMount(t *testing.T) {
 	inWorld(t, func(w *world) {
 		w.fill("a/1")

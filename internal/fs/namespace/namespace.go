@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"sync"
 	"time"
 
@@ -241,7 +242,7 @@ func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
 	if bucket.IsTemp(name) { // Such a name could not be listed, and would be deleted as a leftover.
 		return format.ErrBadName
 	}
-	if ns.opts.Spooler.NeedsName(dir.Volume.Name, dir.Path+name) {
+	if slices.Contains(ns.opts.Spooler.NeededNames(dir.Volume.Name), dir.Path+name) {
 		return openfile.ErrBusy
 	}
 	return format.CheckName(dir.Path+name, dir.Volume.Folders)

@@ -3,6 +3,8 @@ package namespace
 import (
 	"context"
 	"errors"
+	"slices"
+	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 	"github.com/cistern-fs/cistern/internal/bucket/format"
@@ -99,6 +101,8 @@ func (r *renaming) prepare(replace bool) error {
 	switch {
 	case err != nil:
 		return err
+	case r.node.IsDir() && r.mayTakeNeededName():
+		return openfile.ErrBusy
 	case r.target == nil:
 	case !replace:
 		return bucket.ErrExists
@@ -108,6 +112,12 @@ func (r *renaming) prepare(replace bool) error {
 		r.Files.AwaitClose(r.target)
 	}
 	return r.Files.SyncIfStored(r.node)
+}
+
+// mayTakeNeededName reports whether an upload needs a name under the directory's new one.
+func (r *renaming) mayTakeNeededName() bool {
+	dir := r.Nodes.View(r.to)
+	return slices.ContainsFunc(r.opts.Spooler.NeededNames(dir.Volume.Name), func(name string) bool { return strings.HasPrefix(name, dir.Path+r.newName+"/") })
 }
 
 // begin locks both paths, and makes the readers of both nodes wait until end is called.

@@ -22,7 +22,7 @@ const (
 )
 
 // ErrBusy is for the rename of a file that has passed the spool, in a bucket that takes it only over one connection to its present name.
-// It is also for a new file under a name that upload.Spooler.NeedsName.
+// It is also for a new file under one of upload.Spooler.NeededNames.
 var ErrBusy = errors.New("a file is being streamed under that name")
 
 // ErrRemovedFileOpen keeps a directory from being removed.

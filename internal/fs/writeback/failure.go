@@ -99,7 +99,8 @@ func (q *Queue) rescue(c *change, cause error) (safe bool) {
 	where := q.contentOf(q.names.find(c.Name), c)
 	q.files.hold(where.segments)
 	r := rescue.Record{
-		Bucket: q.Name(), Object: c.Name, Replaces: q.storedAs(c.Name), Time: time.Now().UTC(), Reason: cause.Error(), Incomplete: errors.Is(cause, errDamaged),
+		Endpoint: q.opts.Place.Endpoint, Bucket: q.Name(), Object: c.Name, Replaces: q.storedAs(c.Name),
+		Time: time.Now().UTC(), Reason: cause.Error(), Incomplete: errors.Is(cause, errDamaged),
 	}
 	q.mu.Unlock()
 	defer q.releaseSegments(where.segments)

@@ -130,7 +130,7 @@ func ListRescued(dir rescue.Dir) ([]rescue.File, error) {
 	queues, err := ListLeft(string(dir))
 	for _, q := range queues {
 		kept = append(kept, rescue.File{Name: q.Name, Path: q.Path, Size: q.Bytes, Changes: q.Changes, Record: rescue.Record{
-			Bucket: q.Bucket, Object: q.Dir, Time: q.Oldest, Reason: "its mount ended before they were sent",
+			Endpoint: q.Endpoint, Bucket: q.Bucket, Object: q.Dir, Time: q.Oldest, Reason: "its mount ended before they were sent",
 		}})
 	}
 	return kept, err

@@ -116,7 +116,9 @@ func (d *download) openLocal(segments []segment) {
 
 func (d *download) openRemote(where location) error {
 	d.from, d.end = where.remote, min(d.left.Offset+d.left.Length, where.remoteEnd())
-	body, err := d.reader.Read(d.ctx, bucket.Range{Name: d.from.Name, VersionID: d.from.VersionID, Offset: d.left.Offset, Length: d.end - d.left.Offset})
+	body, err := d.reader.Read(d.ctx, bucket.Range{
+		Name: d.from.Name, VersionID: d.from.VersionID, Offset: d.left.Offset, Length: d.end - d.left.Offset, ToEnd: d.left.ToEnd && len(where.segments) == 0,
+	})
 	if err == nil {
 		d.body, d.close = body, func() { _ = body.Close() }
 	}

@@ -33,7 +33,7 @@ func newPlain(api gcs.API, name, root string) *plain {
 }
 
 func (p *plain) Name() string                    { return p.name }
-func (*plain) Capabilities() bucket.Capabilities { return bucket.Capabilities{} }
+func (*plain) Capabilities() bucket.Capabilities { return bucket.Capabilities{PatchCopies: true} }
 func (p *plain) Temps() *bucket.Temps            { return p.temps }
 
 func (p *plain) CheckCreate(ctx context.Context, name string) error {

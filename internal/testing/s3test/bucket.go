@@ -8,6 +8,7 @@ import (
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
@@ -50,6 +51,12 @@ func (b *Bucket) Put(name string, data []byte) error { return b.PutWith(name, da
 // PutWith takes the headers that follow x-amz-meta-.
 func (b *Bucket) PutWith(name string, data []byte, metadata map[string]string) error {
 	_, err := b.Client.PutObject(context.Background(), &s3.PutObjectInput{Bucket: &b.Name, Key: &name, Body: bytes.NewReader(data), Metadata: metadata})
+	return err
+}
+
+// PutWithChecksum stores an object as the AWS CLI does.
+func (b *Bucket) PutWithChecksum(name string, data []byte) error {
+	_, err := b.Client.PutObject(context.Background(), &s3.PutObjectInput{Bucket: &b.Name, Key: &name, Body: bytes.NewReader(data), ChecksumAlgorithm: types.ChecksumAlgorithmCrc64nvme})
 	return err
 }
 

@@ -25,6 +25,9 @@ type Disguise struct {
 	Drop []string
 }
 
+// Raced is a fault that only S3 has: Amazon's answer to a conditional write that has met another write.
+const Raced gcssim.Fault = 100
+
 // Proxy stands between a client and a Server. It counts and fails requests as the simulator of Cloud Storage does.
 type Proxy struct {
 	*httptest.Server
@@ -165,6 +168,8 @@ func refuse(w http.ResponseWriter, r *http.Request, fault gcssim.Fault) bool {
 	case gcssim.Unavailable:
 	case gcssim.Throttled:
 		code = "SlowDown"
+	case Raced:
+		status, code = http.StatusConflict, "ConditionalRequestConflict"
 	case gcssim.Forbidden:
 		status, code = http.StatusForbidden, "AccessDenied"
 	default:

@@ -5,14 +5,15 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"net"
-	"net/http/httptest"
 	"os"
 	"os/exec"
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -45,12 +46,23 @@ type Server struct {
 // Program returns the name of the server's program.
 func Program() string { return cmp.Or(os.Getenv(ProgramVariable), "minio") }
 
-// FreePort returns a port on loopback that nothing listens on just now.
+// Ports in this range lie below those that the kernel gives to other listeners and to connections.
+const firstPort, ports = 20000, 12000
+
+var portsTried atomic.Int64
+
+// FreePort returns a port on loopback that nothing listens on just now, and that is unlikely to be taken by chance.
 func FreePort() string {
-	listener := httptest.NewUnstartedServer(nil).Listener
-	defer listener.Close()
-	_, port, _ := net.SplitHostPort(listener.Addr().String())
-	return port
+	for {
+		port := fmt.Sprint(firstPort + (int64(os.Getpid())*100+portsTried.Add(1))%ports)
+		listener, err := net.Listen("tcp", "127.0.0.1:"+port)
+		if err == nil {
+			_ = listener.Close()
+		}
+		if !errors.Is(err, syscall.EADDRINUSE) {
+			return port
+		}
+	}
 }
 
 func command(dir, port, filerPort string) *exec.Cmd {
@@ -101,7 +113,9 @@ func startOn(port string) (*Server, error) {
 	s.cmd.Dir, s.cmd.Stdout, s.cmd.Stderr, s.cmd.SysProcAttr = dir, &output, &output, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	started := make(chan error)
 	go func() {
-		runtime.LockOSThread() // The kernel sends that signal when the thread that started the process ends.
+		runtime.LockOSThread()         // The kernel sends that signal when the thread that started the process ends.
+		defer runtime.UnlockOSThread() // Otherwise the thread would end, and it may have started other processes.
+
 		started <- s.cmd.Start()
 		_ = s.cmd.Wait()
 		close(s.exited)
