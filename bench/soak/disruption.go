@@ -105,14 +105,11 @@ func (w *world) killServer(m *mounttest.Process) error {
 
 // disruptInTurn cuts the network, freezes the cache disk and fails it, in turn.
 func (w *world) disruptInTurn(ctx context.Context) error {
-	cut := func() (restore func() error, err error) {
-		w.server.Close()
-		return w.server.Reopen, nil
-	}
+
 	kinds := []struct {
 		episodes *episodes
 		begin    func() (restore func() error, err error)
-	}{{&w.disruptions.cuts, cut}, {&w.disruptions.freezes, w.disk.Freeze}, {&w.disruptions.diskFailures, w.disk.Fail}}
+	}{{&w.disruptions.cuts, w.store.cutNetwork}, {&w.disruptions.freezes, w.disk.Freeze}, {&w.disruptions.diskFailures, w.disk.Fail}}
 	for i := 0; gax.Sleep(ctx, disruptionGap) == nil; i++ {
 		err := w.checkDiskIsBack(ctx)
 		if err != nil {

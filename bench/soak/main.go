@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -50,8 +51,9 @@ func main() {
 	duration := flag.Duration("duration", 20*time.Minute, "how long to run")
 	seed := flag.Uint64("seed", 1, "the random seed for the operations and the faults")
 	kills := flag.Int("kills", 200, "how often a server is killed")
+	useS3 := flag.Bool("s3", false, "mount a bucket on MinIO, in place of the simulator of Cloud Storage")
 	flag.Parse()
-	err := run(plan{*duration, *seed, *kills})
+	err := run(plan{*duration, *seed, *kills, *useS3})
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "soak:", err)
 		os.Exit(1)
@@ -62,6 +64,7 @@ type plan struct {
 	duration time.Duration
 	seed     uint64
 	kills    int
+	useS3    bool
 }
 
 func run(p plan) error {
@@ -76,6 +79,14 @@ func run(p plan) error {
 		return err
 	}
 	w := newWorld(server, filepath.Join(dir, "cache"))
+	if p.useS3 {
+		copied, err := copyToS3(w)
+		if err != nil {
+			return err
+		}
+		defer copied.Close()
+		w.store = copied
+	}
 	w.disk, err = mounttest.NewDisk(w.cache, 4*cacheMiB)
 	if err != nil {
 		return err
@@ -83,8 +94,8 @@ func run(p plan) error {
 	defer w.disk.Close()
 	for i, flags := range mountFlags {
 		point := filepath.Join(dir, fmt.Sprint("mnt", i))
-		args := append([]string{"cistern", "--foreground", "--supervise", "--anonymous-access", "--custom-endpoint=" + server.Endpoint, "--temp-dir=" + dir,
-			"--cache-dir=" + w.cache, fmt.Sprint("--file-cache-max-size-mb=", cacheMiB), w.bucket.Name, point}, flags...)
+		args := slices.Concat([]string{"cistern", "--foreground", "--supervise", "--temp-dir=" + dir, "--cache-dir=" + w.cache, fmt.Sprint("--file-cache-max-size-mb=", cacheMiB)},
+			flags, w.store.mountArgs(), []string{point})
 		m, err := mounttest.Start(&exec.Cmd{Path: "/proc/self/exe", Args: args}, point, server.Host)
 		if err != nil {
 			return err
@@ -92,7 +103,7 @@ func run(p plan) error {
 		defer m.Unmount() //nolint:errcheck // This cleans up after a failure. A successful run has already unmounted.
 		w.mounts = append(w.mounts, m)
 	}
-	server.SetFaults(faults(p.seed))
+	w.store.SetFaults(faults(p.seed))
 	err = w.soak(p)
 	if err != nil {
 		return fmt.Errorf("%w; the logs are in %s", err, dir)
@@ -101,7 +112,7 @@ func run(p plan) error {
 		err = errors.Join(err, m.Unmount())
 	}
 	if err == nil {
-		fmt.Printf("passed: %d operations, %.1f GiB verified, %d requests\n", w.operations.Load(), float64(w.verified.Load())/(1<<30), server.Take().Requests())
+		fmt.Printf("passed: %d operations, %.1f GiB verified, %d requests\n", w.operations.Load(), float64(w.verified.Load())/(1<<30), w.store.Take().Requests())
 		fmt.Println(&w.disruptions)
 	}
 	return errors.Join(err, w.disk.Close(), os.RemoveAll(dir))

@@ -26,12 +26,15 @@ const (
 
 // world is a data set of several times the cache's size, and the mounts that show it.
 type world struct {
-	server       *gcssim.Server
-	disk         *mounttest.Disk
-	bucket       *gcssim.Bucket
+	store store
+
+	disk *mounttest.Disk
+
 	cache        string
 	small, large []*gcssim.Object
-	mounts       []*mounttest.Process
+	writerDirs   []*gcssim.Object
+
+	mounts []*mounttest.Process
 
 	operations, verified atomic.Int64
 	disruptions          disruptions
@@ -41,7 +44,10 @@ type world struct {
 
 func newWorld(server *gcssim.Server, cache string) *world {
 	b := server.Bucket("data")
-	w := &world{server: server, bucket: b, cache: cache}
+	w := &world{store: simulated{server, b}, cache: cache}
+	for i := range writers {
+		w.writerDirs = append(w.writerDirs, b.Put(fmt.Sprintf("out/%d/", i), nil))
+	}
 	for i := range int64(20 * filesPerDir) {
 		w.small = append(w.small, b.PutSynthetic(fmt.Sprintf("%s%02d/%04d", smallDir, i/filesPerDir, i), 1+i*i%(128<<10)))
 	}

@@ -36,9 +36,9 @@ type writer struct {
 func (w *world) newWriter(id int, random *rand.Rand) *writer {
 	wr := &writer{world: w, random: random, index: 1 + id%3, mount: w.mounts[1+id%3], files: map[string][]byte{}}
 	for i := range 4 {
-		wr.names = append(wr.names, fmt.Sprintf("out/%d/%d", id, i))
+		wr.names = append(wr.names, fmt.Sprint(w.writerDirs[id].Name, i))
 	}
-	w.bucket.Put(path.Dir(wr.names[0])+"/", nil)
+
 	return wr
 }
 
@@ -118,8 +118,12 @@ func (w *writer) recover(before map[string][]byte) error {
 	}
 	stored := map[string][]byte{}
 	for _, name := range w.names {
-		if o := w.bucket.Get(name); o != nil {
-			stored[name] = o.Bytes()
+		data, exists, err := w.store.get(name)
+		if err != nil {
+			return err
+		}
+		if exists {
+			stored[name] = data
 		}
 	}
 	if !maps.EqualFunc(stored, before, bytes.Equal) && !maps.EqualFunc(stored, w.files, bytes.Equal) {
@@ -148,14 +152,17 @@ func (w *writer) writeAt(name string, off int) error {
 
 func (w *writer) verifyBucket(name string) error {
 	want, exists := w.files[name]
-	stored := w.bucket.Get(name)
-	if exists != (stored != nil) {
-		return fmt.Errorf("%s is in the bucket: %t, and should be: %t", name, stored != nil, exists)
+	stored, found, err := w.store.get(name)
+	if err != nil {
+		return err
+	}
+	if exists != found {
+		return fmt.Errorf("%s is in the bucket: %t, and should be: %t", name, found, exists)
 	}
 	if !exists {
 		return nil
 	}
-	return w.compare("the object "+name, stored.Bytes(), want)
+	return w.compare("the object "+name, stored, want)
 }
 
 func (w *writer) verifyMount(name string) error {

@@ -1,10 +1,11 @@
-// Command google stands in for Google's services on the node of e2e/cluster/run.
+// Command cloud stands in for Google's and Amazon's services on the node of e2e/cluster/run.
 package main
 
 import (
 	"fmt"
 	"log"
 	"net/http"
+	"strings"
 	"time"
 
 	"github.com/cistern-fs/cistern/internal/sim/gcssim"
@@ -27,7 +28,17 @@ func main() {
 		bucket.PutSynthetic(fmt.Sprint("open/hoard/", i), 256<<20)
 	}
 	google := &identitytest.Server{Storage: storage, TokenLife: tokenLife}
-	http.Handle("/", google)
+	s3, err := startS3()
+	if err != nil {
+		log.Fatal(err)
+	}
+	http.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { // The driver gives all mounts one endpoint.
+		if strings.HasPrefix(r.Header.Get("Authorization"), "AWS4") {
+			s3.ServeHTTP(w, r)
+		} else {
+			google.ServeHTTP(w, r)
+		}
+	})
 	http.HandleFunc("/test/downloaded", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, storage.Settle().Downloaded) })
 	http.HandleFunc("/test/exchanges", func(w http.ResponseWriter, r *http.Request) { fmt.Fprintln(w, google.Exchanges(r.FormValue("of"))) })
 	http.HandleFunc("/test/object", func(w http.ResponseWriter, r *http.Request) {

@@ -1,4 +1,4 @@
-# The shipped manifests, pointed at the stand-in for Google on the node.
+# The shipped manifests, pointed at the stand-in for the clouds on the node.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../../packaging/kubernetes/example]
@@ -21,6 +21,10 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --volume-memory-mb=512}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --namespace-rescued-mb=32}
       - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: GCE_METADATA_HOST, value: "10.244.0.1:9000"}}
+      - {op: add, path: /spec/template/spec/containers/0/env/-, value: {name: AWS_ENDPOINT_URL_STS, value: "http://10.244.0.1:9000/aws-sts/"}}
+  - target: {kind: CSIDriver}
+    patch: |-
+      - {op: add, path: /spec/tokenRequests/-, value: {audience: sts.amazonaws.com}}
   - target: {kind: Deployment}
     patch: |-
       - {op: add, path: /spec/template/spec/initContainers/0/args/-, value: "--custom-endpoint=http://10.244.0.1:9000"}
