@@ -137,6 +137,9 @@ func TestS3DirectoryDoesNotTakeTheNameThatAnUploadNeeds(t *testing.T) {
 	file := m.create("latest/f", data)
 	w.ok(os.Rename(m.Path("latest"), m.Path("old")))
 	w.fails(os.Rename(m.Path("new"), m.Path("latest")), syscall.EBUSY)
+	w.ok(os.Rename(m.Path("old"), m.Path("latest")))
+	w.ok(os.Rename(m.Path("latest"), m.Path("old")))
+
 	w.ok(file.Close())
 	w.ok(os.Rename(m.Path("new"), m.Path("latest")))
 	w.storedOnS3("old/f", data)
@@ -177,14 +180,14 @@ func TestS3WriteBackVerifiesAndCaches(t *testing.T) {
 		m.holds(name, data)
 	}
 	m.flush()
-	m.unmount()
-	m = w.mount(writeBack, w.cached)
-	w.s3.proxy.Take()
+	neighbour := w.mount(readOnly, w.cached)
+	neighbour.lists("", "large", "small")
+	neighbour.eventually("the stored versions are cached", func() bool { return neighbour.status().CachedBytes == kib+3*mib })
 	for name, data := range files {
-		m.holds(name, data)
+		neighbour.holds(name, data)
 	}
-	w.want(w.s3.proxy.Take().Downloaded <= 2, "written files were downloaded")
 	m.unmount()
+	neighbour.unmount()
 
 	var reads atomic.Int64
 	w.s3.proxy.SetFaults(func(r gcssim.Request) gcssim.Fault {

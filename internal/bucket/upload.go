@@ -18,7 +18,7 @@ const (
 	// MaxSend is the most that one connection is given at once. Each request costs a round trip in which nothing is
 	// sent, so it should be large. But its bytes must stay at hand until it has been answered.
 	MaxSend = 64 << 20
-	// CleanUpTimeout is how long anyone waits for the removal of leftovers, on which no data depends.
+	// CleanUpTimeout is how long a commit or a cancelled call waits for the removal of leftovers, on which no data depends.
 	CleanUpTimeout = 2 * time.Second
 )
 

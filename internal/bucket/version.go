@@ -125,7 +125,7 @@ func (m Move) Lineage() string {
 // MayHaveMade reports whether nothing tells live, which may be nil, from the result of m.
 func (m Move) MayHaveMade(live *Object) bool {
 	if live != nil && live.Lineage != "" && !m.VersionID.Provisional() {
-		return live.Lineage == m.Lineage()
+		return live.Lineage == m.Lineage() && live.Size == m.Size
 	}
 	return Write{Target: Target{IfVersion: m.IfVersion}, Result: m.Version}.Landed(live)
 }

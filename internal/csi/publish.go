@@ -100,9 +100,8 @@ func (p *publication) run(ctx context.Context) (err error) {
 	switch {
 	case err != nil && mounted && p.isRunning(): // a failure would have some releases of kubelet remove the target
 		p.log.Error("the volume is left as it is", "target", p.target, "error", err)
-		if spec, err := volumespec.Parse(p.request, p.node); err == nil {
-			p.refreshCredentials(p.newRecord(spec, published))
-		}
+		source, _ := p.request.Source() // It was valid when the volume started.
+		p.refreshCredentials(p.newRecord(&volumespec.Spec{Source: source}, published))
 
 		return nil
 	case err != nil:

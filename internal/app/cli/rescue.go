@@ -154,7 +154,10 @@ func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, req
 			status = exitStatus(1)
 			continue
 		}
-		err = storage.Expect(f.Bucket)
+		if f.Bucket != "" {
+			err = storage.Expect(f.Bucket)
+		}
+
 		if err != nil {
 			return err
 		}

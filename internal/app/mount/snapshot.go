@@ -22,9 +22,11 @@ const (
 // resolveTarget opens --snapshot, which decides the bucket and the directory unless the user has named them.
 func (s *Storage) resolveTarget(ctx context.Context, bucketName string) (service.Target, error) {
 	t, name := service.Target{Bucket: bucketName, Root: s.cfg.FileSystem.OnlyDir}, s.cfg.Snapshot
-	err := s.Expect(bucketName)
-	if err != nil || name == "" {
-		return t, err
+	if bucketName != "" || name == "" {
+		_ = s.Expect(bucketName) // The first bucket is never refused.
+	}
+	if name == "" {
+		return t, nil
 	}
 	file, err := s.OpenFile(ctx, name)
 	if err != nil {

@@ -10,6 +10,7 @@ import (
 	"math"
 	"os"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.opentelemetry.io/otel/metric"
@@ -38,12 +39,12 @@ type Storage struct {
 	grpcMetrics metric.MeterProvider // or nil
 	sockets     int
 
-	firstBucket string     // the first that was expected
-	gcs         *gcsClient // nil until it is needed
-	s3          *s3Client  // likewise
-	runner      request.Runner
-	health      request.Health
-	closers     closers
+	firstExpected atomic.Pointer[string] // a bucket's name
+	gcs           *gcsClient             // nil until it is needed
+	s3            *s3Client              // likewise
+	runner        request.Runner
+	health        request.Health
+	closers       closers
 }
 
 // NewStorage returns a Storage that the caller closes.
@@ -67,13 +68,12 @@ type storeClient interface {
 	withAdvice(err error, inOutage string) error
 }
 
-// Expect says that a bucket will be used. --custom-endpoint names the server of one store, which must not get the
-// other's credentials. So a command names its buckets here before its first request. The name "" is ignored.
+// Expect says that a bucket will be used. The name "" stands for Cloud Storage. --custom-endpoint names the server of
+// one store, which must not get the other's credentials. So a command names its buckets here before its first request.
 func (s *Storage) Expect(name string) error {
-	s.firstBucket = cmp.Or(s.firstBucket, name)
-	if name != "" && s.cfg.Connection.Endpoint != "" && bucket.IsS3(name) != bucket.IsS3(s.firstBucket) {
-		return fmt.Errorf("--custom-endpoint cannot be the server of both %s and %s; use one store at a time, or name S3's server with AWS_ENDPOINT_URL alone",
-			bucket.URL(s.firstBucket, ""), bucket.URL(name, ""))
+	s.firstExpected.CompareAndSwap(nil, &name)
+	if s.cfg.Connection.Endpoint != "" && bucket.IsS3(name) != bucket.IsS3(*s.firstExpected.Load()) {
+		return errors.New("--custom-endpoint cannot be the server of both Cloud Storage and S3; use one store at a time, or name S3's server with AWS_ENDPOINT_URL alone")
 	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"strings"
 	"time"
 
@@ -142,7 +143,8 @@ func (s *store) Patch(ctx context.Context, p bucket.Patch) (*bucket.Object, erro
 	digest := xxhash.Sum64(fmt.Appendf(nil, "%d %q %v", p.VersionID, p.Remove, p.Applied(bucket.Attrs{})))
 	writeID := fmt.Sprintf("%s.%x", live.Lineage, digest)
 	if live.VersionID != p.VersionID {
-		if live.writeID != writeID {
+		// s3fs keeps the write ID when it changes a file, but not the mtime.
+		if live.writeID != writeID || !maps.Equal(toHeaders(p.Name, p.Applied(live.Attrs).Metadata), toHeaders(p.Name, live.Metadata)) {
 			return nil, s.describe("change", p.Name, bucket.ErrPrecondition)
 		}
 		live.Presumed = true

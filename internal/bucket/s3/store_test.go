@@ -202,8 +202,15 @@ func TestRepeatedPatchFindsOnlyItsOwnResult(t *testing.T) {
 	again, err := w.Patch(w.Context(), patch)
 	w.ok(err)
 	w.want(first.VersionID != old.VersionID && again.VersionID == first.VersionID, "%d became %d, and then %d", old.VersionID, first.VersionID, again.VersionID)
-	patch.Set["k"] = "other"
-	w.fails(errOf(w.Patch(w.Context(), patch)), bucket.ErrPrecondition)
+	w.fails(errOf(w.Patch(w.Context(), bucket.Patch{Ref: old.Ref(), Set: map[string]string{"k": "other"}})), bucket.ErrPrecondition)
+
+	touch := bucket.Patch{Ref: first.Ref(), Set: map[string]string{format.KeyMtime: format.MtimeText(1e18)}}
+	w.ok(errOf(w.Patch(w.Context(), touch)))
+	head, err := w.other.Head("f")
+	w.ok(err)
+	head.Metadata["mtime"] = "1500000000"
+	w.ok(w.other.PutWith("f", []byte("edited, with its metadata kept"), head.Metadata))
+	w.fails(errOf(w.Patch(w.Context(), touch)), bucket.ErrPrecondition)
 }
 
 func TestFinishedMoveIsToldFromALookalike(t *testing.T) {

@@ -84,7 +84,9 @@ func Parse(r Request, node Node) (*Spec, error) {
 	if r.Group != "" { // first, so that an option beats it
 		b.Flags = []string{"--gid=" + r.Group, "--file-mode=664", "--dir-mode=775"}
 	}
-	err := b.setBucket(r)
+	var err error
+	b.Source, err = r.Source()
+
 	for _, name := range slices.Sorted(maps.Keys(r.Attributes)) {
 		err = cmp.Or(err, b.addAttribute(name, r.Attributes[name]))
 	}
@@ -100,7 +102,8 @@ func Parse(r Request, node Node) (*Spec, error) {
 	return b.finish()
 }
 
-func (b *builder) setBucket(r Request) (err error) {
+// Source returns the bucket and the directory that a volume names, whatever its options are.
+func (r Request) Source() (config.Source, error) {
 	// What follows a colon only keeps two volumes of one bucket apart.
 	rest, onS3 := strings.CutPrefix(r.VolumeID, "s3://")
 	name, _, _ := strings.Cut(rest, ":")
@@ -112,13 +115,13 @@ func (b *builder) setBucket(r Request) (err error) {
 		name, setting = strings.TrimSpace(r.Attributes["bucketName"]), "the volume attribute bucketName"
 	}
 	if name == "" {
-		return fmt.Errorf("%s must name a bucket, or be _ for all of them", setting)
+		return config.Source{}, fmt.Errorf("%s must name a bucket, or be _ for all of them", setting)
 	}
-	b.Source, err = config.ParseSource(name)
+	source, err := config.ParseSource(name)
 	if err != nil {
-		return fmt.Errorf("%s: %w", setting, err)
+		return source, fmt.Errorf("%s: %w", setting, err)
 	}
-	return nil
+	return source, nil
 }
 
 // addFlag checks a value as the mount will.

@@ -60,6 +60,9 @@ func (f *file) findEntry() {
 	if entry == nil {
 		return
 	}
+	if f.HasCRC32C() {
+		entry.Expect(f.Checksum)
+	}
 	entry.OnFound(func(index int64, crc uint32) {
 		_ = f.check.add(index, crc) // it has condemned the file, which fails the read
 	})

@@ -53,7 +53,7 @@ func (a *Adoption) sumBlocks(ctx context.Context) error {
 		slot := encodeSlot(block, sum)
 		a.slots, whole = append(a.slots, slot[:]...), checksum.Join(whole, sum, int64(len(data)))
 	}
-	if !n.ownSum && whole != n.crc {
+	if a.entry.isWrong(whole) {
 		return ErrCorrupt
 	}
 	return nil

@@ -12,14 +12,24 @@ import (
 
 // entry is one file that is stored in blocks. It opens the file when needed, again and again.
 type entry struct {
-	cache  *Cache
-	name   name // partial or segment
-	found  func(block int64, crc uint32)
-	handle atomic.Pointer[handle]
+	cache    *Cache
+	name     name // partial or segment
+	found    func(block int64, crc uint32)
+	expected *uint32 // a checksum that the name lacks, or nil
+	handle   atomic.Pointer[handle]
+
 	// preallocating says that all of the entry is about to be stored.
 	preallocating atomic.Bool
 
 	mu sync.Mutex // serialises opening
+}
+
+// isWrong reports whether content with that checksum is known not to be the entry's.
+func (e *entry) isWrong(sum uint32) bool {
+	if e.expected != nil {
+		return sum != *e.expected
+	}
+	return !e.name.ownSum && sum != e.name.crc
 }
 
 // current returns the open file, or nil if there is none.

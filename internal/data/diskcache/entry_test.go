@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/cistern-fs/cistern/internal/bucket/checksum"
@@ -240,5 +241,22 @@ func TestDescriptorsAreBounded(t *testing.T) {
 	c.Close()
 	if extra := descriptors() - before; extra > 0 {
 		t.Errorf("%d descriptors outlive the cache", extra)
+	}
+}
+
+func TestExpectedChecksumGuardsAnEntryWithItsOwnSum(t *testing.T) {
+	for wrongBy, want := range map[uint32]error{0: nil, 1: ErrCorrupt} {
+		c, it := startRoomy(t), newItem("a", largeSize)
+		o := c.Object(NewKey("a", it.size, 0, ByOwnSum))
+		o.Expect(it.crc + wrongBy)
+		path := filepath.Join(t.TempDir(), "spool")
+		check(t, os.WriteFile(path, it.data, 0o600))
+		adoption, err := o.PrepareAdoption(t.Context(), path)
+		wantErr(t, err, want)
+		if adoption != nil {
+			adoption.Close()
+		}
+		check(t, storeBlocks(o, it, 0, it.blocks()))
+		wantErr(t, o.Seal(nil), want)
 	}
 }

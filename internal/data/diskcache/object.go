@@ -43,6 +43,13 @@ func (c *Cache) Object(k Key) *Object {
 // Such a block is as it was downloaded, which may be wrong. Call it before any other method.
 func (o *Object) OnFound(found func(block int64, crc uint32)) { o.found = found }
 
+// Expect gives a seal and an adoption the content's checksum, which a key ByOwnSum lacks. Call it before any other method.
+func (o *Object) Expect(crc uint32) {
+	if o.one != nil {
+		o.one.expected = &crc
+	}
+}
+
 // newEntry takes the object's block at which the entry starts.
 func (o *Object) newEntry(n name, base int64) *entry {
 	return &entry{cache: o.cache, name: n, found: func(block int64, crc uint32) {

@@ -33,7 +33,7 @@ func (e *entry) seal(onCut func()) error {
 	defer h.endSeal()
 	_, same := c.names(e.name, h.file)
 	sum, err := h.joinedChecksum()
-	if err == nil && !e.name.ownSum && sum != e.name.crc {
+	if err == nil && e.isWrong(sum) {
 		e.discard(h)
 		return ErrCorrupt
 	}

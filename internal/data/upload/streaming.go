@@ -125,13 +125,15 @@ func (w *Writer) freeSpool(ctx context.Context, keep span) (freed bool) {
 	return w.spool.punch(held.off, held.end) == nil
 }
 
-// NeededNames returns the first names of files that have passed the spool, and were then renamed. Each file can be committed only while its first name is free.
-func (s *Spooler) NeededNames(bucketName string) (names []string) {
+// NeededNames maps the first names of files that have passed the spool, and were then renamed, to their present names.
+// Each file can be committed only while no other has its first name.
+func (s *Spooler) NeededNames(bucketName string) map[string]string {
+	names := map[string]string{}
 	for writer, value := range s.firstNames.Range {
 		w, _ := writer.(*Writer)
 		first, _ := value.(string)
 		if now := w.file.Stored().Name; w.bucket.Name() == bucketName && now != first && now != "" {
-			names = append(names, first)
+			names[first] = now
 		}
 	}
 	return names

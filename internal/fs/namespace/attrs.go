@@ -119,7 +119,7 @@ func (ns *Namespace) patch(ctx context.Context, n *nodes.Node, p bucket.Patch, b
 }
 
 func (ns *Namespace) patchObject(ctx context.Context, n *nodes.Node, v *nodes.View, p bucket.Patch) error {
-	if v.Volume.PatchCopies { // It may replace the version that others are reading.
+	if v.Volume.PatchCopies && !ns.opts.WriteBack { // It may replace the version that others are reading.
 		endMove := ns.Nodes.BeginMove(n)
 		defer endMove()
 	}

@@ -9,7 +9,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"slices"
 	"sync"
 	"time"
 
@@ -242,7 +241,7 @@ func (ns *Namespace) checkName(parent *nodes.Node, name string) error {
 	if bucket.IsTemp(name) { // Such a name could not be listed, and would be deleted as a leftover.
 		return format.ErrBadName
 	}
-	if slices.Contains(ns.opts.Spooler.NeededNames(dir.Volume.Name), dir.Path+name) {
+	if _, needed := ns.opts.Spooler.NeededNames(dir.Volume.Name)[dir.Path+name]; needed {
 		return openfile.ErrBusy
 	}
 	return format.CheckName(dir.Path+name, dir.Volume.Folders)

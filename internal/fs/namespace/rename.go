@@ -3,7 +3,6 @@ package namespace
 import (
 	"context"
 	"errors"
-	"slices"
 	"strings"
 
 	"github.com/cistern-fs/cistern/internal/bucket"
@@ -114,10 +113,16 @@ func (r *renaming) prepare(replace bool) error {
 	return r.Files.SyncIfStored(r.node)
 }
 
-// mayTakeNeededName reports whether an upload needs a name under the directory's new one.
+// mayTakeNeededName reports whether the directory could put another file under a name that an upload needs.
 func (r *renaming) mayTakeNeededName() bool {
-	dir := r.Nodes.View(r.to)
-	return slices.ContainsFunc(r.opts.Spooler.NeededNames(dir.Volume.Name), func(name string) bool { return strings.HasPrefix(name, dir.Path+r.newName+"/") })
+	source, dir := r.Nodes.View(r.node), r.Nodes.View(r.to)
+	for first, present := range r.opts.Spooler.NeededNames(dir.Volume.Name) {
+		inner, under := strings.CutPrefix(first, dir.Path+r.newName+"/")
+		if under && present != source.Path+inner {
+			return true
+		}
+	}
+	return false
 }
 
 // begin locks both paths, and makes the readers of both nodes wait until end is called.
