@@ -178,9 +178,19 @@ func TestCachedReadsAndOrdinaryOpensTakeNoLock(t *testing.T) {
 	s.Datasets, s.Fits = true, datasets.Fits
 	inWorld(t, s, func(w *world) {
 		files := slices.Concat(w.putShards("m-1-of-1.gguf"), scattered(w.fill("e/", 50, fileSize)))
-		w.read(files...)
-		w.read(files...) // A file that was paid for after its first read counts as used only now.
-		w.read(files[1]) // This is the one read that looks for the continuation of a run.
+		awaitsUse := func(f file) bool {
+			m := w.marks.get(w.inode(f.dir, &f.Entry))
+			return m == demanded || m == prefetched
+		}
+		// A use can pay for a file that the data set's load had brought, whose next read is then a use too. That happens once for each file.
+		for pass := 0; pass == 0 || slices.ContainsFunc(files, awaitsUse) || w.awaitsBegin.Load(); pass++ {
+			if pass > len(files) {
+				w.Fatal("cached files keep earning credit")
+			}
+			w.read(files...)
+			time.Sleep(time.Second) // The cache finishes its writes.
+		}
+
 		cold := w.putShards("video1.mp4")[0]
 		w.mu.Lock() // Whatever asks for it now never returns.
 		defer w.mu.Unlock()
