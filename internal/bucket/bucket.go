@@ -52,7 +52,6 @@ type Object struct {
 	Retained bool
 	// Lineage names the write that made the content, in a store that has no checksum to recognise it by. A Patch keeps it. A listing does not say.
 	Lineage string
-
 	Attrs
 }
 
@@ -100,6 +99,11 @@ type Range struct {
 	VersionID      VersionID
 	Offset, Length int64
 	ToEnd          bool // the last byte is known to be the object's
+}
+
+// NotInReply returns the error for a reply that holds other bytes than r.
+func (r Range) NotInReply() error {
+	return Errorf(ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
 }
 
 // Target is an object to be written. IfVersion is the version to replace; 0 creates.

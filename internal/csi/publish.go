@@ -102,7 +102,6 @@ func (p *publication) run(ctx context.Context) (err error) {
 		p.log.Error("the volume is left as it is", "target", p.target, "error", err)
 		source, _ := p.request.Source() // It was valid when the volume started.
 		p.refreshCredentials(p.newRecord(&volumespec.Spec{Source: source}, published))
-
 		return nil
 	case err != nil:
 		return status.Error(codes.Unavailable, err.Error())

@@ -157,7 +157,6 @@ func uploadAllRescued(c *cobra.Command, storage *connection, dir rescue.Dir, req
 		if f.Bucket != "" {
 			err = storage.Expect(f.Bucket)
 		}
-
 		if err != nil {
 			return err
 		}

@@ -83,7 +83,6 @@ func (s *Storage) connect(ctx context.Context, name string) error {
 	if err := s.Expect(name); err != nil {
 		return err
 	}
-
 	if s.gcs == nil && s.s3 == nil {
 		s.makeRunner()
 	}

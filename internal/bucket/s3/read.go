@@ -73,7 +73,7 @@ func (s *store) checkReply(r bucket.Range, reply *sdk.GetObjectOutput, whole boo
 	}
 	starts := whole || strings.HasPrefix(aws.ToString(reply.ContentRange), fmt.Sprintf("bytes %d-", r.Offset)) || r.Offset == 0 && reply.ContentRange == nil
 	if !starts || aws.ToInt64(reply.ContentLength) != r.Length {
-		return bucket.Errorf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
+		return r.NotInReply()
 	}
 	return nil
 }

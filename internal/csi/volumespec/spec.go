@@ -86,7 +86,6 @@ func Parse(r Request, node Node) (*Spec, error) {
 	}
 	var err error
 	b.Source, err = r.Source()
-
 	for _, name := range slices.Sorted(maps.Keys(r.Attributes)) {
 		err = cmp.Or(err, b.addAttribute(name, r.Attributes[name]))
 	}

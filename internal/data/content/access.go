@@ -33,7 +33,6 @@ func (o *Object) keyFor(identity string) diskcache.Key {
 	case o.Appendable:
 		check = diskcache.ByBlock
 	case o.VersionID.Provisional() && bucket.IsS3(o.Bucket.name): // The entry is to become that of a version without a checksum.
-
 	case o.HasCRC32C():
 		check = diskcache.ByStoreSum
 	}

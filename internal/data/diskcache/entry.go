@@ -17,7 +17,6 @@ type entry struct {
 	found    func(block int64, crc uint32)
 	expected *uint32 // a checksum that the name lacks, or nil
 	handle   atomic.Pointer[handle]
-
 	// preallocating says that all of the entry is about to be stored.
 	preallocating atomic.Bool
 

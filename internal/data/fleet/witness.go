@@ -8,6 +8,8 @@ import (
 	"path"
 	"slices"
 	"strings"
+
+	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
 // Witness is an object whose readers may, by the operator's word, read everything in and below its directory.
@@ -29,7 +31,7 @@ func (c NodeConfig) witnessRules() ([]witnessRule, error) {
 		dir, _ := path.Split(w.Name)
 		prefix := escapedPath(w.Bucket, dir)
 		if _, taken := rules[prefix]; taken {
-			return nil, fmt.Errorf("--witness is given twice for %q; keep one", "gs://"+w.Bucket+"/"+dir)
+			return nil, fmt.Errorf("--witness is given twice for %q; keep one", bucket.URL(w.Bucket, dir))
 		}
 		// nginx would take a dollar sign for the start of a variable.
 		rules[prefix] = witnessRule{Prefix: prefix, Path: strings.ReplaceAll(escapedPath(w.Bucket, w.Name), "$", "%24")}

@@ -39,8 +39,7 @@ var (
 
 // Record says where a rescued file belongs.
 type Record struct {
-	Endpoint string `json:"endpoint,omitempty"` // "" is the store's own
-
+	Endpoint string           `json:"endpoint,omitempty"` // "" is the store's own
 	Bucket   string           `json:"bucket"`
 	Object   string           `json:"object"`
 	Replaces bucket.VersionID `json:"generation"` // that the file was to replace; 0 if it was new

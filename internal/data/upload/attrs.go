@@ -107,8 +107,9 @@ func (w *Writer) correctAttrs(ctx context.Context, o *bucket.Object, sent, want 
 	if !slices.Equal(sent.ACL, want.ACL) {
 		patch.ACL = want.ACL
 	}
-	matters := maps.Clone(want.Metadata)
+	matters := want.Metadata
 	if _, chosen := w.attrs.set[format.KeyMtime]; !chosen && w.bucket.Capabilities().PatchCopies && format.HasMtime(o) {
+		matters = maps.Clone(matters)
 		matters[format.KeyMtime] = sent.Metadata[format.KeyMtime] // the time of the last write is not worth a copy of the file
 	}
 	if patch.Headers == nil && patch.ACL == nil && maps.Equal(sent.Metadata, matters) {

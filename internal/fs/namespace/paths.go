@@ -65,7 +65,7 @@ func (ns *Namespace) MostlyRead(o *content.Object) {
 func (ns *Namespace) URL(n *nodes.Node) string {
 	v := ns.Nodes.View(n)
 	if v.Volume == nil {
-		return "gs://"
+		return bucket.PathURL("")
 	}
 	return bucket.PathURL(v.FullPath())
 }

@@ -80,7 +80,6 @@ func (a *attempt) examine(target *bucket.Target) (*bucket.Object, error) {
 	if err != nil || !a.isResult(compared, *target) {
 		return nil, bucket.ErrPrecondition
 	}
-
 	live.Presumed = true
 	return live, nil
 }
@@ -88,7 +87,6 @@ func (a *attempt) examine(target *bucket.Target) (*bucket.Object, error) {
 // isResult reports whether live is this change's own object, or one that is as good.
 func (a *attempt) isResult(live *bucket.Object, target bucket.Target) bool {
 	content := a.version().Content()
-
 	theirs, _ := format.Symlink(live)
 	ours, _ := format.Symlink(a.object())
 	return bucket.WriteOf(target, content).Landed(live) || theirs == ours && live.Holds(content)

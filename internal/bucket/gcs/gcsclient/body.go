@@ -8,10 +8,6 @@ import (
 	"github.com/cistern-fs/cistern/internal/bucket"
 )
 
-func errRangeMissing(r bucket.Range) error {
-	return bucket.Errorf(bucket.ErrInvalid, "the reply does not hold the %d stored bytes at offset %d", r.Length, r.Offset)
-}
-
 // download yields exactly the bytes that were asked for, or an error.
 type download struct {
 	io.ReadCloser

@@ -42,7 +42,7 @@ func (h *httpProtocol) read(ctx context.Context, r bucket.Range) (io.ReadCloser,
 	inflated := res.Header.Get("X-Goog-Stored-Content-Encoding") == "gzip" && res.Header.Get("Content-Encoding") != "gzip"
 	switch {
 	case inflated, unwanted < 0, res.ContentLength >= 0 && res.ContentLength < unwanted+r.Length:
-		err = errRangeMissing(r)
+		err = r.NotInReply()
 	case unwanted > 0:
 		_, err = io.CopyN(skipper{ctx}, res.Body, unwanted)
 	}

@@ -50,7 +50,7 @@ func (h *rpcProtocol) readObject(ctx context.Context, r bucket.Range) (*rpcBody,
 	}
 	if err == nil && body.reply.Has("content_range") {
 		if span := body.reply.Child("content_range"); span.Int("end")-span.Int("start") < r.Length {
-			err = errRangeMissing(r)
+			err = r.NotInReply()
 		}
 	}
 	if err != nil {
